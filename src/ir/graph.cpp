@@ -1,0 +1,54 @@
+#include "ir/graph.h"
+
+#include <algorithm>
+
+#include "ir/error.h"
+
+namespace tremula {
+
+void walk(const Block& block, const std::function<void(Value)>& visit) {
+  for (const auto& node : block.nodes) {
+    if (node->body) walk(*node->body, visit);
+    visit(node.get());
+  }
+}
+
+bool has_effect(Value node) {
+  if (node->op != Op::Loop) return node->op > Op::Loop;
+  return std::ranges::any_of(node->body->nodes,
+                             [](auto& inner) { return has_effect(inner.get()); });
+}
+
+Value view_source(Value node) {
+  while (is_view(node)) node = node->operands[0];
+  return node;
+}
+
+Value splat_of(Value node) {
+  node = view_source(node);
+  return node->op == Op::Constant && !node->attrs.literal ? node : nullptr;
+}
+
+bool is_splat(Value node, double value) {
+  Value constant = splat_of(node);
+  return constant && constant->attrs.scalar == Scalar::of(value, node->dtype());
+}
+
+std::vector<Type> result_types(const Node& node) {
+  if (node.op != Op::Loop) return node.attrs.results;
+  std::vector<Type> types;
+  for (size_t i = 0; i < node.attrs.yields.size(); ++i) {
+    Type& type = types.emplace_back(node.body->results[i]->type);
+    if (node.attrs.yields[i] == Yield::Stack) type.shape[0] *= node.attrs.limit;
+    if (node.attrs.yields[i] == Yield::Sum && node.attrs.workers) {
+      type.shape = prepend(node.attrs.workers, type.shape);
+    }
+  }
+  return types;
+}
+
+std::string located(const Node& node) {
+  return node.origin && !node.origin->line.empty() ? cat(" (at ", node.origin->line, ")") : "";
+}
+
+}  // namespace tremula

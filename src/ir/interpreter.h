@@ -1,0 +1,25 @@
+#pragma once
+
+#include <span>
+
+#include "ir/graph.h"
+
+namespace tremula {
+
+/// Runs host function `id` on dense row-major operands, and fills its results.
+using HostFunctions = std::function<void(int64_t id, std::span<void* const> operands,
+                                         std::span<void* const> results)>;
+
+/// The reference meaning of a program: slow and plain. `variables` follows `program.variables`.
+std::vector<Tensor> interpret(const Program& program, std::span<const Tensor> inputs,
+                              std::vector<Tensor>& variables, const HostFunctions& host = {});
+
+/// The value of `node` if it depends on constants alone.
+std::optional<Tensor> evaluate_constant(Value node);
+
+/// The first turn of `share`, when a loop's turns are dealt out in `shares` contiguous shares.
+inline int64_t share_start(int64_t turns, int64_t shares, int64_t share) {
+  return (turns * share + shares - 1) / shares;
+}
+
+}  // namespace tremula

@@ -1,0 +1,235 @@
+// Ops that compute. The reference sums in double precision and rounds once.
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "ir/ops.h"
+
+namespace tremula {
+namespace {
+
+DType widest(DType dtype) { return is_float(dtype) ? DType::F64 : DType::I64; }
+
+Scalar join(Reducer reducer, Scalar a, Scalar b, DType dtype) {
+  return evaluate(joining_fn(reducer), std::array{a, b}, widest(dtype), widest(dtype));
+}
+
+/// A strict order in which NaN is the largest.
+bool precedes(Scalar a, Scalar b) {
+  return a.integer < b.integer || a.real < b.real || (std::isnan(b.real) && !std::isnan(a.real));
+}
+
+// Elementwise: `fn` on operands that all have the result's shape.
+
+bool valid_elementwise(const Node& node) {
+  std::vector<DType> dtypes;
+  for (Value operand : node.operands) {
+    if (operand->shape() != node.shape()) return false;
+    dtypes.push_back(operand->dtype());
+  }
+  return node.attrs.axes.empty() && accepts(node.attrs.fn, dtypes, node.dtype());
+}
+
+void evaluate_elementwise(const Node& node, Operands in, Tensor& out) {
+  std::vector<Scalar> arguments(in.size());
+  for (int64_t i = 0, count = node.type.elements(); i < count; ++i) {
+    for (size_t k = 0; k < in.size(); ++k) arguments[k] = in[k]->get(i);
+    out.set(i, evaluate(node.attrs.fn, arguments, in.back()->type().dtype, node.dtype()));
+  }
+}
+
+// reduce: removes `axes`. ArgMax gives the row-major position, among those axes, of the first
+// largest element.
+
+Dims without_axes(const Dims& dims, const Dims& axes) {
+  Dims kept;
+  for (int a = 0; a < std::ssize(dims); ++a) {
+    if (!contains(axes, a)) kept.push_back(dims[a]);
+  }
+  return kept;
+}
+
+bool accumulates(const Node& node) {
+  const Reducer reducer = node.attrs.reducer;
+  if (node.dtype() != node.operands[0]->dtype() || reducer >= Reducer::ArgMax) return false;
+  return reducer > Reducer::Product || (!is_half(node.dtype()) && node.dtype() != DType::Bool);
+}
+
+bool valid_reduce(const Node& node) {
+  Value x = node.operands[0];
+  const Dims& axes = node.attrs.axes;
+  return distinct_axes(axes, x->rank()) && std::ranges::is_sorted(axes) &&
+         without_axes(x->shape(), axes) == node.shape() &&
+         (node.attrs.reducer == Reducer::ArgMax ? node.dtype() == DType::I32 : accumulates(node));
+}
+
+AxisMap reduce_axes(const Node& node) {
+  const Dims labels = sequence(node.operands[0]->rank());
+  return {{labels}, without_axes(labels, node.attrs.axes)};
+}
+
+void evaluate_reduce(const Node& node, Operands in, Tensor& out) {
+  const Type& type = in[0]->type();
+  const Reducer reducer = node.attrs.reducer;
+  std::vector partial(node.type.elements(), identity(reducer, type.dtype));
+  Dims seen(partial.size());
+  for_each_index(type.shape, [&](const Dims& index) {
+    const int64_t at = out.offset(without_axes(index, node.attrs.axes));
+    const Scalar value = in[0]->get(index);
+    if (reducer != Reducer::ArgMax) {
+      out.set(at, partial[at] = join(reducer, partial[at], value, type.dtype));
+    } else if (precedes(partial[at], value)) {
+      partial[at] = value;
+      out.set(at, {.integer = seen[at]});
+    }
+    ++seen[at];
+  });
+}
+
+// contract: for every combination of labels, adds lhs[..] * rhs[..] to result[..]. This is matmul
+// and einsum and, with windows on an operand or on the result, a convolution and both gradients.
+
+const Dims& shape_at(const Node& node, int tensor) {
+  return tensor < 2 ? node.operands[tensor]->shape() : node.shape();
+}
+
+bool valid_contract(const Node& node) {
+  const auto& subscripts = node.attrs.subscripts;
+  if (subscripts.size() != 3 || node.dtype() == DType::Bool) return false;
+  for (int t = 0; t < 3; ++t) {
+    if (subscripts[t].size() != shape_at(node, t).size()) return false;
+    if (t < 2 && arithmetic_type(node.operands[t]->dtype()) != node.dtype()) return false;
+    Dims labels;
+    for (const Subscript& s : subscripts[t]) {
+      labels.push_back(s.label);
+      if (s.is_window()) labels.push_back(s.tap);
+    }
+    if (!distinct_axes(labels, 64)) return false;
+  }
+  const Dims extents = label_extents(node);
+  for (int t = 0; t < 3; ++t) {
+    auto fits = [&](const Subscript& s, int64_t extent) {
+      if (!s.is_window()) return extents[s.label] == extent;
+      return s.stride > 0 && extents[s.label] > 0 && extents[s.tap] > 0;
+    };
+    if (!std::ranges::equal(subscripts[t], shape_at(node, t), fits)) return false;
+  }
+  return true;
+}
+
+AxisMap contract_axes(const Node& node) {
+  Dims in_windows;
+  for (const Subscripts& tensor : node.attrs.subscripts) {
+    for (const Subscript& s : tensor) {
+      if (s.is_window()) in_windows.insert(in_windows.end(), {s.label, s.tap});
+    }
+  }
+  auto labels = [&](int tensor) {
+    Dims result;
+    for (const Subscript& s : node.attrs.subscripts[tensor]) {
+      result.push_back(contains(in_windows, s.label) ? AxisMap::kOpaque : s.label);
+    }
+    return result;
+  };
+  return {{labels(0), labels(1)}, labels(2)};
+}
+
+void evaluate_contract(const Node& node, Operands in, Tensor& out) {
+  Dims extents = label_extents(node);
+  std::ranges::replace(extents, 0, 1);
+  std::vector<Scalar> sums(node.type.elements());
+  for_each_index(extents, [&](const Dims& labels) {
+    std::array<int64_t, 3> offsets{};
+    for (int t = 0; t < 3; ++t) {
+      const Dims& shape = shape_at(node, t);
+      for (size_t a = 0; a < shape.size(); ++a) {
+        const Subscript& s = node.attrs.subscripts[t][a];
+        int64_t at = labels[s.label];
+        if (s.is_window()) at = at * s.stride + labels[s.tap] * s.dilation - s.padding;
+        if (at < 0 || at >= shape[a]) return;
+        offsets[t] = offsets[t] * shape[a] + at;
+      }
+    }
+    const Scalar term =
+        join(Reducer::Product, in[0]->get(offsets[0]), in[1]->get(offsets[1]), node.dtype());
+    sums[offsets[2]] = join(Reducer::Sum, sums[offsets[2]], term, node.dtype());
+  });
+  for (int64_t i = 0; i < std::ssize(sums); ++i) out.set(i, sums[i]);
+}
+
+// scan: the running reduction along one axis.
+// argsort: the stable ascending order along one axis, NaN last.
+
+bool along_one_axis(const Node& node) {
+  return node.attrs.axes.size() == 1 && distinct_axes(node.attrs.axes, node.rank()) &&
+         node.operands[0]->shape() == node.shape();
+}
+
+bool valid_scan(const Node& node) { return along_one_axis(node) && accumulates(node); }
+bool valid_argsort(const Node& node) { return along_one_axis(node) && node.dtype() == DType::I64; }
+
+/// Replaces each line along the node's axis by what `change` makes of it.
+template <class Change>
+void map_lines(const Node& node, const Tensor& in, Tensor& out, Change change) {
+  const int64_t length = node.shape()[node.axis()];
+  const int64_t stride = row_major_strides(node.shape())[node.axis()];
+  std::vector<Scalar> line(length);
+  for (int64_t n = 0, lines = node.type.elements() / length; n < lines; ++n) {
+    const int64_t start = n / stride * stride * length + n % stride;
+    for (int64_t i = 0; i < length; ++i) line[i] = in.get(start + i * stride);
+    change(line);
+    for (int64_t i = 0; i < length; ++i) out.set(start + i * stride, line[i]);
+  }
+}
+
+void evaluate_scan(const Node& node, Operands in, Tensor& out) {
+  map_lines(node, *in[0], out, [&](std::vector<Scalar>& line) {
+    for (size_t i = 1; i < line.size(); ++i) {
+      line[i] = join(node.attrs.reducer, line[i - 1], line[i], node.dtype());
+    }
+  });
+}
+
+void evaluate_argsort(const Node& node, Operands in, Tensor& out) {
+  map_lines(node, *in[0], out, [](std::vector<Scalar>& line) {
+    Dims order = sequence(std::ssize(line));
+    std::ranges::stable_sort(order, precedes, [&](int64_t i) { return line[i]; });
+    for (size_t i = 0; i < line.size(); ++i) line[i] = {.integer = order[i]};
+  });
+}
+
+constexpr std::array kOps = {
+    OpDef{Op::Elementwise, "elementwise", -1, valid_elementwise, aligned_axes,
+          evaluate_elementwise},
+    OpDef{Op::Reduce, "reduce", 1, valid_reduce, reduce_axes, evaluate_reduce},
+    OpDef{Op::Contract, "contract", 2, valid_contract, contract_axes, evaluate_contract},
+    OpDef{Op::Scan, "scan", 1, valid_scan, aligned_axes, evaluate_scan},
+    OpDef{Op::ArgSort, "argsort", 1, valid_argsort, aligned_axes, evaluate_argsort},
+};
+
+}  // namespace
+
+std::span<const OpDef> compute_ops() { return kOps; }
+
+Dims label_extents(const Node& contraction) {
+  Dims extents;
+  for (int t = 0; t < 3; ++t) {
+    const Subscripts& subscripts = contraction.attrs.subscripts[t];
+    for (size_t a = 0; a < subscripts.size(); ++a) {
+      const Subscript& s = subscripts[a];
+      extents.resize(std::max({std::ssize(extents), s.label + 1, s.tap + 1}));
+      if (!s.is_window()) extents[s.label] = shape_at(contraction, t)[a];
+    }
+  }
+  return extents;
+}
+
+bool overhangs(const Subscript& window, const Dims& label_extents, int64_t extent) {
+  const int64_t reach = (label_extents[window.tap] - 1) * window.dilation;
+  const int64_t last = (label_extents[window.label] - 1) * window.stride;
+  return std::min<int64_t>(reach, 0) < window.padding ||
+         last + std::max<int64_t>(reach, 0) - window.padding >= extent;
+}
+
+}  // namespace tremula

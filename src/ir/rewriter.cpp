@@ -1,0 +1,65 @@
+#include "ir/rewriter.h"
+
+#include <algorithm>
+#include <ranges>
+#include <unordered_set>
+
+namespace tremula {
+namespace {
+
+void sweep(Block& block, std::unordered_set<Value>& used) {
+  used.insert(block.results.begin(), block.results.end());
+  for (auto& node : std::views::reverse(block.nodes)) {
+    if (!used.contains(node.get()) && !has_effect(node.get())) {
+      node.reset();
+      continue;
+    }
+    used.insert(node->operands.begin(), node->operands.end());
+    if (node->body) sweep(*node->body, used);
+  }
+  std::erase(block.nodes, nullptr);
+}
+
+}  // namespace
+
+void remove_dead_nodes(Program& program) {
+  std::unordered_set<Value> used;
+  sweep(program.main, used);
+}
+
+Program Rewriter::run() {
+  result_.main.results = rewrite_block(source_.main);
+  remove_dead_nodes(result_);
+  return std::move(result_);
+}
+
+std::vector<Value> Rewriter::rewrite_block(const Block& block) {
+  for (const auto& node : block.nodes) visit(node.get());
+  return mapped(block.results);
+}
+
+void Rewriter::visit(Value node) {
+  b_.origin = node->origin;
+  Value replacement = rewrite(node);
+  map_[node] = replacement;
+}
+
+Value Rewriter::clone(Value node) {
+  if (node->op == Op::Result) return results_.at(node->operands[0])[node->attrs.id];
+  if (node->op != Op::Loop && node->op != Op::HostCall) {
+    return b_.like(*node, mapped(node->operands), node->shape());
+  }
+  auto body = node->body ? b_.nested([&] { return rewrite_block(*node->body); }) : nullptr;
+  b_.origin = node->origin;
+  results_[node] =
+      b_.add_with_results(node->op, mapped(node->operands), node->attrs, std::move(body));
+  return nullptr;
+}
+
+std::vector<Value> Rewriter::mapped(const std::vector<Value>& old) const {
+  std::vector<Value> values(old.size());
+  std::ranges::transform(old, values.begin(), [&](Value value) { return mapped(value); });
+  return values;
+}
+
+}  // namespace tremula

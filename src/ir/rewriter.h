@@ -1,0 +1,48 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "ir/builder.h"
+
+namespace tremula {
+
+/// Builds a new program from an old one, node by node. A pass overrides what it changes.
+class Rewriter {
+ public:
+  template <class Kind>
+  static std::unique_ptr<Builder> make_builder(Program& program) {
+    return std::make_unique<Kind>(program);
+  }
+
+  explicit Rewriter(const Program& source,
+                    std::unique_ptr<Builder> (*make)(Program&) = make_builder<Builder>)
+      : source_(source), result_{source.inputs, source.variables}, builder_(make(result_)) {}
+  virtual ~Rewriter() = default;
+
+  /// The new program, without the nodes that nothing uses.
+  Program run();
+
+ protected:
+  /// Adds what stands for `node`, and returns it.
+  virtual Value rewrite(Value node) { return clone(node); }
+  /// Rewrites the block's nodes into the builder's current block, and returns its results.
+  virtual std::vector<Value> rewrite_block(const Block& block);
+
+  Value clone(Value node);
+  Value mapped(Value old) const { return map_.at(old); }
+  std::vector<Value> mapped(const std::vector<Value>& old) const;
+  /// Rewrites one node and records the outcome.
+  void visit(Value node);
+
+  const Program& source_;
+  Program result_;
+  std::unique_ptr<Builder> builder_;
+  Builder& b_ = *builder_;
+  std::unordered_map<Value, Value> map_;
+  /// What stands for the results of each old loop and host call.
+  std::unordered_map<Value, std::vector<Value>> results_;
+};
+
+void remove_dead_nodes(Program& program);
+
+}  // namespace tremula

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace tremula {
+
+/// The machine that code is generated for.
+struct Target {
+  enum class Vectors : uint8_t { Portable, Neon, Avx2, Avx512 };
+
+  Vectors vectors = Vectors::Portable;
+  int64_t l1_bytes = 32 << 10;
+  int64_t l2_bytes = 512 << 10;
+  int threads = 1;
+
+  /// This machine, as far as TREMULA_THREADS and TREMULA_VECTORS allow.
+  static Target host();
+
+  /// float32 elements in a vector register.
+  int lanes() const;
+  int registers() const;
+  /// Fewer lanes for a short axis, since masked lanes cost as much as used ones.
+  int lanes_for(int64_t extent) const;
+  std::string vectors_name() const;
+};
+
+inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+inline int64_t round_up(int64_t a, int64_t multiple) { return ceil_div(a, multiple) * multiple; }
+
+/// The share of the time that `workers` are busy with this many equal tasks.
+inline double balance(int64_t tasks, int64_t workers) {
+  return static_cast<double>(tasks) / static_cast<double>(round_up(tasks, workers));
+}
+
+}  // namespace tremula
