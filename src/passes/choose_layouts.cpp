@@ -1,0 +1,326 @@
+// A layout is the choice of one axis to be contiguous. Contractions care most, so they choose one
+// after another, and each choice spreads through the ops around it. Since the first choice tends
+// to decide the rest (channels or samples in the lanes), each of its options is tried.
+
+#include <algorithm>
+#include <deque>
+#include <map>
+#include <queue>
+
+#include "ir/ops.h"
+#include "ir/rewriter.h"
+#include "passes/contraction_cost.h"
+#include "passes/passes.h"
+
+namespace tremula {
+namespace {
+
+// A layout spreads to a tensor at most this many times larger: through pooling, not from a bias.
+constexpr int64_t kMaxGrowth = 16;
+constexpr int kNone = -1;
+
+int last_real_axis(const Dims& shape) {
+  int axis = static_cast<int>(shape.size()) - 1;
+  while (axis >= 0 && shape[axis] == 1) --axis;
+  return axis;
+}
+
+/// The axis of operand `k` that advances by one when the node's `axis` does.
+int operand_axis(const Node& node, size_t k, int axis) {
+  const Node& operand = *node.operands[k];
+  switch (node.op) {
+    case Op::Reshape: {
+      const Dims strides = row_major_strides(operand.shape());
+      const int64_t wanted = row_major_strides(node.shape())[axis];
+      for (int a = 0; a < operand.rank(); ++a) {
+        if (strides[a] == wanted && operand.shape()[a] > 1) return a;
+      }
+      return kNone;
+    }
+    case Op::Slice:
+    case Op::Pad: return node.attrs.steps[axis] == 1 ? axis : kNone;
+    case Op::Piece:
+    case Op::Concat: return axis;
+    default: break;
+  }
+  const AxisMap map = axis_map(node);
+  const int64_t label = map.result[axis];
+  return label == AxisMap::kOpaque ? kNone : position_of(map.operands[k], label);
+}
+
+/// An axis of a value that has memory of its own.
+struct Site {
+  int tensor;
+  int axis;
+};
+
+/// The tensors that get a layout, and the links along which one spreads.
+class LayoutGraph {
+ public:
+  struct Tensor {
+    Value node;
+    double runs;  // how often it is computed in a call
+    bool fixed;
+    std::vector<std::pair<int, Site>> links;  // if this axis is minor here, that one is there
+    std::vector<int> contractions;            // that read or make it
+  };
+
+  explicit LayoutGraph(const Program& program) : variables_(program.variables.size(), kNone) {
+    add(program.main, 1, nullptr);
+  }
+
+  Site resolve(Value value, int axis) const {
+    for (; is_view(value); value = value->operands[0]) {
+      if (axis != kNone) axis = operand_axis(*value, 0, axis);
+    }
+    return {numbers.at(value), axis};
+  }
+
+  std::vector<Tensor> tensors;
+  std::unordered_map<Value, int> numbers;
+  std::vector<int> contractions;
+
+ private:
+  void link(Site a, Site b) {
+    if (a.axis == kNone || b.axis == kNone) return;
+    for (auto [from, to] : {std::pair{a, b}, {b, a}}) {
+      const Type& source = tensors[from.tensor].node->type;
+      const Type& target = tensors[to.tensor].node->type;
+      const bool had_choice = source.elements() > source.shape[from.axis];
+      if (had_choice && target.shape[to.axis] > 1 &&
+          target.elements() <= kMaxGrowth * source.elements()) {
+        tensors[from.tensor].links.emplace_back(from.axis, to);
+      }
+    }
+  }
+
+  void link_all_axes(Value value, int tensor) {
+    const int shift = tensors[tensor].node->rank() - value->rank();
+    for (int a = 0; a < value->rank(); ++a) link(resolve(value, a), {tensor, a + shift});
+  }
+
+  void add(const Block& block, double runs, Value loop) {
+    for (const auto& owned : block.nodes) {
+      Value node = owned.get();
+      if (node->body) add(*node->body, runs * static_cast<double>(node->attrs.limit), node);
+      if (node->op == Op::Write && variables_[node->attrs.id] != kNone) {
+        link_all_axes(node->operands[0], variables_[node->attrs.id]);
+      }
+      if (!is_view(node) && node->op < Op::Loop) add_tensor(node, runs, loop);
+    }
+  }
+
+  void add_tensor(Value node, double runs, Value loop) {
+    int number = static_cast<int>(tensors.size());
+    if (node->op == Op::Read) {
+      int& shared = variables_[node->attrs.id];
+      if (shared == kNone) shared = number;
+      numbers[node] = shared;
+      if (shared != number) return;
+    }
+    const bool from_host = node->op == Op::Result && node->operands[0]->op == Op::HostCall;
+    const bool fixed =
+        node->op <= Op::Iota || from_host || node->op == Op::Scan || node->op == Op::ArgSort;
+    numbers[node] = number;
+    tensors.push_back({node, runs, fixed});
+
+    if (node->op == Op::Contract) {
+      contractions.push_back(number);
+      tensors[number].contractions.push_back(number);
+      for (Value operand : node->operands)
+        tensors[resolve(operand, kNone).tensor].contractions.push_back(number);
+    } else if (node->op == Op::Carry) {
+      link_all_axes(loop->operands[node->attrs.id], number);
+    } else if (node->op == Op::Result) {
+      if (!from_host) link_all_axes(node->operands[0]->body->results[node->attrs.id], number);
+    } else {
+      for (size_t k = 0; k < node->operands.size(); ++k) {
+        for (int a = 0; a < node->rank(); ++a)
+          link(resolve(node->operands[k], operand_axis(*node, k, a)), {number, a});
+      }
+    }
+  }
+
+  std::vector<int> variables_;
+};
+
+/// The axis of a contraction's tensor along which `label` runs.
+int axis_of_label(const Node& contraction, int tensor, int64_t label) {
+  const Subscripts& subscripts = contraction.attrs.subscripts[tensor];
+  auto found =
+      std::ranges::find_if(subscripts, [&](auto& s) { return s.label == label || s.tap == label; });
+  return label < 0 || found == subscripts.end() ? kNone
+                                                : static_cast<int>(found - subscripts.begin());
+}
+
+/// One greedy round of choices.
+class Assignment {
+ public:
+  using Choices = std::unordered_map<int, std::vector<ContractionCosts::Choice>>;
+
+  Assignment(const LayoutGraph& graph, const Choices& choices, const std::vector<int>& by_weight,
+             std::optional<ContractionCosts::Choice> first)
+      : graph_(&graph) {
+    for (const auto& tensor : graph.tensors)
+      minor.push_back(tensor.fixed ? last_real_axis(tensor.node->shape()) : kNone);
+    for (int c : by_weight) rank_[c] = static_cast<int>(rank_.size());
+    for (int start : by_weight) {
+      // Neighbours of what is decided go next, so that layouts grow from one place.
+      for (frontier_.push(rank_[start]); !frontier_.empty();) {
+        const int c = by_weight[frontier_.top()];
+        frontier_.pop();
+        if (vector_labels.contains(c)) continue;
+        auto cost = [&](const auto& choice) { return cost_of(c, choice); };
+        decide(c, first && c == by_weight[0] ? *first : std::ranges::min(choices.at(c), {}, cost));
+      }
+    }
+    // What no contraction reached follows its inputs.
+    for (int t = 0; t < std::ssize(minor); ++t) {
+      if (minor[t] == kNone) minor[t] = last_real_axis(graph.tensors[t].node->shape());
+      spread({t, minor[t]});
+    }
+  }
+
+  bool needs_copy(Value operand, int axis) const {
+    if (axis == kNone) return false;
+    const Site site = graph_->resolve(operand, axis);
+    const bool repeats =
+        view_source(operand)->type.elements() * kMaxGrowth < operand->type.elements();
+    if (site.axis == kNone) return !repeats;
+    return minor[site.tensor] != kNone && minor[site.tensor] != site.axis;
+  }
+
+  std::vector<int> minor;
+  std::unordered_map<int, int64_t> vector_labels;
+  double cycles = 0;
+
+ private:
+  double cost_of(int c, const ContractionCosts::Choice& choice) const {
+    const auto& tensor = graph_->tensors[c];
+    const Node& node = *tensor.node;
+    auto copying = [](Value value) {
+      return ContractionCosts::kCopyCycles * static_cast<double>(value->type.elements());
+    };
+    double cost = choice.cycles * tensor.runs;
+    for (int k = 0; k < 2; ++k) {
+      Value operand = node.operands[k];
+      if (!needs_copy(operand, axis_of_label(node, k, choice.vector_label))) continue;
+      const bool is_input = view_source(operand)->op == Op::Input;
+      cost +=
+          copying(operand) *
+          (is_input ? tensor.runs : graph_->tensors[graph_->resolve(operand, kNone).tensor].runs);
+    }
+    const int axis = axis_of_label(node, 2, choice.vector_label);
+    if (axis != kNone && minor[c] != kNone && minor[c] != axis)
+      cost += 2 * copying(&node) * tensor.runs;
+    // Near a tie, the row-major layout wins: the ops around it were written for that.
+    return axis == last_real_axis(node.shape()) ? cost : cost * 1.03;
+  }
+
+  void decide(int c, const ContractionCosts::Choice& choice) {
+    cycles += cost_of(c, choice);
+    vector_labels[c] = choice.vector_label;
+    const Node& node = *graph_->tensors[c].node;
+    for (int k = 0; k < 2; ++k) {
+      const Site site =
+          graph_->resolve(node.operands[k], axis_of_label(node, k, choice.vector_label));
+      if (site.axis != kNone && minor[site.tensor] == kNone) spread(site);
+    }
+    if (const int axis = axis_of_label(node, 2, choice.vector_label); axis != kNone)
+      spread({c, axis});
+  }
+
+  void spread(Site start) {
+    minor[start.tensor] = start.axis;
+    for (std::deque queue = {start}; !queue.empty(); queue.pop_front()) {
+      const auto& tensor = graph_->tensors[queue.front().tensor];
+      for (int c : tensor.contractions) frontier_.push(rank_.at(c));
+      for (const auto& [axis, other] : tensor.links) {
+        if (axis != queue.front().axis || minor[other.tensor] != kNone) continue;
+        minor[other.tensor] = other.axis;
+        queue.push_back(other);
+      }
+    }
+  }
+
+  const LayoutGraph* graph_;
+  std::unordered_map<int, int> rank_;
+  std::priority_queue<int, std::vector<int>, std::greater<>> frontier_;
+};
+
+Assignment best_assignment(const LayoutGraph& graph, const Target& target) {
+  ContractionCosts costs(target);
+  Assignment::Choices choices;
+  std::unordered_map<int, double> weight;
+  for (int c : graph.contractions) {
+    choices[c] = costs.choices(*graph.tensors[c].node);
+    weight[c] = std::ranges::min(choices[c], {}, &ContractionCosts::Choice::cycles).cycles *
+                graph.tensors[c].runs;
+  }
+  std::vector<int> by_weight = graph.contractions;
+  std::ranges::stable_sort(by_weight, std::greater<>(), [&](int c) { return weight[c]; });
+  Assignment best(graph, choices, by_weight, std::nullopt);
+  if (by_weight.empty()) return best;
+  for (const auto& first : choices[by_weight[0]]) {
+    Assignment other(graph, choices, by_weight, first);
+    if (other.cycles < best.cycles) best = std::move(other);
+  }
+  return best;
+}
+
+class LayoutWriter : public Rewriter {
+ public:
+  LayoutWriter(const Program& source, const Target& target)
+      : Rewriter(source), graph_(source), assignment_(best_assignment(graph_, target)) {
+    for (int c : graph_.contractions) {
+      const Node& node = *graph_.tensors[c].node;
+      for (int k = 0; k < 2; ++k) {
+        const int axis = axis_of_label(node, k, assignment_.vector_labels.at(c));
+        if (assignment_.needs_copy(node.operands[k], axis))
+          copies_[node.operands[k]][axis] = nullptr;
+      }
+    }
+  }
+
+ private:
+  Value rewrite(Value node) override {
+    if (node->op >= Op::Loop) return clone(node);
+    Value result = is_view(node) ? clone(node) : with_layout(node);
+    // A copy stands beside its source, and so outside any loop that only reads it.
+    if (auto wanted = copies_.find(node); wanted != copies_.end())
+      add_copies(wanted->second, result);
+    return result;
+  }
+
+  void add_copies(std::map<int, Value>& copies, Value source) {
+    for (auto& [axis, copy] : copies) {
+      copy = b_.add(Op::Elementwise, source->type, {source}, {.fn = Fn::Copy, .minor = axis});
+    }
+  }
+
+  Value with_layout(Value node) {
+    const int tensor = graph_.numbers.at(node);
+    std::vector<Value> operands =
+        node->op == Op::Result ? clone(node)->operands : mapped(node->operands);
+    for (int k = 0; node->op == Op::Contract && k < 2; ++k) {
+      const int axis = axis_of_label(*node, k, assignment_.vector_labels.at(tensor));
+      if (assignment_.needs_copy(node->operands[k], axis))
+        operands[k] = copies_.at(node->operands[k]).at(axis);
+    }
+    Attrs attrs = node->attrs;
+    attrs.minor = assignment_.minor[tensor];
+    return b_.add(node->op, node->type, operands, attrs);
+  }
+
+  LayoutGraph graph_;
+  Assignment assignment_;
+  std::unordered_map<Value, std::map<int, Value>> copies_;
+};
+
+}  // namespace
+
+Program choose_layouts(const Program& program, const Target& target) {
+  return LayoutWriter(program, target).run();
+}
+
+}  // namespace tremula

@@ -1,0 +1,61 @@
+#include "passes/contraction_cost.h"
+
+#include <algorithm>
+
+#include "ir/ops.h"
+
+namespace tremula {
+namespace {
+
+/// The share of a window's terms that fall inside the tensor.
+double share_inside(const Subscript& window, const Dims& extents, int64_t extent) {
+  int64_t inside = 0;
+  for_each_index({extents[window.label], extents[window.tap]}, [&](const Dims& index) {
+    const int64_t at = index[0] * window.stride + index[1] * window.dilation - window.padding;
+    inside += at >= 0 && at < extent;
+  });
+  return static_cast<double>(inside) /
+         static_cast<double>(extents[window.label] * extents[window.tap]);
+}
+
+}  // namespace
+
+std::vector<ContractionCosts::Choice> ContractionCosts::choices(const Node& contraction) {
+  const Dims extents = label_extents(contraction);
+  std::vector<ContractionAxis> axes;
+  for (int64_t extent : extents) axes.push_back({std::max<int64_t>(extent, 1), false, false, true});
+  Dims strided;
+  double share = 1;
+  for (int t = 0; t < 3; ++t) {
+    const Dims& shape = t < 2 ? contraction.operands[t]->shape() : contraction.shape();
+    auto note = [&](int64_t label) {
+      (t == 0 ? axes[label].in_lhs : t == 1 ? axes[label].in_rhs : axes[label].reduced) = t < 2;
+    };
+    for (size_t a = 0; a < shape.size(); ++a) {
+      const Subscript& s = contraction.attrs.subscripts[t][a];
+      note(s.label);
+      if (!s.is_window()) continue;
+      if (t < 2) note(s.tap);
+      if (t == 2 || overhangs(s, extents, shape[a]))
+        axes[s.label].guarded = axes[s.tap].guarded = true;
+      if (s.stride != 1) strided.push_back(s.label);
+      if (s.dilation != 1) strided.push_back(s.tap);
+      share *= share_inside(s, extents, shape[a]);
+    }
+  }
+  std::vector<Choice> choices;
+  for (int label = -1; label < std::ssize(axes); ++label) {
+    if (label >= 0 && (axes[label].guarded || axes[label].extent == 1 || contains(strided, label)))
+      continue;
+    auto [entry, is_new] = known_.try_emplace({axes, label});
+    if (is_new) entry->second = best_register_tile(axes, label, target_).cycles;
+    choices.push_back({label, entry->second * share});
+  }
+  return choices;
+}
+
+double ContractionCosts::best_cycles(const Node& contraction) {
+  return std::ranges::min(choices(contraction), {}, &Choice::cycles).cycles;
+}
+
+}  // namespace tremula

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <map>
+
+#include "ir/graph.h"
+#include "target/register_tile.h"
+
+namespace tremula {
+
+/// Estimates of contractions' running times, before layouts are fixed.
+class ContractionCosts {
+ public:
+  struct Choice {
+    int64_t vector_label;
+    double cycles;
+  };
+
+  /// What it costs to copy an element into another layout.
+  static constexpr double kCopyCycles = 0.3;
+
+  explicit ContractionCosts(const Target& target) : target_(target) {}
+
+  /// Each label that vector lanes could run along, if it were minor wherever it occurs.
+  std::vector<Choice> choices(const Node& contraction);
+  double best_cycles(const Node& contraction);
+
+ private:
+  const Target& target_;
+  std::map<std::pair<std::vector<ContractionAxis>, int>, double> known_;
+};
+
+}  // namespace tremula

@@ -1,0 +1,284 @@
+// Folding runs `factor` turns of a loop as one. A value that differs between turns holds all of
+// them, either as the major part of one of its own axes (so a batch of 40 becomes one of 400) or,
+// where an op mixes that axis, on a new leading axis (so BatchNorm still sees batches of 40).
+// Views convert between the forms, so the choice affects speed only.
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "ir/ops.h"
+#include "ir/rewriter.h"
+#include "passes/passes.h"
+
+namespace tremula {
+namespace {
+
+using Values = std::vector<Value>;
+using ValueSet = std::unordered_set<Value>;
+
+constexpr int kLeading = -1;
+// A contraction's result is usually kept with an activation of it and a gradient.
+constexpr int64_t kCopiesOfActivation = 3;
+
+struct Folded {
+  Value value;
+  int axis;
+};
+
+/// Which nodes of a loop's body differ between turns, and which wait for the turn before.
+struct Dependence {
+  ValueSet varying;
+  ValueSet sequential;
+  std::unordered_map<Value, int> uses;
+  bool foldable = true;
+  int64_t bytes_per_turn = 0;
+
+  explicit Dependence(const Node& loop) {
+    for (const auto& node : loop.body->nodes) classify(node.get());
+    for (size_t i = 0; i < loop.body->results.size(); ++i) {
+      Value result = loop.body->results[i];
+      ++uses[result];
+      if (sequential.contains(result) && loop.attrs.yields[i] != Yield::Carry) foldable = false;
+    }
+    // A loop that only feeds pieces to its carries, as folding leaves behind, has nothing to gain.
+    if (std::ranges::none_of(varying, [](Value v) { return v->op > Op::Piece; })) foldable = false;
+  }
+
+ private:
+  void classify(Value node) {
+    auto follows = [&](const ValueSet& set) {
+      return std::ranges::any_of(node->operands, [&](Value v) { return set.contains(v); });
+    };
+    for (Value operand : node->operands) ++uses[operand];
+    if (node->op >= Op::Loop && node->op != Op::Check) foldable = false;
+    if (node->op == Op::Carry || follows(sequential)) {
+      sequential.insert(node);
+      if (node->op == Op::Contract || node->op == Op::Piece) foldable = false;
+    } else if (node->op == Op::Counter || follows(varying)) {
+      varying.insert(node);
+      if (node->op == Op::Piece && varying.contains(node->operands[0])) foldable = false;
+      if (node->op == Op::Contract) count_activation(node);
+    }
+  }
+
+  void count_activation(Value contraction) {
+    // A product of two varying values may be a weight's gradient, which folding does not enlarge.
+    int64_t bytes = contraction->type.bytes();
+    if (std::ranges::all_of(contraction->operands, [&](Value v) { return varying.contains(v); })) {
+      bytes = std::min(bytes, contraction->operands[0]->type.bytes());
+    }
+    bytes_per_turn += kCopiesOfActivation * bytes / 2;  // half of the contractions are backward
+  }
+};
+
+Attrs with_leading_axis(const Node& node, const std::vector<bool>& operand_has_it) {
+  Attrs attrs = node.attrs;
+  for (int64_t& axis : attrs.axes) ++axis;
+  if (node.op == Op::Transpose || node.op == Op::Broadcast) attrs.axes = prepend(0, attrs.axes);
+  if (node.op == Op::Slice || node.op == Op::Pad) {
+    attrs.offsets = prepend(0, attrs.offsets);
+    attrs.steps = prepend(1, attrs.steps);
+  }
+  for (size_t t = 0; t < attrs.subscripts.size(); ++t) {
+    if (t < 2 && !operand_has_it[t]) continue;
+    attrs.subscripts[t].insert(attrs.subscripts[t].begin(), {std::ssize(label_extents(node))});
+  }
+  return attrs;
+}
+
+class BatchFolder : public Rewriter {
+ public:
+  BatchFolder(const Program& source, int64_t budget) : Rewriter(source), budget_(budget) {}
+
+ private:
+  Value rewrite(Value node) override {
+    if (node->op != Op::Loop || node->attrs.workers) return clone(node);
+    const Dependence dependence(*node);
+    const int64_t turns = node->attrs.limit;
+    factor_ = std::min(turns, budget_ / std::max<int64_t>(dependence.bytes_per_turn, 1));
+    while (factor_ > 1 && turns % factor_ != 0) --factor_;
+    if (!dependence.foldable || factor_ < 2) return clone(node);
+
+    dependence_ = &dependence;
+    const auto& yields = node->attrs.yields;
+    results_[node] = b_.loop(
+        turns / factor_, mapped(node->operands),
+        {yields.begin() + std::ssize(node->operands), yields.end()},
+        [&](Value counter, const Values& carries) { return fold_body(*node, counter, carries); });
+    return nullptr;
+  }
+
+  bool varies(Value old) const { return dependence_->varying.contains(old); }
+
+  Values fold_body(const Node& loop, Value counter, const Values& carries) {
+    for (const auto& owned : loop.body->nodes) {
+      Value node = owned.get();
+      b_.origin = node->origin;
+      if (varies(node)) {
+        folded_[node] = fold(node, counter);
+      } else if (!dependence_->sequential.contains(node)) {
+        visit(node);
+      }
+    }
+    Values results = carries.empty() ? carries : run_in_sequence(loop, carries);
+    for (size_t i = carries.size(); i < loop.attrs.yields.size(); ++i) {
+      Value old = loop.body->results[i];
+      switch (loop.attrs.yields[i]) {
+        case Yield::Stack: results.push_back(merged(old, 0)); break;
+        case Yield::Sum: results.push_back(summed(old)); break;
+        default:
+          results.push_back(
+              b_.reshape(b_.slice_axis(leading(old), 0, factor_ - 1, 1), old->shape()));
+      }
+    }
+    return results;
+  }
+
+  /// What depends on the carries stays a loop: running statistics become a scan.
+  Values run_in_sequence(const Node& loop, const Values& initial) {
+    Values needed(loop.body->results.begin(), loop.body->results.begin() + std::ssize(initial));
+    const Values next = needed;
+    Values steps;
+    for (const auto& node : loop.body->nodes) {
+      if (!dependence_->sequential.contains(node.get())) continue;
+      steps.push_back(node.get());
+      needed.insert(needed.end(), node->operands.begin(), node->operands.end());
+    }
+    return b_.loop(factor_, initial, {}, [&](Value counter, const Values& carries) {
+      for (Value old : needed) {
+        if (varies(old)) map_[old] = b_.reshape(b_.piece(leading(old), counter), old->shape());
+      }
+      for (Value step : steps)
+        map_[step] = step->op == Op::Carry ? carries[step->attrs.id] : clone(step);
+      return mapped(next);
+    });
+  }
+
+  Value leading(Value old) {
+    if (!varies(old)) {
+      Dims axes = sequence(old->rank() + 1);
+      axes.erase(axes.begin());
+      return b_.broadcast(mapped(old), prepend(factor_, old->shape()), axes);
+    }
+    const auto [value, axis] = folded_.at(old);
+    if (axis == kLeading) return value;
+    Dims split = old->shape();
+    split.insert(split.begin() + axis, factor_);
+    return b_.move_axis(b_.reshape(value, split), axis, 0);
+  }
+
+  Dims widened(Dims shape, int axis) const {
+    shape[axis] *= factor_;
+    return shape;
+  }
+
+  Value merged(Value old, int axis) {
+    if (varies(old) && folded_.at(old).axis == axis) return folded_.at(old).value;
+    return b_.reshape(b_.move_axis(leading(old), 0, axis), widened(old->shape(), axis));
+  }
+
+  /// A label along which the node can be widened, best one that the operands are folded into.
+  int64_t pick_label(Value node, const AxisMap& map, bool kept) const {
+    Dims candidates;
+    Dims fallbacks;
+    for (size_t k = 0; k < node->operands.size(); ++k) {
+      if (!varies(node->operands[k])) continue;
+      const int axis = folded_.at(node->operands[k]).axis;
+      if (axis != kLeading) candidates.push_back(map.operands[k][axis]);
+      if (!kept || node->op == Op::Contract) fallbacks = map.operands[k];
+    }
+    candidates.insert(candidates.end(), fallbacks.begin(), fallbacks.end());
+    for (int64_t label : candidates) {
+      bool usable = label != AxisMap::kOpaque && contains(map.result, label) == kept;
+      for (size_t k = 0; k < node->operands.size(); ++k) {
+        const bool has_it = contains(map.operands[k], label);
+        // Repeating a weight for every turn would be right, but slow.
+        if (varies(node->operands[k]) ? !has_it : has_it && node->op == Op::Contract)
+          usable = false;
+      }
+      if (usable) return label;
+    }
+    return AxisMap::kOpaque;
+  }
+
+  Values widened_operands(Value node, const AxisMap& map, int64_t label) {
+    Values operands;
+    for (size_t k = 0; k < node->operands.size(); ++k) {
+      const int axis = position_of(map.operands[k], label);
+      operands.push_back(axis < 0 ? mapped(node->operands[k]) : merged(node->operands[k], axis));
+    }
+    return operands;
+  }
+
+  Folded fold(Value node, Value counter) {
+    if (node->op == Op::Counter) {
+      Value first = b_.apply(Fn::Mul, {counter, b_.scalar(DType::I64, {.integer = factor_})});
+      return {b_.apply(Fn::Add, {first, b_.iota(DType::I64, factor_)}), kLeading};
+    }
+    if (node->op == Op::Piece) return {b_.piece(mapped(node->operands[0]), counter), 0};
+    if (node->op == Op::Check)
+      return {b_.like(*node, {folded_.at(node->operands[0]).value}, {}), kLeading};
+
+    const AxisMap map = axis_map(*node);
+    if (const int64_t label = pick_label(node, map, true); label != AxisMap::kOpaque) {
+      const int axis = position_of(map.result, label);
+      return {b_.like(*node, widened_operands(node, map, label), widened(node->shape(), axis)),
+              axis};
+    }
+    Values operands;
+    std::vector<bool> has_axis;
+    for (Value operand : node->operands) {
+      has_axis.push_back(varies(operand) || node->op != Op::Contract);
+      operands.push_back(has_axis.back() ? leading(operand) : mapped(operand));
+    }
+    const Type type{node->dtype(), prepend(factor_, node->shape())};
+    return {b_.add(node->op, type, operands, with_leading_axis(*node, has_axis)), kLeading};
+  }
+
+  static bool is_linear(Value node) {
+    if (node->op == Op::Pad) return node->attrs.scalar == Scalar{};
+    return (is_view(node) && node->op != Op::Piece) || node->op == Op::Concat ||
+           node->is(Fn::Add) || node->is(Fn::Sub) || node->is(Fn::Neg);
+  }
+
+  static bool is_sum(Value node) {
+    if (node->op == Op::Scatter && !is_splat(node->operands[0], 0)) return false;
+    return node->op == Op::Contract || ((node->op == Op::Reduce || node->op == Op::Scatter) &&
+                                        node->attrs.reducer == Reducer::Sum);
+  }
+
+  /// The sum over the turns. It moves into a sum that is there already, so that a weight's
+  /// gradient is one contraction over all samples.
+  Value summed(Value old) {
+    b_.origin = old->origin;
+    if (!varies(old) || dependence_->uses.at(old) > 1) return b_.reduce(leading(old), {0});
+    const bool scales =
+        old->is(Fn::Mul) && !std::ranges::all_of(old->operands, [&](Value v) { return varies(v); });
+    if (is_linear(old) || scales) {
+      Values operands;
+      for (Value v : old->operands)
+        operands.push_back(scales && !varies(v) ? mapped(v) : summed(v));
+      return b_.like(*old, operands, old->shape());
+    }
+    if (is_sum(old)) {
+      const AxisMap map = axis_map(*old);
+      if (const int64_t label = pick_label(old, map, false); label != AxisMap::kOpaque) {
+        return b_.like(*old, widened_operands(old, map, label), old->shape());
+      }
+    }
+    return b_.reduce(leading(old), {0});
+  }
+
+  int64_t budget_;
+  int64_t factor_ = 1;
+  const Dependence* dependence_ = nullptr;
+  std::unordered_map<Value, Folded> folded_;
+};
+
+}  // namespace
+
+Program fold_batches(const Program& program, int64_t budget_bytes) {
+  return BatchFolder(program, budget_bytes).run();
+}
+
+}  // namespace tremula

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "ir/graph.h"
+#include "target/target.h"
+
+// Each pass gives a new program with the same results, up to the order of floating-point sums.
+
+namespace tremula {
+
+/// Merges equal nodes, folds scalar constants, drops no-ops and computes before broadcasting.
+Program simplify(const Program& program);
+
+/// Runs several turns of a loop at once, as far as their activations fit in `budget_bytes`.
+/// Only loops with no loop inside are folded, so nests need one run for each level.
+Program fold_batches(const Program& program, int64_t budget_bytes);
+
+/// Where samples are independent and the weights fit in a core's cache, wraps the work in a
+/// parallel loop over tiles of samples.
+Program tile_samples(const Program& program, const Target& target);
+
+/// Pads a convolution's input in memory where that is faster than skipping taps.
+Program pad_convolutions(const Program& program, const Target& target);
+
+/// Sets each value's minor axis to suit the contractions, and adds copies where they disagree.
+/// It comes last: the other passes do not keep layouts.
+Program choose_layouts(const Program& program, const Target& target);
+
+}  // namespace tremula

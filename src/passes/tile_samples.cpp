@@ -1,0 +1,260 @@
+// Follows the sample axis from a block's inputs. The contractions that keep it, and all that
+// follows from them sample by sample, move into a parallel loop over tiles of samples, so that a
+// core takes a tile through the whole forward and backward pass in its own cache. Sums over the
+// samples become one partial sum for each core.
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+#include "ir/ops.h"
+#include "ir/rewriter.h"
+#include "passes/passes.h"
+
+namespace tremula {
+namespace {
+
+using Values = std::vector<Value>;
+
+// Below this use of lanes and cores, sharing each kernel among the cores is faster.
+constexpr double kMinEfficiency = 0.8;
+
+enum class Place : uint8_t {
+  Before,  // needs no contraction; cheap parts are repeated in the loop
+  Inside,
+  Summed,  // inside, as a partial sum
+  After,
+};
+
+struct Tiling {
+  int64_t samples = 0;
+  std::unordered_map<Value, int> sample_axis;
+  std::unordered_map<Value, Place> places;
+  std::unordered_map<Value, int64_t> labels;
+  int64_t weight_bytes = 0;
+  int64_t activation_bytes = 0;
+  bool possible = true;
+
+  Place place(Value node) const {
+    auto found = places.find(node);
+    return found == places.end() ? Place::Before : found->second;
+  }
+};
+
+bool divides_all(const Node& node, const AxisMap& map, int64_t label, int64_t pieces) {
+  auto divides = [&](const Dims& labels, const Dims& shape) {
+    const int axis = position_of(labels, label);
+    return axis < 0 || shape[axis] % pieces == 0;
+  };
+  return label != AxisMap::kOpaque && divides(map.result, node.shape()) &&
+         std::ranges::equal(map.operands, node.operands, divides, {}, &Node::shape);
+}
+
+/// The label of the sample axis in the node's operands, if they agree on one.
+int64_t sample_label(const Tiling& tiling, const Node& node, const AxisMap& map) {
+  std::optional<int64_t> agreed;
+  for (size_t k = 0; k < node.operands.size(); ++k) {
+    auto axis = tiling.sample_axis.find(node.operands[k]);
+    if (axis == tiling.sample_axis.end()) continue;
+    const int64_t label = map.operands[k][axis->second];
+    agreed = agreed.value_or(label) == label ? label : AxisMap::kOpaque;
+  }
+  const int64_t label = agreed.value_or(AxisMap::kOpaque);
+  return divides_all(node, map, label, tiling.samples) ? label : AxisMap::kOpaque;
+}
+
+/// A large gradient is cheaper as one contraction after the loop than updated by every tile.
+bool worth_summing_inside(const Node& node, int64_t tiles) {
+  if (node.op != Op::Contract && (node.op != Op::Reduce || node.attrs.reducer != Reducer::Sum)) {
+    return false;
+  }
+  return node.type.bytes() * tiles <=
+         node.operands.front()->type.bytes() + node.operands.back()->type.bytes();
+}
+
+void place_node(Tiling& tiling, Value node, int64_t most_tiles) {
+  Place latest = Place::Before;
+  for (Value operand : node->operands) latest = std::max(latest, tiling.place(operand));
+  const AxisMap map = axis_map(*node);
+  const int64_t label = tiling.labels[node] = sample_label(tiling, *node, map);
+  const int axis = label == AxisMap::kOpaque ? -1 : position_of(map.result, label);
+  const bool contracts = node->op == Op::Contract;
+
+  if (axis >= 0 && latest <= Place::Inside) {
+    tiling.sample_axis[node] = axis;
+    tiling.places[node] = contracts ? Place::Inside : latest;
+    if (!contracts) return;
+    tiling.activation_bytes += 2 * node->type.bytes();
+    for (size_t k = 0; k < 2; ++k) {
+      if (!contains(map.operands[k], label)) tiling.weight_bytes += node->operands[k]->type.bytes();
+    }
+  } else if (latest == Place::Inside && label != AxisMap::kOpaque &&
+             worth_summing_inside(*node, most_tiles)) {
+    tiling.places[node] = Place::Summed;
+  } else if (latest != Place::Before) {
+    tiling.places[node] = Place::After;
+    if (contracts && latest > Place::Inside)
+      tiling.possible = false;  // samples mix, as in BatchNorm
+  }
+}
+
+Tiling analyse(const Block& block, const Target& target) {
+  Tiling tiling;
+  Values inputs;
+  for (const auto& node : block.nodes) {
+    if (node->op == Op::Loop || node->op == Op::HostCall) return {.possible = false};
+    if ((node->op == Op::Input || node->op == Op::Piece) && node->rank() > 0)
+      inputs.push_back(node.get());
+  }
+  if (inputs.empty()) return {.possible = false};
+  tiling.samples =
+      std::ranges::max(inputs, {}, [](Value v) { return v->type.bytes(); })->shape()[0];
+  for (Value input : inputs) {
+    if (input->shape()[0] % tiling.samples == 0) tiling.sample_axis[input] = 0;
+  }
+  for (const auto& node : block.nodes) {
+    if (!tiling.sample_axis.contains(node.get())) {
+      place_node(tiling, node.get(), ceil_div(tiling.samples, target.lanes()));
+    }
+  }
+  return tiling;
+}
+
+/// How many tiles to cut, or 0.
+int64_t choose_tile_count(const Tiling& tiling, const Target& target) {
+  // Weights are counted once forward and once backward, so these take half of the cache.
+  if (!tiling.possible || tiling.activation_bytes == 0 || tiling.weight_bytes > target.l2_bytes)
+    return 0;
+  int64_t best = 0;
+  double best_score = 0;
+  for (int64_t tiles = 2; tiles <= tiling.samples; ++tiles) {
+    if (tiling.samples % tiles != 0) continue;
+    const double efficiency =
+        balance(tiling.samples / tiles, target.lanes()) * balance(tiles, target.threads);
+    const double overflow =
+        static_cast<double>(tiling.activation_bytes + tiling.weight_bytes * tiles / 2) /
+        static_cast<double>(target.l2_bytes * tiles);
+    // Each doubling past the cache costs about a tenth.
+    const double score = efficiency * std::pow(std::max(overflow, 1.0), -0.15);
+    if (efficiency >= kMinEfficiency && score > best_score) {
+      best = tiles;
+      best_score = score;
+    }
+  }
+  return best;
+}
+
+class SampleTiler : public Rewriter {
+ public:
+  SampleTiler(const Program& source, const Target& target) : Rewriter(source), target_(target) {}
+
+ private:
+  Values rewrite_block(const Block& block) override {
+    Tiling tiling = analyse(block, target_);
+    const int64_t tiles = choose_tile_count(tiling, target_);
+    if (tiles == 0) return Rewriter::rewrite_block(block);
+    tiling_ = std::move(tiling);
+    tiles_ = tiles;
+    brought_in_.clear();
+
+    for (const auto& node : block.nodes) {
+      if (tiling_.place(node.get()) == Place::Before) visit(node.get());
+    }
+    add_loop(block, leaving(block));
+    for (const auto& node : block.nodes) {
+      const Place place = tiling_.place(node.get());
+      const bool view_of_stack =
+          place == Place::Inside && is_view(node.get()) && map_.contains(node->operands[0]);
+      if (place == Place::After || view_of_stack) visit(node.get());
+    }
+    return mapped(block.results);
+  }
+
+  /// The values of the loop that are needed after it.
+  Values leaving(const Block& block) const {
+    Values used = block.results;
+    for (const auto& node : block.nodes) {
+      if (tiling_.place(node.get()) != Place::After) continue;
+      used.insert(used.end(), node->operands.begin(), node->operands.end());
+    }
+    Values values;
+    for (Value use : used) {
+      while (tiling_.place(use) == Place::Inside && is_view(use)) use = use->operands[0];
+      const Place place = tiling_.place(use);
+      if ((place == Place::Inside || place == Place::Summed) &&
+          std::ranges::count(values, use) == 0) {
+        values.push_back(use);
+      }
+    }
+    return values;
+  }
+
+  void add_loop(const Block& block, const Values& leaving) {
+    auto summed = [&](Value old) { return tiling_.place(old) == Place::Summed; };
+    std::vector<Yield> yields;
+    for (Value old : leaving) yields.push_back(summed(old) ? Yield::Sum : Yield::Stack);
+    auto body = [&](Value counter, const Values&) {
+      counter_ = counter;
+      for (const auto& node : block.nodes) {
+        const Place place = tiling_.place(node.get());
+        if (place == Place::Inside || place == Place::Summed) {
+          inside_[node.get()] = cut(node.get(), axis_map(*node), tiling_.labels.at(node.get()));
+        }
+      }
+      Values results;
+      for (Value old : leaving) {
+        results.push_back(summed(old)
+                              ? inside_.at(old)
+                              : b_.move_axis(inside_.at(old), tiling_.sample_axis.at(old), 0));
+      }
+      return results;
+    };
+    b_.origin = nullptr;
+    const Values results =
+        b_.loop(tiles_, {}, yields, body, std::min<int64_t>(target_.threads, tiles_));
+    for (size_t i = 0; i < leaving.size(); ++i) {
+      Value old = leaving[i];
+      b_.origin = old->origin;
+      map_[old] = summed(old) ? b_.reduce(results[i], {0})
+                              : b_.move_axis(results[i], 0, tiling_.sample_axis.at(old));
+    }
+  }
+
+  /// The node on one tile.
+  Value cut(Value node, const AxisMap& map, int64_t label) {
+    Values operands;
+    for (size_t k = 0; k < node->operands.size(); ++k) {
+      const int axis = position_of(map.operands[k], label);
+      operands.push_back(axis < 0 ? mapped(node->operands[k]) : tile_of(node->operands[k], axis));
+    }
+    Dims shape = node->shape();
+    if (const int axis = position_of(map.result, label); axis >= 0) shape[axis] /= tiles_;
+    return b_.like(*node, operands, shape);
+  }
+
+  Value tile_of(Value old, int axis) {
+    if (tiling_.place(old) == Place::Inside) return inside_.at(old);
+    Value& tile = brought_in_[{old, axis}];
+    if (tile) return tile;
+    const AxisMap map = axis_map(*old);
+    const bool cheap = is_view(old) || old->op == Op::Elementwise || old->op == Op::Gather;
+    if (cheap && divides_all(*old, map, map.result[axis], tiles_))
+      return tile = cut(old, map, map.result[axis]);
+    return tile = b_.move_axis(b_.piece(b_.move_axis(mapped(old), axis, 0), counter_), 0, axis);
+  }
+
+  const Target& target_;
+  Tiling tiling_;
+  int64_t tiles_ = 0;
+  Value counter_ = nullptr;
+  std::unordered_map<Value, Value> inside_;
+  std::map<std::pair<Value, int>, Value> brought_in_;
+};
+
+}  // namespace
+
+Program tile_samples(const Program& program, const Target& target) {
+  return SampleTiler(program, target).run();
+}
+
+}  // namespace tremula

@@ -1,0 +1,223 @@
+#include "step/optimizer.h"
+
+#include <limits>
+
+#include "ir/error.h"
+
+namespace tremula {
+namespace {
+
+using Kind = OptimizerSpec::Kind;
+
+// Automatic loss scaling halves the scale at an overflow and doubles it after this many clean
+// updates, up to the largest power of two in float16.
+constexpr int kGrowthInterval = 200;
+constexpr double kMaxLossScale = 32768;
+
+/// Lets the formulas read as formulas. Scalars are f64, and take the type of a tensor they meet.
+struct Term {
+  Builder* b;
+  Value value;
+  bool is_setting = false;
+
+  Term constant(double number) const { return {b, b->full({DType::F64, {}}, number), true}; }
+  Term map(Fn fn) const { return {b, b->apply(fn, {value}), is_setting}; }
+  Term sum() const { return {b, b->reduce(value, sequence(value->rank()))}; }
+  Term setting() const { return {b, b->convert(value, DType::F64), true}; }
+
+  Term with(Fn fn, const Term& other) const {
+    const DType dtype = (is_setting ? other.value : value)->dtype();
+    return {b, b->apply(fn, {b->convert(value, dtype), b->convert(other.value, dtype)}),
+            is_setting && other.is_setting};
+  }
+
+  Term choose(const Term& yes, const Term& no) const {
+    const DType dtype = (yes.is_setting ? no.value : yes.value)->dtype();
+    return {
+        b, b->apply(Fn::Select, {value, b->convert(yes.value, dtype), b->convert(no.value, dtype)}),
+        yes.is_setting && no.is_setting};
+  }
+};
+
+Term operator+(const Term& x, const Term& y) { return x.with(Fn::Add, y); }
+Term operator-(const Term& x, const Term& y) { return x.with(Fn::Sub, y); }
+Term operator*(const Term& x, const Term& y) { return x.with(Fn::Mul, y); }
+Term operator/(const Term& x, const Term& y) { return x.with(Fn::Div, y); }
+Term sqrt(const Term& x) { return x.map(Fn::Sqrt); }
+Term squared_norm(const Term& x) { return (x * x).sum().setting(); }
+
+class Update {
+ public:
+  Update(Builder& builder, const OptimizerSpec& spec, Value key)
+      : b_(builder),
+        spec_(spec),
+        key_(key),
+        one_(Term{&b_, nullptr}.constant(1)),
+        zero_(one_.constant(0)) {
+    for (size_t g = 0; g < spec.groups.size(); ++g) {
+      hypers_.push_back(
+          b_.read(b_.declare(cat("hyper/", g), {DType::F64, {std::ssize(kHyperNames)}})));
+    }
+  }
+
+  void add(const std::vector<Weight>& weights, const std::vector<Value>& sums, double factor) {
+    const int64_t loss_scale = b_.declare(std::string(kLossScale), {DType::F32, {}});
+    const Term scale = read(loss_scale).setting();
+    std::vector<Term> gradients;
+    gradients.reserve(sums.size());
+    for (Value sum : sums) gradients.push_back(unscaled({&b_, sum}, one_.constant(factor), scale));
+    if (spec_.clip_gradients || spec_.automatic_loss_scaling) {
+      Term total = zero_;
+      for (const Term& gradient : gradients) total = total + squared_norm(gradient);
+      if (spec_.automatic_loss_scaling) adapt(loss_scale, scale, total);
+      if (spec_.clip_gradients) clip(gradients, sqrt(total));
+    }
+    const int64_t steps = b_.declare("optimizer/step", {DType::F64, {}});
+    step_ = read(steps).setting() + one_;
+    store(steps, step_);
+    for (size_t i = 0; i < weights.size(); ++i) {
+      weight_ = weights[i];
+      b_.origin = sums[i]->origin;
+      store(weight_.variable, updated(read(weight_.variable), gradients[i]));
+    }
+  }
+
+ private:
+  Term read(int64_t variable) {
+    Value stored = b_.read(variable);
+    return {&b_, b_.convert(stored, arithmetic_type(stored->dtype()))};
+  }
+
+  void store(int64_t variable, Term term) {
+    if (finite_) term = Term{&b_, finite_}.choose(term, read(variable));
+    const DType dtype = b_.variable(variable).type.dtype;
+    if (!spec_.stochastic_rounding || !is_half(dtype)) {
+      return b_.write(variable, b_.convert(term.value, dtype));
+    }
+    Value key = b_.derive_key(key_, b_.scalar(DType::I64, {.integer = variable}));
+    b_.write(variable, b_.apply(Fn::RoundStochastic,
+                                {term.value, b_.random_bits(key, term.value->shape())}, dtype));
+  }
+
+  Term hyper(Hyper which) {
+    Value entry = b_.slice_axis(hypers_.at(weight_.group), 0, static_cast<int>(which), 1);
+    return {&b_, b_.reshape(entry, {}), true};
+  }
+
+  Term unscaled(const Term& sum, const Term& factor, const Term& scale) {
+    if (!is_half(spec_.accumulator_type)) return sum * (factor / scale);
+    Value accumulated = b_.convert((sum * factor).value, spec_.accumulator_type);
+    return Term{&b_, b_.convert(accumulated, sum.value->dtype())} * (one_ / scale);
+  }
+
+  void clip(std::vector<Term>& gradients, const Term& norm) {
+    const Term most = hyper(Hyper::MaxGradNorm);
+    const Term shrink = most / most.with(Fn::Max, norm);
+    for (Term& gradient : gradients) gradient = gradient * shrink;
+  }
+
+  /// An update with an overflow in it is skipped.
+  void adapt(int64_t variable, const Term& scale, const Term& total) {
+    const Term finite = total.with(Fn::Lt, one_.constant(std::numeric_limits<double>::infinity()));
+    const int64_t streak = b_.declare("optimizer/clean_updates", {DType::F64, {}});
+    const Term clean = finite.choose(read(streak).setting() + one_, zero_);
+    const Term waiting = clean.with(Fn::Lt, one_.constant(kGrowthInterval));
+    const Term grown =
+        (scale + scale).with(Fn::Min, scale.with(Fn::Max, one_.constant(kMaxLossScale)));
+    store(streak, waiting.choose(clean, zero_));
+    store(variable, finite.choose(waiting.choose(scale, grown), scale * one_.constant(0.5)));
+    finite_ = finite.value;
+  }
+
+  int64_t slot(std::string_view role, DType dtype) {
+    const Variable weight = b_.variable(weight_.variable);
+    if (weight.type.dtype == DType::F64) dtype = DType::F64;
+    return b_.declare(cat("optimizer/", role, "/", weight.name), {dtype, weight.type.shape});
+  }
+
+  /// state = decay * state + addend
+  Term advance(std::string_view role, DType dtype, const Term& decay, const Term& addend) {
+    const int64_t variable = slot(role, dtype);
+    const Term next = decay * read(variable) + addend;
+    store(variable, next);
+    return next;
+  }
+
+  Term updated(const Term& w, const Term& g) {
+    const Term decayed = g + hyper(Hyper::WeightDecay) * w;
+    const Term rate = hyper(Hyper::LearningRate);
+    switch (spec_.kind) {
+      case Kind::SGD: return w - rate * sgd(decayed);
+      case Kind::RMSprop: return w - rmsprop(decayed, rate);
+      case Kind::Adam: return w - rate * adam(decayed);
+      case Kind::AdamW: return w - rate * (adam(g) + hyper(Hyper::WeightDecay) * w);
+      case Kind::LAMB: break;
+    }
+    const Term direction = adam(g) + hyper(Hyper::WeightDecay) * w;
+    const Term size = sqrt(squared_norm(w)).with(Fn::Min, hyper(Hyper::MaxWeightNorm));
+    const Term reach = sqrt(squared_norm(direction));
+    const Term trust = size.with(Fn::Min, reach).with(Fn::Eq, zero_).choose(one_, size / reach);
+    return w - (rate * trust) * direction;
+  }
+
+  Term sgd(const Term& g) {
+    const OptimizerSpec::Group& group = spec_.groups[weight_.group];
+    const Term kept = one_ - hyper(Hyper::Dampening);
+    if (!group.momentum) return kept * g;
+    const Term momentum = hyper(Hyper::Beta1);
+    const Term scaling = hyper(Hyper::VelocityScaling);
+    const Term velocity =
+        advance("first", spec_.first_moment_type, momentum, (kept * scaling) * g) *
+        (one_ / scaling);
+    return group.nesterov ? g + momentum * velocity : velocity;
+  }
+
+  Term adam(const Term& g) {
+    const Term beta1 = hyper(Hyper::Beta1);
+    const Term beta2 = hyper(Hyper::Beta2);
+    auto correction = [&](const Term& beta) {
+      return one_ / (one_ - hyper(Hyper::BiasCorrection) * beta.with(Fn::Pow, step_));
+    };
+    const Term first = advance("first", spec_.first_moment_type, beta1, (one_ - beta1) * g);
+    const Term second = advance("second", spec_.second_moment_type, beta2, (one_ - beta2) * g * g);
+    return first * correction(beta1) / (sqrt(second * correction(beta2)) + hyper(Hyper::Epsilon));
+  }
+
+  Term rmsprop(const Term& g, const Term& rate) {
+    const OptimizerSpec::Group& group = spec_.groups[weight_.group];
+    const Term alpha = hyper(Hyper::Beta2);
+    Term addend = (one_ - alpha) * g * g;
+    // TensorFlow's mean square starts at one.
+    if (spec_.tensorflow_variant) addend = addend + step_.with(Fn::Eq, one_).choose(alpha, zero_);
+    Term variance = advance("second", spec_.second_moment_type, alpha, addend);
+    if (group.centered) {
+      const Term mean = advance("mean", spec_.second_moment_type, alpha, (one_ - alpha) * g);
+      variance = variance - mean * mean;
+    }
+    auto with_momentum = [&](const Term& x) {
+      return group.momentum ? advance("first", spec_.first_moment_type, hyper(Hyper::Beta1), x) : x;
+    };
+    const Term epsilon = hyper(Hyper::Epsilon);
+    if (spec_.tensorflow_variant) return with_momentum(rate * g / sqrt(variance + epsilon));
+    return rate * with_momentum(g / (sqrt(variance) + epsilon));
+  }
+
+  Builder& b_;
+  const OptimizerSpec& spec_;
+  Value key_;
+  Term one_;
+  Term zero_;
+  Term step_ = one_;
+  std::vector<Value> hypers_;
+  Value finite_ = nullptr;
+  Weight weight_;
+};
+
+}  // namespace
+
+void add_update(Builder& builder, const OptimizerSpec& spec, const std::vector<Weight>& weights,
+                const std::vector<Value>& gradients, double factor, Value random_key) {
+  Update(builder, spec, random_key).add(weights, gradients, factor);
+}
+
+}  // namespace tremula

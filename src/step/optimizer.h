@@ -1,0 +1,57 @@
+#pragma once
+
+#include <array>
+
+#include "ir/builder.h"
+
+namespace tremula {
+
+/// The settings of a parameter group that are data: variable "hyper/<group>" holds them as f64, in
+/// this order, so changing one never recompiles. `beta1` is also the momentum, and `beta2` is
+/// RMSprop's alpha.
+// clang-format off
+enum class Hyper : uint8_t {
+  LearningRate, Beta1, Beta2, Epsilon, WeightDecay, Dampening, BiasCorrection, MaxWeightNorm,
+  MaxGradNorm, VelocityScaling,
+};
+inline constexpr std::array<std::string_view, 10> kHyperNames = {
+  "lr", "beta1", "beta2", "eps", "weight_decay", "dampening", "bias_correction", "max_weight_norm",
+  "max_grad_norm", "velocity_scaling",
+};
+// clang-format on
+
+/// The f32 variable by which the front end scales the loss. The update divides it out again.
+inline constexpr std::string_view kLossScale = "loss_scale";
+
+/// The settings that shape the program. The state is in variables named "optimizer/step" and
+/// "optimizer/<first, second or mean>/<weight>", which start at zero.
+struct OptimizerSpec {
+  enum class Kind : uint8_t { SGD, Adam, AdamW, RMSprop, LAMB };
+  struct Group {
+    bool momentum = false;
+    bool nesterov = false;
+    bool centered = false;
+  };
+
+  Kind kind = Kind::SGD;
+  std::vector<Group> groups;
+  bool clip_gradients = false;
+  bool tensorflow_variant = false;
+  bool stochastic_rounding = false;
+  bool automatic_loss_scaling = false;
+  DType accumulator_type = DType::F32;
+  DType first_moment_type = DType::F32;
+  DType second_moment_type = DType::F32;
+};
+
+struct Weight {
+  int64_t variable = 0;
+  int64_t group = 0;
+};
+
+/// Adds one update: it writes the weights and the optimizer's state. Each gradient is a sum that
+/// is still to be multiplied by `factor` and divided by the loss scale.
+void add_update(Builder& builder, const OptimizerSpec& spec, const std::vector<Weight>& weights,
+                const std::vector<Value>& gradients, double factor, Value random_key);
+
+}  // namespace tremula
