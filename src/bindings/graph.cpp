@@ -1,0 +1,176 @@
+#include <cstring>
+
+#include "bindings/bindings.h"
+#include "ir/builder.h"
+#include "ir/interpreter.h"
+#include "ir/ops.h"
+#include "ir/text.h"
+
+namespace tremula {
+namespace {
+
+using namespace nb::literals;
+
+/// A builder that keeps its program alive.
+struct Graph : Builder {
+  explicit Graph(std::shared_ptr<Program> owned = std::make_shared<Program>())
+      : Builder(*owned), program(std::move(owned)) {}
+
+  std::shared_ptr<Program> program;
+};
+
+Scalar to_scalar(nb::handle number, DType dtype) {
+  if (int64_t whole = 0;
+      !nb::isinstance<nb::float_>(number) && nb::try_cast(nb::int_(number), whole)) {
+    return convert({.integer = whole}, DType::I64, dtype);
+  }
+  return Scalar::of(nb::cast<double>(number), dtype);
+}
+
+void bind_types(nb::module_& module) {
+  nb::enum_<DType> dtype(module, "DType");
+  for (int i = 0; i <= static_cast<int>(DType::F64); ++i)
+    dtype.value(name_of(static_cast<DType>(i)).data(), static_cast<DType>(i));
+
+  nb::class_<Type>(module, "Type")
+      .def(nb::init<DType, Dims>())
+      .def_ro("dtype", &Type::dtype)
+      .def_ro("shape", &Type::shape);
+
+  nb::class_<Subscript>(module, "Subscript")
+      .def(nb::init<int64_t, int64_t, int64_t, int64_t, int64_t>(), "label"_a, "tap"_a = -1,
+           "stride"_a = 1, "dilation"_a = 1, "padding"_a = 0);
+
+  nb::class_<Node>(module, "Node", "A value. It is valid for as long as its graph lives.")
+      .def_prop_ro("dtype", &Node::dtype)
+      .def_prop_ro("shape", &Node::shape)
+      .def(
+          "evaluate_into",
+          [](Value node, const Array& out) {
+            const std::optional<Tensor> tensor = evaluate_constant(node);
+            require(type_of(out) == node->type, "the array is not ", node->type);
+            if (tensor) std::memcpy(out.data(), tensor->data(), node->type.bytes());
+            return tensor.has_value();
+          },
+          "out"_a.noconvert(), "Fills the array, if the value depends on constants alone.");
+
+  nb::class_<Program>(module, "Program")
+      .def_ro("inputs", &Program::inputs)
+      .def_prop_ro("outputs",
+                   [](const Program& program) {
+                     std::vector<Type> types;
+                     types.reserve(program.main.results.size());
+                     for (Value result : program.main.results) types.push_back(result->type);
+                     return types;
+                   })
+      .def("text", &to_text, "with_literals"_a = true);
+}
+
+}  // namespace
+
+void bind_graph(nb::module_& module) {
+  bind_types(module);
+  constexpr auto kBorrowed = nb::rv_policy::reference;
+  nb::class_<Graph>(module, "Graph", "Builds a program. See src/ir/builder.h.")
+      .def(nb::init<>())
+      .def("set_origin",
+           [](Graph& g, std::string line, std::string layer, int stage, int ipu) {
+             g.origin =
+                 std::make_shared<Origin>(Origin{std::move(line), std::move(layer), stage, ipu});
+           })
+      .def("finish",
+           [](Graph& g, std::vector<Value> results) {
+             g.program->main.results = std::move(results);
+             return g.program;
+           })
+      .def("input", &Graph::input, kBorrowed)
+      .def("declare", &Graph::declare)
+      .def("read", &Graph::read, kBorrowed)
+      .def("write", &Graph::write)
+      .def(
+          "scalar",
+          [](Graph& g, DType dtype, nb::handle number) {
+            return g.scalar(dtype, to_scalar(number, dtype));
+          },
+          kBorrowed)
+      .def(
+          "literal",
+          [](Graph& g, const Array& array) {
+            return g.literal(Tensor(type_of(array), array.data()));
+          },
+          kBorrowed)
+      .def("iota", &Graph::iota, kBorrowed)
+      .def(
+          "apply",
+          [](Graph& g, std::string_view name, std::vector<Value> operands,
+             std::optional<DType> to) {
+            const std::optional<Fn> fn = fn_named(name);
+            if (!fn) throw InternalError(cat("unknown function ", name));
+            return g.apply(*fn, std::move(operands), to);
+          },
+          "name"_a, "operands"_a, "to"_a = nb::none(), kBorrowed)
+      .def("reshape", &Graph::reshape, kBorrowed)
+      .def("transpose", &Graph::transpose, kBorrowed)
+      .def("broadcast", &Graph::broadcast, kBorrowed)
+      .def("slice", &Graph::slice, kBorrowed)
+      .def(
+          "pad",
+          [](Graph& g, Value x, Dims offsets, Dims steps, Dims shape, nb::handle fill) {
+            return g.pad(x, std::move(offsets), std::move(steps), std::move(shape),
+                         to_scalar(fill, x->dtype()));
+          },
+          kBorrowed)
+      .def("window", &Graph::window, kBorrowed)
+      .def("concat", &Graph::concat, kBorrowed)
+      .def(
+          "gather",
+          [](Graph& g, Value x, Value indices, int axis) {
+            return g.add(Op::Gather, {x->dtype(), indices->shape()}, {x, indices},
+                         {.axes = {axis}});
+          },
+          kBorrowed)
+      .def(
+          "scatter",
+          [](Graph& g, Value x, Value indices, Value updates, int axis, std::string_view reducer) {
+            return g.add(Op::Scatter, x->type, {x, indices, updates},
+                         {.reducer = reducer_named(reducer), .axes = {axis}});
+          },
+          kBorrowed)
+      .def(
+          "reduce",
+          [](Graph& g, Value x, Dims axes, std::string_view reducer) {
+            return g.reduce(x, std::move(axes), reducer_named(reducer));
+          },
+          kBorrowed)
+      .def(
+          "scan",
+          [](Graph& g, Value x, int axis, std::string_view reducer) {
+            return g.add(Op::Scan, x->type, {x},
+                         {.reducer = reducer_named(reducer), .axes = {axis}});
+          },
+          kBorrowed)
+      .def(
+          "argsort",
+          [](Graph& g, Value x, int axis) {
+            return g.add(Op::ArgSort, {DType::I64, x->shape()}, {x}, {.axes = {axis}});
+          },
+          kBorrowed)
+      .def("contract", &Graph::contract, kBorrowed)
+      .def("derive_key", &Graph::derive_key, kBorrowed)
+      .def("random_bits", &Graph::random_bits, kBorrowed)
+      .def("check",
+           [](Graph& g, Value x, int64_t limit, std::string message) {
+             g.add(Op::Check, {}, {x}, {.limit = limit, .message = std::move(message)});
+           })
+      .def(
+          "host_call",
+          [](Graph& g, int64_t id, std::string name, std::vector<Value> operands,
+             std::vector<Type> results) {
+            return g.add_with_results(
+                Op::HostCall, std::move(operands),
+                {.id = id, .results = std::move(results), .message = std::move(name)});
+          },
+          kBorrowed);
+}
+
+}  // namespace tremula

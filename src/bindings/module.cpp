@@ -1,0 +1,35 @@
+#include <array>
+
+#include "bindings/bindings.h"
+#include "ir/error.h"
+
+namespace tremula {
+
+Type type_of(const Array& array) {
+  using Code = nb::dlpack::dtype_code;
+  static constexpr std::array kCodes = {Code::Bool,  Code::UInt, Code::Int,   Code::Int,
+                                        Code::Int,   Code::Int,  Code::Float, Code::Bfloat,
+                                        Code::Float, Code::Float};
+  for (size_t i = 0; i < kCodes.size(); ++i) {
+    const auto dtype = static_cast<DType>(i);
+    if (array.dtype().code == static_cast<uint8_t>(kCodes[i]) &&
+        array.dtype().bits == 8 * size_of(dtype)) {
+      return {dtype, Dims(array.shape_ptr(), array.shape_ptr() + array.ndim())};
+    }
+  }
+  throw UserError("An array has an element type that the engine lacks.");
+}
+
+}  // namespace tremula
+
+NB_MODULE(_engine, module) {  // NOLINT(performance-unnecessary-value-param)
+  namespace nb = nanobind;
+  module.doc() = "Tremula's compiler and runtime. Private: the front ends are the public API.";
+  nb::set_leak_warnings(false);  // executors commonly live until the interpreter exits
+  const nb::exception<tremula::UserError> user_error(module, "UserError", PyExc_RuntimeError);
+  const nb::exception<tremula::InternalError> internal_error(module, "InternalError",
+                                                             PyExc_RuntimeError);
+  tremula::bind_graph(module);
+  tremula::bind_step(module);
+  tremula::bind_executable(module);
+}

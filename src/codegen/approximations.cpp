@@ -1,0 +1,143 @@
+// float32 transcendentals without branches or calls, so that they vectorise.
+// The coefficients of exp and log are from Stephen Moshier's Cephes, those of erf from Eigen.
+
+#include <limits>
+
+#include "codegen/arithmetic.h"
+
+namespace tremula {
+namespace {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+// ln 2 in two parts, the first short enough that its multiples are exact.
+constexpr double kLn2High = 0.693359375;
+constexpr double kLn2Low = -2.12194440e-4;
+
+class Approximations {
+ public:
+  Approximations(Emitter& e, int lanes)
+      : e_(e),
+        floats_(e.register_type(DType::F32, lanes)),
+        integers_(e.register_type(DType::I32, lanes)) {}
+
+  Reg exp(Reg x) {
+    const Reduced reduced = reduce(x);
+    return scale(e_.CreateFAdd(reduced.expm1, c(1)), reduced.n);
+  }
+
+  Reg expm1(Reg x) {
+    const Reduced reduced = reduce(x);
+    Reg large = e_.CreateFSub(scale(e_.CreateFAdd(reduced.expm1, c(1)), reduced.n), c(1));
+    return e_.CreateSelect(e_.CreateIsNull(reduced.n), reduced.expm1, large);
+  }
+
+  Reg tanh(Reg x) {
+    // From 10 on, the result rounds to 1.
+    Reg grown = expm1(e_.CreateFMul(at_most(abs(x), 10), c(2)));
+    return e_.CreateCopySign(e_.CreateFDiv(grown, e_.CreateFAdd(grown, c(2))), x);
+  }
+
+  Reg log(Reg x) {
+    Reg tiny = e_.CreateFCmpOLT(x, c(0x1p-126));
+    Reg bits = e_.CreateBitCast(e_.CreateSelect(tiny, e_.CreateFMul(x, c(0x1p24)), x), integers_);
+    // x = 2^n * (1 + f), with 1 + f from sqrt(1/2) to sqrt(2).
+    Reg exponent = e_.CreateAShr(e_.CreateSub(bits, i(0x3f3504f3)), 23);
+    Reg f = e_.CreateFSub(e_.CreateBitCast(e_.CreateSub(bits, e_.CreateShl(exponent, 23)), floats_),
+                          c(1));
+    Reg n = e_.CreateFSub(e_.CreateSIToFP(exponent, floats_), e_.CreateSelect(tiny, c(24), c(0)));
+    Reg tail = polynomial(
+        f, {7.0376836292e-2, -1.1514610310e-1, 1.1676998740e-1, -1.2420140846e-1, 1.4249322787e-1,
+            -1.6668057665e-1, 2.0000714765e-1, -2.4999993993e-1, 3.3333331174e-1, -0.5});
+    Reg small = multiply_add(e_, e_.CreateFMul(f, f), tail, e_.CreateFMul(n, c(kLn2Low)));
+    Reg result = multiply_add(e_, n, c(kLn2High), e_.CreateFAdd(f, small));
+    result = e_.CreateSelect(e_.CreateFCmpOEQ(x, c(kInfinity)), x, result);
+    result = e_.CreateSelect(e_.CreateFCmpOEQ(x, c(0)), c(-kInfinity), result);
+    return e_.CreateSelect(e_.CreateFCmpULT(x, c(0)), llvm::ConstantFP::getNaN(floats_), result);
+  }
+
+  Reg log1p(Reg x) {
+    Reg sum = e_.CreateFAdd(x, c(1));
+    Reg correction = e_.CreateFDiv(e_.CreateFSub(x, e_.CreateFSub(sum, c(1))), sum);
+    // The correction is NaN just where the logarithm is infinite.
+    return e_.CreateFAdd(
+        log(sum), e_.CreateSelect(e_.CreateFCmpORD(correction, correction), correction, c(0)));
+  }
+
+  Reg erf(Reg x) {
+    Reg square = e_.CreateFMul(x, x);
+    Reg odd = polynomial(square, {0.00022905065861350646, 0.0034082910107109506,
+                                  0.050955695062380861, 0.18520832239976145, 1.128379143519084});
+    Reg even =
+        polynomial(square, {-1.1791602954361697e-7, 0.000023547966471313185, 0.0010179625278914885,
+                            0.014070470171167667, 0.11098505178285362, 0.49746925110067538, 1});
+    return e_.CreateSelect(e_.CreateFCmpOGT(abs(x), c(3.7439211627767994)),
+                           e_.CreateCopySign(c(1), x), e_.CreateFDiv(e_.CreateFMul(x, odd), even));
+  }
+
+ private:
+  /// exp(x) = 2^n * (1 + expm1)
+  struct Reduced {
+    Reg n;
+    Reg expm1;
+  };
+
+  Reg c(double value) { return llvm::ConstantFP::get(floats_, value); }
+  Reg i(int64_t value) { return llvm::ConstantInt::getSigned(integers_, value); }
+  Reg abs(Reg x) { return e_.CreateUnaryIntrinsic(llvm::Intrinsic::fabs, x); }
+  // Both let NaN through.
+  Reg at_most(Reg x, double most) {
+    return e_.CreateSelect(e_.CreateFCmpOLT(c(most), x), c(most), x);
+  }
+  Reg at_least(Reg x, double least) {
+    return e_.CreateSelect(e_.CreateFCmpOGT(c(least), x), c(least), x);
+  }
+
+  Reg polynomial(Reg x, std::initializer_list<double> highest_first) {
+    Reg sum = nullptr;
+    for (double coefficient : highest_first)
+      sum = sum ? multiply_add(e_, sum, x, c(coefficient)) : c(coefficient);
+    return sum;
+  }
+
+  Reduced reduce(Reg x) {
+    x = at_least(at_most(x, 89), -104);  // beyond these, the result is infinite or zero
+    // Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits.
+    Reg shifted = multiply_add(e_, x, c(1.44269504088896341), c(0x1.8p23));
+    Reg n = e_.CreateFSub(shifted, c(0x1.8p23));
+    Reg r = multiply_add(e_, n, c(-kLn2Low), multiply_add(e_, n, c(-kLn2High), x));
+    Reg tail = polynomial(r, {1.9875691500e-4, 1.3981999507e-3, 8.3334519073e-3, 4.1665795894e-2,
+                              1.6666665459e-1, 5.0000001201e-1});
+    return {e_.CreateSub(e_.CreateBitCast(shifted, integers_), i(0x4b400000)),
+            multiply_add(e_, e_.CreateFMul(r, r), tail, r)};
+  }
+
+  /// x * 2^n in two steps, since 2^n itself may be out of range.
+  Reg scale(Reg x, Reg n) {
+    auto power = [&](Reg k) {
+      return e_.CreateBitCast(e_.CreateShl(e_.CreateAdd(k, i(127)), 23), floats_);
+    };
+    Reg half = e_.CreateAShr(n, 1);
+    return e_.CreateFMul(e_.CreateFMul(x, power(half)), power(e_.CreateSub(n, half)));
+  }
+
+  Emitter& e_;
+  llvm::Type* floats_;
+  llvm::Type* integers_;
+};
+
+}  // namespace
+
+Reg emit_approximation(Emitter& e, Fn fn, Reg x) {
+  Approximations approximations(e, Emitter::lanes_of(x));
+  switch (fn) {
+    case Fn::Exp: return approximations.exp(x);
+    case Fn::Expm1: return approximations.expm1(x);
+    case Fn::Log: return approximations.log(x);
+    case Fn::Log1p: return approximations.log1p(x);
+    case Fn::Tanh: return approximations.tanh(x);
+    case Fn::Erf: return approximations.erf(x);
+    default: return nullptr;
+  }
+}
+
+}  // namespace tremula

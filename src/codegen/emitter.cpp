@@ -1,0 +1,168 @@
+#include "codegen/emitter.h"
+
+namespace tremula {
+
+llvm::Type* Emitter::with_lanes(llvm::Type* element, int lanes) {
+  return lanes == 1 ? element : llvm::FixedVectorType::get(element, lanes);
+}
+
+llvm::Type* Emitter::register_type(DType dtype, int lanes) {
+  return dtype == DType::Bool ? with_lanes(getInt1Ty(), lanes)
+                              : memory_type(arithmetic_type(dtype), lanes);
+}
+
+llvm::Type* Emitter::memory_type(DType dtype, int lanes) {
+  if (dtype == DType::F32) return with_lanes(getFloatTy(), lanes);
+  if (dtype == DType::F64) return with_lanes(getDoubleTy(), lanes);
+  return with_lanes(getIntNTy(8 * size_of(dtype)), lanes);
+}
+
+int Emitter::lanes_of(Reg value) {
+  auto* vector = llvm::dyn_cast<llvm::FixedVectorType>(value->getType());
+  return vector ? static_cast<int>(vector->getNumElements()) : 1;
+}
+
+Reg Emitter::constant(Scalar value, DType dtype, int lanes) {
+  llvm::Type* type = register_type(dtype, lanes);
+  return is_float(dtype) ? llvm::ConstantFP::get(type, value.real)
+                         : llvm::ConstantInt::get(type, value.integer, is_signed(dtype));
+}
+
+Reg Emitter::plus(Reg index, int64_t offset) {
+  return offset ? CreateNSWAdd(index, llvm::ConstantInt::getSigned(index->getType(), offset))
+                : index;
+}
+
+Reg Emitter::smaller(Reg a, Reg b) { return CreateSelect(CreateICmpSLT(a, b), a, b); }
+
+Reg Emitter::splat(Reg value, int lanes) {
+  return lanes_of(value) == lanes ? value : CreateVectorSplat(lanes, value);
+}
+
+Reg Emitter::lane_numbers(llvm::Type* element, int lanes) {
+  std::vector<llvm::Constant*> numbers(lanes);
+  for (int lane = 0; lane < lanes; ++lane) numbers[lane] = llvm::ConstantInt::get(element, lane);
+  return llvm::ConstantVector::get(numbers);
+}
+
+Reg Emitter::first_lanes(Reg count, int lanes) {
+  auto* known = llvm::dyn_cast<llvm::ConstantInt>(count);
+  if (lanes == 1 || (known && known->getSExtValue() >= lanes)) return nullptr;
+  return CreateICmpSLT(lane_numbers(getInt32Ty(), lanes),
+                       splat(CreateTrunc(count, getInt32Ty()), lanes));
+}
+
+Reg Emitter::from_memory(Reg stored, DType dtype) {
+  const int lanes = lanes_of(stored);
+  llvm::Type* single = register_type(DType::F32, lanes);
+  switch (dtype) {
+    case DType::Bool: return CreateIsNotNull(stored);
+    case DType::F16:
+      return CreateFPExt(CreateBitCast(stored, with_lanes(getHalfTy(), lanes)), single);
+    case DType::BF16:
+      return CreateBitCast(CreateShl(CreateZExt(stored, register_type(DType::I32, lanes)), 16),
+                           single);
+    default: return stored;
+  }
+}
+
+Reg Emitter::to_memory(Reg value, DType dtype) {
+  const int lanes = lanes_of(value);
+  llvm::Type* type = memory_type(dtype, lanes);
+  switch (dtype) {
+    case DType::Bool: return CreateZExt(value, type);
+    case DType::F16:
+      return CreateBitCast(CreateFPTrunc(value, with_lanes(getHalfTy(), lanes)), type);
+    case DType::BF16:
+      return CreateTrunc(CreateLShr(CreateBitCast(value, register_type(DType::I32, lanes)), 16),
+                         type);
+    default: return value;
+  }
+}
+
+Reg Emitter::stack_space(int64_t bytes) {
+  llvm::BasicBlock& entry = GetInsertBlock()->getParent()->getEntryBlock();
+  llvm::AllocaInst* space =
+      llvm::IRBuilder<>(&entry, entry.begin()).CreateAlloca(getInt8Ty(), index(bytes));
+  space->setAlignment(llvm::Align(64));
+  return space;
+}
+
+llvm::BasicBlock* Emitter::new_block() {
+  return llvm::BasicBlock::Create(getContext(), "", GetInsertBlock()->getParent());
+}
+
+Regs Emitter::loop(Reg begin, Reg end, int64_t step, Regs carried, const LoopBody& body) {
+  auto* first = llvm::dyn_cast<llvm::ConstantInt>(begin);
+  auto* last = llvm::dyn_cast<llvm::ConstantInt>(end);
+  if (first && last && last->getSExtValue() - first->getSExtValue() <= step)
+    return body(begin, std::move(carried));
+
+  llvm::BasicBlock* before = GetInsertBlock();
+  llvm::BasicBlock* top = new_block();
+  CreateBr(top);
+  SetInsertPoint(top);
+  auto enter = [&](Reg initial) {
+    llvm::PHINode* phi = CreatePHI(initial->getType(), 2);
+    phi->addIncoming(initial, before);
+    return phi;
+  };
+  llvm::PHINode* counter = enter(begin);
+  for (Reg& value : carried) value = enter(value);
+  Regs results = body(counter, carried);
+  Reg next = plus(counter, step);
+  counter->addIncoming(next, GetInsertBlock());
+  for (size_t i = 0; i < carried.size(); ++i)
+    llvm::cast<llvm::PHINode>(carried[i])->addIncoming(results[i], GetInsertBlock());
+  llvm::BasicBlock* after = new_block();
+  CreateCondBr(CreateICmpSLT(next, end), top, after);
+  SetInsertPoint(after);
+  return results;
+}
+
+void Emitter::loop(Reg begin, Reg end, int64_t step, const std::function<void(Reg)>& body) {
+  loop(begin, end, step, {}, [&](Reg counter, Regs none) {
+    body(counter);
+    return none;
+  });
+}
+
+Regs Emitter::branch(Reg condition, const std::function<Regs()>& then,
+                     const std::function<Regs()>& otherwise) {
+  if (auto* known = llvm::dyn_cast<llvm::ConstantInt>(condition))
+    return known->isOne() ? then() : otherwise();
+  llvm::BasicBlock* yes = new_block();
+  llvm::BasicBlock* no = new_block();
+  llvm::BasicBlock* after = new_block();
+  CreateCondBr(condition, yes, no);
+  auto arm = [&](llvm::BasicBlock*& block, const std::function<Regs()>& fill) {
+    SetInsertPoint(block);
+    Regs values = fill();
+    block = GetInsertBlock();
+    CreateBr(after);
+    return values;
+  };
+  Regs results = arm(yes, then);
+  const Regs others = arm(no, otherwise);
+  SetInsertPoint(after);
+  for (size_t i = 0; i < results.size(); ++i) {
+    llvm::PHINode* phi = CreatePHI(results[i]->getType(), 2);
+    phi->addIncoming(results[i], yes);
+    phi->addIncoming(others[i], no);
+    results[i] = phi;
+  }
+  return results;
+}
+
+void Emitter::when(Reg condition, const std::function<void()>& then,
+                   const std::function<void()>& otherwise) {
+  auto without_values = [](const std::function<void()>& arm) {
+    return [&arm] {
+      arm();
+      return Regs{};
+    };
+  };
+  branch(condition, without_values(then), without_values(otherwise));
+}
+
+}  // namespace tremula

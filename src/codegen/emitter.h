@@ -1,0 +1,55 @@
+#pragma once
+
+#include <llvm/IR/IRBuilder.h>
+
+#include <functional>
+
+#include "ir/functions.h"
+
+namespace tremula {
+
+using Reg = llvm::Value*;  // a scalar or a vector
+using Regs = std::vector<Reg>;
+
+/// LLVM's builder, with structured control flow and the IR's element types.
+///
+/// In registers, bool is i1 and the half types are float32 values that they can hold exactly.
+class Emitter : public llvm::IRBuilder<> {
+ public:
+  using llvm::IRBuilder<>::IRBuilder;
+
+  llvm::Type* register_type(DType dtype, int lanes = 1);
+  llvm::Type* memory_type(DType dtype, int lanes = 1);
+  static int lanes_of(Reg value);
+  static llvm::Type* with_lanes(llvm::Type* element, int lanes);
+
+  Reg constant(Scalar value, DType dtype, int lanes = 1);
+  Reg index(int64_t value) { return getInt64(value); }
+  Reg plus(Reg index, int64_t offset);
+  Reg smaller(Reg a, Reg b);
+  /// Leaves a vector as it is.
+  Reg splat(Reg value, int lanes);
+  Reg lane_numbers(llvm::Type* element, int lanes);
+  /// True in the lanes below `count`; null if that is known to be all of them.
+  Reg first_lanes(Reg count, int lanes);
+
+  Reg from_memory(Reg stored, DType dtype);
+  Reg to_memory(Reg value, DType dtype);
+  /// Cache-line aligned space in the function's frame.
+  Reg stack_space(int64_t bytes);
+
+  using LoopBody = std::function<Regs(Reg counter, Regs carried)>;
+  /// Runs at least once. A single turn with constant bounds gets no loop.
+  Regs loop(Reg begin, Reg end, int64_t step, Regs carried, const LoopBody& body);
+  void loop(Reg begin, Reg end, int64_t step, const std::function<void(Reg)>& body);
+  Regs branch(Reg condition, const std::function<Regs()>& then,
+              const std::function<Regs()>& otherwise);
+  void when(
+      Reg condition, const std::function<void()>& then,
+      const std::function<void()>& otherwise = [] {});
+
+ private:
+  llvm::BasicBlock* new_block();
+};
+
+}  // namespace tremula

@@ -1,0 +1,250 @@
+#include "codegen/loop_nest.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "codegen/reduction.h"
+
+namespace tremula {
+namespace {
+
+KernelContext load_arguments(Emitter& e, llvm::Function& function, const Kernel& kernel) {
+  KernelContext context{e, kernel, Dependencies(kernel)};
+  auto load = [&](llvm::Type* type, int argument, Reg at) {
+    return e.CreateLoad(type, e.CreateGEP(type, function.getArg(argument), at));
+  };
+  auto note = [&](int buffer, const Index& index) {
+    while (std::ssize(context.buffers) <= buffer) {
+      context.buffers.push_back(
+          load(e.getPtrTy(), 0, load(e.getInt32Ty(), 1, e.index(std::ssize(context.buffers)))));
+    }
+    index.for_each_level([&](const Index& level, int64_t) {
+      for (const Index::Term& term : level.terms()) {
+        while (term.atom.kind == Index::Atom::Kind::Counter &&
+               std::ssize(context.counters) <= term.atom.id) {
+          context.counters.push_back(
+              load(e.getInt64Ty(), 2, e.index(std::ssize(context.counters))));
+        }
+      }
+    });
+  };
+  for (const Expr& expr : kernel.exprs) note(expr.buffer, expr.index);
+  for (const Store& store : kernel.stores) note(store.buffer, store.index);
+  context.written.resize(context.buffers.size());
+  for (const Store& store : kernel.stores) context.written[store.buffer] = true;
+  return context;
+}
+
+class LoopNest {
+ public:
+  LoopNest(const KernelContext& context, const Schedule& schedule)
+      : context_(context),
+        e_(context.e),
+        kernel_(context.kernel),
+        s_(schedule),
+        blocked_axis_(!s_.reduced_order.empty() &&
+                              s_.block[s_.reduced_order[0]] < extent(s_.reduced_order[0])
+                          ? s_.reduced_order[0]
+                          : -1),
+        reduction_(context, schedule, slot_count()),
+        origin_(kernel_.rank(), e_.index(0)),
+        corner_(origin_),
+        within_(origin_) {}
+
+  void task(Reg number) {
+    for (int axis : std::views::reverse(s_.kept_order)) {
+      const int64_t blocks = ceil_div(extent(axis), s_.block[axis]);
+      if (blocks == 1) continue;
+      origin_[axis] =
+          e_.CreateNSWMul(e_.CreateURem(number, e_.index(blocks)), e_.index(s_.block[axis]));
+      number = e_.CreateUDiv(number, e_.index(blocks));
+    }
+    if (blocked_axis_ < 0) return tiles(0, e_.index(0));
+    e_.loop(e_.index(0), e_.index(extent(blocked_axis_)), s_.block[blocked_axis_], [&](Reg start) {
+      corner_[blocked_axis_] = start;
+      tiles(0, e_.index(0));
+    });
+  }
+
+ private:
+  int64_t extent(int axis) const { return kernel_.axes[axis].extent; }
+  int64_t tiles_in_block(int axis) const { return ceil_div(s_.block[axis], s_.tile[axis]); }
+
+  int64_t slot_count() const {
+    int64_t count = 1;
+    for (int axis : s_.kept_order) count *= blocked_axis_ < 0 ? 1 : tiles_in_block(axis);
+    return count;
+  }
+
+  /// How much of a run of `size` from `start` lies inside the axis.
+  Reg clipped(int axis, Reg start, int64_t size) {
+    if (size >= extent(axis)) return e_.index(extent(axis));
+    return extent(axis) % size
+               ? e_.smaller(e_.index(size), e_.CreateNSWSub(e_.index(extent(axis)), start))
+               : e_.index(size);
+  }
+
+  void tiles(size_t depth, Reg slot) {
+    if (depth == s_.kept_order.size()) return tile(blocked_axis_ < 0 ? e_.index(0) : slot);
+    const int axis = s_.kept_order[depth];
+    Reg length =
+        tiles_in_block(axis) == 1 ? e_.index(1) : clipped(axis, origin_[axis], s_.block[axis]);
+    e_.loop(e_.index(0), length, s_.tile[axis], [&](Reg offset) {
+      corner_[axis] = e_.CreateNSWAdd(origin_[axis], offset);
+      Reg number = e_.CreateUDiv(offset, e_.index(s_.tile[axis]));
+      tiles(depth + 1, e_.CreateAdd(e_.CreateMul(slot, e_.index(tiles_in_block(axis))), number));
+    });
+  }
+
+  void tile(Reg slot) {
+    Reg finished = e_.getTrue();
+    Reg resumes = nullptr;
+    if (blocked_axis_ >= 0) {
+      resumes = e_.CreateIsNotNull(corner_[blocked_axis_]);
+      finished = e_.CreateICmpSGE(corner_[blocked_axis_],
+                                  e_.index(extent(blocked_axis_) - s_.block[blocked_axis_]));
+    }
+    if (!reduction_.empty()) reduce(0, s_.tile, slot, resumes);
+    e_.when(finished, [&] {
+      staged_.clear();
+      for (int load : s_.transposed_loads) staged_.push_back(stage_transposed(kernel_.exprs[load]));
+      points(0, slot);
+    });
+  }
+
+  /// Registers need constant sizes, so each kind of edge tile gets its own code.
+  void reduce(size_t depth, Dims sizes, Reg slot, Reg resumes) {
+    if (depth == s_.kept_order.size()) return reduction_.accumulate(corner_, sizes, slot, resumes);
+    const int axis = s_.kept_order[depth];
+    const int64_t edge = extent(axis) % s_.tile[axis];
+    auto deeper = [&](int64_t size) {
+      sizes[axis] = size;
+      reduce(depth + 1, sizes, slot, resumes);
+    };
+    if (edge == 0 || edge == extent(axis)) return deeper(edge ? edge : s_.tile[axis]);
+    e_.when(
+        e_.CreateICmpSLT(corner_[axis], e_.index(extent(axis) - edge)),
+        [&] { deeper(s_.tile[axis]); }, [&] { deeper(edge); });
+  }
+
+  /// Loads the tile along the axis that is contiguous for this load, and leaves it on the stack
+  /// with the lanes' axis contiguous.
+  Reg stage_transposed(const Expr& load) {
+    const auto [axis, lanes] = s_.storing;
+    Reg mask =
+        e_.first_lanes(clipped(s_.transposed_axis, corner_[s_.transposed_axis], lanes), lanes);
+    Regs rows;
+    for (int row = 0; row < lanes; ++row) {
+      Regs point = corner_;
+      point[axis] = e_.plus(point[axis], row);
+      if (extent(axis) % lanes) point[axis] = e_.smaller(point[axis], e_.index(extent(axis) - 1));
+      Evaluator evaluator(context_, point, {s_.transposed_axis, lanes});
+      evaluator.move_to(Dims(point.size()), mask);
+      rows.push_back(evaluator.raw_load(load.buffer, load.dtype, load.index));
+    }
+    // Interleaving row i with row i + lanes/2, log2(lanes) times over, transposes.
+    std::vector<int> low(lanes);
+    std::vector<int> high(lanes);
+    for (int i = 0; i < lanes; ++i) high[i] = (low[i] = i / 2 + i % 2 * lanes) + lanes / 2;
+    for (int width = lanes; width > 1; width /= 2) {
+      Regs mixed;
+      for (int i = 0; i < lanes / 2; ++i) {
+        mixed.push_back(e_.CreateShuffleVector(rows[i], rows[i + lanes / 2], low));
+        mixed.push_back(e_.CreateShuffleVector(rows[i], rows[i + lanes / 2], high));
+      }
+      rows = mixed;
+    }
+    Reg space = e_.stack_space(int64_t{lanes} * lanes * size_of(load.dtype));
+    for (int row = 0; row < lanes; ++row) {
+      e_.CreateAlignedStore(rows[row], e_.CreateGEP(rows[row]->getType(), space, e_.index(row)),
+                            llvm::Align(1));
+    }
+    return space;
+  }
+
+  /// Loops over the tile, the lanes' axis innermost. The stores' code appears once, or twice with a
+  /// masked edge, however large the tile is.
+  void points(size_t depth, Reg slot) {
+    if (depth == s_.kept_order.size()) return vectors(slot);
+    const int axis = s_.kept_order[depth];
+    if (axis == s_.storing.axis) return points(depth + 1, slot);
+    e_.loop(e_.index(0), clipped(axis, corner_[axis], s_.tile[axis]), 1, [&](Reg offset) {
+      within_[axis] = offset;
+      points(depth + 1, slot);
+    });
+  }
+
+  void vectors(Reg slot) {
+    const int axis = s_.storing.axis;
+    const int lanes = s_.storing.count;
+    if (axis < 0) return point(slot, nullptr);
+    Reg size = clipped(axis, corner_[axis], s_.tile[axis]);
+    auto at = [&](Reg offset, Reg mask) {
+      within_[axis] = offset;
+      point(slot, mask);
+    };
+    auto unmasked = [&](Reg end) {
+      e_.loop(e_.index(0), end, lanes, [&](Reg offset) { at(offset, nullptr); });
+    };
+    const bool whole_tiles = s_.tile[axis] % lanes == 0 || s_.tile[axis] >= extent(axis);
+    if (whole_tiles && extent(axis) % lanes == 0) return unmasked(size);
+    Reg whole = e_.CreateAnd(size, e_.index(-lanes));
+    if (s_.tile[axis] >= lanes) e_.when(e_.CreateIsNotNull(whole), [&] { unmasked(whole); });
+    Reg rest = whole_tiles ? e_.index(extent(axis) % lanes) : e_.CreateSub(size, whole);
+    e_.when(e_.CreateICmpNE(whole, size), [&] { at(whole, e_.first_lanes(rest, lanes)); });
+  }
+
+  void point(Reg slot, Reg mask) {
+    Regs at = corner_;
+    for (int axis : s_.kept_order) at[axis] = e_.CreateNSWAdd(corner_[axis], within_[axis]);
+    Evaluator evaluator(context_, at, s_.storing);
+    evaluator.move_to(Dims(at.size()), mask);
+    reduction_.bind_results(evaluator, slot, within_);
+    for (size_t i = 0; i < staged_.size(); ++i) {
+      const DType dtype = kernel_.exprs[s_.transposed_loads[i]].dtype;
+      llvm::Type* row = e_.memory_type(dtype, s_.storing.count);
+      Reg stored = e_.CreateAlignedLoad(
+          row, e_.CreateGEP(row, staged_[i], within_[s_.transposed_axis]), llvm::Align(1));
+      evaluator.bind(s_.transposed_loads[i], e_.from_memory(stored, dtype));
+    }
+    // All values come first, since a store may overwrite what another one reads.
+    Regs values;
+    for (const Store& store : kernel_.stores) values.push_back(evaluator.vector(store.value));
+    for (size_t i = 0; i < values.size(); ++i) evaluator.store(kernel_.stores[i], values[i]);
+  }
+
+  const KernelContext& context_;
+  Emitter& e_;
+  const Kernel& kernel_;
+  const Schedule& s_;
+  int blocked_axis_;  // the reduced axis that is cut into blocks, or -1
+  TileReduction reduction_;
+  Regs origin_;  // of the block
+  Regs corner_;  // of the tile
+  Regs within_;  // the tile
+  Regs staged_;
+};
+
+}  // namespace
+
+llvm::Function* emit_kernel(llvm::Module& module, const std::string& name, const Kernel& kernel,
+                            const Schedule& schedule) {
+  Emitter e(module.getContext());
+  llvm::Type* pointer = e.getPtrTy();
+  auto* type = llvm::FunctionType::get(
+      e.getVoidTy(), {pointer, pointer, pointer, e.getInt64Ty(), e.getInt64Ty()}, false);
+  auto* function = llvm::Function::Create(type, llvm::Function::ExternalLinkage, name, module);
+  function->setDoesNotThrow();
+  e.SetInsertPoint(llvm::BasicBlock::Create(module.getContext(), "", function));
+  const KernelContext context = load_arguments(e, *function, kernel);
+  LoopNest nest(context, schedule);
+  if (schedule.tasks == 1) {
+    nest.task(e.index(0));
+  } else {
+    e.loop(function->getArg(3), function->getArg(4), 1, [&](Reg task) { nest.task(task); });
+  }
+  e.CreateRetVoid();
+  return function;
+}
+
+}  // namespace tremula

@@ -1,0 +1,264 @@
+#include "codegen/reduction.h"
+
+#include <algorithm>
+#include <numeric>
+#include <ranges>
+
+#include "codegen/arithmetic.h"
+
+namespace tremula {
+
+TileReduction::TileReduction(const KernelContext& context, const Schedule& schedule, int64_t slots)
+    : context_(context),
+      e_(context.e),
+      schedule_(schedule),
+      lanes_are_reduced_(
+          has(context.kernel.with_role(Kernel::Role::Reduced), schedule.reducing.axis)),
+      spill_strides_(context.kernel.rank()) {
+  std::vector<int> order = schedule.kept_order;
+  std::ranges::stable_partition(order, [&](int axis) { return axis != schedule.storing.axis; });
+  for (int axis : std::views::reverse(order)) {
+    spill_strides_[axis] = slot_size_;
+    slot_size_ *= schedule.tile[axis];
+  }
+  slot_size_ = round_up(slot_size_, schedule.reducing.count);
+  auto add = [&](int expr, DType dtype) {
+    const int64_t elements =
+        slots * slot_size_ + schedule.storing.count;  // the last load may overrun
+    sums_.push_back({expr, dtype, e_.stack_space(elements * size_of(arithmetic_type(dtype)))});
+  };
+  const std::vector<Expr>& exprs = context.kernel.exprs;
+  for (int e = 0; e < std::ssize(exprs); ++e) {
+    if (exprs[e].kind != Expr::Kind::Reduce) continue;
+    add(e, exprs[exprs[e].arguments[0]].dtype);
+    if (exprs[e].reducer == Reducer::ArgMax) add(e, DType::I32);
+  }
+}
+
+/// In a product, the factor with fewer distinct values stays in registers, so its axes run fastest.
+std::vector<Dims> TileReduction::tile_offsets() const {
+  const Kernel& kernel = context_.kernel;
+  Dims counts(kernel.rank(), 1);
+  auto step = [&](int axis) {
+    return axis == schedule_.reducing.axis ? schedule_.reducing.count : 1;
+  };
+  for (int axis : schedule_.kept_order) counts[axis] = ceil_div(sizes_[axis], step(axis));
+  std::vector<Dims> offsets;
+  for_each_index(counts, [&](Dims offset) {
+    for (int axis : schedule_.kept_order) offset[axis] *= step(axis);
+    offsets.push_back(offset);
+  });
+  const Expr& term = kernel.exprs[expr(sums_[0]).arguments[0]];
+  if (term.arguments.empty()) return offsets;
+  auto restricted = [&](int factor, Dims dims, int64_t elsewhere) {
+    for (int a = 0; a < kernel.rank(); ++a) {
+      if (!has(context_.dependencies.of(factor), a)) dims[a] = elsewhere;
+    }
+    return dims;
+  };
+  const int streamed = std::ranges::max(term.arguments, {},
+                                        [&](int f) { return product(restricted(f, counts, 1)); });
+  std::ranges::stable_sort(offsets, {},
+                           [&](const Dims& offset) { return restricted(streamed, offset, 0); });
+  return offsets;
+}
+
+Regs TileReduction::join(const Regs& a, const Regs& b) {
+  Regs joined;
+  for (size_t s = 0; s < sums_.size(); ++s) {
+    const Reducer reducer = expr(sums_[s]).reducer;
+    const DType dtype = sums_[s].dtype;
+    auto apply = [&](Fn fn, Reg x, Reg y, DType to) { return emit_fn(e_, fn, {x, y}, dtype, to); };
+    if (reducer != Reducer::ArgMax) {
+      joined.push_back(apply(joining_fn(reducer), a[s], b[s], dtype));
+      continue;
+    }
+    auto beats = [&](Reg x, Reg y) {
+      Reg larger = apply(Fn::Lt, y, x, DType::Bool);
+      return is_float(dtype)
+                 ? e_.CreateOr(larger, e_.CreateAnd(e_.CreateFCmpUNO(x, x), e_.CreateFCmpORD(y, y)))
+                 : larger;
+    };
+    Reg earlier =
+        e_.CreateAnd(e_.CreateICmpSLT(b[s + 1], a[s + 1]), e_.CreateNot(beats(a[s], b[s])));
+    Reg takes = e_.CreateOr(beats(b[s], a[s]), earlier);
+    joined.push_back(e_.CreateSelect(takes, b[s], a[s]));
+    ++s;
+    joined.push_back(e_.CreateSelect(takes, b[s], a[s]));
+  }
+  return joined;
+}
+
+Regs TileReduction::add_terms(const Regs& point, Regs partial, int64_t lanes_in_use) {
+  const auto [axis, lanes] = schedule_.reducing;
+  Evaluator evaluator(context_, point, schedule_.reducing);
+  auto own = partial.begin();
+  for (const Dims& offset : offsets_) {
+    const int64_t in_use =
+        lanes_are_reduced_ || axis < 0 ? lanes_in_use : sizes_[axis] - offset[axis];
+    Reg mask = e_.first_lanes(e_.index(in_use), lanes);
+    evaluator.move_to(offset, mask);
+    const Regs old(own, own + std::ssize(sums_));
+    const Expr& first = expr(sums_[0]);
+    const Expr& term = context_.kernel.exprs[first.arguments[0]];
+    Regs next;
+    if (sums_.size() == 1 && first.reducer == Reducer::Sum && is_float(first.dtype) &&
+        term.kind == Expr::Kind::Apply && term.fn == Fn::Mul) {
+      Reg lhs = evaluator.vector(term.arguments[0]);
+      next = {multiply_add(e_, lhs, evaluator.vector(term.arguments[1]), old[0])};
+    } else {
+      for (size_t s = 0; s < sums_.size(); ++s) {
+        const bool is_position = s > 0 && sums_[s].expr == sums_[s - 1].expr;
+        next.push_back(evaluator.vector(expr(sums_[s]).arguments[is_position]));
+      }
+      next = join(old, next);
+    }
+    for (size_t s = 0; s < next.size(); ++s)
+      *own++ = mask && lanes_are_reduced_ ? e_.CreateSelect(mask, next[s], old[s]) : next[s];
+  }
+  return partial;
+}
+
+Regs TileReduction::loop_over(size_t depth, const Regs& point, Regs partial) {
+  if (depth == schedule_.reduced_order.size())
+    return add_terms(point, std::move(partial), schedule_.reducing.count);
+  const int axis = schedule_.reduced_order[depth];
+  const int64_t extent = context_.kernel.axes[axis].extent;
+  auto at = [&](Reg position) {
+    Regs moved = point;
+    moved[axis] = position;
+    return moved;
+  };
+  if (has(schedule_.unrolled, axis)) {
+    for (int64_t i = 0; i < extent; ++i) partial = level(depth + 1, at(e_.index(i)), partial);
+    return partial;
+  }
+  const int64_t step = schedule_.tile[axis];
+  const int64_t whole = extent / step * step;
+  Reg begin = point[axis];
+  Reg block_end = e_.plus(begin, schedule_.block[axis]);
+  Reg end = extent % schedule_.block[axis] ? e_.smaller(block_end, e_.index(whole)) : block_end;
+  if (schedule_.block[axis] == extent) end = e_.index(whole);
+  auto unchanged = [&] { return partial; };
+  auto full_steps = [&] {
+    return e_.loop(begin, end, step, partial, [&](Reg i, Regs carried) {
+      return level(depth + 1, at(i), std::move(carried));
+    });
+  };
+  if (whole == extent) return full_steps();
+  // Only the lanes' axis has a step above one. It is the innermost, and no guard depends on it.
+  partial = e_.branch(e_.CreateICmpSLT(begin, end), full_steps, unchanged);
+  return e_.branch(
+      e_.CreateICmpSGE(block_end, e_.index(extent)),
+      [&] { return add_terms(at(e_.index(whole)), partial, extent - whole); }, unchanged);
+}
+
+/// Tests the guards whose last axis was entered just now, then goes deeper.
+Regs TileReduction::level(size_t depth, Regs point, Regs partial) {
+  const std::vector<int>& order = schedule_.reduced_order;
+  Evaluator evaluator(context_, point);
+  Reg counts = e_.getTrue();
+  for (int guard : context_.kernel.guards) {
+    size_t decided = order.size();
+    while (decided > 0 && !has(context_.dependencies.of(guard), order[decided - 1])) --decided;
+    if (decided == depth) counts = e_.CreateAnd(evaluator.value(guard), counts);
+  }
+  return e_.branch(
+      counts, [&] { return loop_over(depth, point, partial); }, [&] { return partial; });
+}
+
+/// Lane i of the result is the reduction of vector i. Each round joins neighbouring lanes and packs
+/// two vectors into one.
+Regs TileReduction::across_lanes(std::vector<Regs> vectors) {
+  const int lanes = schedule_.reducing.count;
+  std::vector<int> even(lanes);
+  std::vector<int> odd(lanes);
+  for (int i = 0; i < lanes; ++i) odd[i] = (even[i] = 2 * i) + 1;
+  for (int width = lanes; width > 1; width /= 2) {
+    std::vector<Regs> packed;
+    for (size_t v = 0; v < vectors.size(); v += 2) {
+      Regs evens;
+      Regs odds;
+      for (size_t s = 0; s < sums_.size(); ++s) {
+        Reg second = vectors[std::min(v + 1, vectors.size() - 1)][s];
+        evens.push_back(e_.CreateShuffleVector(vectors[v][s], second, even));
+        odds.push_back(e_.CreateShuffleVector(vectors[v][s], second, odd));
+      }
+      packed.push_back(join(evens, odds));
+    }
+    vectors = std::move(packed);
+  }
+  return vectors[0];
+}
+
+Reg TileReduction::spill_address(const Sum& sum, Reg slot, Reg offset) {
+  Reg at = e_.CreateNSWAdd(e_.CreateNSWMul(slot, e_.index(slot_size_)), offset);
+  return e_.CreateGEP(e_.memory_type(arithmetic_type(sum.dtype)), sum.spill, at);
+}
+
+void TileReduction::spill(Regs values, Reg slot, int64_t offset, Reg resumes) {
+  Regs addresses;
+  Regs earlier;
+  for (const Sum& sum : sums_) {
+    addresses.push_back(spill_address(sum, slot, e_.index(offset)));
+    if (!resumes) continue;
+    const DType dtype = arithmetic_type(sum.dtype);
+    llvm::Type* type = e_.memory_type(dtype, schedule_.reducing.count);
+    earlier.push_back(
+        e_.from_memory(e_.CreateAlignedLoad(type, addresses.back(), llvm::Align(1)), dtype));
+  }
+  const Regs joined = resumes ? join(earlier, values) : values;
+  for (size_t s = 0; s < sums_.size(); ++s) {
+    Reg value = resumes ? e_.CreateSelect(resumes, joined[s], values[s]) : values[s];
+    e_.CreateAlignedStore(e_.to_memory(value, arithmetic_type(sums_[s].dtype)), addresses[s],
+                          llvm::Align(1));
+  }
+}
+
+void TileReduction::accumulate(const Regs& point, const Dims& sizes, Reg slot, Reg resumes) {
+  const int lanes = schedule_.reducing.count;
+  sizes_ = sizes;
+  offsets_ = tile_offsets();
+  Regs identities;
+  for (size_t s = 0; s < sums_.size(); ++s) {
+    const bool is_position = s > 0 && sums_[s].expr == sums_[s - 1].expr;
+    const Reducer reducer = is_position ? Reducer::Min : expr(sums_[s]).reducer;
+    identities.push_back(e_.constant(identity(reducer, sums_[s].dtype), sums_[s].dtype, lanes));
+  }
+  Regs partial;
+  for (size_t i = 0; i < offsets_.size(); ++i)
+    partial.insert(partial.end(), identities.begin(), identities.end());
+  partial = level(0, point, partial);
+
+  std::map<int64_t, std::vector<Regs>> to_pack;  // by the offset of the packed vector
+  auto own = partial.begin();
+  for (const Dims& offset : offsets_) {
+    const Regs values(own, own + std::ssize(sums_));
+    own += std::ssize(sums_);
+    const int64_t at =
+        std::inner_product(offset.begin(), offset.end(), spill_strides_.begin(), int64_t{0});
+    if (!lanes_are_reduced_) {
+      spill(values, slot, at, resumes);
+      continue;
+    }
+    std::vector<Regs>& vectors = to_pack[at / lanes * lanes];
+    vectors.resize(std::max<size_t>(vectors.size(), at % lanes + 1), identities);
+    vectors[at % lanes] = values;
+  }
+  for (auto& [at, vectors] : to_pack) spill(across_lanes(std::move(vectors)), slot, at, resumes);
+}
+
+void TileReduction::bind_results(Evaluator& evaluator, Reg slot, const Regs& within) {
+  Reg offset = e_.index(0);
+  for (int axis : schedule_.kept_order)
+    offset = e_.CreateNSWAdd(e_.CreateNSWMul(within[axis], e_.index(spill_strides_[axis])), offset);
+  // For ArgMax the position comes second, and so is what stays bound.
+  for (const Sum& sum : sums_) {
+    const DType dtype = arithmetic_type(sum.dtype);
+    Reg stored = e_.CreateAlignedLoad(e_.memory_type(dtype, schedule_.storing.count),
+                                      spill_address(sum, slot, offset), llvm::Align(1));
+    evaluator.bind(sum.expr, e_.from_memory(stored, dtype));
+  }
+}
+
+}  // namespace tremula

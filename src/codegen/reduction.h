@@ -1,0 +1,52 @@
+#pragma once
+
+#include "codegen/evaluator.h"
+
+namespace tremula {
+
+/// Emits the reductions of one tile, in registers, and keeps their results on the stack until the
+/// tile's stores pick them up.
+class TileReduction {
+ public:
+  /// `slots` tiles can wait on the stack at once.
+  TileReduction(const KernelContext& context, const Schedule& schedule, int64_t slots);
+
+  bool empty() const { return sums_.empty(); }
+
+  /// Reduces the tile of these `sizes` at `point`, over the block of the outermost reduced axis
+  /// that starts there. `resumes`, unless null, says whether earlier blocks are in the slot.
+  void accumulate(const Regs& point, const Dims& sizes, Reg slot, Reg resumes);
+  /// Binds the results for the lanes that start at `within` the tile.
+  void bind_results(Evaluator& evaluator, Reg slot, const Regs& within);
+
+ private:
+  /// One register's worth of state. ArgMax has two: the largest value, then its position.
+  struct Sum {
+    int expr;
+    DType dtype;
+    Reg spill;
+  };
+
+  Regs level(size_t depth, Regs point, Regs partial);
+  Regs loop_over(size_t depth, const Regs& point, Regs partial);
+  Regs add_terms(const Regs& point, Regs partial, int64_t lanes_in_use);
+  Regs join(const Regs& a, const Regs& b);
+  Regs across_lanes(std::vector<Regs> vectors);
+  void spill(Regs values, Reg slot, int64_t offset, Reg resumes);
+  Reg spill_address(const Sum& sum, Reg slot, Reg offset);
+  std::vector<Dims> tile_offsets() const;
+  const Expr& expr(const Sum& sum) const { return context_.kernel.exprs[sum.expr]; }
+
+  const KernelContext& context_;
+  Emitter& e_;
+  const Schedule& schedule_;
+  bool lanes_are_reduced_;
+  std::vector<Sum> sums_;
+  Dims spill_strides_;
+  int64_t slot_size_ = 1;
+  // Of the tile in hand:
+  Dims sizes_;
+  std::vector<Dims> offsets_;  // of each accumulator
+};
+
+}  // namespace tremula

@@ -1,0 +1,99 @@
+#include "compiler/executable.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "codegen/machine_code.h"
+#include "ir/verifier.h"
+#include "lower/lower.h"
+#include "passes/passes.h"
+
+namespace tremula {
+namespace {
+
+void report(const CompileOptions& options, std::string_view phase, double done) {
+  if (options.progress) options.progress(phase, done);
+}
+
+int loop_depth(const Block& block) {
+  int depth = 0;
+  for (const auto& node : block.nodes) {
+    if (node->body) depth = std::max(depth, 1 + loop_depth(*node->body));
+  }
+  return depth;
+}
+
+}  // namespace
+
+Program optimize(const Program& program, const CompileOptions& options) {
+  Program current = simplify(program);
+  auto then = [&](auto pass, const auto&... arguments) {
+    report(options, "optimize", 0);
+    current = pass(current, arguments...);
+    verify(current);
+  };
+  for (int level = loop_depth(current.main); level > 0; --level) {
+    then(fold_batches, options.fold_budget_bytes);
+    then(simplify);
+  }
+  if (options.tile_samples) then(tile_samples, options.target);
+  then(pad_convolutions, options.target);
+  then(simplify);
+  then(choose_layouts, options.target);
+  return current;
+}
+
+Executable::Executable(std::shared_ptr<const Program> program, std::shared_ptr<State> state,
+                       const CompileOptions& options)
+    : program_(std::move(program)), state_(std::move(state)) {
+  verify(*program_);
+  if (options.interpret) {
+    for (const Variable& variable : program_->variables)
+      state_->arrange(variable, row_major_strides(variable.type.shape));
+    return;
+  }
+  report(options, "optimize", 0);
+  const Program optimized = optimize(*program_, options);
+  report(options, "plan", 0);
+  plan_ = lower(optimized, options.target);
+  place_buffers(plan_);
+  report(options, "generate code", 0);
+  code_ = std::make_unique<MachineCode>(
+      plan_, options.target, [&](double done) { report(options, "generate code", done); });
+  runner_ = std::make_unique<Runner>(plan_, code_->kernels(), *state_);
+  runner_->bind_variables();
+}
+
+Executable::~Executable() = default;
+
+void Executable::run(std::span<void* const> inputs, std::span<void* const> outputs,
+                     const Callbacks& callbacks) {
+  if (runner_) return runner_->run(inputs, outputs, callbacks);
+  run_interpreter(inputs, outputs, callbacks.host);
+}
+
+void Executable::run_interpreter(std::span<void* const> inputs, std::span<void* const> outputs,
+                                 const HostFunctions& host) {
+  const std::vector<Variable>& declared = program_->variables;
+  std::vector<Tensor> arguments;
+  std::vector<Tensor> variables;
+  arguments.reserve(inputs.size());
+  for (size_t i = 0; i < inputs.size(); ++i) arguments.emplace_back(program_->inputs[i], inputs[i]);
+  for (const auto& [name, type] : declared)
+    state_->read(name, type, variables.emplace_back(type).data());
+  auto keep_variables = [&] {
+    for (size_t v = 0; v < declared.size(); ++v)
+      state_->write(declared[v].name, declared[v].type, variables[v].data());
+  };
+  try {
+    const std::vector<Tensor> results = interpret(*program_, arguments, variables, host);
+    for (size_t i = 0; i < results.size(); ++i)
+      std::memcpy(outputs[i], results[i].data(), results[i].type().bytes());
+  } catch (...) {
+    keep_variables();
+    throw;
+  }
+  keep_variables();
+}
+
+}  // namespace tremula

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <map>
+#include <set>
+
+#include "lower/group.h"
+
+namespace tremula {
+
+/// The work of one block, gathered into kernels and put in order.
+///
+/// A stored value joins the kernel that makes one of its operands when it needs just the matching
+/// element: so bias, activation and optimizer become a contraction's epilogue. Failing that, it
+/// joins a kernel that reads the same tensor.
+class Fusion {
+ public:
+  /// A kernel's group, or else a ready step.
+  struct Unit {
+    Group group;
+    Step step;
+    std::set<int> reads;   // buffers
+    std::set<int> before;  // units
+    std::set<int> after;
+  };
+
+  explicit Fusion(const Storage& storage) : storage_(storage) {}
+
+  void add(Member member);
+  void add_step(Step step, const std::set<int>& reads, const std::vector<int>& writes,
+                bool has_effect);
+  /// Overwrites a variable or carry, after all that reads its old value and all that can fail.
+  /// `spare` makes a buffer for the new value, in case it has to wait somewhere.
+  void commit(Member member, const std::function<Place()>& spare);
+  /// Places the commits, and gives all units in an order in which they can run. Call it once.
+  std::vector<Unit> in_order();
+
+ private:
+  struct Leaves {
+    std::set<int> buffers;
+    std::set<int> streams;  // those of the member's full size
+  };
+
+  Leaves leaves_of(const Member& member) const;
+  std::set<int> writers_of(const std::set<int>& buffers) const;
+  std::set<int> blockers_of(int buffer) const;
+  bool reaches(int from, const std::set<int>& targets) const;
+  void order(int first, int second);
+  int open_unit(Member member, const Leaves& leaves);
+  bool can_join(int unit, const Member& member, const Leaves& leaves) const;
+  void join(int unit, Member member, const Leaves& leaves);
+  std::optional<int> producer_to_join(Member& member, const Leaves& leaves) const;
+  std::optional<int> sibling_to_join(Member& member, const Leaves& leaves) const;
+  bool reads_only_own_element(int unit, const Member& member) const;
+
+  const Storage& storage_;
+  std::vector<Unit> units_;
+  std::map<int, std::set<int>> writers_;  // by buffer
+  std::map<int, std::set<int>> readers_;
+  std::vector<Member> late_commits_;
+  int last_effect_ = -1;
+};
+
+}  // namespace tremula

@@ -1,0 +1,288 @@
+#include "lower/lower.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "ir/ops.h"
+#include "lower/fusion.h"
+#include "lower/stored.h"
+
+namespace tremula {
+namespace {
+
+using BufferKind = Buffer::Kind;
+
+// A contraction walks down columns. With rows this far apart, they would share a few cache sets.
+constexpr int64_t kCrowdedRowBytes = 512;
+constexpr int64_t kLineBytes = 64;
+
+Dims strides_for(const Type& type, int64_t minor, bool spread_rows) {
+  Dims order = sequence(type.rank());
+  if (minor >= 0) std::rotate(order.begin() + minor, order.begin() + minor + 1, order.end());
+  Dims strides(order.size());
+  int64_t stride = 1;
+  for (auto axis = order.rbegin(); axis != order.rend(); ++axis) {
+    strides[*axis] = stride;
+    stride *= type.shape[*axis];
+    if (spread_rows && strides[*axis] == 1 &&
+        stride * size_of(type.dtype) % kCrowdedRowBytes == 0) {
+      stride += kLineBytes / size_of(type.dtype);
+    }
+  }
+  return strides;
+}
+
+/// Runs the op's reference evaluation on dense buffers: the operands, then any result.
+std::function<void(std::span<void* const>)> reference_routine(const Node& node) {
+  auto copy = std::make_shared<const Node>(Node{node.op, node.type, {}, node.attrs, node.origin});
+  return [copy, operand_type = node.operands[0]->type](std::span<void* const> buffers) {
+    const Tensor operand(operand_type, buffers[0]);
+    Tensor result(copy->type);
+    definition(copy->op).evaluate(*copy, std::array{&operand}, result);
+    if (buffers.size() > 1) std::memcpy(buffers[1], result.data(), copy->type.bytes());
+  };
+}
+
+class Lowering {
+ public:
+  Lowering(const Program& program, const Target& target) : target_(target) {
+    plan_.variables = program.variables;
+    plan_.threads = target.threads;
+    storage_.stored = choose_stored(program);
+    walk(program.main, [&](Value node) {
+      if (node->op == Op::Result) results_[{node->operands[0], node->attrs.id}] = node;
+      if (node->op != Op::Contract) return;
+      for (Value operand : node->operands) contracted_.insert(view_source(operand));
+    });
+    std::vector<Member> outputs;
+    for (Value result : program.main.results) {
+      outputs.push_back({result, dense(result->type, BufferKind::Output, std::ssize(outputs))});
+    }
+    plan_.steps = lower_block(program.main, {.yielded = outputs}).steps;
+  }
+
+  Plan take() { return std::move(plan_); }
+
+ private:
+  /// What a block's loop, or the caller, asks of it.
+  struct Frame {
+    std::vector<Member> yielded;
+    std::vector<Member> carried;
+    Index counter;
+    int depth = 0;
+    bool in_parallel_loop = false;
+  };
+
+  struct LoweredBlock {
+    std::vector<Step> steps;
+    std::set<int> reads;
+  };
+
+  Place allocate(Buffer buffer) {
+    plan_.buffers.push_back(std::move(buffer));
+    return {static_cast<int>(plan_.buffers.size()) - 1, plan_.buffers.back().strides};
+  }
+
+  Place dense(const Type& type, BufferKind kind = BufferKind::Temporary, int64_t number = 0) {
+    return allocate({kind, type, row_major_strides(type.shape), number});
+  }
+
+  Place laid_out(Value node, BufferKind kind = BufferKind::Temporary) {
+    return allocate({kind, node->type,
+                     strides_for(node->type, node->attrs.minor, contracted_.contains(node)),
+                     node->attrs.id});
+  }
+
+  Place variable(Value read_or_write) {
+    auto [entry, is_new] = variables_.try_emplace(read_or_write->attrs.id);
+    if (is_new) {
+      entry->second = read_or_write->op == Op::Read ? laid_out(read_or_write, BufferKind::Variable)
+                                                    : dense(read_or_write->operands[0]->type,
+                                                            BufferKind::Variable, entry->first);
+    }
+    return entry->second;
+  }
+
+  LoweredBlock lower_block(const Block& block, const Frame& frame) {
+    Fusion fusion(storage_);
+    for (const auto& node : block.nodes) lower_node(node.get(), frame, fusion);
+    for (const Member& member : frame.yielded) fusion.add(member);
+    auto commit = [&](const Member& member) {
+      fusion.commit(member, [&] { return dense(member.value->type); });
+    };
+    std::ranges::for_each(frame.carried, commit);
+    for (const auto& node : block.nodes) {
+      if (node->op == Op::Write) commit({node->operands[0], variable(node.get())});
+    }
+
+    std::vector<Fusion::Unit> units = fusion.in_order();
+    LoweredBlock lowered;
+    for (const Fusion::Unit& unit : units)
+      lowered.reads.insert(unit.reads.begin(), unit.reads.end());
+    for (Fusion::Unit& unit : units) {
+      if (!unit.group.empty()) unit.step = kernel_step(unit.group, lowered.reads, frame);
+      if (unit.step.kind == Step::Kind::Kernel && unit.step.buffers.empty())
+        continue;  // fed an unused result
+      lowered.steps.push_back(std::move(unit.step));
+    }
+    return lowered;
+  }
+
+  void lower_node(Value node, const Frame& frame, Fusion& fusion) {
+    if (node->op == Op::Counter) storage_.counters[node] = frame.counter;
+    if (node->op == Op::Loop) return lower_loop(node, frame, fusion);
+    if (node->op == Op::HostCall || node->op == Op::Check || node->op == Op::Scan ||
+        node->op == Op::ArgSort) {
+      return lower_call(node, fusion);
+    }
+    if (!storage_.stored.contains(node) || node->op == Op::Result) return;
+    Place& place = storage_.places[node];
+    switch (node->op) {
+      case Op::Input: place = dense(node->type, BufferKind::Input, node->attrs.id); return;
+      case Op::Read: place = variable(node); return;
+      case Op::Carry: place = frame.carried[node->attrs.id].place; return;
+      case Op::Constant:
+        place = dense(node->type, BufferKind::Constant);
+        plan_.buffers.back().constant = node->attrs.literal;
+        return;
+      default: place = laid_out(node);
+    }
+    if (node->op == Op::Concat) {
+      Place rest = place;
+      for (Value part : node->operands) {
+        fusion.add({part, rest});
+        rest.base = rest.base + part->shape()[node->axis()] * place.strides[node->axis()];
+      }
+      return;
+    }
+    if (node->op == Op::Scatter) fusion.add({node->operands[0], place});
+    fusion.add({node, place, true});
+  }
+
+  /// Code that was not generated here works on dense row-major buffers.
+  void lower_call(Value node, Fusion& fusion) {
+    Step step{.kind = Step::Kind::HostCall,
+              .number = node->attrs.id,
+              .operands = std::ssize(node->operands),
+              .name = std::string(name_of(*node)),
+              .origin = node->origin};
+    for (Value operand : node->operands) {
+      const Place place = dense(operand->type);
+      fusion.add({operand, place});
+      step.buffers.push_back(place.buffer);
+    }
+    const std::set<int> reads(step.buffers.begin(), step.buffers.end());
+    std::vector<int> writes;
+    for (const Type& type : node->attrs.results) {
+      const Place place = dense(type);
+      if (Value result = results_[{node, writes.size()}]) storage_.places[result] = place;
+      writes.push_back(place.buffer);
+    }
+    if (node->op != Op::HostCall) {
+      step.kind = Step::Kind::Routine;
+      step.routine = reference_routine(*node);
+      if (node->op != Op::Check)
+        writes.push_back((storage_.places[node] = dense(node->type)).buffer);
+    }
+    step.buffers.insert(step.buffers.end(), writes.begin(), writes.end());
+    fusion.add_step(std::move(step), reads, writes, has_effect(node));
+  }
+
+  Value zeros(const Type& type) {
+    auto make = [&](Node node) {
+      return made_.nodes.emplace_back(std::make_unique<Node>(std::move(node))).get();
+    };
+    return make({Op::Broadcast, type, {make({Op::Constant, {type.dtype, {}}})}});
+  }
+
+  void lower_loop(Value loop, const Frame& outer, Fusion& fusion) {
+    const Attrs& attrs = loop->attrs;
+    const int slot = 2 * outer.depth;
+    plan_.counters = std::max<int64_t>(plan_.counters, slot + 2);
+    Frame frame{.counter = Index::of(Index::Atom::Kind::Counter, slot, attrs.limit),
+                .depth = outer.depth + 1,
+                .in_parallel_loop = outer.in_parallel_loop || attrs.workers > 0};
+    require(!outer.in_parallel_loop || !attrs.workers, "parallel loops cannot nest");
+    require(attrs.workers <= target_.threads, "a loop has more workers than there are threads");
+    std::vector<int> writes;
+    for (size_t i = 0; i < attrs.yields.size(); ++i) {
+      Value result = results_[{loop, i}];
+      Value yielded = loop->body->results[i];
+      const Yield yield = attrs.yields[i];
+      if (!result && yield != Yield::Carry) continue;
+      Place place = result ? laid_out(result) : dense(yielded->type);
+      if (result) storage_.places[result] = place;
+      writes.push_back(place.buffer);
+      if (yield == Yield::Carry) fusion.add({loop->operands[i], place});
+      if (yield == Yield::Sum) fusion.add({zeros(result->type), place});
+      if (yield == Yield::Stack)
+        place.base = frame.counter * (yielded->shape()[0] * place.strides[0]);
+      if (yield == Yield::Sum && attrs.workers) {
+        place.base =
+            Index::of(Index::Atom::Kind::Counter, slot + 1, attrs.workers) * place.strides[0];
+        place.strides.erase(place.strides.begin());
+      }
+      (yield == Yield::Carry ? frame.carried : frame.yielded)
+          .push_back({.value = yielded,
+                      .place = place,
+                      .joining = yield == Yield::Sum ? Reducer::Sum : Reducer::Replace});
+    }
+    LoweredBlock body = lower_block(*loop->body, frame);
+    fusion.add_step({.kind = Step::Kind::Loop,
+                     .number = slot,
+                     .turns = attrs.limit,
+                     .workers = attrs.workers,
+                     .body = std::move(body.steps),
+                     .name = "loop",
+                     .origin = loop->origin},
+                    body.reads, writes, has_effect(loop));
+  }
+
+  Step kernel_step(const Group& group, const std::set<int>& read, const Frame& frame) {
+    Kernel kernel =
+        build_kernel(group, storage_, [&](int buffer) { return read.contains(buffer); });
+    if (kernel.stores.empty()) return {};
+    normalize(kernel, minor_axis(group), target_.lanes());
+    Value first = group.front().value;
+    Step step{.name = cat(group.front().defines ? name_of(*first) : "copy", ' ', first->type),
+              .origin = first->origin};
+    auto localize = [&](int& buffer) {
+      const int64_t number = std::ranges::find(step.buffers, buffer) - step.buffers.begin();
+      if (number == std::ssize(step.buffers)) step.buffers.push_back(buffer);
+      buffer = static_cast<int>(number);
+    };
+    for (Expr& expr : kernel.exprs) {
+      if (expr.kind == Expr::Kind::Load) localize(expr.buffer);
+    }
+    for (Store& store : kernel.stores) localize(store.buffer);
+
+    auto [entry, is_new] =
+        kernels_.try_emplace({kernel.text(), frame.in_parallel_loop}, plan_.kernels.size());
+    if (is_new) {
+      Target target = target_;
+      if (frame.in_parallel_loop) target.threads = 1;
+      Schedule schedule = choose_schedule(kernel, target);
+      plan_.kernels.push_back({std::move(kernel), std::move(schedule)});
+    }
+    step.number = entry->second;
+    return step;
+  }
+
+  const Target& target_;
+  Plan plan_;
+  Storage storage_;
+  Block made_;
+  std::unordered_set<Value> contracted_;
+  std::map<std::pair<Value, size_t>, Value> results_;  // null if unused
+  std::map<int64_t, Place> variables_;
+  std::map<std::pair<std::string, bool>, int64_t> kernels_;
+};
+
+}  // namespace
+
+Plan lower(const Program& program, const Target& target) {
+  return Lowering(program, target).take();
+}
+
+}  // namespace tremula

@@ -1,0 +1,126 @@
+#include "lower/stored.h"
+
+#include <algorithm>
+#include <ranges>
+#include <unordered_map>
+
+namespace tremula {
+namespace {
+
+// Repeating up to this many instructions is cheaper than a trip through memory.
+constexpr int kMaxRepeatedCost = 5;
+// Bounds a kernel's code, and the depth of the recursion that builds it.
+constexpr int kMaxInlinedNodes = 120;
+
+bool can_inline(Value node) {
+  return is_view(node) || node->op == Op::Pad || node->op == Op::Gather ||
+         (node->op == Op::Elementwise && !node->is(Fn::Copy));
+}
+
+bool is_free(Value node) {
+  return node->op == Op::Iota || node->op == Op::Counter ||
+         (node->op == Op::Constant && !node->attrs.literal);
+}
+
+struct Facts {
+  const Block* block = nullptr;
+  int uses = 0;
+  // Of the expression that computes the value from stored ones:
+  int cost = 0;
+  int nodes = 0;
+  int streams = 0;  // full-size tensors that it reads
+  // From its users:
+  Value kernel = nullptr;  // the node in whose index space it is evaluated
+  bool several_kernels = false;
+  bool wanted_in_memory = false;
+
+  bool cheap() const { return cost <= kMaxRepeatedCost && streams <= 1; }
+};
+
+class Chooser {
+ public:
+  explicit Chooser(const Program& program) {
+    count_uses(program.main);
+    walk(program.main, [&](Value node) { measure(node); });
+    decide(program.main, nullptr);
+  }
+
+  std::unordered_set<Value> stored;
+
+ private:
+  void count_uses(const Block& block) {
+    for (const auto& node : block.nodes) {
+      facts_[node.get()].block = &block;
+      for (Value operand : node->operands) ++facts_[view_source(operand)].uses;
+      if (is_view(node.get())) --facts_[view_source(node.get())].uses;
+      if (node->body) count_uses(*node->body);
+    }
+    for (Value result : block.results) ++facts_[view_source(result)].uses;
+  }
+
+  void measure(Value node) {
+    Facts& facts = facts_[node];
+    if (!can_inline(node)) return;
+    facts.nodes = 1;
+    facts.cost = node->op == Op::Elementwise ? definition(node->attrs.fn).cost : !is_view(node);
+    for (Value operand : node->operands) {
+      const Facts& from = facts_[operand];
+      if (node->op == Op::Broadcast || is_free(operand)) continue;
+      const bool inlined =
+          can_inline(operand) && !from.wanted_in_memory && (from.uses <= 1 || from.cheap());
+      facts.streams += inlined ? from.streams : 1;
+      facts.cost += inlined ? from.cost : 0;
+      facts.nodes += inlined ? from.nodes : 0;
+    }
+    facts.wanted_in_memory = facts.nodes > kMaxInlinedNodes && !is_view(node);
+  }
+
+  static bool needs_memory(const Node& user, size_t operand) {
+    switch (user.op) {
+      case Op::Contract:
+      case Op::Write: return true;
+      case Op::Gather: return operand == 0;
+      case Op::Broadcast:
+      case Op::Window: return user.type.elements() > user.operands[0]->type.elements() * 3 / 2;
+      default: return false;
+    }
+  }
+
+  void use(Value value, const Block& block, Value kernel, bool several, bool in_memory) {
+    Facts& facts = facts_[value];
+    facts.several_kernels |= several || (facts.kernel && facts.kernel != kernel);
+    facts.wanted_in_memory |=
+        in_memory || facts.block != &block;  // not once for each turn of a loop
+    facts.kernel = kernel;
+  }
+
+  void decide(const Block& block, Value loop) {
+    for (size_t i = 0; i < block.results.size(); ++i) {
+      const bool carried = loop && i < loop->operands.size();
+      use(block.results[i], block, block.results[i], false, carried);
+    }
+    for (const auto& owned : std::views::reverse(block.nodes)) {
+      Value node = owned.get();
+      if (node->body) decide(*node->body, node);
+      const Facts facts = facts_[node];
+      const bool inlined = is_view(node) || is_free(node) ||
+                           (can_inline(node) && !facts.wanted_in_memory &&
+                            (!facts.several_kernels || facts.cheap()));
+      if (!inlined && node->op < Op::Loop) stored.insert(node);
+      const bool same_indices = inlined && node->op == Op::Elementwise;
+      for (size_t k = 0; k < node->operands.size(); ++k) {
+        use(node->operands[k], block, same_indices ? facts.kernel : node,
+            inlined && facts.several_kernels,
+            needs_memory(*node, k) || (is_view(node) && facts.wanted_in_memory));
+      }
+    }
+  }
+
+  std::unordered_map<Value, Facts> facts_;
+};
+
+}  // namespace
+
+std::unordered_set<Value> choose_stored(const Program& program) { return Chooser(program).stored; }
+
+}  // namespace tremula

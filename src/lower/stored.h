@@ -1,0 +1,12 @@
+#pragma once
+
+#include <unordered_set>
+
+#include "ir/graph.h"
+
+namespace tremula {
+
+/// The values that get a buffer. All others are recomputed inside each kernel that uses them.
+std::unordered_set<Value> choose_stored(const Program& program);
+
+}  // namespace tremula

@@ -1,0 +1,51 @@
+#pragma once
+
+#include "plan/schedule.h"
+
+// What the two schedulers share.
+
+namespace tremula {
+
+/// A kernel's loads and stores, and what they cost.
+class Accesses {
+ public:
+  struct Access {
+    const Index* index;
+    AxisSet axes;
+    int bytes;
+    int load;       // the expression, or -1 for a store
+    bool reducing;  // made for each term of a reduction
+  };
+
+  explicit Accesses(const Kernel& kernel);
+
+  /// Cycles that one vector of it takes, with lanes along `axis`.
+  double cycles(const Access& access, int axis, int lanes) const;
+  /// Cache bytes that it touches in a block of these sizes.
+  double footprint(const Access& access, const Dims& sizes) const;
+  /// The axes of a role, with those that the accesses stride furthest along first.
+  std::vector<int> by_stride(bool reduced) const;
+  /// The best axis for the stores' lanes among `allowed`.
+  int storing_axis(AxisSet allowed, const Target& target) const;
+
+  const Kernel& kernel;
+  Dependencies dependencies;
+  std::vector<Access> all;
+  AxisSet guarded = 0;
+  double points = 1;  // of the kept axes
+  double terms = 1;   // of the reduced axes
+};
+
+/// Empty unless the kernel's one reduction is a sum of products of two loads.
+std::optional<Schedule> schedule_contraction(const Accesses& accesses, const Target& target);
+Schedule schedule_loops(const Accesses& accesses, const Target& target);
+
+/// Waking another thread and waiting for it takes about a microsecond.
+inline constexpr double kMinSharedCycles = 8000;
+
+/// The block size that cuts an axis into `pieces` nearly equal runs of whole tiles.
+inline int64_t block_for(int64_t extent, int64_t tile, int64_t pieces) {
+  return ceil_div(ceil_div(extent, tile), pieces) * tile;
+}
+
+}  // namespace tremula

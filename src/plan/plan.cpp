@@ -1,0 +1,36 @@
+#include "plan/plan.h"
+
+#include "ir/error.h"
+
+namespace tremula {
+namespace {
+
+void describe(const std::vector<Step>& steps, const std::string& indent, std::ostream& out) {
+  for (const Step& step : steps) {
+    out << indent << step.name;
+    if (step.kind == Step::Kind::Kernel) out << ": kernel " << step.number;
+    if (step.kind == Step::Kind::Loop)
+      out << ": " << step.turns << " turns, " << step.workers << " workers";
+    out << ' ' << Dims(step.buffers.begin(), step.buffers.end()) << '\n';
+    describe(step.body, indent + "  ", out);
+  }
+}
+
+}  // namespace
+
+int64_t Buffer::bytes() const {
+  int64_t last = 0;
+  for (int a = 0; a < type.rank(); ++a) last += (type.shape[a] - 1) * strides[a];
+  return (last + 1) * size_of(type.dtype);
+}
+
+std::string Plan::text() const {
+  std::ostringstream out;
+  describe(steps, "", out);
+  for (size_t k = 0; k < kernels.size(); ++k) {
+    out << "\nkernel " << k << ": " << kernels[k].schedule.text() << kernels[k].kernel.text();
+  }
+  return out.str();
+}
+
+}  // namespace tremula

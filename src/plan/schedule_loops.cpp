@@ -1,0 +1,185 @@
+// Schedules for kernels that memory bounds: elementwise chains, reductions, copies and scatters.
+
+#include <algorithm>
+#include <limits>
+#include <numeric>
+
+#include "plan/accesses.h"
+
+namespace tremula {
+namespace {
+
+using Access = Accesses::Access;
+using Role = Kernel::Role;
+
+constexpr double kTransposedCycles = 4;  // for each vector
+constexpr int64_t kIndependentSums = 4;  // hide the latency of an addition
+constexpr double kMaxUnrolledTerms = 9;  // a 3x3 pooling window
+constexpr double kTermsPerBlock = 256;   // summing in two levels keeps long sums accurate
+constexpr double kLightTerm = 24;        // instructions; heavier terms hide latency themselves
+
+class LoopScheduler {
+ public:
+  LoopScheduler(const Accesses& accesses, const Target& target)
+      : accesses_(accesses), kernel_(accesses.kernel), target_(target) {
+    std::vector<int> terms;
+    for (const Expr& expr : kernel_.exprs) {
+      if (expr.kind == Expr::Kind::Reduce) terms.push_back(expr.arguments[0]);
+    }
+    sums_ = std::ssize(terms);
+    const std::vector<bool> in_term = needed_by(kernel_, terms, false);
+    for (size_t e = 0; e < in_term.size(); ++e) {
+      const Expr& expr = kernel_.exprs[e];
+      if (expr.kind == Expr::Kind::Apply)
+        (in_term[e] ? term_work_ : point_work_) += definition(expr.fn).cost;
+    }
+  }
+
+  Schedule run() {
+    s_.kept_order = accesses_.by_stride(false);
+    s_.reduced_order = accesses_.by_stride(true);
+    s_.tile = Dims(kernel_.rank(), 1);
+    for (const Kernel::Axis& axis : kernel_.axes) s_.block.push_back(axis.extent);
+    const double cycles = choose_lanes();
+    s_.shared = target_.threads > 1 && cycles > kMinSharedCycles;
+    if (sums_) tile_reductions();
+    if (s_.shared) split_among_threads();
+    if (sums_) {
+      block_reductions();
+    } else if (s_.transposed_axis < 0) {
+      s_.tile = s_.block;
+    }
+    return s_;
+  }
+
+ private:
+  int64_t extent(int axis) const { return axis < 0 ? 1 : kernel_.axes[axis].extent; }
+  bool is_reduced(int axis) const { return axis >= 0 && kernel_.axes[axis].role == Role::Reduced; }
+
+  bool can_transpose(const Access& access, int lanes_axis, int other) const {
+    const auto stride = accesses_.dependencies.stride(*access.index, lanes_axis);
+    return !sums_ && other >= 0 && access.load >= 0 &&
+           kernel_.exprs[access.load].arguments.empty() && std::abs(stride.value_or(0)) > 1 &&
+           accesses_.dependencies.stride(*access.index, other) == 1;
+  }
+
+  double estimate(int axis, int transposed) const {
+    const int lanes = target_.lanes_for(extent(axis));
+    const double vectors = 1 / (lanes * balance(extent(axis), lanes));
+    double per_term = sums_ ? 1 + term_work_ / 2 : 0;
+    double per_point = 1 + point_work_ / 2;
+    for (const Access& access : accesses_.all) {
+      double cycles =
+          accesses_.cycles(access, access.reducing || !is_reduced(axis) ? axis : -1, lanes);
+      if (can_transpose(access, axis, transposed))
+        cycles = kTransposedCycles / balance(extent(transposed), lanes);
+      (access.reducing ? per_term : per_point) += cycles;
+    }
+    per_point = is_reduced(axis) ? per_point / 2 + 4 : per_point * vectors;
+    return accesses_.points * (accesses_.terms * per_term * vectors + per_point);
+  }
+
+  double choose_lanes() {
+    double least = std::numeric_limits<double>::infinity();
+    for (int axis = -1; axis < kernel_.rank(); ++axis) {
+      if (axis >= 0 && (kernel_.axes[axis].role == Role::Ordered || has(accesses_.guarded, axis)))
+        continue;
+      for (int other = -1; other < (axis < 0 ? 0 : kernel_.rank()); ++other) {
+        if (other >= 0 && (other == axis || kernel_.axes[other].role != Role::Parallel)) continue;
+        if (const double cycles = estimate(axis, other); cycles < least) {
+          least = cycles;
+          s_.reducing = {axis, target_.lanes_for(extent(axis))};
+          s_.transposed_axis = other;
+        }
+      }
+    }
+    const auto [axis, lanes] = s_.reducing;
+    if (axis < 0) return least;
+    s_.tile[axis] = lanes;
+    std::vector<int>& order = is_reduced(axis) ? s_.reduced_order : s_.kept_order;
+    std::ranges::stable_partition(order, [&](int a) { return a != s_.reducing.axis; });
+    if (!is_reduced(axis)) s_.storing = s_.reducing;
+    for (const Access& access : accesses_.all) {
+      if (can_transpose(access, axis, s_.transposed_axis))
+        s_.transposed_loads.push_back(access.load);
+    }
+    if (s_.transposed_axis >= 0) s_.tile[s_.transposed_axis] = lanes;
+    return least;
+  }
+
+  int64_t tile_count() const {
+    int64_t count = 1;
+    for (int axis : s_.kept_order) count *= ceil_div(extent(axis), s_.tile[axis]);
+    return count;
+  }
+
+  void tile_reductions() {
+    const bool across_lanes = is_reduced(s_.reducing.axis);
+    if (accesses_.terms <= kMaxUnrolledTerms && term_work_ <= kLightTerm && !across_lanes) {
+      s_.unrolled = kernel_.with_role(Role::Reduced);
+      return;
+    }
+    if (term_work_ > kLightTerm) return;
+    const int64_t workers = s_.shared ? target_.threads : 1;
+    int64_t wanted = std::max<int64_t>(kIndependentSums / sums_, 1);
+    for (auto axis = s_.kept_order.rbegin(); axis != s_.kept_order.rend(); ++axis) {
+      if (has(accesses_.guarded, *axis)) continue;
+      const int64_t factor =
+          std::min({wanted, ceil_div(extent(*axis), s_.tile[*axis]), tile_count() / workers});
+      if (factor < 2) continue;
+      s_.tile[*axis] *= factor;
+      wanted /= factor;
+      if (across_lanes) s_.storing = {*axis, target_.lanes_for(factor)};
+      if (across_lanes) break;
+    }
+  }
+
+  /// Cuts the outermost axes, so that a thread's share is contiguous in memory.
+  void split_among_threads() {
+    int64_t tasks = 1;
+    for (int axis : s_.kept_order) {
+      if (kernel_.axes[axis].role == Role::Ordered) continue;
+      const int64_t tiles = ceil_div(extent(axis), s_.tile[axis]);
+      const int64_t pieces = target_.threads / std::gcd<int64_t>(tasks, target_.threads);
+      if (balance(tiles, pieces) >= 0.9) {
+        s_.block[axis] = block_for(extent(axis), s_.tile[axis], pieces);
+        return;
+      }
+      s_.block[axis] = s_.tile[axis];
+      tasks *= tiles;
+    }
+  }
+
+  void block_reductions() {
+    if (s_.reduced_order.empty()) return;
+    const int outer = s_.reduced_order[0];
+    const double steps = accesses_.terms / (is_reduced(s_.reducing.axis) ? s_.reducing.count : 1);
+    if (steps <= 2 * kTermsPerBlock) return;
+    s_.block[outer] =
+        block_for(extent(outer), s_.tile[outer], static_cast<int64_t>(steps / kTermsPerBlock));
+    // A block's partial sums wait on the stack: at most a padded vector of doubles for each.
+    int64_t room = kMaxSpillBytes / (sums_ * 2 * target_.lanes() * 8 * kIndependentSums);
+    for (auto axis = s_.kept_order.rbegin(); axis != s_.kept_order.rend(); ++axis) {
+      const int64_t tiles = std::clamp<int64_t>(ceil_div(s_.block[*axis], s_.tile[*axis]), 1,
+                                                std::max<int64_t>(room, 1));
+      s_.block[*axis] = tiles * s_.tile[*axis];
+      room /= tiles;
+    }
+  }
+
+  const Accesses& accesses_;
+  const Kernel& kernel_;
+  const Target& target_;
+  Schedule s_;
+  int64_t sums_ = 0;
+  double term_work_ = 0;
+  double point_work_ = 0;
+};
+
+}  // namespace
+
+Schedule schedule_loops(const Accesses& accesses, const Target& target) {
+  return LoopScheduler(accesses, target).run();
+}
+
+}  // namespace tremula

@@ -1,0 +1,91 @@
+#include "runtime/pool.h"
+
+#include <pthread.h>
+
+#include <chrono>
+#include <csignal>
+#include <thread>
+
+namespace tremula {
+namespace {
+
+// Longer than the gap between kernels, or between calls from a Python loop.
+constexpr auto kSpinTime = std::chrono::microseconds(300);
+constexpr int kSpinsPerYield = 256;
+
+/// One beat of waiting. Now and then it yields, in case the awaited thread needs this core.
+bool relax(int& spins) {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+  if (++spins % kSpinsPerYield != 0) return false;
+  std::this_thread::yield();
+  return true;
+}
+
+}  // namespace
+
+Pool& Pool::instance() {
+  // Never destroyed, since its threads outlive main. After a fork, the old one has no threads.
+  static Pool* pool = [] {
+    pthread_atfork(nullptr, nullptr, [] { new (&instance()) Pool; });
+    return new Pool;
+  }();
+  return *pool;
+}
+
+bool Pool::claim(Mailbox& mailbox, int share) {
+  int expected = Offered;
+  if (mailbox.status.load(std::memory_order_relaxed) != Offered ||
+      !mailbox.status.compare_exchange_strong(expected, Claimed, std::memory_order_acquire)) {
+    return false;
+  }
+  mailbox.function(mailbox.context, share);
+  mailbox.status.store(Idle, std::memory_order_release);
+  return true;
+}
+
+void Pool::serve(Mailbox& mailbox, int share) {
+  sigset_t all;
+  sigfillset(&all);
+  sigdelset(&all, SIGSEGV);
+  pthread_sigmask(SIG_BLOCK, &all, nullptr);
+  for (;;) {
+    const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+    for (int spins = 0; !claim(mailbox, share);) {
+      if (!relax(spins) || std::chrono::steady_clock::now() < deadline) continue;
+      int expected = Idle;
+      if (!mailbox.status.compare_exchange_strong(expected, Asleep)) continue;
+      mailbox.status.wait(Asleep);
+      break;
+    }
+  }
+}
+
+void Pool::run(int shares, Function function, const void* context) {
+  const std::unique_lock lock(in_use_, std::try_to_lock);
+  if (!lock) {
+    for (int share = 0; share < shares; ++share) function(context, share);
+    return;
+  }
+  while (std::ssize(mailboxes_) < shares - 1) {
+    Mailbox& mailbox = mailboxes_.emplace_back();
+    std::thread(serve, std::ref(mailbox), static_cast<int>(mailboxes_.size())).detach();
+  }
+  for (int share = 1; share < shares; ++share) {
+    Mailbox& mailbox = mailboxes_[share - 1];
+    mailbox.function = function;
+    mailbox.context = context;
+    if (mailbox.status.exchange(Offered) == Asleep) mailbox.status.notify_one();
+  }
+  function(context, 0);
+  for (int share = 1; share < shares; ++share) claim(mailboxes_[share - 1], share);
+  for (int share = 1; share < shares; ++share) {
+    for (int spins = 0; mailboxes_[share - 1].status.load(std::memory_order_acquire) == Claimed;)
+      relax(spins);
+  }
+}
+
+}  // namespace tremula

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <mutex>
+
+namespace tremula {
+
+/// The process's worker threads. They spin briefly after a job and then sleep.
+class Pool {
+ public:
+  /// A forked child gets a new pool.
+  static Pool& instance();
+
+  /// Calls `job(share)` for each share from 0 to `shares` - 1, and returns when all are done.
+  ///
+  /// Share i is offered to the same thread each time, whose cache holds its data. The caller takes
+  /// share 0 and then any that are still unclaimed, so a sleeping or descheduled worker delays
+  /// nothing. If another caller has the workers, this one does all its shares alone.
+  template <class Job>
+  void run(int shares, const Job& job) {
+    run(
+        shares, [](const void* context, int share) { (*static_cast<const Job*>(context))(share); },
+        &job);
+  }
+
+ private:
+  using Function = void (*)(const void* context, int share);
+  enum Status : uint8_t { Idle, Offered, Claimed, Asleep };
+
+  /// One cache line, so that an offer and its answer each cost one transfer.
+  struct alignas(64) Mailbox {
+    std::atomic<int> status = Idle;
+    Function function = nullptr;
+    const void* context = nullptr;
+  };
+
+  void run(int shares, Function function, const void* context);
+  static void serve(Mailbox& mailbox, int share);
+  static bool claim(Mailbox& mailbox, int share);
+
+  std::mutex in_use_;
+  std::deque<Mailbox> mailboxes_;  // for shares 1, 2, ...
+};
+
+}  // namespace tremula

@@ -1,0 +1,148 @@
+#include "runtime/runner.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "runtime/pool.h"
+
+namespace tremula {
+namespace {
+
+constexpr auto kPollInterval = std::chrono::milliseconds(200);
+
+}  // namespace
+
+Runner::Runner(const Plan& plan, std::vector<KernelCode> code, State& state)
+    : plan_(plan), code_(std::move(code)), state_(state), arena_(plan.arena_bytes()) {
+  for (int worker = 0; worker < plan.threads; ++worker) {
+    views_.push_back(
+        {std::vector<void*>(plan.buffers.size()), Memory(round_up(plan.counters * 8, 64))});
+  }
+  for (size_t b = 0; b < plan.buffers.size(); ++b) {
+    const Buffer& buffer = plan.buffers[b];
+    switch (buffer.kind) {
+      case Buffer::Kind::Temporary: set_address(b, arena_.data() + buffer.offset); break;
+      case Buffer::Kind::Private:
+        for (int worker = 0; worker < plan.threads; ++worker) {
+          views_[worker].table[b] =
+              arena_.data() + plan.shared_bytes + worker * plan.worker_bytes + buffer.offset;
+        }
+        break;
+      case Buffer::Kind::Constant:
+        set_address(b, const_cast<std::byte*>(buffer.constant->data()));
+        break;
+      case Buffer::Kind::Input:
+      case Buffer::Kind::Output: arguments_.push_back(b); break;
+      case Buffer::Kind::Variable: break;
+    }
+  }
+}
+
+void Runner::set_address(size_t buffer, void* address) {
+  for (View& view : views_) view.table[buffer] = address;
+}
+
+void Runner::bind_variables() {
+  if (arrangement_ == state_.arrangement()) return;
+  for (size_t b = 0; b < plan_.buffers.size(); ++b) {
+    const Buffer& buffer = plan_.buffers[b];
+    if (buffer.kind == Buffer::Kind::Variable)
+      set_address(b, state_.arrange(plan_.variables[buffer.number], buffer.strides));
+  }
+  arrangement_ = state_.arrangement();
+}
+
+void Runner::run(std::span<void* const> inputs, std::span<void* const> outputs,
+                 const Callbacks& callbacks) {
+  bind_variables();
+  for (size_t b : arguments_) {
+    const Buffer& buffer = plan_.buffers[b];
+    set_address(b, (buffer.kind == Buffer::Kind::Input ? inputs : outputs)[buffer.number]);
+  }
+  callbacks_ = &callbacks;
+  next_poll_ = Clock::now() + kPollInterval;
+  run_steps(plan_.steps, 0);
+}
+
+void Runner::run_steps(const std::vector<Step>& steps, int worker) {
+  for (const Step& step : steps) {
+    if (!timing_ || worker != 0 || step.kind == Step::Kind::Loop) {
+      run_step(step, worker);
+      continue;
+    }
+    const Clock::time_point start = Clock::now();
+    run_step(step, worker);
+    const std::chrono::duration<double> taken = Clock::now() - start;
+    auto [entry, is_new] = time_numbers_.try_emplace(&step, times_.size());
+    if (is_new) times_.push_back({&step});
+    times_[entry->second].seconds += taken.count();
+    ++times_[entry->second].runs;
+  }
+}
+
+void Runner::run_step(const Step& step, int worker) {
+  const View& view = views_[worker];
+  if (step.kind == Step::Kind::Kernel) {
+    const Schedule& schedule = plan_.kernels[step.number].schedule;
+    const int shares =
+        schedule.shared ? static_cast<int>(std::min<int64_t>(plan_.threads, schedule.tasks)) : 1;
+    auto job = [code = code_[step.number], table = view.table.data(), buffers = step.buffers.data(),
+                counters = view.counter(0), tasks = schedule.tasks, shares](int share) {
+      code(table, buffers, counters, share_start(tasks, shares, share),
+           share_start(tasks, shares, share + 1));
+    };
+    return shares == 1 ? job(0) : Pool::instance().run(shares, job);
+  }
+  if (step.kind == Step::Kind::Loop) {
+    if (step.workers) return run_parallel_loop(step);
+    for (int64_t turn = 0; turn < step.turns; ++turn) {
+      if (!in_parallel_loop_) poll();
+      *view.counter(step.number) = turn;
+      run_steps(step.body, worker);
+    }
+    return;
+  }
+  thread_local std::vector<void*> reused;
+  std::vector<void*> addresses = std::move(reused);  // a host function may run another program
+  addresses.clear();
+  for (int buffer : step.buffers) addresses.push_back(view.table[buffer]);
+  const std::span<void* const> all = addresses;
+  if (step.kind == Step::Kind::Routine) {
+    step.routine(all);
+  } else {
+    callbacks_->host(step.number, all.first(step.operands), all.subspan(step.operands));
+  }
+  reused = std::move(addresses);
+}
+
+void Runner::run_parallel_loop(const Step& loop) {
+  for (int worker = 1; worker < loop.workers; ++worker)
+    std::copy_n(views_[0].counter(0), loop.number, views_[worker].counter(0));
+  in_parallel_loop_ = true;
+  Pool::instance().run(static_cast<int>(loop.workers), [&](int worker) {
+    const View& view = views_[worker];
+    *view.counter(loop.number + 1) = worker;
+    const int64_t end = share_start(loop.turns, loop.workers, worker + 1);
+    for (int64_t turn = share_start(loop.turns, loop.workers, worker); turn < end; ++turn) {
+      *view.counter(loop.number) = turn;
+      run_steps(loop.body, worker);
+    }
+  });
+  in_parallel_loop_ = false;
+}
+
+void Runner::poll() {
+  if (!callbacks_->poll || Clock::now() < next_poll_) return;
+  callbacks_->poll();
+  next_poll_ = Clock::now() + kPollInterval;
+}
+
+void Runner::start_timing() { timing_ = true; }
+
+std::vector<StepTime> Runner::stop_timing() {
+  timing_ = false;
+  time_numbers_.clear();
+  return std::exchange(times_, {});
+}
+
+}  // namespace tremula

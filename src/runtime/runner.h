@@ -1,0 +1,73 @@
+#pragma once
+
+#include <chrono>
+
+#include "ir/interpreter.h"
+#include "plan/plan.h"
+#include "runtime/state.h"
+
+namespace tremula {
+
+/// What a running program calls back, always on the calling thread. Either may throw.
+struct Callbacks {
+  HostFunctions host;
+  /// Called a few times a second in a long call, between commit points.
+  std::function<void()> poll;
+};
+
+/// The time spent in one step of a plan.
+struct StepTime {
+  const Step* step = nullptr;
+  double seconds = 0;
+  int64_t runs = 0;
+};
+
+/// Runs a plan in its arena. After the first run it allocates nothing and looks nothing up.
+class Runner {
+ public:
+  Runner(const Plan& plan, std::vector<KernelCode> code, State& state);
+
+  /// Inputs and outputs are dense and row-major.
+  void run(std::span<void* const> inputs, std::span<void* const> outputs,
+           const Callbacks& callbacks);
+  /// Puts the variables in this plan's layouts, adding those that are missing.
+  void bind_variables();
+
+  /// From now on, times each step; in a parallel loop, the first worker's.
+  void start_timing();
+  std::vector<StepTime> stop_timing();
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  /// What one worker's kernels see.
+  struct View {
+    std::vector<void*> table;
+    Memory counters;
+    int64_t* counter(int64_t number) const {
+      return reinterpret_cast<int64_t*>(counters.data()) + number;
+    }
+  };
+
+  void set_address(size_t buffer, void* address);
+  void run_steps(const std::vector<Step>& steps, int worker);
+  void run_step(const Step& step, int worker);
+  void run_parallel_loop(const Step& loop);
+  void poll();
+
+  const Plan& plan_;
+  std::vector<KernelCode> code_;
+  State& state_;
+  int64_t arrangement_ = -1;
+  Memory arena_;
+  std::vector<View> views_;
+  std::vector<size_t> arguments_;  // the buffers that are inputs or outputs
+  const Callbacks* callbacks_ = nullptr;
+  bool in_parallel_loop_ = false;
+  Clock::time_point next_poll_;
+  bool timing_ = false;
+  std::vector<StepTime> times_;
+  std::map<const Step*, size_t> time_numbers_;
+};
+
+}  // namespace tremula

@@ -1,0 +1,111 @@
+#include "runtime/state.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "ir/error.h"
+#include "plan/plan.h"
+
+namespace tremula {
+namespace {
+
+/// Halves the longest axis until a block is small, so both sides stay in cache whatever the
+/// layouts.
+template <class Element>
+void copy_block(Dims& shape, const Element* from, const Dims& from_strides, Element* to,
+                const Dims& to_strides) {
+  const auto longest = std::ranges::max_element(shape) - shape.begin();
+  const int64_t extent = shape[longest];
+  if (product(shape) > 4096) {
+    const int64_t half = shape[longest] = extent / 2;
+    copy_block(shape, from, from_strides, to, to_strides);
+    shape[longest] = extent - half;
+    copy_block(shape, from + half * from_strides[longest], from_strides,
+               to + half * to_strides[longest], to_strides);
+  } else {
+    shape[longest] = 1;
+    for_each_index(shape, [&](const Dims& index) {
+      const Element* source = from;
+      Element* target = to;
+      for (size_t a = 0; a < index.size(); ++a) {
+        source += index[a] * from_strides[a];
+        target += index[a] * to_strides[a];
+      }
+      for (int64_t i = 0; i < extent; ++i)
+        target[i * to_strides[longest]] = source[i * from_strides[longest]];
+    });
+  }
+  shape[longest] = extent;
+}
+
+void copy(const Type& type, const void* from, const Dims& from_strides, void* to,
+          const Dims& to_strides) {
+  if (from_strides == to_strides) {
+    std::memcpy(to, from, type.bytes());
+    return;
+  }
+  Dims shape = type.shape;
+  auto as = [&]<class Element>(Element) {
+    copy_block(shape, static_cast<const Element*>(from), from_strides, static_cast<Element*>(to),
+               to_strides);
+  };
+  switch (size_of(type.dtype)) {
+    case 1: return as(uint8_t{});
+    case 2: return as(uint16_t{});
+    case 4: return as(uint32_t{});
+    default: return as(uint64_t{});
+  }
+}
+
+}  // namespace
+
+const State::Entry& State::find(const std::string& name, const Type& type) const {
+  auto found = entries_.find(name);
+  if (found == entries_.end()) throw UserError(cat("The device holds no '", name, "'."));
+  if (found->second.type != type) {
+    throw UserError(
+        cat("'", name, "' is ", found->second.type, " on the device, but ", type, " here."));
+  }
+  return found->second;
+}
+
+void State::write(const std::string& name, const Type& type, const void* data) {
+  const Dims dense = row_major_strides(type.shape);
+  if (auto old = entries_.find(name); old == entries_.end() || old->second.type != type) {
+    entries_[name] = {type, dense, Memory(type.bytes())};
+    ++arrangement_;
+  }
+  const Entry& entry = entries_.at(name);
+  copy(type, data, dense, entry.memory.data(), entry.strides);
+}
+
+void State::read(const std::string& name, const Type& type, void* data) const {
+  const Entry& entry = find(name, type);
+  copy(type, entry.memory.data(), entry.strides, data, row_major_strides(type.shape));
+}
+
+std::byte* State::arrange(const Variable& variable, const Dims& strides) {
+  const Entry* old =
+      entries_.contains(variable.name) ? &find(variable.name, variable.type) : nullptr;
+  if (old && old->strides == strides) return old->memory.data();
+  const Memory memory(Buffer{.type = variable.type, .strides = strides}.bytes());
+  if (old) copy(variable.type, old->memory.data(), old->strides, memory.data(), strides);
+  entries_[variable.name] = {variable.type, strides, memory};
+  ++arrangement_;
+  return memory.data();
+}
+
+std::vector<Variable> State::variables() const {
+  std::vector<Variable> all;
+  all.reserve(entries_.size());
+  for (const auto& [name, entry] : entries_) all.push_back({name, entry.type});
+  return all;
+}
+
+int64_t State::bytes() const {
+  int64_t total = 0;
+  for (const auto& [name, entry] : entries_) total += entry.type.bytes();
+  return total;
+}
+
+}  // namespace tremula
