@@ -1,0 +1,283 @@
+"""The executor that `trainingModel` and `inferenceModel` return."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from poptorch import _host_weights, _optimizer_bridge, optim
+from poptorch._arguments import BoundForward
+from poptorch._checks import expect
+from poptorch._run_settings import check_wrapping, run_settings
+from poptorch.enums import ConnectionType, OutputMode
+from poptorch.options import Options
+from tremula.errors import Error, located
+from tremula.inspection import Inspection
+from tremula.log import logger
+from tremula.torch.program import CompiledProgram
+from tremula.torch.session import Session
+from tremula.torch.settings import OptimizerSettings
+
+
+class PoplarExecutor:
+    """Compiles a module at the first call, and runs it on its own copy of the weights."""
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        options: Options | None,
+        training: bool,
+        optimizer: torch.optim.Optimizer | None = None,
+        loss: Callable[..., torch.Tensor] | None = None,
+    ) -> None:
+        self._session: Session | None = None
+        self._host_is_stale = False
+        expect(isinstance(model, torch.nn.Module), f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
+        options = Options() if options is None else options
+        expect(isinstance(options, Options), f"The options must be a poptorch.Options, not a {type(options).__name__}.")
+        check_wrapping(options, training)
+        options._freeze()
+        self._options = options.clone()
+        if self._options.defaultOutputMode():
+            self._options.outputMode(OutputMode.Final if training else OutputMode.All)
+        self._options._freeze()
+        self._user_model, self._training = model, training
+        self._forward = BoundForward(model, loss)
+        self._attached = False
+        self._host_version = 0  # counts a trainer's copies to the host
+        self._seen_version: tuple[int, int] | None = None  # of the trainer of the same module
+        self._optimizer: torch.optim.Optimizer | None = None
+        self._optimizer_settings: OptimizerSettings | None = None
+        if training:
+            if _host_weights.trainer_of(model):
+                raise RuntimeError(located("This module already has a training model. Call its destroy() first."))
+            weights = [p for _, p in model.named_parameters()]
+            self.setOptimizer(optimizer or optim.SGD([{"params": weights}], lr=0.01))
+            self._track_weights()
+
+    def __getattr__(self, name: str) -> Any:
+        if "_user_model" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self._user_model, name)
+
+    def __repr__(self) -> str:
+        return repr(self._user_model)
+
+    def __del__(self) -> None:
+        # The module outlives the executor, and must not lose its training.
+        with contextlib.suppress(Exception):  # which only a dying interpreter raises
+            self.copyWeightsToHostIfNeeded()
+
+    @property
+    def model(self) -> torch.nn.Module:
+        return self._user_model
+
+    @property
+    def options(self) -> Options:
+        return self._options
+
+    def _inspect(self) -> Inspection:
+        return self._session.inspect() if self._session else Inspection([], 0, 0, 0)
+
+    # Compiling and running.
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._attached:
+            self._expect_device()
+        session, program, tensors = self._prepare(args, kwargs)
+        if not self._attached:
+            self.attachToDevice()
+        if self._training:
+            self._upload_optimizer_state()
+        elif self._trainer_version() != self._seen_version:
+            self.copyWeightsToDevice()
+        try:
+            return session.run(program, tensors)
+        finally:
+            self._host_is_stale = self._training  # a failed call may have finished some updates
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """Compiles for arguments like these, without running."""
+        if self._session:
+            logger.warning(located("The model is already compiled."))
+        else:
+            self._prepare(args, kwargs)
+
+    def isCompiled(self) -> bool:
+        return self._session is not None
+
+    def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Session, CompiledProgram, list[torch.Tensor]]:
+        arguments = self._forward.bind(args, kwargs)
+        if self._session:
+            return self._session, *self._session.program_for(arguments)
+        self._refresh_host()
+        if self._optimizer:
+            self._track_weights()  # the module may have changed since it was wrapped
+            self.setOptimizer(self._optimizer)
+            _optimizer_bridge.warn_of_surprises(self._optimizer, self._user_model)
+        buffers = dict(self._user_model.named_buffers())
+        for name in self._options._values.get("updatable_named_buffers", ()):
+            if name not in buffers:
+                raise Error(f"updatableNamedBuffers names '{name}', but the model's buffers are {list(buffers)}.")
+        session = Session(self._user_model, self._forward, run_settings(self._options, self._training), self._optimizer_settings)
+        program, tensors = session.program_for(arguments)
+        self._session, self._seen_version = session, self._trainer_version()
+        self._attached = self._options.connection_type != ConnectionType.Never
+        return session, program, tensors
+
+    def _compiled(self, action: str) -> Session:
+        if self._session is None:
+            raise Error(f"{action} needs a compiled model. Call the model, or its compile(), first.")
+        return self._session
+
+    @property
+    def rng_state(self) -> list[int]:
+        """The seed, then the number of calls so far."""
+        return self._compiled("rng_state").random_state
+
+    @rng_state.setter
+    def rng_state(self, state: list[int]) -> None:
+        self._compiled("rng_state").random_state = state
+
+    # The device.
+
+    def _expect_device(self) -> None:
+        expect(self._options.connection_type != ConnectionType.Never, "An offline target can compile but not run. Change the connection type.")
+
+    def isAttachedToDevice(self) -> bool:
+        return self._attached
+
+    def attachToDevice(self) -> None:
+        self._compiled("attachToDevice()")
+        self._expect_device()
+        if self._attached:
+            raise Error("The model is already attached.")
+        self._refresh_host()
+        self.copyWeightsToDevice()
+        self._attached = True
+
+    def detachFromDevice(self) -> None:
+        """Keeps the program and all state. The next call attaches again."""
+        self._compiled("detachFromDevice()")
+        if not self._attached:
+            raise Error("The model is not attached.")
+        self.copyWeightsToHostIfNeeded()
+        self._attached = False
+
+    def destroy(self) -> None:
+        """Fetches the weights and the optimizer's state, and frees the program."""
+        if self._session is None:
+            return
+        self.copyWeightsToHostIfNeeded()
+        if isinstance(self._optimizer, optim.Optimizer):
+            self._optimizer.ipu_state_is_dirty = self._optimizer.has_state()
+        self._session, self._attached = None, False
+        if self._training:
+            _host_weights.untrack(self._user_model)
+
+    # Weights.
+
+    def _track_weights(self) -> None:
+        self._refresh_host()
+        _host_weights.track(self._user_model, self)
+
+    def _refresh_host(self) -> None:
+        """Any part of the module may belong to some trainer."""
+        for _, tensor in (*self._user_model.named_parameters(), *self._user_model.named_buffers()):
+            _host_weights.refresh(tensor)
+
+    def _trainer_version(self) -> tuple[int, int] | None:
+        trainer = _host_weights.trainer_of(self._user_model)
+        if trainer is None or trainer is self:
+            return None
+        trainer.copyWeightsToHostIfNeeded()
+        return id(trainer), trainer._host_version
+
+    def copyWeightsToHost(self) -> None:
+        session = self._compiled("copyWeightsToHost()")
+        self._host_is_stale = False
+        session.download()
+        self._host_version += 1
+
+    def copyWeightsToHostIfNeeded(self) -> bool:
+        stale = self._host_is_stale
+        if stale:
+            self.copyWeightsToHost()
+        return stale
+
+    def copyWeightsToDevice(self) -> None:
+        """Overwrites the device's weights, and with them any training that the host has not seen."""
+        session = self._compiled("copyWeightsToDevice()")
+        self._host_is_stale = False
+        self._refresh_host()
+        session.upload()
+        self._seen_version = self._trainer_version()
+
+    def copyNamedBuffersToDevice(self) -> None:
+        session = self._compiled("copyNamedBuffersToDevice()")
+        if not self._options.exists("updatable_named_buffers"):
+            raise Error("No buffers are named. Use opts.updatableNamedBuffers([...]).")
+        session.upload(self._options.updatable_named_buffers)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
+        self.copyWeightsToHostIfNeeded()
+        outcome = self._user_model.load_state_dict(state_dict, strict)
+        if self._attached:
+            self.copyWeightsToDevice()
+        return outcome
+
+    # The optimizer.
+
+    def setOptimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        """Applies the optimizer's current settings. The device keeps its moments."""
+        if not self._training:
+            raise Error("An inference model has no optimizer. Use poptorch.trainingModel.")
+        settings = _optimizer_bridge.read_settings(optimizer, self._user_model.named_parameters())
+        if self._session and self._optimizer_settings:
+            was, now = self._optimizer_settings.structure, settings.structure
+            if was.state_layout != now.state_layout:
+                raise Error(f"The optimizer cannot change from {was.state_layout} to {now.state_layout} once compiled. Call destroy() first.")
+            self._session.set_optimizer(settings)
+        if isinstance(optimizer, optim.Optimizer) and optimizer is not self._optimizer:
+            executor = weakref.ref(self)
+            optimizer._fetch_device_state = lambda: (alive := executor()) and alive._optimizer_state()
+        self._optimizer, self._optimizer_settings = optimizer, settings
+
+    def _optimizer_state(self) -> dict[str, Any] | None:
+        if self._session is None or self._optimizer_settings is None:
+            return None
+        return _optimizer_bridge.download_state(self._session, self._optimizer_settings)
+
+    def _upload_optimizer_state(self) -> None:
+        optimizer = self._optimizer
+        if isinstance(optimizer, optim.Optimizer) and optimizer.ipu_state_is_dirty and self._session and optimizer._device_state:
+            adaptive = self._options.Training.automatic_loss_scaling
+            _optimizer_bridge.upload_state(self._session, _optimizer_bridge.kind_of(optimizer), optimizer._device_state, adaptive)
+            optimizer.ipu_state_is_dirty = False
+
+
+def _module_of(model: torch.nn.Module | PoplarExecutor) -> torch.nn.Module:
+    return model.model if isinstance(model, PoplarExecutor) else model
+
+
+def trainingModel(
+    model: torch.nn.Module | PoplarExecutor,
+    options: Options | None = None,
+    optimizer: Any = None,
+    loss: Any = None,
+) -> PoplarExecutor:
+    """Wraps a module whose `forward` computes a loss. Each call trains it.
+
+    In the oldest form, `trainingModel(model, options, loss, optimizer)`, the executor takes
+    `(input, target)` and returns `(output, loss(output, target))`.
+    """
+    if callable(optimizer):
+        optimizer, loss = loss, optimizer
+    return PoplarExecutor(_module_of(model), options, True, optimizer, loss)
+
+
+def inferenceModel(model: torch.nn.Module | PoplarExecutor, options: Options | None = None) -> PoplarExecutor:
+    """Wraps a module to run its `forward`. It does not call `eval()`."""
+    return PoplarExecutor(_module_of(model), options, False)

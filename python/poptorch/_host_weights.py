@@ -1,0 +1,108 @@
+"""Makes any use of a training model's weights first fetch them from the engine.
+
+The module, its parameters and its buffers keep their identity and only change class, so optimizers
+and references that were taken earlier stay valid.
+"""
+
+import copy
+import copyreg
+import functools
+import itertools
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from tremula.torch.fallback import tensors_in
+
+# Reading these says nothing of the values.
+_METADATA = {
+    *(getattr(torch.Tensor, name).__get__ for name in ("shape", "dtype", "device", "requires_grad", "grad", "is_leaf")),
+    *(torch.Tensor.numel, torch.Tensor.size, torch.Tensor.dim, torch.Tensor.__hash__),
+}
+
+_trainers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by id of what they track
+
+
+def trainer_of(tracked: object) -> Any:
+    """The live training executor that tracks this module or tensor, or None."""
+    return _trainers.get(id(tracked)) if hasattr(type(tracked), "_untracked_class") else None
+
+
+def refresh(tracked: object) -> None:
+    if trainer := trainer_of(tracked):
+        trainer.copyWeightsToHostIfNeeded()
+
+
+class _TensorHooks:
+    _untracked_class: type
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            for tensor in () if function in _METADATA else tensors_in((args, kwargs)):
+                refresh(tensor)
+            return function(*args, **(kwargs or {}))
+
+    def _untracked(self: Any) -> torch.Tensor:
+        plain = torch.Tensor._make_subclass(self._untracked_class, self.detach(), self.requires_grad)
+        vars(plain).update(vars(self))
+        return plain
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._untracked().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return copy.deepcopy(self._untracked(), memo)
+
+    def __repr__(self) -> str:
+        return repr(self._untracked())
+
+
+class _ModuleHooks:
+    _untracked_class: Any
+
+    def parameters(self, recurse: bool = True) -> Iterator[torch.nn.Parameter]:
+        refresh(self)
+        return self._untracked_class.parameters(self, recurse)
+
+    def copyWeightsToHostIfNeeded(self) -> None:
+        refresh(self)
+
+    def destroy(self: Any) -> None:
+        """Ends the training model, and gives the module its own class back."""
+        if trainer := trainer_of(self):
+            trainer.destroy()
+        untrack(self)
+
+    def __reduce_ex__(self: Any, protocol: Any) -> Any:
+        return copyreg._reconstructor, (self._untracked_class, object, None), self.__getstate__()  # type: ignore[attr-defined]
+
+
+@functools.cache
+def _tracked_class(original: type) -> type:
+    hooks = _TensorHooks if issubclass(original, torch.Tensor) else _ModuleHooks
+    # A single base, since a class can only be swapped for one with the same layout.
+    members = {name: member for name, member in vars(hooks).items() if callable(member) or isinstance(member, classmethod)}
+    names = {"__module__": original.__module__, "__qualname__": original.__qualname__, "_untracked_class": original}
+    return type(original)(original.__name__, (original,), members | names)
+
+
+def _parts(module: torch.nn.Module) -> list[Any]:
+    return [module, *(tensor for _, tensor in itertools.chain(module.named_parameters(), module.named_buffers()))]
+
+
+def track(module: torch.nn.Module, trainer: Any) -> None:
+    for part in _parts(module):
+        if isinstance(part, torch.nn.parameter.UninitializedTensorMixin):
+            continue
+        if not hasattr(type(part), "_untracked_class"):
+            part.__class__ = _tracked_class(type(part))
+        _trainers[id(part)] = trainer
+
+
+def untrack(module: torch.nn.Module) -> None:
+    for part in _parts(module):
+        part.__class__ = getattr(type(part), "_untracked_class", type(part))
+        _trainers.pop(id(part), None)

@@ -1,0 +1,76 @@
+"""Follows the blocks while `forward` is captured, and checks them against the options."""
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Iterator
+
+from poptorch._strategies import PipelinedExecution, ShardedExecution
+from tremula.errors import Error, strict
+from tremula.torch.settings import Placement
+
+
+class _Active(threading.local):
+    placement: "BlockPlacement | None" = None
+
+
+active = _Active()
+
+
+class BlockPlacement(Placement):
+    def __init__(self, strategy: PipelinedExecution, pipeline_depth: int, training: bool, replicas: int, any_ipu_count: bool) -> None:
+        """`pipeline_depth` is the number of micro-batches that an IPU would have had in flight."""
+        self._strategy = strategy
+        self._pipelined = not isinstance(strategy, ShardedExecution)
+        self._pipeline_depth, self._training = pipeline_depth, training
+        self._replicas, self._any_ipu_count = replicas, any_ipu_count
+        self._reset()
+
+    def _reset(self) -> None:
+        self.next_automatic_name = 0
+        self._names: dict[str, int] = {}
+        self._path = [(0, 0)]  # of stages and IPUs
+        self.in_block = True
+
+    @contextlib.contextmanager
+    def capturing(self) -> Iterator[None]:
+        self._reset()
+        active.placement = self
+        try:
+            yield
+        finally:
+            active.placement = None
+        if strict():
+            self._check_hardware_limits()
+
+    def begin(self, name: str | None, ipu_id: int | None) -> None:
+        if name is None:
+            name = str(self.next_automatic_name)
+            self.next_automatic_name += 1
+        stage, ipu = self._strategy._place(name, ipu_id, self._names.setdefault(name, len(self._names)))
+        if self._pipelined and stage < self._path[-1][0]:
+            raise Error(
+                f"Block '{name}' is in pipeline stage {stage}, but follows stage {self._path[-1][0]}. Reorder the "
+                "stages, or use poptorch.AutoStage.AutoIncrement or poptorch.ShardedExecution."
+            )
+        self._path.append((stage, ipu))
+        self.in_block = True
+
+    def current(self) -> tuple[int, int]:
+        if not self.in_block:
+            raise Error(
+                "This operation comes after a poptorch.Block has ended, and is in no other. "
+                "Move it into a block; the loss needs one too."
+            )
+        return self._path[-1]
+
+    def _check_hardware_limits(self) -> None:
+        ipus = [ipu for _, ipu in self._path]
+        stages = 1 + sum(a != b for a, b in itertools.pairwise(ipus))
+        needed = 2 * stages - 1 if self._training else stages
+        if self._pipelined and self._pipeline_depth < needed:
+            setting = "gradient accumulation" if self._training else "device iterations"
+            raise Error(f"On IPUs, a pipeline of {stages} stages needs {setting} of at least {needed}. Raise it, or unset TREMULA_STRICT.")
+        total = (max(ipus) + 1) * self._replicas
+        if total > 64 or (total.bit_count() > 1 and not self._any_ipu_count):
+            raise Error(f"This needs {total} IPUs, but they come in powers of two up to 64. Use opts.autoRoundNumIPUs(True), or unset TREMULA_STRICT.")

@@ -1,0 +1,7 @@
+"""Runs programs written for Graphcore IPUs on ordinary machines."""
+
+from tremula.inspection import Inspection, inspect
+
+__version__ = "0.1.0"
+
+__all__ = ["Inspection", "inspect"]

@@ -1,0 +1,42 @@
+"""The error that users see, and the line of their program that it points at."""
+
+import os
+import sys
+from types import FrameType
+
+_PACKAGES = ("tremula", "poptorch", "torch", "contextlib")
+
+
+def is_users(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").partition(".")[0] not in _PACKAGES
+
+
+def user_line() -> str:
+    """`file:line` of the innermost caller outside Tremula and PyTorch."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not is_users(frame):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+
+
+def located(message: str, line: str | None = None) -> str:
+    line = user_line() if line is None else line
+    return f"{message} (at {line})" if line else message
+
+
+def strict() -> bool:
+    """Whether to refuse what an IPU refused, though Tremula could run it."""
+    return os.environ.get("TREMULA_STRICT", "") not in ("", "0")
+
+
+class Error(RuntimeError):
+    """A program that cannot be compiled or run as it is."""
+
+    def __init__(self, message: str, location: str | None = None) -> None:
+        self.message = message
+        self.location = user_line() if location is None else location
+        self.type = "poptorch_py_error"
+        super().__init__(located(message, self.location))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return self.__class__, (self.message, self.location)

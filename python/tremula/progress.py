@@ -1,0 +1,42 @@
+"""Shows a compilation: a bar on a terminal, and each phase's time in the debug log."""
+
+import time
+
+from tqdm import tqdm
+
+from tremula.log import logger
+
+# Where each phase starts on the bar, from typical timings.
+_STARTS = {"capture": 0, "optimize": 45, "plan": 55, "generate code": 65}
+
+
+class CompileProgress:
+    def __init__(self, show_bar: bool) -> None:
+        self._bar = tqdm(
+            total=100,
+            disable=None if show_bar else True,
+            leave=False,
+            bar_format="Compiling: {desc:14} {percentage:3.0f}%|{bar}| {elapsed}",
+        )
+        self._phase = ""
+        self._phase_start = time.perf_counter()
+
+    def __enter__(self) -> "CompileProgress":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._enter_phase("")
+        self._bar.close()
+
+    def __call__(self, phase: str, done: float = 0.0) -> None:
+        if phase != self._phase:
+            self._enter_phase(phase)
+            self._bar.set_description_str(phase)
+        end = min((start for start in _STARTS.values() if start > _STARTS[phase]), default=100)
+        self._bar.update(int(_STARTS[phase] + done * (end - _STARTS[phase])) - self._bar.n)
+
+    def _enter_phase(self, phase: str) -> None:
+        now = time.perf_counter()
+        if self._phase:
+            logger.debug("Phase '%s' took %.3f s", self._phase, now - self._phase_start)
+        self._phase, self._phase_start = phase, now

@@ -1,0 +1,170 @@
+"""Views and in-place writes, settled by sizes and strides alone.
+
+Each storage has one current value. Reading a tensor selects its elements from that value, and
+writing one makes a new value. So no view operator needs a lowering, and none is ever replayed.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from tremula.errors import Error
+from tremula.torch.values import Value, where
+
+
+class Geometry(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> "Geometry":
+        """A complex tensor counts as a real one with a last axis of two."""
+        shape, strides, offset = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
+        if tensor.dtype.is_complex:
+            return Geometry((*shape, 2), (*(2 * s for s in strides), 1), 2 * offset)
+        return Geometry(shape, strides, offset)
+
+    def moving_axes(self) -> list[int]:
+        """The axes that step through memory, by falling stride."""
+        axes = [a for a, n in enumerate(self.shape) if n > 1 and self.strides[a]]
+        return sorted(axes, key=lambda a: -self.strides[a])
+
+    def covers(self, elements: int) -> bool:
+        """Whether it has each of so many elements exactly once."""
+        reach = 1
+        for axis in reversed(self.moving_axes()):
+            if self.strides[axis] != reach:
+                return False
+            reach *= self.shape[axis]
+        return self.offset == 0 and reach == elements == math.prod(self.shape)
+
+
+class _Box(NamedTuple):
+    """A view as a strided slice of its storage, when that is given the shape `digits`."""
+
+    digits: list[int]
+    offsets: list[int]
+    steps: list[int]
+    counts: list[int]
+
+
+def _find_box(view: Geometry, radices: list[int], elements: int) -> _Box | None:
+    radices = sorted({*radices, 1}, reverse=True)
+    above = [elements, *radices[:-1]]
+    if any(a % r for a, r in zip(above, radices)):
+        return None
+    digits = [a // r for a, r in zip(above, radices)]
+    offsets = [view.offset % a // r for a, r in zip(above, radices)]
+    box = _Box(digits, offsets, [1] * len(digits), [1] * len(digits))
+    for axis in view.moving_axes():
+        stride, count = view.strides[axis], view.shape[axis]
+        d = next(d for d, radix in enumerate(radices) if radix <= stride)
+        step, rest = divmod(stride, radices[d])
+        if rest or box.counts[d] > 1 or offsets[d] + (count - 1) * step >= digits[d]:
+            return None
+        box.steps[d], box.counts[d] = step, count
+    return box
+
+
+def _in_memory_order(value: Value, geometry: Geometry) -> Value:
+    axes = geometry.moving_axes()
+    if axes == sorted(axes):
+        return value
+    moving = iter(axes)
+    return value.permute([next(moving) if a in axes else a for a in range(value.rank)])
+
+
+class _Storage:
+    def __init__(self, tensor: torch.Tensor, value: Value, geometry: Geometry) -> None:
+        self.tensor = tensor  # keeps the storage's address from being used again
+        self.value = value
+        self.geometry = geometry  # covers the storage
+
+    def _box(self, view: Geometry) -> _Box | None:
+        for geometry in (self.geometry, view):
+            radices = [geometry.strides[a] for a in geometry.moving_axes()]
+            if box := _find_box(view, radices, self.value.size):
+                return box
+        return None
+
+    def _addresses(self, view: Geometry) -> Value:
+        graph, axes = self.value.graph, view.moving_axes()
+        shape = [view.shape[a] for a in axes]
+        addresses = graph.full(shape, view.offset, torch.int64)
+        for k, axis in enumerate(axes):
+            addresses += graph.positions(shape, k) * view.strides[axis]
+        return addresses
+
+    def read(self, view: Geometry) -> Value:
+        if view == self.geometry:
+            return self.value
+        memory = _in_memory_order(self.value, self.geometry)
+        if view.covers(memory.size):
+            chosen = memory
+        elif box := self._box(view):
+            chosen = memory.reshape(box.digits).slice(box.offsets, box.steps, box.counts)
+        else:
+            chosen = memory.reshape([-1]).take(0, self._addresses(view))
+        axes = view.moving_axes()
+        moving = iter(axes)
+        order = [next(moving) if a in axes else a for a in range(len(view.shape))]
+        chosen = chosen.reshape([view.shape[a] if a in axes else 1 for a in order])
+        return chosen.permute([order.index(a) for a in range(len(order))]).broadcast_to(view.shape)
+
+    def write(self, view: Geometry, value: Value) -> None:
+        if view.covers(self.value.size):
+            self.value, self.geometry = value, view
+            return
+        # Where a view repeats an element, all its copies are taken to be equal.
+        distinct = [n if stride else 1 for n, stride in zip(view.shape, view.strides)]
+        value = value.slice([0] * value.rank, [1] * value.rank, distinct)
+        value = _in_memory_order(value, view).bitcast(self.value.dtype)
+        memory = _in_memory_order(self.value, self.geometry)
+        if box := self._box(view):
+            where_to = (box.offsets, box.steps, box.digits)
+            written = value.graph.full(box.counts, True, torch.bool).pad(*where_to)
+            new = where(written, value.reshape(box.counts).pad(*where_to), memory.reshape(box.digits))
+        else:
+            addresses = self._addresses(view).reshape([-1])
+            new = memory.reshape([-1]).scatter(0, addresses, value.reshape([-1]), "replace")
+        self.value = new.reshape(memory.shape)
+        strides = [math.prod(memory.shape[a + 1 :]) for a in range(memory.rank)]
+        self.geometry = Geometry(memory.shape, tuple(strides), 0)
+
+
+def _key(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+class Storages:
+    """The current value of each fake tensor."""
+
+    def __init__(self) -> None:
+        self._storages: dict[int, _Storage] = {}
+
+    def read(self, tensor: torch.Tensor) -> Value:
+        storage = self._storages.get(_key(tensor))
+        if storage is None:
+            raise Error(
+                "This tensor was left behind by an earlier compilation and has no data. "
+                "Keep values between calls in a registered buffer."
+            )
+        dtype = tensor.dtype.to_real() if tensor.dtype.is_complex else tensor.dtype
+        if dtype.itemsize != storage.value.dtype.itemsize:
+            raise Error("A view as a type of another size is not supported. Use .to(dtype).")
+        return storage.read(Geometry.of(tensor)).bitcast(dtype)
+
+    def write(self, tensor: torch.Tensor, value: Value) -> None:
+        geometry = Geometry.of(tensor)
+        elements = tensor.untyped_storage().nbytes() // value.dtype.itemsize
+        storage = self._storages.get(_key(tensor))
+        if geometry.covers(elements):
+            self._storages[_key(tensor)] = _Storage(tensor, value, geometry)
+            return
+        if storage is None:
+            blank = value.graph.full([elements], 0, value.dtype)
+            storage = _Storage(tensor, blank, Geometry((elements,), (1,), 0))
+            self._storages[_key(tensor)] = storage
+        storage.write(geometry, value)

@@ -1,0 +1,189 @@
+"""Captures one micro-batch, forward and backward, as an engine program."""
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.modules.batchnorm import _NormBase
+
+from tremula import _engine
+from tremula.errors import Error
+from tremula.torch import structures
+from tremula.torch.conventions import Conventions
+from tremula.torch.fallback import HostOp, tensors_in
+from tremula.torch.losses import LossMarkers
+from tremula.torch.origins import Origins
+from tremula.torch.settings import RunSettings
+from tremula.torch.tracer import Tracer
+from tremula.torch.values import Graph
+
+
+@dataclass
+class MicroBatch:
+    """The program's results are the computed outputs, the overwritten inputs, then the gradients."""
+
+    program: _engine.Program
+    returned: Any  # what `forward` gave back
+    constant_outputs: list[torch.Tensor | None]  # for each of its tensors; None if it is computed
+    written_inputs: list[int]
+    written_variables: list[str]
+    trained: list[tuple[str, int]]  # a parameter's name and its variable
+    host_ops: list[HostOp]
+
+
+class _Active(threading.local):
+    losses: LossMarkers | None = None
+
+
+_active = _Active()
+
+
+def is_capturing() -> bool:
+    return _active.losses is not None
+
+
+def mark_loss(loss: torch.Tensor) -> torch.Tensor:
+    return _active.losses.mark(loss) if _active.losses else loss
+
+
+def variable_name(tensor_name: str) -> str:
+    return f"model/{tensor_name}"
+
+
+def named_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Parameters and buffers; tied ones once."""
+    return dict(itertools.chain(module.named_parameters(), module.named_buffers()))
+
+
+@contextlib.contextmanager
+def _module_protected(module: torch.nn.Module, line: str | None) -> Iterator[None]:
+    """Leaves no fake tensor behind in the module, and refuses to rebind its state."""
+    layers = list(module.named_modules())
+    saved = [(dict(vars(m)), dict(m._parameters), dict(m._buffers)) for _, m in layers]
+    rebound = []
+    try:
+        yield
+    finally:
+        for (path, layer), (attributes, *registries) in zip(layers, saved):
+            for now, before in zip((layer._parameters, layer._buffers), registries):
+                changed = [n for n, old in before.items() if old is not None and now.get(n) is not old]
+                rebound += [f"{path}.{name}".lstrip(".") for name in changed]
+                now.clear()
+                now.update(before)  # type: ignore[arg-type]
+            for name, value in list(vars(layer).items()):
+                if value is attributes.get(name) or not any(isinstance(x, FakeTensor) for x in tensors_in(value)):
+                    continue
+                del vars(layer)[name]
+                if name in attributes:
+                    vars(layer)[name] = attributes[name]
+    if rebound:
+        raise Error(
+            f"`forward` rebinds or deletes '{rebound[0]}', which a compiled program cannot follow. "
+            "Change it in place instead, with += or .copy_().",
+            line,
+        )
+
+
+@contextlib.contextmanager
+def _portable_operators() -> Iterator[None]:
+    """Keeps PyTorch from picking its fused CPU kernels, and from checking values it cannot see."""
+    validated = torch.distributions.Distribution._validate_args
+    used_mkldnn = torch._C._get_mkldnn_enabled()
+    torch.distributions.Distribution.set_default_validate_args(False)
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        torch._C._set_mkldnn_enabled(used_mkldnn)
+        torch.distributions.Distribution.set_default_validate_args(validated)
+
+
+def _gradients(tracer: Tracer, loss: torch.Tensor, weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    if not loss.requires_grad or not weights:
+        return {}
+    scale = tracer.graph.read(_engine.LOSS_SCALE, torch.float32)
+    seed = tracer.tensor_for(scale.to(loss.dtype).broadcast_to(loss.shape))
+    found = torch.autograd.grad(loss, list(weights.values()), seed, allow_unused=True)
+    return {name: gradient for name, gradient in zip(weights, found) if gradient is not None}
+
+
+def capture(
+    module: torch.nn.Module,
+    forward: Callable[..., Any],
+    arguments: tuple[Any, ...],
+    settings: RunSettings,
+    training: bool,
+) -> MicroBatch:
+    """`arguments` are those of a whole call; only their shapes and types are used."""
+    graph = Graph(settings.stochastic_rounding)
+    origins = Origins(module, settings.placement.current)
+    tracer = Tracer(graph, origins, settings.trap_floating_point)
+    code = getattr(module.forward, "__code__", None)
+    is_users = code and not module.forward.__module__.startswith("torch.")
+    forward_line = f"{code.co_filename}:{code.co_firstlineno}" if code and is_users else None
+
+    state = {name: x for name, x in named_tensors(module).items() if x.numel()}
+    initial = {name: graph.read(variable_name(name), x.dtype, x.shape) for name, x in state.items()}
+    for name, tensor in state.items():
+        tracer.bind(tensor, initial[name])
+    given: list[torch.Tensor] = []
+    structures.flatten(arguments, given)
+    values = [graph.input(x.dtype, settings.micro_batch_shape(x.shape)) for x in given]
+    inputs = [tracer.tensor_for(value) for value in values]
+    traced_arguments = structures.rebuild(arguments, iter(inputs))
+
+    losses = _active.losses = LossMarkers()
+    gradients = {}
+    try:
+        with (
+            _module_protected(module, forward_line),
+            _portable_operators(),
+            torch.inference_mode(False),
+            torch.set_grad_enabled(training),
+            tracer,
+        ):
+            with settings.placement.capturing(), Conventions(tracer, losses):
+                returned = forward(*traced_arguments)
+            origins.in_forward = False
+            if training:
+                weights = {n: p for n, p in module.named_parameters() if p.requires_grad and n in state}
+                gradients = _gradients(tracer, losses.final(forward_line), weights)
+    finally:
+        _active.losses = None
+
+    outputs: list[torch.Tensor] = []
+    structures.flatten(returned, outputs)
+    constants = [tracer.constant_of(x) for x in outputs]
+    written_inputs = [i for i, x in enumerate(inputs) if tracer.value_of(x) is not values[i]]
+    written = [name for name, x in state.items() if tracer.value_of(x) is not initial[name]]
+
+    def variable(name: str) -> int:
+        return graph.declare(variable_name(name), state[name].dtype, state[name].shape)
+
+    for name in written:
+        if name in gradients:
+            raise Error(
+                f"`forward` writes to '{name}', which the optimizer also updates. Make it a buffer, "
+                "or set its requires_grad to False.",
+                forward_line,
+            )
+        owner = module.get_submodule(name.rpartition(".")[0])
+        if settings.replicas > 1 and not settings.replicas_may_write and not isinstance(owner, _NormBase):
+            raise Error(
+                f"`forward` writes to the buffer '{name}', so the replicas' copies would drift "
+                "apart. To allow that, call opts.broadcastBuffers(False).",
+                forward_line,
+            )
+        graph.engine.write(variable(name), tracer.value_of(state[name]).node)
+    results = [x for x, constant in zip(outputs, constants) if constant is None]
+    results += [*(inputs[i] for i in written_inputs), *gradients.values()]
+    program = graph.engine.finish([tracer.value_of(x).node for x in results])
+    trained = [(name, variable(name)) for name in gradients]
+    return MicroBatch(program, returned, constants, written_inputs, written, trained, tracer.host_ops)

@@ -1,0 +1,20 @@
+"""Lowerings of ATen operators to the IR. To add one, write a function under `@lowers` here."""
+
+from tremula.torch.ops import (  # noqa: F401 (importing a family registers it)
+    contractions,
+    creation,
+    indexing,
+    losses,
+    normalization,
+    pointwise,
+    pooling,
+    random,
+    reductions,
+    shapes,
+)
+from tremula.torch.ops.decompositions import find_decomposition
+from tremula.torch.ops.registry import Call, find_lowering
+from tremula.torch.ops.shapes import COPYING_VIEWS
+from tremula.torch.ops.traps import trap_floating_point
+
+__all__ = ["COPYING_VIEWS", "Call", "find_decomposition", "find_lowering", "trap_floating_point"]

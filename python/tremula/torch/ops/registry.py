@@ -1,0 +1,85 @@
+"""The table of lowerings, and what a lowering is told about its call."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from tremula.torch.values import Graph, Value, arithmetic_dtype
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# They say nothing that the fake result does not.
+_IGNORED_OPTIONS = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "requires_grad")
+
+
+class Lowering(NamedTuple):
+    function: Callable[..., Any]
+    takes_empty: bool
+
+
+_LOWERINGS: dict[str, Lowering] = {}
+
+
+def lowers(*names: str, takes_empty: bool = False) -> Callable[[Function], Function]:
+    """Registers a lowering for `op`, `op.overload` or `prims::op`, with its in-place and out= forms.
+
+    It gets a `Call` and the operator's arguments, with values for tensors. It returns a value for
+    each result, which is then cast and broadcast to fit; or NotImplemented, to pass the call on to
+    a decomposition or the fallback. With `takes_empty`, an empty tensor arrives as None.
+    """
+
+    def register(function: Function) -> Function:
+        _LOWERINGS.update(dict.fromkeys(names, Lowering(function, takes_empty)))
+        return function
+
+    return register
+
+
+def functional_name(op: torch._ops.OpOverload) -> str:
+    name = op.overloadpacket.__name__
+    if name.startswith("__i") and op._schema.is_mutable:
+        return "__" + name[3:]
+    return name if name.endswith("__") else name.removesuffix("_")
+
+
+@functools.cache
+def find_lowering(op: torch._ops.OpOverload) -> Lowering | None:
+    name = functional_name(op)
+    if op.namespace != "aten":
+        name = f"{op.namespace}::{name}"
+    return _LOWERINGS.get(f"{name}.{op._overloadname}") or _LOWERINGS.get(name)
+
+
+class Call:
+    def __init__(
+        self,
+        graph: Graph,
+        op: torch._ops.OpOverload,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        outputs: list[torch.Tensor],
+        assign: Callable[[torch.Tensor, Value], None],
+    ) -> None:
+        self.graph = graph
+        self.name = functional_name(op)
+        self.in_place = op.overloadpacket.__name__ != self.name
+        self.args = args  # with fake tensors
+        self.outputs = outputs
+        self.assign = assign
+        dropped = {*_IGNORED_OPTIONS, *(a.name for a in op._schema.arguments if a.is_out)}
+        self.options = {name: value for name, value in kwargs.items() if name not in dropped}
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.outputs[0].shape)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.outputs[0].dtype
+
+    def operand(self, x: Value | float, dtype: torch.dtype | None = None) -> Value:
+        """A tensor or number in `dtype`, by default that of the result's arithmetic."""
+        dtype = dtype or arithmetic_dtype(self.dtype)
+        return x.to(dtype) if isinstance(x, Value) else self.graph.full((), x, dtype)

@@ -1,0 +1,43 @@
+"""Tells each node its source line, layer and pipeline stage."""
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+
+from tremula.errors import user_line
+
+
+class Origin(NamedTuple):
+    line: str
+    layer: str
+    stage: int
+    ipu: int
+
+
+class Origins:
+    def __init__(self, module: torch.nn.Module, placement: Callable[[], tuple[int, int]]) -> None:
+        """`placement` gives the current stage and IPU, or raises if no operation may run now."""
+        self._layers = {id(layer): name for name, layer in module.named_modules()}
+        self._placement = placement
+        self._of_autograd_nodes: dict[int, Origin] = {}
+        self._last = Origin("", "", 0, 0)
+        self.in_forward = True
+
+    def current(self) -> Origin:
+        """A backward operation has the origin of its forward one."""
+        if self.in_forward:
+            self._last = Origin(user_line(), self._layer(), *self._placement())
+            # Autograd has just made this operation's node, if it needs one.
+            self._of_autograd_nodes.setdefault(torch.autograd._get_sequence_nr() - 1, self._last)
+        elif node := torch._C._current_autograd_node():
+            return self._of_autograd_nodes.get(node._sequence_nr(), self._last)
+        return self._last
+
+    def _layer(self) -> str:
+        frame: FrameType | None = sys._getframe(1)
+        while frame and frame.f_code.co_name != "_call_impl":
+            frame = frame.f_back
+        return self._layers.get(id(frame.f_locals.get("self")), "") if frame else ""

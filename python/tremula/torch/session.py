@@ -1,0 +1,187 @@
+"""A module's state in the engine, and the programs that are compiled over it."""
+
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from tremula import _engine
+from tremula.errors import Error, located, strict
+from tremula.inspection import Inspection
+from tremula.log import logger
+from tremula.progress import CompileProgress
+from tremula.torch import structures
+from tremula.torch.capture import MicroBatch, capture, named_tensors, variable_name
+from tremula.torch.program import CompiledProgram
+from tremula.torch.settings import OptimizerSettings, OptimizerStructure, RunSettings, step_spec
+from tremula.torch.values import TORCH_DTYPES, engine_dtype
+from tremula.torch.variables import Variables
+
+Arguments = tuple[Any, ...]
+
+
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory, without autograd or a subclass's hooks."""
+    with torch._C.DisableTorchFunction():
+        return tensor.detach()
+
+
+def _check_inputs(tensors: list[torch.Tensor], settings: RunSettings) -> None:
+    count = settings.micro_batches
+    for number, tensor in enumerate(tensors):
+        what = f"Input tensor {number}, of shape {tuple(tensor.shape)},"
+        engine_dtype(tensor.dtype)
+        if tensor.numel() == 0:
+            raise Error(f"{what} is empty. Pass None in its place, or give it elements.")
+        if tensor.device.type != "cpu" or tensor.layout != torch.strided:
+            raise Error(f"{what} is not a dense CPU tensor. Use .cpu() or .to_dense().")
+        if (tensor.shape[0] if tensor.dim() else 1) % count:
+            raise AssertionError(
+                located(
+                    f"{what} cannot be cut into {count} equal micro-batches ({settings.iterations} "
+                    f"device iterations x {settings.accumulation} accumulation steps x "
+                    f"{settings.replicas} replicas). Make its first dimension a multiple of "
+                    f"{count}, as poptorch.DataLoader does."
+                )
+            )
+        if tensor.requires_grad:
+            logger.warning(located(f"{what} requires a gradient, but gets none."))
+
+
+class Session:
+    """Holds its own copy of the module's parameters and buffers, from the first compilation on."""
+
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        forward: Callable[..., Any],
+        settings: RunSettings,
+        optimizer: OptimizerSettings | None,
+    ) -> None:
+        self._module, self._forward, self._settings = module, forward, settings
+        self._state = _engine.State()
+        self._lock = threading.RLock()  # the engine runs without the GIL
+        self._tensors: dict[str, torch.Tensor] = {}
+        self._per_replica: set[str] = set()
+        self._captures: dict[Any, MicroBatch] = {}  # by signature
+        self._programs: dict[Any, CompiledProgram] = {}  # by signature and optimizer structure
+        self._modes: list[tuple[torch.nn.Module, bool]] = []
+        self._optimizer: OptimizerSettings | None = None
+        self._structures: dict[OptimizerStructure, int] = {}  # numbered, since they are slow to hash
+        self._structure_number = 0
+        self.latest: CompiledProgram | None = None
+        self.random_state = [settings.seed, 0]
+        if optimizer:
+            self.set_optimizer(optimizer)
+
+    def program_for(self, arguments: Arguments) -> tuple[CompiledProgram, list[torch.Tensor]]:
+        """The program, compiled now if need be, and its inputs."""
+        tensors: list[torch.Tensor] = []
+        signature = structures.flatten(arguments, tensors)
+        key = signature, self._structure_number
+        with self._lock:
+            program = self._programs.get(key)
+            if program is None:
+                _check_inputs(tensors, self._settings)
+                program = self._programs[key] = self._compile(arguments, signature, tensors)
+            self.latest = program
+        return program, tensors
+
+    def run(self, program: CompiledProgram, tensors: list[torch.Tensor]) -> Any:
+        with self._lock:
+            return program.run(tensors)
+
+    def _compile(self, arguments: Arguments, signature: Any, tensors: list[torch.Tensor]) -> CompiledProgram:
+        with CompileProgress(self._settings.show_progress) as progress:
+            progress("capture")
+            micro_batch = self._captures.get(signature) or self._capture(arguments, tensors)
+            if not self._programs:
+                self._tensors = {n: x for n, x in named_tensors(self._module).items() if x.numel()}
+                self._per_replica = set(micro_batch.written_variables if self._settings.replicas > 1 else ())
+                self.upload()
+            spec = step_spec(self._settings, self._optimizer, micro_batch.trained)
+            program = CompiledProgram(micro_batch, spec, self._state, progress)
+        self._captures[signature] = micro_batch
+        return program
+
+    def _capture(self, arguments: Arguments, tensors: list[torch.Tensor]) -> MicroBatch:
+        if self._captures:
+            shapes = ", ".join(f"{x.dtype}{list(x.shape)}" for x in tensors)
+            change = f"The arguments differ in shape, type or a constant from the first call's (now {shapes})"
+            if strict():
+                raise Error(f"{change}. Call destroy() first, or unset TREMULA_STRICT.")
+            if len(self._captures) == 1:
+                logger.warning(located(f"{change}, so one more program is compiled for each such change."))
+        # All programs see train() and eval() as they were at the first compilation.
+        current = [(layer, layer.training) for layer in self._module.modules()]
+        if not self._captures:
+            self._modes = current
+        try:
+            for layer, mode in self._modes:
+                layer.training = mode
+            micro_batch = capture(self._module, self._forward, arguments, self._settings, bool(self._optimizer))
+        finally:
+            for layer, mode in current:
+                layer.training = mode
+        if micro_batch.written_inputs and self._settings.outputs != "All" and self._settings.micro_batches > 1:
+            # An IPU could not write such an input back whole either; it is the caller's, so leave it be.
+            micro_batch.written_inputs = []
+        return micro_batch
+
+    def upload(self, names: Iterable[str] | None = None) -> None:
+        """Copies parameters and buffers from the module to the engine."""
+        with self._lock:
+            held = dict(self._state.variables()) if self._programs else {}
+            for name in self._tensors if names is None else names:
+                data = _plain(self._tensors[name])
+                if name in self._per_replica:
+                    data = data.expand(self._settings.replicas, *data.shape)
+                kind = held.get(variable_name(name))
+                if kind and (TORCH_DTYPES[kind.dtype], tuple(kind.shape)) != (data.dtype, data.shape):
+                    raise Error(f"'{name}' has changed its type or shape since compiling. Call destroy() first.")
+                self._state.write(variable_name(name), data.contiguous())
+
+    def download(self) -> None:
+        """Copies them back, into the module's own tensors. Buffers are the first replica's."""
+        variables = self.variables("model/")
+        for name, tensor in self._tensors.items():
+            data = variables.read(name)
+            _plain(tensor).copy_(data[0] if name in self._per_replica else data)
+
+    def variables(self, prefix: str) -> Variables:
+        return Variables(self._state, self._lock, prefix)
+
+    def set_optimizer(self, optimizer: OptimizerSettings) -> None:
+        """Takes effect from the next call. New values need no compilation."""
+        with self._lock:
+            old, self._optimizer = self._optimizer, optimizer
+            self._structure_number = self._structures.setdefault(optimizer.structure, len(self._structures))
+            for number, values in enumerate(optimizer.values):
+                if old is None or old.values[number : number + 1] != (values,):
+                    row = [values[name] for name in _engine.HYPER_NAMES]
+                    self._state.write(f"hyper/{number}", torch.tensor(row, dtype=torch.float64))
+            if old is None or old.loss_scale != optimizer.loss_scale:
+                self._state.write(_engine.LOSS_SCALE, torch.tensor(optimizer.loss_scale, dtype=torch.float32))
+
+    @property
+    def random_state(self) -> list[int]:
+        """The seed, and the number of calls so far."""
+        read = self.variables("random/").read
+        return [int(read("seed")), int(read("calls"))]
+
+    @random_state.setter
+    def random_state(self, state: list[int]) -> None:
+        for name, number in zip(("seed", "calls"), state, strict=True):
+            wrapped = (number + 2**63) % 2**64 - 2**63
+            self.variables("random/").write(name, torch.tensor(wrapped))
+
+    def inspect(self) -> Inspection:
+        fallbacks = {op for program in self._programs.values() for op in program.fallback_ops}
+        executable = self.latest.executable if self.latest else None
+        return Inspection(
+            fallback_ops=sorted(fallbacks),
+            compilations=len(self._programs),
+            kernels=executable.kernels if executable else 0,
+            memory_bytes=self._state.bytes + (executable.arena_bytes if executable else 0),
+        )

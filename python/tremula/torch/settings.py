@@ -1,0 +1,98 @@
+"""What a session needs to know, free of any one API's spellings."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from tremula import _engine
+from tremula.torch.values import DTYPES
+
+
+class Placement:
+    """Says which stage each captured operation belongs to. This one has a single stage."""
+
+    def capturing(self) -> contextlib.AbstractContextManager[None]:
+        """Encloses `forward`."""
+        return contextlib.nullcontext()
+
+    def current(self) -> tuple[int, int]:
+        """The stage and the IPU."""
+        return 0, 0
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    iterations: int = 1
+    accumulation: int = 1
+    replicas: int = 1
+    outputs: str = "All"  # or Final, Sum, EveryN
+    period: int = 1
+    mean_gradients: bool = True
+    seed: int = 0
+    stochastic_rounding: bool = False
+    automatic_loss_scaling: bool = False
+    trap_floating_point: bool = False
+    replicas_may_write: bool = False  # each to its own buffers; BatchNorm always may
+    show_progress: bool = True
+    placement: Placement = field(default_factory=Placement)
+
+    @property
+    def micro_batches(self) -> int:
+        return self.iterations * self.accumulation * self.replicas
+
+    def micro_batch_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        return (shape[0] // self.micro_batches, *shape[1:]) if shape else ()
+
+
+@dataclass(frozen=True)
+class OptimizerStructure:
+    """The part of an optimizer that shapes the program."""
+
+    kind: str  # a name in _engine.OptimizerKind
+    groups: tuple[tuple[bool, bool, bool], ...]  # momentum, nesterov, centered
+    members: tuple[tuple[str, int], ...]  # each parameter's name and group
+    clip_gradients: bool = False
+    tensorflow_variant: bool = False
+    accumulator_type: torch.dtype = torch.float32
+    first_moment_type: torch.dtype = torch.float32
+    second_moment_type: torch.dtype = torch.float32
+
+    @property
+    def state_layout(self) -> str:
+        """Programs can share the optimizer's state if this is equal."""
+        return f"{self.kind} with {self.first_moment_type} and {self.second_moment_type} moments"
+
+
+@dataclass(frozen=True)
+class OptimizerSettings:
+    structure: OptimizerStructure
+    values: tuple[dict[str, float], ...]  # for each group, by the names in _engine.HYPER_NAMES
+    loss_scale: float = 1.0
+
+
+def step_spec(
+    run: RunSettings, optimizer: OptimizerSettings | None, trained: list[tuple[str, int]]
+) -> _engine.StepSpec:
+    spec = _engine.StepSpec()
+    spec.iterations, spec.accumulation, spec.replicas = run.iterations, run.accumulation, run.replicas
+    spec.outputs, spec.period = _engine.Outputs[run.outputs], run.period
+    spec.mean_gradients = run.mean_gradients
+    if optimizer is None:
+        return spec
+    structure, update = optimizer.structure, spec.optimizer
+    groups = dict(structure.members)
+    for name, variable in trained:
+        spec.add_weight(variable, groups[name])
+    update.kind = _engine.OptimizerKind[structure.kind]
+    for group in structure.groups:
+        update.add_group(*group)
+    update.clip_gradients = structure.clip_gradients
+    update.tensorflow_variant = structure.tensorflow_variant
+    update.stochastic_rounding = run.stochastic_rounding
+    update.automatic_loss_scaling = run.automatic_loss_scaling
+    update.accumulator_type = DTYPES[structure.accumulator_type]
+    update.first_moment_type = DTYPES[structure.first_moment_type]
+    update.second_moment_type = DTYPES[structure.second_moment_type]
+    return spec

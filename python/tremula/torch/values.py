@@ -1,0 +1,280 @@
+"""IR values with NumPy's manners, in which the operators are lowered."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Union
+
+import torch
+
+from tremula import _engine
+from tremula.errors import Error
+
+DTYPES = {
+    torch.bool: _engine.DType.bool,
+    torch.uint8: _engine.DType.u8,
+    torch.int8: _engine.DType.i8,
+    torch.int16: _engine.DType.i16,
+    torch.int32: _engine.DType.i32,
+    torch.int64: _engine.DType.i64,
+    torch.float16: _engine.DType.f16,
+    torch.bfloat16: _engine.DType.bf16,
+    torch.float32: _engine.DType.f32,
+    torch.float64: _engine.DType.f64,
+}
+TORCH_DTYPES = {engine: dtype for dtype, engine in DTYPES.items()}
+HALVES = (torch.float16, torch.bfloat16)
+
+Shape = Sequence[int]
+Operand = Union["Value", float]
+
+
+def engine_dtype(dtype: torch.dtype) -> _engine.DType:
+    if dtype not in DTYPES:
+        raise Error(f"Tensors of {dtype} are not supported. Convert this one to another type.")
+    return DTYPES[dtype]
+
+
+def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in HALVES else dtype
+
+
+def lowest(dtype: torch.dtype) -> float:
+    if dtype.is_floating_point:
+        return -math.inf
+    return False if dtype == torch.bool else torch.iinfo(dtype).min
+
+
+def common_shape(shapes: Iterable[Shape]) -> tuple[int, ...]:
+    common: tuple[int, ...] = ()
+    for shape in shapes:
+        a, b = sorted((common, tuple(shape)), key=len)
+        common = tuple(map(max, (1,) * (len(b) - len(a)) + a, b))
+    return common
+
+
+class Graph:
+    """The program of one micro-batch, while it is built."""
+
+    def __init__(self, stochastic_rounding: bool = False) -> None:
+        self.engine = _engine.Graph()
+        self.stochastic_rounding = stochastic_rounding
+        self._random_streams = 0
+
+    def declare(self, name: str, dtype: torch.dtype, shape: Shape = ()) -> int:
+        return self.engine.declare(name, _engine.Type(engine_dtype(dtype), shape))
+
+    def read(self, name: str, dtype: torch.dtype, shape: Shape = ()) -> Value:
+        return Value(self, self.engine.read(self.declare(name, dtype, shape)))
+
+    def input(self, dtype: torch.dtype, shape: Shape) -> Value:
+        return Value(self, self.engine.input(_engine.Type(engine_dtype(dtype), shape)))
+
+    def full(self, shape: Shape, number: float, dtype: torch.dtype) -> Value:
+        return Value(self, self.engine.scalar(engine_dtype(dtype), number)).broadcast_to(shape)
+
+    def literal(self, tensor: torch.Tensor) -> Value:
+        return Value(self, self.engine.literal(tensor.contiguous()))
+
+    def arange(self, count: int, dtype: torch.dtype = torch.int64) -> Value:
+        counted = torch.int64 if dtype == torch.int64 or count >= 2**31 else torch.int32
+        return Value(self, self.engine.iota(DTYPES[counted], count)).to(dtype)
+
+    def positions(self, shape: Shape, axis: int, dtype: torch.dtype = torch.int64) -> Value:
+        """Each element's index along `axis`."""
+        return self.arange(shape[axis], dtype).along(axis, len(shape)).broadcast_to(shape)
+
+    def random_bits(self, shape: Shape) -> Value:
+        """int32 noise that differs for each element, use, micro-batch and call."""
+        self._random_streams += 1
+        stream = self.full((), self._random_streams, torch.int64)
+        key = self.engine.derive_key(self.read(_engine.RANDOM_KEY, torch.int64).node, stream.node)
+        return Value(self, self.engine.random_bits(key, shape))
+
+    def uniform(self, shape: Shape) -> Value:
+        """float32 in [0, 1)."""
+        return (self.random_bits(shape) & 0xFFFFFF).to(torch.float32) * 2.0**-24
+
+
+def apply(name: str, *operands: Operand) -> Value:
+    """Broadcasts the operands together. Numbers take the type of the last value."""
+    values = [x for x in operands if isinstance(x, Value)]
+    graph, dtype = values[-1].graph, values[-1].dtype
+    shape = common_shape(x.shape for x in values)
+    nodes = [
+        (x.broadcast_to(shape) if isinstance(x, Value) else graph.full((), x, dtype)).node
+        for x in operands
+    ]
+    return Value(graph, graph.engine.apply(name, nodes))
+
+
+def where(condition: Value, yes: Operand, no: Operand) -> Value:
+    return apply("select", condition, yes, no)
+
+
+def concat(parts: Sequence[Value], axis: int) -> Value:
+    graph = parts[0].graph
+    return Value(graph, graph.engine.concat([x.node for x in parts], axis % parts[0].rank))
+
+
+def contract(a: Value, b: Value, subscripts: Sequence[Sequence[Any]], shape: Shape) -> Value:
+    """A subscript is a label, or (label, tap, stride, dilation, padding). Halves give float32."""
+    typed = [
+        [_engine.Subscript(*s) if isinstance(s, tuple) else _engine.Subscript(s) for s in tensor]
+        for tensor in subscripts
+    ]
+    return Value(a.graph, a.graph.engine.contract(a.node, b.node, typed, shape))
+
+
+def _binary(name: str, swap: bool = False) -> Callable[[Value, Operand], Value]:
+    return lambda a, b: apply(name, b, a) if swap else apply(name, a, b)
+
+
+class Value:
+    """Operands of one operation must have one type: nothing is promoted silently."""
+
+    def __init__(self, graph: Graph, node: _engine.Node) -> None:
+        self.graph = graph
+        self.node = node
+        self.shape: tuple[int, ...] = tuple(node.shape)
+        self.dtype = TORCH_DTYPES[node.dtype]
+        self.rank = len(self.shape)
+        # For the indices of a max pooling: the winner's place in its window, which is cheaper.
+        self.taps: Value | None = None
+
+    __add__ = __radd__ = _binary("add")
+    __mul__ = __rmul__ = _binary("mul")
+    __and__ = __rand__ = _binary("and")
+    __or__ = __ror__ = _binary("or")
+    __xor__ = _binary("xor")
+    __sub__, __rsub__ = _binary("sub"), _binary("sub", swap=True)
+    __truediv__, __rtruediv__ = _binary("div"), _binary("div", swap=True)  # integers truncate
+    __lt__, __gt__ = _binary("lt"), _binary("lt", swap=True)
+    __le__, __ge__ = _binary("le"), _binary("le", swap=True)
+    eq, ne = _binary("eq"), _binary("ne")
+    at_least, at_most = _binary("max"), _binary("min")
+
+    def __neg__(self) -> Value:
+        return apply("neg", self)
+
+    def __invert__(self) -> Value:
+        return apply("not", self)
+
+    def map(self, name: str) -> Value:
+        return apply(name, self)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def _call(self, method: str, *arguments: Any) -> Value:
+        return Value(self.graph, getattr(self.graph.engine, method)(self.node, *arguments))
+
+    def _retype(self, name: str, dtype: torch.dtype, *more: Value) -> Value:
+        nodes = [x.node for x in (self, *more)]
+        return Value(self.graph, self.graph.engine.apply(name, nodes, engine_dtype(dtype)))
+
+    def to(self, dtype: torch.dtype) -> Value:
+        return self if dtype == self.dtype else self._retype("convert", dtype)
+
+    def widened(self) -> Value:
+        return self.to(arithmetic_dtype(self.dtype))
+
+    def rounded(self, dtype: torch.dtype) -> Value:
+        """As `to`, but stochastic on the way to a half type if that is switched on."""
+        if self.graph.stochastic_rounding and dtype in HALVES and self.dtype == torch.float32:
+            return self._retype("round_stochastic", dtype, self.graph.random_bits(self.shape))
+        return self.to(dtype)
+
+    def bitcast(self, dtype: torch.dtype) -> Value:
+        return self if dtype == self.dtype else self._retype("bitcast", dtype)
+
+    def reshape(self, shape: Shape) -> Value:
+        shape = tuple(self.size // -math.prod(shape) if n == -1 else n for n in shape)
+        return self if shape == self.shape else self._call("reshape", shape)
+
+    def unsqueeze(self, axis: int) -> Value:
+        axis %= self.rank + 1
+        return self.reshape((*self.shape[:axis], 1, *self.shape[axis:]))
+
+    def along(self, axis: int, rank: int) -> Value:
+        """A vector, shaped to broadcast along one axis."""
+        return self.reshape([self.size if a == axis % rank else 1 for a in range(rank)])
+
+    def permute(self, axes: Sequence[int]) -> Value:
+        return self._call("transpose", axes)
+
+    def move_axis(self, source: int, target: int) -> Value:
+        axes = list(range(self.rank))
+        axes.insert(target % self.rank, axes.pop(source))
+        return self.permute(axes)
+
+    def broadcast_to(self, shape: Shape) -> Value:
+        if tuple(shape) == self.shape:
+            return self
+        added = len(shape) - self.rank
+        axes = [a + added for a, n in enumerate(self.shape) if n != 1]
+        return self.reshape([shape[a] for a in axes])._call("broadcast", shape, axes)
+
+    def with_extent(self, axis: int, extent: int) -> list[int]:
+        shape = list(self.shape)
+        shape[axis] = extent
+        return shape
+
+    def _on_axis(self, axis: int, value: int, elsewhere: int) -> list[int]:
+        return [value if a == axis % self.rank else elsewhere for a in range(self.rank)]
+
+    def slice(self, offsets: Shape, steps: Shape, shape: Shape) -> Value:
+        return self._call("slice", offsets, steps, shape)
+
+    def narrow(self, axis: int, start: int, count: int, step: int = 1) -> Value:
+        offsets, steps = self._on_axis(axis, start, 0), self._on_axis(axis, step, 1)
+        return self.slice(offsets, steps, self.with_extent(axis, count))
+
+    def pad(self, offsets: Shape, steps: Shape, shape: Shape, fill: float = 0) -> Value:
+        """The inverse of `slice`. It crops what falls outside `shape`."""
+        return self._call("pad", offsets, steps, shape, fill)
+
+    def pad_axis(self, axis: int, start: int, extent: int, step: int = 1, fill: float = 0) -> Value:
+        offsets, steps = self._on_axis(axis, start, 0), self._on_axis(axis, step, 1)
+        return self.pad(offsets, steps, self.with_extent(axis, extent), fill)
+
+    def window(self, axis: int, taps: int, stride: int, dilation: int) -> Value:
+        return self._call("window", axis, taps, stride, dilation)
+
+    def gather(self, axis: int, indices: Value) -> Value:
+        return self._call("gather", indices.node, axis % self.rank)
+
+    def scatter(self, axis: int, indices: Value, updates: Value, reducer: str) -> Value:
+        return self._call("scatter", indices.node, updates.node, axis % self.rank, reducer)
+
+    def take(self, axis: int, indices: Value) -> Value:
+        """Replaces `axis` by the axes of `indices`."""
+        axis %= self.rank
+        spread = indices.along(axis, self.rank).broadcast_to(self.with_extent(axis, indices.size))
+        shape = self.shape[:axis] + indices.shape + self.shape[axis + 1 :]
+        return self.gather(axis, spread).reshape(shape)
+
+    def reduce(self, reducer: str, axes: Iterable[int], keep: bool = False) -> Value:
+        axes = sorted(a % self.rank for a in axes if self.rank)
+        result = self._call("reduce", axes, reducer)
+        kept = [1 if a in axes else n for a, n in enumerate(self.shape)]
+        return result.reshape(kept) if keep else result
+
+    def sum(self, axes: Iterable[int] | None = None, keep: bool = False) -> Value:
+        return self.widened().reduce("sum", range(self.rank) if axes is None else axes, keep)
+
+    def mean(self, axes: Iterable[int] | None = None, keep: bool = False) -> Value:
+        total = self.sum(axes, keep)
+        return total * (total.size / self.size)
+
+    def scan(self, reducer: str, axis: int) -> Value:
+        return self._call("scan", axis % self.rank, reducer)
+
+    def argsort(self, axis: int) -> Value:
+        return self._call("argsort", axis % self.rank)
+
+    def check_range(self, limit: int, message: str) -> None:
+        """Fails the call unless 0 <= self < limit. `{}` in the message stands for the culprit."""
+        self.graph.engine.check(self.node, limit, message)
