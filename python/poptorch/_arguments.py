@@ -23,7 +23,9 @@ class BoundForward:
         self._signature = inspect.signature(self._with_loss if loss else module.forward)
         parameters = self._signature.parameters.values()
         # A default that holds tensors is an input like any other.
-        self._defaults = {p.name: p.default if tensors_in(p.default) else _OMITTED for p in parameters}
+        self._defaults = {
+            p.name: p.default if tensors_in(p.default) else _OMITTED for p in parameters
+        }
         self._all_positional = all(p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
 
     def _with_loss(self, args: Any, loss_inputs: Any) -> tuple[Any, torch.Tensor]:
@@ -34,15 +36,25 @@ class BoundForward:
         return output, mark_loss(self._loss(output, loss_inputs))
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        if self._all_positional and not kwargs and len(args) == len(self._defaults) and all(isinstance(x, torch.Tensor) for x in args):
+        if (
+            self._all_positional
+            and not kwargs
+            and len(args) == len(self._defaults)
+            and all(isinstance(x, torch.Tensor) for x in args)
+        ):
             return args
         try:
             given = self._signature.bind_partial(*args, **kwargs).arguments
         except TypeError as error:
-            raise AssertionError(located(f"The call does not fit forward{self._signature}: {error}.")) from None
+            raise AssertionError(
+                located(f"The call does not fit forward{self._signature}: {error}.")
+            ) from None
         bound = []
         for name, parameter in self._signature.parameters.items():
-            is_required = parameter.default is _OMITTED and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            is_required = parameter.default is _OMITTED and parameter.kind not in (
+                parameter.VAR_POSITIONAL,
+                parameter.VAR_KEYWORD,
+            )
             if is_required and name not in given:
                 raise Error(f"The call lacks the argument '{name}' of forward{self._signature}.")
             value = given.get(name, parameter.default)
@@ -52,7 +64,10 @@ class BoundForward:
     def __call__(self, *bound: Any) -> Any:
         given = {name: value for name, value in zip(self._defaults, bound) if value is not _OMITTED}
         call = inspect.BoundArguments(self._signature, given)  # type: ignore[arg-type]
-        if any(self._signature.parameters[name].kind == inspect.Parameter.VAR_POSITIONAL for name in given):
+        if any(
+            self._signature.parameters[name].kind == inspect.Parameter.VAR_POSITIONAL
+            for name in given
+        ):
             call.apply_defaults()
         now, self._module.training = self._module.training, self._training
         try:

@@ -52,7 +52,9 @@ class _BeginHook:
 
 
 class _FunctionInBlock(torch.nn.Module):
-    def __init__(self, function: Callable[..., Any], user_id: str | None, ipu_id: int | None) -> None:
+    def __init__(
+        self, function: Callable[..., Any], user_id: str | None, ipu_id: int | None
+    ) -> None:
         super().__init__()
         self._function, self._user_id, self._ipu_id = function, user_id, ipu_id
 
@@ -64,11 +66,19 @@ def _begin_hooks(module: torch.nn.Module) -> list[int]:
     return [key for key, hook in module._forward_pre_hooks.items() if isinstance(hook, _BeginHook)]
 
 
-def BeginBlock(layer_to_call: Callable[..., Any], user_id: str | None = None, ipu_id: int | None = None) -> torch.nn.Module:
+def BeginBlock(
+    layer_to_call: Callable[..., Any], user_id: str | None = None, ipu_id: int | None = None
+) -> torch.nn.Module:
     """Begins a block whenever the layer is called. A module is changed in place, and returned."""
     if not callable(layer_to_call):
-        raise Error(f"BeginBlock takes a module or a function, not a {type(layer_to_call).__name__}.")
-    module = layer_to_call if isinstance(layer_to_call, torch.nn.Module) else _FunctionInBlock(layer_to_call, user_id, ipu_id)
+        raise Error(
+            f"BeginBlock takes a module or a function, not a {type(layer_to_call).__name__}."
+        )
+    module = (
+        layer_to_call
+        if isinstance(layer_to_call, torch.nn.Module)
+        else _FunctionInBlock(layer_to_call, user_id, ipu_id)
+    )
     if _begin_hooks(module):
         raise Error("This module already begins a block. Call poptorch.removeBlocks on it first.")
     module.register_forward_pre_hook(_BeginHook(user_id, ipu_id))
@@ -84,4 +94,6 @@ def removeBlocks(module: torch.nn.Module) -> None:
 
 def IPU(ipu_id: int, layer_to_call: Callable[..., Any] | None = None) -> Any:
     """The oldest spelling of BeginBlock or, without a layer, of Block."""
-    return Block(ipu_id=ipu_id) if layer_to_call is None else BeginBlock(layer_to_call, ipu_id=ipu_id)
+    return (
+        Block(ipu_id=ipu_id) if layer_to_call is None else BeginBlock(layer_to_call, ipu_id=ipu_id)
+    )

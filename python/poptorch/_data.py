@@ -130,24 +130,52 @@ class DataLoader(data.DataLoader[Any]):
         batch_sampler: Iterable[list[int]] | None = None,
         **kwargs: Any,
     ) -> None:
-        expect(isinstance(options, Options), "poptorch.DataLoader takes a poptorch.Options first, then the dataset.")
+        expect(
+            isinstance(options, Options),
+            "poptorch.DataLoader takes a poptorch.Options first, then the dataset.",
+        )
         if options.Distributed.numProcesses > 1 and auto_distributed_partitioning:
-            raise Error("Splitting a dataset among processes is not supported. Split it yourself, with auto_distributed_partitioning=False.")
-        if mode == DataLoaderMode.AsyncRebatched and num_workers > 1 and isinstance(dataset, data.IterableDataset):
-            raise Error("AsyncRebatched is not supported for an iterable dataset with several workers. Use DataLoaderMode.Async.")
+            raise Error(
+                "Splitting a dataset among processes is not supported. Split it yourself, with "
+                "auto_distributed_partitioning=False."
+            )
+        if (
+            mode == DataLoaderMode.AsyncRebatched
+            and num_workers > 1
+            and isinstance(dataset, data.IterableDataset)
+        ):
+            raise Error(
+                "AsyncRebatched is not supported for an iterable dataset with several workers. "
+                "Use DataLoaderMode.Async."
+            )
         options._freeze()
         self._options = options
-        count = options.device_iterations * options.Training.gradient_accumulation * options.replication_factor
+        count = (
+            options.device_iterations
+            * options.Training.gradient_accumulation
+            * options.replication_factor
+        )
         self._combined_batch_size = None
         if batch_sampler is not None:
             if batch_size != 1 or shuffle:
-                raise Error("A batch_sampler decides the batches alone. Leave out batch_size and shuffle.")
+                raise Error(
+                    "A batch_sampler decides the batches alone. Leave out batch_size and shuffle."
+                )
             kwargs["batch_sampler"] = _JoinedBatches(batch_sampler, count, drop_last)
         else:
             self._combined_batch_size = batch_size and batch_size * count
-            kwargs |= {"batch_size": self._combined_batch_size, "drop_last": drop_last and batch_size is not None}
+            kwargs |= {
+                "batch_size": self._combined_batch_size,
+                "drop_last": drop_last and batch_size is not None,
+            }
         persistent = num_workers > 0 if persistent_workers is None else persistent_workers
-        super().__init__(dataset, shuffle=shuffle, num_workers=num_workers, persistent_workers=persistent, **kwargs)
+        super().__init__(
+            dataset,
+            shuffle=shuffle,
+            num_workers=num_workers,
+            persistent_workers=persistent,
+            **kwargs,
+        )
         self._accessor = None
         if mode != DataLoaderMode.Sync:
             self._accessor = AsynchronousDataAccessor(_Batches(self), **(async_options or {}))

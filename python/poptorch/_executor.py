@@ -34,9 +34,15 @@ class PoplarExecutor:
     ) -> None:
         self._session: Session | None = None
         self._host_is_stale = False
-        expect(isinstance(model, torch.nn.Module), f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
+        expect(
+            isinstance(model, torch.nn.Module),
+            f"The model must be a torch.nn.Module, not a {type(model).__name__}.",
+        )
         options = Options() if options is None else options
-        expect(isinstance(options, Options), f"The options must be a poptorch.Options, not a {type(options).__name__}.")
+        expect(
+            isinstance(options, Options),
+            f"The options must be a poptorch.Options, not a {type(options).__name__}.",
+        )
         check_wrapping(options, training)
         options._freeze()
         self._options = options.clone()
@@ -52,7 +58,9 @@ class PoplarExecutor:
         self._optimizer_settings: OptimizerSettings | None = None
         if training:
             if _host_weights.trainer_of(model):
-                raise RuntimeError(located("This module already has a training model. Call its destroy() first."))
+                raise RuntimeError(
+                    located("This module already has a training model. Call its destroy() first.")
+                )
             weights = [p for _, p in model.named_parameters()]
             self.setOptimizer(optimizer or optim.SGD([{"params": weights}], lr=0.01))
             self._track_weights()
@@ -108,20 +116,30 @@ class PoplarExecutor:
     def isCompiled(self) -> bool:
         return self._session is not None
 
-    def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Session, CompiledProgram, list[torch.Tensor]]:
+    def _prepare(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Session, CompiledProgram, list[torch.Tensor]]:
         arguments = self._forward.bind(args, kwargs)
         if self._session:
             return self._session, *self._session.program_for(arguments)
         self._refresh_host()
         if self._optimizer:
             self._track_weights()  # the module may have changed since it was wrapped
-            self.setOptimizer(self._optimizer)
+            self._regroup_parameters(self._optimizer)
             _optimizer_bridge.warn_of_surprises(self._optimizer, self._user_model)
         buffers = dict(self._user_model.named_buffers())
         for name in self._options._values.get("updatable_named_buffers", ()):
             if name not in buffers:
-                raise Error(f"updatableNamedBuffers names '{name}', but the model's buffers are {list(buffers)}.")
-        session = Session(self._user_model, self._forward, run_settings(self._options, self._training), self._optimizer_settings)
+                raise Error(
+                    f"updatableNamedBuffers names '{name}', but the model's buffers are "
+                    f"{list(buffers)}."
+                )
+        session = Session(
+            self._user_model,
+            self._forward,
+            run_settings(self._options, self._training),
+            self._optimizer_settings,
+        )
         program, tensors = session.program_for(arguments)
         self._session, self._seen_version = session, self._trainer_version()
         self._attached = self._options.connection_type != ConnectionType.Never
@@ -129,7 +147,9 @@ class PoplarExecutor:
 
     def _compiled(self, action: str) -> Session:
         if self._session is None:
-            raise Error(f"{action} needs a compiled model. Call the model, or its compile(), first.")
+            raise Error(
+                f"{action} needs a compiled model. Call the model, or its compile(), first."
+            )
         return self._session
 
     @property
@@ -144,7 +164,10 @@ class PoplarExecutor:
     # The device.
 
     def _expect_device(self) -> None:
-        expect(self._options.connection_type != ConnectionType.Never, "An offline target can compile but not run. Change the connection type.")
+        expect(
+            self._options.connection_type != ConnectionType.Never,
+            "An offline target can compile but not run. Change the connection type.",
+        )
 
     def isAttachedToDevice(self) -> bool:
         return self._attached
@@ -238,12 +261,26 @@ class PoplarExecutor:
         if self._session and self._optimizer_settings:
             was, now = self._optimizer_settings.structure, settings.structure
             if was.state_layout != now.state_layout:
-                raise Error(f"The optimizer cannot change from {was.state_layout} to {now.state_layout} once compiled. Call destroy() first.")
+                raise Error(
+                    f"The optimizer cannot change from {was.state_layout} to {now.state_layout} "
+                    "once compiled. Call destroy() first."
+                )
             self._session.set_optimizer(settings)
         if isinstance(optimizer, optim.Optimizer) and optimizer is not self._optimizer:
             executor = weakref.ref(self)
-            optimizer._fetch_device_state = lambda: (alive := executor()) and alive._optimizer_state()
+            optimizer._fetch_device_state = lambda: (
+                (alive := executor()) and alive._optimizer_state()
+            )
         self._optimizer, self._optimizer_settings = optimizer, settings
+
+    def _regroup_parameters(self, optimizer: torch.optim.Optimizer) -> None:
+        """Follows changes to the module. Edits to the settings still wait for `setOptimizer`."""
+        now = _optimizer_bridge.read_settings(optimizer, self._user_model.named_parameters())
+        if (
+            not self._optimizer_settings
+            or now.structure.members != self._optimizer_settings.structure.members
+        ):
+            self._optimizer_settings = now
 
     def _optimizer_state(self) -> dict[str, Any] | None:
         if self._session is None or self._optimizer_settings is None:
@@ -252,9 +289,19 @@ class PoplarExecutor:
 
     def _upload_optimizer_state(self) -> None:
         optimizer = self._optimizer
-        if isinstance(optimizer, optim.Optimizer) and optimizer.ipu_state_is_dirty and self._session and optimizer._device_state:
+        if (
+            isinstance(optimizer, optim.Optimizer)
+            and optimizer.ipu_state_is_dirty
+            and self._session
+            and optimizer._device_state
+        ):
             adaptive = self._options.Training.automatic_loss_scaling
-            _optimizer_bridge.upload_state(self._session, _optimizer_bridge.kind_of(optimizer), optimizer._device_state, adaptive)
+            _optimizer_bridge.upload_state(
+                self._session,
+                _optimizer_bridge.kind_of(optimizer),
+                optimizer._device_state,
+                adaptive,
+            )
             optimizer.ipu_state_is_dirty = False
 
 
@@ -278,6 +325,8 @@ def trainingModel(
     return PoplarExecutor(_module_of(model), options, True, optimizer, loss)
 
 
-def inferenceModel(model: torch.nn.Module | PoplarExecutor, options: Options | None = None) -> PoplarExecutor:
+def inferenceModel(
+    model: torch.nn.Module | PoplarExecutor, options: Options | None = None
+) -> PoplarExecutor:
     """Wraps a module to run its `forward`. It does not call `eval()`."""
     return PoplarExecutor(_module_of(model), options, False)

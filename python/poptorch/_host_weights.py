@@ -18,11 +18,16 @@ from tremula.torch.fallback import tensors_in
 
 # Reading these says nothing of the values.
 _METADATA = {
-    *(getattr(torch.Tensor, name).__get__ for name in ("shape", "dtype", "device", "requires_grad", "grad", "is_leaf")),
+    *(
+        getattr(torch.Tensor, name).__get__
+        for name in ("shape", "dtype", "device", "requires_grad", "grad", "is_leaf")
+    ),
     *(torch.Tensor.numel, torch.Tensor.size, torch.Tensor.dim, torch.Tensor.__hash__),
 }
 
-_trainers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by id of what they track
+_trainers: weakref.WeakValueDictionary[int, Any] = (
+    weakref.WeakValueDictionary()
+)  # by id of what they track
 
 
 def trainer_of(tracked: object) -> Any:
@@ -39,14 +44,18 @@ class _TensorHooks:
     _untracked_class: type
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
             for tensor in () if function in _METADATA else tensors_in((args, kwargs)):
                 refresh(tensor)
             return function(*args, **(kwargs or {}))
 
     def _untracked(self: Any) -> torch.Tensor:
-        plain = torch.Tensor._make_subclass(self._untracked_class, self.detach(), self.requires_grad)
+        plain = torch.Tensor._make_subclass(
+            self._untracked_class, self.detach(), self.requires_grad
+        )
         vars(plain).update(vars(self))
         return plain
 
@@ -84,13 +93,27 @@ class _ModuleHooks:
 def _tracked_class(original: type) -> type:
     hooks = _TensorHooks if issubclass(original, torch.Tensor) else _ModuleHooks
     # A single base, since a class can only be swapped for one with the same layout.
-    members = {name: member for name, member in vars(hooks).items() if callable(member) or isinstance(member, classmethod)}
-    names = {"__module__": original.__module__, "__qualname__": original.__qualname__, "_untracked_class": original}
+    members = {
+        name: member
+        for name, member in vars(hooks).items()
+        if callable(member) or isinstance(member, classmethod)
+    }
+    names = {
+        "__module__": original.__module__,
+        "__qualname__": original.__qualname__,
+        "_untracked_class": original,
+    }
     return type(original)(original.__name__, (original,), members | names)
 
 
 def _parts(module: torch.nn.Module) -> list[Any]:
-    return [module, *(tensor for _, tensor in itertools.chain(module.named_parameters(), module.named_buffers()))]
+    return [
+        module,
+        *(
+            tensor
+            for _, tensor in itertools.chain(module.named_parameters(), module.named_buffers())
+        ),
+    ]
 
 
 def track(module: torch.nn.Module, trainer: Any) -> None:

@@ -20,7 +20,9 @@ def setLogLevel(level: str | int) -> None:
     """Takes TRACE, DEBUG, INFO, WARN, ERR or OFF, by name or as 0 to 4 and 6."""
     name = _BY_NUMBER.get(level) if isinstance(level, int) else level
     if name not in _LEVELS:
-        raise ValueError(f"{level!r} is not a log level. Use one of {', '.join(_BY_NUMBER.values())}.")
+        raise ValueError(
+            f"{level!r} is not a log level. Use one of {', '.join(_BY_NUMBER.values())}."
+        )
     logger.setLevel(_LEVELS[name])
 
 

@@ -27,7 +27,8 @@ def kind_of(optimizer: torch.optim.Optimizer) -> str:
     kinds = [kind for kind in _KINDS if isinstance(optimizer, kind)]
     expect(
         kinds,
-        f"{type(optimizer).__name__} is not supported. Use SGD, Adam, AdamW or RMSprop from torch.optim "
+        f"{type(optimizer).__name__} is not supported. Use SGD, Adam, AdamW or RMSprop from "
+        "torch.optim "
         "or poptorch.optim, or poptorch.optim.LAMB.",
     )
     return kinds[0].__name__
@@ -35,7 +36,12 @@ def kind_of(optimizer: torch.optim.Optimizer) -> str:
 
 def _values(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> dict[str, float]:
     if group.get("amsgrad") or group.get("maximize"):
-        raise ValueError(located("amsgrad and maximize are not supported. Leave them out; to maximize, negate the loss."))
+        raise ValueError(
+            located(
+                "amsgrad and maximize are not supported. Leave them out; to maximize, negate the "
+                "loss."
+            )
+        )
     beta1, beta2 = group.get("betas") or (group.get("momentum", 0), group.get("alpha", 0))
     combined = getattr(optimizer, "use_combined_accum", False)
     values = {
@@ -49,7 +55,9 @@ def _values(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> dict[str
     return {name: float(values.get(name, group.get(name, 0))) for name in _engine.HYPER_NAMES}
 
 
-def read_settings(optimizer: torch.optim.Optimizer, parameters: Iterable[tuple[str, torch.Tensor]]) -> OptimizerSettings:
+def read_settings(
+    optimizer: torch.optim.Optimizer, parameters: Iterable[tuple[str, torch.Tensor]]
+) -> OptimizerSettings:
     """Parameters that the optimizer does not hold get a last group, with its defaults."""
     kind, groups = kind_of(optimizer), list(optimizer.param_groups)
     if kind == "Adam" and optimizer.defaults.get("decoupled_weight_decay"):
@@ -61,11 +69,16 @@ def read_settings(optimizer: torch.optim.Optimizer, parameters: Iterable[tuple[s
     values = tuple(_values(optimizer, group) for group in groups)
 
     def dtype(*names: str) -> torch.dtype:
-        return next((getattr(optimizer, name) for name in names if hasattr(optimizer, name)), torch.float32)
+        return next(
+            (getattr(optimizer, name) for name in names if hasattr(optimizer, name)), torch.float32
+        )
 
     structure = OptimizerStructure(
         kind=kind,
-        groups=tuple((bool(g.get("momentum")), bool(g.get("nesterov")), bool(g.get("centered"))) for g in groups),
+        groups=tuple(
+            (bool(g.get("momentum")), bool(g.get("nesterov")), bool(g.get("centered")))
+            for g in groups
+        ),
         members=tuple(members.items()),
         clip_gradients=values[0]["max_grad_norm"] < math.inf,
         tensorflow_variant=getattr(optimizer, "use_tf_variant", False),
@@ -78,13 +91,22 @@ def read_settings(optimizer: torch.optim.Optimizer, parameters: Iterable[tuple[s
 
 def warn_of_surprises(optimizer: torch.optim.Optimizer, module: torch.nn.Module) -> None:
     if type(optimizer).__module__.partition(".")[0] not in ("torch", "poptorch"):
-        logger.warning(located(f"{type(optimizer).__name__} runs as plain {kind_of(optimizer)}: its own methods are never called."))
-    held = {id(p) for group in optimizer.param_groups for p in group["params"]}
-    if missing := [n for n, p in module.named_parameters() if p.requires_grad and id(p) not in held]:
         logger.warning(
             located(
-                f"The optimizer does not hold {', '.join(missing)}, which will be trained with its default "
-                "settings. Build the optimizer after the model is complete, or set requires_grad to False."
+                f"{type(optimizer).__name__} runs as plain {kind_of(optimizer)}: its own methods "
+                "are never called."
+            )
+        )
+    held = {id(p) for group in optimizer.param_groups for p in group["params"]}
+    if missing := [
+        n for n, p in module.named_parameters() if p.requires_grad and id(p) not in held
+    ]:
+        logger.warning(
+            located(
+                f"The optimizer does not hold {', '.join(missing)}, which will be trained with its "
+                "default "
+                "settings. Build the optimizer after the model is complete, or set requires_grad "
+                "to False."
             )
         )
 
@@ -101,7 +123,10 @@ def _state_keys(session: Session, kind: str) -> dict[str, str]:
 
 def download_state(session: Session, settings: OptimizerSettings) -> dict[str, Any]:
     variables = session.variables("optimizer/")
-    state = {key: variables.read(name) for name, key in _state_keys(session, settings.structure.kind).items()}
+    state = {
+        key: variables.read(name)
+        for name, key in _state_keys(session, settings.structure.kind).items()
+    }
     parameters = {"lossScaling_FLOAT": session.variables("").read(_engine.LOSS_SCALE)}
     for name, group in settings.structure.members if "step" in variables.types else ():
         state[f"Step___{name}"] = variables.read("step")
@@ -115,7 +140,9 @@ def upload_state(session: Session, kind: str, saved: dict[str, Any], with_loss_s
         if key in state:
             variables.write(name, state[key])
         else:
-            logger.warning(located(f"The optimizer's state has no '{key}', so the device keeps its own."))
+            logger.warning(
+                located(f"The optimizer's state has no '{key}', so the device keeps its own.")
+            )
     if steps := [value for key, value in state.items() if key.startswith("Step___")]:
         variables.write("step", steps[0].reshape(()).double())
     if with_loss_scale and "lossScaling_FLOAT" in (saved["ipu_param"] or ()):

@@ -24,7 +24,9 @@ class OptionGroup:
         if name in values:
             return values[name]
         nearest = difflib.get_close_matches(name, [*values, *dir(type(self))], 1)
-        raise AttributeError(f"There is no option '{name}'." + "".join(f" Did you mean '{n}'?" for n in nearest))
+        raise AttributeError(
+            f"There is no option '{name}'." + "".join(f" Did you mean '{n}'?" for n in nearest)
+        )
 
     def __setattr__(self, name: str, value: Any) -> None:
         self.set(**{name: value})
@@ -48,13 +50,19 @@ class OptionGroup:
     def checkIsFrozen(self, option: str | None = None) -> None:
         if self._frozen:
             raise AttributeError(
-                located("These options are frozen, since a model or a DataLoader has them. Change a .clone() instead.")
+                located(
+                    "These options are frozen, since a model or a DataLoader has them. Change a "
+                    ".clone() instead."
+                )
             )
 
     def set(self, **values: Any) -> None:
         for name, value in values.items():
             kind = type(self(name))
-            expect(isinstance(value, int if issubclass(kind, int) else kind), f"Option '{name}' takes a {kind.__name__}, not {value!r}.")
+            expect(
+                isinstance(value, int if issubclass(kind, int) else kind),
+                f"Option '{name}' takes a {kind.__name__}, not {value!r}.",
+            )
         self.createOrSet(**values)
 
     def createOrSet(self, **values: Any) -> None:

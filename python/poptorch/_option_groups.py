@@ -47,15 +47,21 @@ class _TrainingOptions(OptionGroup):
         expect_count("gradientAccumulation", gradient_accumulation)
         return self._with(gradient_accumulation=gradient_accumulation)
 
-    def accumulationAndReplicationReductionType(self, reduction_type: ReductionType) -> _TrainingOptions:
+    def accumulationAndReplicationReductionType(
+        self, reduction_type: ReductionType
+    ) -> _TrainingOptions:
         """Whether the optimizer gets the Mean or the Sum of the micro-batches' gradients."""
         if reduction_type is not ReductionType.Sum and reduction_type is not ReductionType.Mean:
-            raise ValueError(located(f"Use poptorch.ReductionType.Mean or .Sum, not {reduction_type!r}."))
+            raise ValueError(
+                located(f"Use poptorch.ReductionType.Mean or .Sum, not {reduction_type!r}.")
+            )
         return self._with(accumulation_and_replication_reduction_type=reduction_type)
 
     accumulationReductionType = accumulationAndReplicationReductionType
 
-    def setMeanAccumulationAndReplicationReductionStrategy(self, mean_reduction_strategy: MeanReductionStrategy) -> _TrainingOptions:
+    def setMeanAccumulationAndReplicationReductionStrategy(
+        self, mean_reduction_strategy: MeanReductionStrategy
+    ) -> _TrainingOptions:
         return self._with(meanAccumulationAndReplicationReductionStrategy=mean_reduction_strategy)
 
     def setAutomaticLossScaling(self, enabled: bool) -> _TrainingOptions:
@@ -82,16 +88,25 @@ class _PrecisionOptions(OptionGroup):
 
     def setPartialsType(self, dtype: torch.dtype) -> _PrecisionOptions:
         if dtype not in (torch.float16, torch.float32):
-            raise ValueError(located(f"The partials type is torch.float16 or torch.float32, not {dtype!r}."))
+            raise ValueError(
+                located(f"The partials type is torch.float16 or torch.float32, not {dtype!r}.")
+            )
         name = "half" if dtype == torch.float16 else "float"
-        return self._in_back_end("partialsTypeMatMuls", name)._in_back_end("convolutionOptions", {"partialsType": name})
+        return self._in_back_end("partialsTypeMatMuls", name)._in_back_end(
+            "convolutionOptions", {"partialsType": name}
+        )
 
     def halfFloatCasting(self, half_float_casting: HalfFloatCastingBehavior) -> _PrecisionOptions:
         logger.warning(located("halfFloatCasting has no effect: half and float mix as in PyTorch."))
         return self._with(half_float_casting=half_float_casting)
 
     def runningStatisticsAlwaysFloat(self, value: bool) -> _PrecisionOptions:
-        logger.warning(located("runningStatisticsAlwaysFloat has no effect: the statistics have their buffers' type."))
+        logger.warning(
+            located(
+                "runningStatisticsAlwaysFloat has no effect: the statistics have their buffers' "
+                "type."
+            )
+        )
         return self._with(running_statistics_always_float=value)
 
     runningVarianceAlwaysFloat = runningStatisticsAlwaysFloat
@@ -111,11 +126,18 @@ class _DistributedOptions(OptionGroup):
         self.setEnvVarNames("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK")
 
     def configureProcessId(self, process_id: int, num_processes: int) -> _DistributedOptions:
-        expect(0 <= process_id < num_processes, f"There is no process {process_id} among {num_processes}.")
-        return self._with(distributed_process_id=process_id, num_distributed_processes=num_processes)
+        expect(
+            0 <= process_id < num_processes,
+            f"There is no process {process_id} among {num_processes}.",
+        )
+        return self._with(
+            distributed_process_id=process_id, num_distributed_processes=num_processes
+        )
 
     def setEnvVarNames(self, var_num_processes: str, var_process_id: str) -> _DistributedOptions:
-        return self.configureProcessId(int(os.environ.get(var_process_id, 0)), int(os.environ.get(var_num_processes, 1)))
+        return self.configureProcessId(
+            int(os.environ.get(var_process_id, 0)), int(os.environ.get(var_num_processes, 1))
+        )
 
     def disable(self) -> _DistributedOptions:
         return self.configureProcessId(0, 1)
@@ -151,7 +173,10 @@ class TensorLocationSettings(OptionGroup):
 
 class _TensorLocationOptions(OptionGroup):
     def _locate(self, kind: str, location: TensorLocationSettings) -> _TensorLocationOptions:
-        expect(isinstance(location, TensorLocationSettings), "A location is a poptorch.TensorLocationSettings.")
+        expect(
+            isinstance(location, TensorLocationSettings),
+            "A location is a poptorch.TensorLocationSettings.",
+        )
         return self._with(**{f"location_{kind}": dict(location._values)})
 
     def setActivationLocation(self, location: TensorLocationSettings) -> _TensorLocationOptions:
@@ -167,5 +192,8 @@ class _TensorLocationOptions(OptionGroup):
         return self._locate("accumulator", location)
 
     def numIOTiles(self, num_tiles: int) -> _TensorLocationOptions:
-        expect(num_tiles in range(32, 193, 2), f"numIOTiles takes an even number from 32 to 192, not {num_tiles!r}.")
+        expect(
+            num_tiles in range(32, 193, 2),
+            f"numIOTiles takes an even number from 32 to 192, not {num_tiles!r}.",
+        )
         return self._with(numIOTiles=num_tiles)

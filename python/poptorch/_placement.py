@@ -18,7 +18,14 @@ active = _Active()
 
 
 class BlockPlacement(Placement):
-    def __init__(self, strategy: PipelinedExecution, pipeline_depth: int, training: bool, replicas: int, any_ipu_count: bool) -> None:
+    def __init__(
+        self,
+        strategy: PipelinedExecution,
+        pipeline_depth: int,
+        training: bool,
+        replicas: int,
+        any_ipu_count: bool,
+    ) -> None:
         """`pipeline_depth` is the number of micro-batches that an IPU would have had in flight."""
         self._strategy = strategy
         self._pipelined = not isinstance(strategy, ShardedExecution)
@@ -47,10 +54,13 @@ class BlockPlacement(Placement):
         if name is None:
             name = str(self.next_automatic_name)
             self.next_automatic_name += 1
-        stage, ipu = self._strategy._place(name, ipu_id, self._names.setdefault(name, len(self._names)))
+        stage, ipu = self._strategy._place(
+            name, ipu_id, self._names.setdefault(name, len(self._names))
+        )
         if self._pipelined and stage < self._path[-1][0]:
             raise Error(
-                f"Block '{name}' is in pipeline stage {stage}, but follows stage {self._path[-1][0]}. Reorder the "
+                f"Block '{name}' is in pipeline stage {stage}, but follows stage "
+                f"{self._path[-1][0]}. Reorder the "
                 "stages, or use poptorch.AutoStage.AutoIncrement or poptorch.ShardedExecution."
             )
         self._path.append((stage, ipu))
@@ -70,7 +80,13 @@ class BlockPlacement(Placement):
         needed = 2 * stages - 1 if self._training else stages
         if self._pipelined and self._pipeline_depth < needed:
             setting = "gradient accumulation" if self._training else "device iterations"
-            raise Error(f"On IPUs, a pipeline of {stages} stages needs {setting} of at least {needed}. Raise it, or unset TREMULA_STRICT.")
+            raise Error(
+                f"On IPUs, a pipeline of {stages} stages needs {setting} of at least {needed}. "
+                "Raise it, or unset TREMULA_STRICT."
+            )
         total = (max(ipus) + 1) * self._replicas
         if total > 64 or (total.bit_count() > 1 and not self._any_ipu_count):
-            raise Error(f"This needs {total} IPUs, but they come in powers of two up to 64. Use opts.autoRoundNumIPUs(True), or unset TREMULA_STRICT.")
+            raise Error(
+                f"This needs {total} IPUs, but they come in powers of two up to 64. Use "
+                "opts.autoRoundNumIPUs(True), or unset TREMULA_STRICT."
+            )

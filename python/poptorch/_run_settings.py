@@ -26,7 +26,9 @@ def run_settings(options: Options, training: bool) -> RunSettings:
         if back_end.get(key):
             raise Error(f"The option '{key}' is not supported. Switch it off.")
     if training and options.Distributed.numProcesses > 1:
-        raise Error("Training over several processes is not supported. Call opts.Distributed.disable().")
+        raise Error(
+            "Training over several processes is not supported. Call opts.Distributed.disable()."
+        )
     if options.device_iterations % options.output_return_period:
         raise Error(
             f"The period of OutputMode.EveryN, {options.output_return_period}, must divide the "
@@ -38,7 +40,8 @@ def run_settings(options: Options, training: bool) -> RunSettings:
         replicas=options.replication_factor,
         outputs=OutputMode(options.output_mode).name,
         period=options.output_return_period,
-        mean_gradients=options.Training.accumulation_and_replication_reduction_type == ReductionType.Mean,
+        mean_gradients=options.Training.accumulation_and_replication_reduction_type
+        == ReductionType.Mean,
         seed=options.random_seed if options.exists("random_seed") else secrets.randbits(63),
         stochastic_rounding=bool(back_end.get("enableStochasticRounding")),
         automatic_loss_scaling=options.Training.automatic_loss_scaling,

@@ -10,7 +10,10 @@ class Stage:
     """Blocks that run together on one IPU."""
 
     def __init__(self, *block_ids: str) -> None:
-        expect(all(isinstance(name, str) for name in block_ids), f"A Stage takes names of blocks, not {block_ids!r}.")
+        expect(
+            all(isinstance(name, str) for name in block_ids),
+            f"A Stage takes names of blocks, not {block_ids!r}.",
+        )
         self._blocks = block_ids
         self._ipu: int | None = None
 
@@ -35,16 +38,23 @@ class PipelinedExecution:
                 expect(len(args) == 1, "Give either one AutoStage or the stages, not both.")
                 self._automatic = item
                 continue
-            stage = item if isinstance(item, Stage) else Stage(*(item if isinstance(item, list | tuple) else [item]))  # type: ignore[list-item]
+            stage = (
+                item
+                if isinstance(item, Stage)
+                else Stage(*(item if isinstance(item, list | tuple) else [item]))
+            )  # type: ignore[list-item]
             for name in stage.blocks:
-                expect(name not in self._stages, f"Block '{name}' is in two stages. Keep it in one.")
+                expect(
+                    name not in self._stages, f"Block '{name}' is in two stages. Keep it in one."
+                )
                 self._stages[name] = number, stage
 
     def stage(self, block_id: str) -> Stage:
         known = ", ".join(f"'{name}'" for name in self._stages)
         expect(
             block_id in self._stages,
-            f"Block '{block_id}' is missing from the execution strategy, which has {known or 'no named blocks'}. "
+            f"Block '{block_id}' is missing from the execution strategy, which has "
+            f"{known or 'no named blocks'}. "
             "Add it to a poptorch.Stage.",
         )
         return self._stages[block_id][1]
@@ -54,7 +64,8 @@ class PipelinedExecution:
         if self._automatic is AutoStage.SameAsIpu:
             expect(
                 ipu_id is not None,
-                f"Block '{name}' has no ipu_id. Give it one, or name the stages in opts.setExecutionStrategy().",
+                f"Block '{name}' has no ipu_id. Give it one, or name the stages in "
+                "opts.setExecutionStrategy().",
             )
             return ipu_id or 0, ipu_id or 0
         number = first_seen_as + 1

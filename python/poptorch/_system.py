@@ -37,5 +37,8 @@ class ICustomArgParser(abc.ABC):
 
 
 def registerCustomArgParser(arg_data_type: type, arg_parser: ICustomArgParser) -> None:
-    expect(isinstance(arg_parser, ICustomArgParser), "The parser must derive from poptorch.ICustomArgParser.")
+    expect(
+        isinstance(arg_parser, ICustomArgParser),
+        "The parser must derive from poptorch.ICustomArgParser.",
+    )
     structures.custom_parsers[arg_data_type] = arg_parser

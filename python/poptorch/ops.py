@@ -8,14 +8,24 @@ from poptorch.enums import MatMulSerializationMode
 from tremula.torch.capture import mark_loss
 
 __all__ = [
-    "BeginBlock", "Block", "BlockFunction", "NameScope", "identity_loss", "nop", "removeBlocks",
-    "serializedMatMul", "set_available_memory",
+    "BeginBlock",
+    "Block",
+    "BlockFunction",
+    "NameScope",
+    "identity_loss",
+    "nop",
+    "removeBlocks",
+    "serializedMatMul",
+    "set_available_memory",
 ]
 
 
 def identity_loss(x: torch.Tensor, reduction: str) -> torch.Tensor:
     """Marks `x` as the loss, after its "sum", its "mean" or, with "none", as it is."""
-    expect(reduction in ("sum", "mean", "none"), f"The reduction must be 'sum', 'mean' or 'none', not {reduction!r}.")
+    expect(
+        reduction in ("sum", "mean", "none"),
+        f"The reduction must be 'sum', 'mean' or 'none', not {reduction!r}.",
+    )
     return mark_loss(x if reduction == "none" else getattr(x, reduction)())
 
 
@@ -31,9 +41,16 @@ def set_available_memory(tensor: torch.Tensor, available_memory_proportion: floa
 
 
 def serializedMatMul(
-    lhs: torch.Tensor, rhs: torch.Tensor, mode: MatMulSerializationMode, factor: int = 0, keep_precision: bool = False
+    lhs: torch.Tensor,
+    rhs: torch.Tensor,
+    mode: MatMulSerializationMode,
+    factor: int = 0,
+    keep_precision: bool = False,
 ) -> torch.Tensor:
-    expect(isinstance(mode, MatMulSerializationMode), "The mode must be a poptorch.MatMulSerializationMode.")
+    expect(
+        isinstance(mode, MatMulSerializationMode),
+        "The mode must be a poptorch.MatMulSerializationMode.",
+    )
     return torch.matmul(lhs, rhs)
 
 

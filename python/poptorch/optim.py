@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -16,14 +16,20 @@ _OLD_NAMES = {
     "secondOrderMomentumAccumType": "second_order_momentum_accum_type",
 }
 _IGNORED = ("maximize", "foreach", "capturable", "differentiable", "fused")
-_MOMENT_TYPES = ("accum_type", "first_order_momentum_accum_type", "second_order_momentum_accum_type")
+_MOMENT_TYPES = (
+    "accum_type",
+    "first_order_momentum_accum_type",
+    "second_order_momentum_accum_type",
+)
 _DEFAULT_MAX_WEIGHT_NORM = 65500.0
 
 
 class VariableAttributes:
     """Records which settings a program means to change. Here all of them may change."""
 
-    def __init__(self, variable_attributes: Iterable[str], allowed_attributes: Iterable[str]) -> None:
+    def __init__(
+        self, variable_attributes: Iterable[str], allowed_attributes: Iterable[str]
+    ) -> None:
         self._variable_attributes = list(variable_attributes)
         self._allowed_attributes = list(allowed_attributes)
 
@@ -31,7 +37,9 @@ class VariableAttributes:
         return attr not in self._variable_attributes
 
     def markAsConstant(self, attr: str) -> None:
-        expect(attr in self._allowed_attributes, f"'{attr}' is not among {self._allowed_attributes}.")
+        expect(
+            attr in self._allowed_attributes, f"'{attr}' is not among {self._allowed_attributes}."
+        )
         self._variable_attributes = [name for name in self._variable_attributes if name != attr]
 
     def markAsVariable(self, attr: str) -> None:
@@ -43,28 +51,41 @@ class Optimizer:
     """What PopTorch's optimizers add to PyTorch's: more settings, and the device's state."""
 
     _PARAMETERS: tuple[str, ...]  # after `params`, in order
-    _SHARED: dict[str, Any]  # the defaults of the settings that hold for all groups
-    _PER_GROUP: dict[str, Any]  # the defaults of the groups' settings that PyTorch lacks
+    _SHARED: ClassVar[dict[str, Any]]  # the defaults of the settings that hold for all groups
+    _PER_GROUP: ClassVar[
+        dict[str, Any]
+    ] = {}  # likewise for the groups' settings that PyTorch lacks
 
     def __init__(self, params: Any, *args: Any, **kwargs: Any) -> None:
         kwargs = {_OLD_NAMES.get(name, name): value for name, value in kwargs.items()}
         unknown = [name for name in kwargs if name not in self._PARAMETERS[len(args) :]]
         if unknown or len(args) > len(self._PARAMETERS):
-            raise TypeError(located(f"{type(self).__name__} takes {', '.join(self._PARAMETERS)}, once each."))
-        given = {n: v for n, v in (dict(zip(self._PARAMETERS, args)) | kwargs).items() if v is not None}
+            raise TypeError(
+                located(f"{type(self).__name__} takes {', '.join(self._PARAMETERS)}, once each.")
+            )
+        given = {
+            n: v for n, v in (dict(zip(self._PARAMETERS, args)) | kwargs).items() if v is not None
+        }
         if given.get("amsgrad"):
             raise ValueError(located("amsgrad is not supported. Leave it out."))
         for name, default in self._SHARED.items():
             setattr(self, name, given.get(name, default))
             if name.endswith("accum_type"):
-                expect(getattr(self, name) in (torch.float16, torch.bfloat16, torch.float32), f"{name} must be a 16- or 32-bit float type.")
+                expect(
+                    getattr(self, name) in (torch.float16, torch.bfloat16, torch.float32),
+                    f"{name} must be a 16- or 32-bit float type.",
+                )
         own = {*self._SHARED, *self._PER_GROUP, *_IGNORED}
         self._set_up(params, {name: value for name, value in given.items() if name not in own})
         for name, default in self._PER_GROUP.items():
             for group in (self.defaults, *self.param_groups):  # type: ignore[attr-defined]
                 group.setdefault(name, given.get(name, default))
-        allowed = [n for n in self._PARAMETERS if n not in _IGNORED and not n.endswith("accum_type")]
-        self.variable_attrs = VariableAttributes([name for name in allowed if name in given], allowed)
+        allowed = [
+            n for n in self._PARAMETERS if n not in _IGNORED and not n.endswith("accum_type")
+        ]
+        self.variable_attrs = VariableAttributes(
+            [name for name in allowed if name in given], allowed
+        )
         self._fetch_device_state: Callable[[], dict[str, Any] | None] = lambda: None
         self._device_state: dict[str, Any] | None = None
         self.ipu_state_is_dirty = False  # loaded here, and not yet on the device
@@ -74,7 +95,10 @@ class Optimizer:
 
     def __getstate__(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in (*self._SHARED, "variable_attrs")}
-        state = {"_device_state": self._current_device_state(), "ipu_state_is_dirty": self.has_state()}
+        state = {
+            "_device_state": self._current_device_state(),
+            "ipu_state_is_dirty": self.has_state(),
+        }
         return super().__getstate__() | own | state  # type: ignore[misc,operator]
 
     def _current_device_state(self) -> dict[str, Any] | None:
@@ -93,9 +117,16 @@ class Optimizer:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if "ipu_state" not in state or "ipu_param" not in state:
-            raise RuntimeError(located("This is not the state of a poptorch.optim optimizer: it lacks 'ipu_state' or 'ipu_param'."))
+            raise RuntimeError(
+                located(
+                    "This is not the state of a poptorch.optim optimizer: it lacks 'ipu_state' or "
+                    "'ipu_param'."
+                )
+            )
         if "param_groups" in state:
-            super().load_state_dict({"state": state.get("state", {}), "param_groups": state["param_groups"]})  # type: ignore[misc]
+            super().load_state_dict(
+                {"state": state.get("state", {}), "param_groups": state["param_groups"]}
+            )  # type: ignore[misc]
         if state["ipu_state"] is not None:
             self._device_state = {name: state[name] for name in ("ipu_state", "ipu_param")}
             self.ipu_state_is_dirty = True
@@ -103,22 +134,52 @@ class Optimizer:
 
 class SGD(Optimizer, torch.optim.SGD):  # type: ignore[misc]
     _PARAMETERS = (
-        *("lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize", "foreach", "differentiable"),
-        *("loss_scaling", "velocity_scaling", "use_combined_accum", "accum_type", "velocity_accum_type", "max_grad_norm"),
+        *(
+            "lr",
+            "momentum",
+            "dampening",
+            "weight_decay",
+            "nesterov",
+            "maximize",
+            "foreach",
+            "differentiable",
+        ),
+        *(
+            "loss_scaling",
+            "velocity_scaling",
+            "use_combined_accum",
+            "accum_type",
+            "velocity_accum_type",
+            "max_grad_norm",
+        ),
     )
     _SHARED = dict.fromkeys(("accum_type", "velocity_accum_type"), torch.float32) | {
-        "loss_scaling": 1.0, "use_combined_accum": False, "max_grad_norm": math.inf,
+        "loss_scaling": 1.0,
+        "use_combined_accum": False,
+        "max_grad_norm": math.inf,
     }
-    _PER_GROUP = {"velocity_scaling": 1.0}
+    _PER_GROUP: ClassVar = {"velocity_scaling": 1.0}
 
 
 class Adam(Optimizer, torch.optim.Adam):  # type: ignore[misc]
     _PARAMETERS = (
-        *("lr", "betas", "eps", "weight_decay", "amsgrad", "foreach", "maximize", "capturable", "differentiable"),
+        *(
+            "lr",
+            "betas",
+            "eps",
+            "weight_decay",
+            "amsgrad",
+            "foreach",
+            "maximize",
+            "capturable",
+            "differentiable",
+        ),
         *("fused", "loss_scaling", *_MOMENT_TYPES, "max_grad_norm"),
     )
-    _SHARED = dict.fromkeys(_MOMENT_TYPES, torch.float32) | {"loss_scaling": 1.0, "max_grad_norm": math.inf}
-    _PER_GROUP = {}
+    _SHARED = dict.fromkeys(_MOMENT_TYPES, torch.float32) | {
+        "loss_scaling": 1.0,
+        "max_grad_norm": math.inf,
+    }
 
 
 def _adam_step(optimizer: Any, closure: Callable[[], Any] | None, trust_ratio: bool) -> Any:
@@ -130,12 +191,17 @@ def _adam_step(optimizer: Any, closure: Callable[[], Any] | None, trust_ratio: b
         for p in (p for p in group["params"] if p.grad is not None):
             state, weight = optimizer.state[p], p.detach()
             if not state:
-                state.update(step=0, exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight))
+                state.update(
+                    step=0, exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight)
+                )
             state["step"] += 1
             first = state["exp_avg"].lerp_(p.grad, 1 - beta1)
             second = state["exp_avg_sq"].lerp_(p.grad.square(), 1 - beta2)
             if optimizer.bias_correction:
-                first, second = first / (1 - beta1 ** state["step"]), second / (1 - beta2 ** state["step"])
+                first, second = (
+                    first / (1 - beta1 ** state["step"]),
+                    second / (1 - beta2 ** state["step"]),
+                )
             update = first / (second.sqrt() + group["eps"]) + group["weight_decay"] * weight
             if trust_ratio:
                 size = weight.norm().clamp(max=group["max_weight_norm"] or _DEFAULT_MAX_WEIGHT_NORM)
@@ -146,20 +212,41 @@ def _adam_step(optimizer: Any, closure: Callable[[], Any] | None, trust_ratio: b
 
 class AdamW(Optimizer, torch.optim.AdamW):  # type: ignore[misc]
     _PARAMETERS = (
-        *("lr", "betas", "eps", "weight_decay", "amsgrad", "maximize", "foreach", "capturable", "differentiable"),
+        *(
+            "lr",
+            "betas",
+            "eps",
+            "weight_decay",
+            "amsgrad",
+            "maximize",
+            "foreach",
+            "capturable",
+            "differentiable",
+        ),
         *("fused", "loss_scaling", "bias_correction", *_MOMENT_TYPES, "max_grad_norm"),
     )
     _SHARED = Adam._SHARED | {"bias_correction": True}
-    _PER_GROUP = {}
 
     def step(self, closure: Any = None) -> Any:
         return _adam_step(self, closure, trust_ratio=False)
 
 
 class LAMB(Optimizer, torch.optim.Optimizer):  # type: ignore[misc]
-    _PARAMETERS = ("lr", "betas", "eps", "weight_decay", "bias_correction", "loss_scaling", "max_weight_norm", *_MOMENT_TYPES)
-    _SHARED = dict.fromkeys(_MOMENT_TYPES, torch.float32) | {"loss_scaling": 1.0, "bias_correction": True}
-    _PER_GROUP = {"max_weight_norm": _DEFAULT_MAX_WEIGHT_NORM}
+    _PARAMETERS = (
+        "lr",
+        "betas",
+        "eps",
+        "weight_decay",
+        "bias_correction",
+        "loss_scaling",
+        "max_weight_norm",
+        *_MOMENT_TYPES,
+    )
+    _SHARED = dict.fromkeys(_MOMENT_TYPES, torch.float32) | {
+        "loss_scaling": 1.0,
+        "bias_correction": True,
+    }
+    _PER_GROUP: ClassVar = {"max_weight_norm": _DEFAULT_MAX_WEIGHT_NORM}
 
     def _set_up(self, params: Any, settings: dict[str, Any]) -> None:
         defaults = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
@@ -171,8 +258,20 @@ class LAMB(Optimizer, torch.optim.Optimizer):  # type: ignore[misc]
 
 class RMSprop(Optimizer, torch.optim.RMSprop):  # type: ignore[misc]
     _PARAMETERS = (
-        *("lr", "alpha", "eps", "weight_decay", "momentum", "centered", "foreach", "maximize", "differentiable"),
+        *(
+            "lr",
+            "alpha",
+            "eps",
+            "weight_decay",
+            "momentum",
+            "centered",
+            "foreach",
+            "maximize",
+            "differentiable",
+        ),
         *("loss_scaling", *_MOMENT_TYPES, "use_tf_variant"),
     )
-    _SHARED = dict.fromkeys(_MOMENT_TYPES, torch.float32) | {"loss_scaling": 1.0, "use_tf_variant": False}
-    _PER_GROUP = {}
+    _SHARED = dict.fromkeys(_MOMENT_TYPES, torch.float32) | {
+        "loss_scaling": 1.0,
+        "use_tf_variant": False,
+    }

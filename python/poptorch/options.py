@@ -71,7 +71,9 @@ class Options(OptionGroup):
 
     def toDict(self) -> dict[str, Any]:
         groups = (self, self.Training, self.Precision, self.Distributed, self.TensorLocations)
-        return {name: value for group in groups for name, value in group._values.items()} | self._Popart.options
+        return {
+            name: value for group in groups for name, value in group._values.items()
+        } | self._Popart.options
 
     def deviceIterations(self, device_iterations: int) -> Options:
         """How many iterations, each with a weight update, one call runs."""
@@ -83,14 +85,20 @@ class Options(OptionGroup):
         expect_count("replicationFactor", replication_factor)
         return self._with(replication_factor=replication_factor)
 
-    def outputMode(self, output_mode: OutputMode, output_return_period: int | None = None) -> Options:
-        expect(isinstance(output_mode, OutputMode), f"Use a poptorch.OutputMode, not {output_mode!r}.")
+    def outputMode(
+        self, output_mode: OutputMode, output_return_period: int | None = None
+    ) -> Options:
+        expect(
+            isinstance(output_mode, OutputMode), f"Use a poptorch.OutputMode, not {output_mode!r}."
+        )
         if output_mode != OutputMode.EveryN:
             output_return_period = 1
         expect_count("The period of OutputMode.EveryN", output_return_period)
         return self._with(output_mode=output_mode, output_return_period=output_return_period)
 
-    def anchorMode(self, anchor_mode: OutputMode, anchor_return_period: int | None = None) -> Options:
+    def anchorMode(
+        self, anchor_mode: OutputMode, anchor_return_period: int | None = None
+    ) -> Options:
         return self.outputMode(anchor_mode, anchor_return_period)
 
     def defaultOutputMode(self) -> bool:
@@ -99,13 +107,18 @@ class Options(OptionGroup):
     defaultAnchorMode = defaultOutputMode
 
     def setExecutionStrategy(self, strategy: PipelinedExecution) -> Options:
-        expect(isinstance(strategy, PipelinedExecution), "Use a poptorch.PipelinedExecution or ShardedExecution.")
+        expect(
+            isinstance(strategy, PipelinedExecution),
+            "Use a poptorch.PipelinedExecution or ShardedExecution.",
+        )
         self.checkIsFrozen()
         vars(self)["_execution_strategy"] = strategy
         return self
 
     def enablePipelining(self, enable_pipelining: bool) -> Options:
-        return self.setExecutionStrategy(PipelinedExecution() if enable_pipelining else ShardedExecution())
+        return self.setExecutionStrategy(
+            PipelinedExecution() if enable_pipelining else ShardedExecution()
+        )
 
     def randomSeed(self, random_seed: int) -> Options:
         """Seeds the program's random numbers, and at once PyTorch's too."""
@@ -148,10 +161,17 @@ class Options(OptionGroup):
     def syncPattern(self, sync_pattern: SyncPattern) -> Options:
         return self._with(sync_pattern=sync_pattern)
 
-    def setAvailableMemoryProportion(self, available_memory_proportion: dict[str, float]) -> Options:
+    def setAvailableMemoryProportion(
+        self, available_memory_proportion: dict[str, float]
+    ) -> Options:
         names = available_memory_proportion
-        expect(all(n[:3] == "IPU" and n[3:].isdigit() for n in names), "The keys are 'IPU0', 'IPU1' and so on.")
-        return self._with(available_memory_proportion={int(n[3:]): share for n, share in names.items()})
+        expect(
+            all(n[:3] == "IPU" and n[3:].isdigit() for n in names),
+            "The keys are 'IPU0', 'IPU1' and so on.",
+        )
+        return self._with(
+            available_memory_proportion={int(n[3:]): share for n, share in names.items()}
+        )
 
     def enableExecutableCaching(self, path: str | None) -> Options:
         self._Popart.set("cachePath", path).set("enableEngineCaching", path is not None)

@@ -121,7 +121,11 @@ bool accepts(Fn fn, std::span<const DType> operands, DType result) {
       return first == result && last == result && (orders || result != DType::Bool);
     }
     case Float: return first == result && last == result && is_float(result);
-    case Integer: return first == result && last == result && !is_float(result);
+    case Integer: {
+      const bool shifts = fn == Fn::ShiftLeft || fn == Fn::ShiftRight;
+      return first == result && last == result && !is_float(result) &&
+             !(shifts && result == DType::Bool);
+    }
     case Compare: return first == last && result == DType::Bool;
     case Special: break;
   }

@@ -125,7 +125,9 @@ class _Storage:
         if box := self._box(view):
             where_to = (box.offsets, box.steps, box.digits)
             written = value.graph.full(box.counts, True, torch.bool).pad(*where_to)
-            new = where(written, value.reshape(box.counts).pad(*where_to), memory.reshape(box.digits))
+            new = where(
+                written, value.reshape(box.counts).pad(*where_to), memory.reshape(box.digits)
+            )
         else:
             addresses = self._addresses(view).reshape([-1])
             new = memory.reshape([-1]).scatter(0, addresses, value.reshape([-1]), "replace")

@@ -72,12 +72,16 @@ def _module_protected(module: torch.nn.Module, line: str | None) -> Iterator[Non
     finally:
         for (path, layer), (attributes, *registries) in zip(layers, saved):
             for now, before in zip((layer._parameters, layer._buffers), registries):
-                changed = [n for n, old in before.items() if old is not None and now.get(n) is not old]
+                changed = [
+                    n for n, old in before.items() if old is not None and now.get(n) is not old
+                ]
                 rebound += [f"{path}.{name}".lstrip(".") for name in changed]
                 now.clear()
                 now.update(before)  # type: ignore[arg-type]
             for name, value in list(vars(layer).items()):
-                if value is attributes.get(name) or not any(isinstance(x, FakeTensor) for x in tensors_in(value)):
+                if value is attributes.get(name) or not any(
+                    isinstance(x, FakeTensor) for x in tensors_in(value)
+                ):
                     continue
                 del vars(layer)[name]
                 if name in attributes:
@@ -105,7 +109,9 @@ def _portable_operators() -> Iterator[None]:
         torch.distributions.Distribution.set_default_validate_args(validated)
 
 
-def _gradients(tracer: Tracer, loss: torch.Tensor, weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def _gradients(
+    tracer: Tracer, loss: torch.Tensor, weights: dict[str, torch.Tensor]
+) -> dict[str, torch.Tensor]:
     if not loss.requires_grad or not weights:
         return {}
     scale = tracer.graph.read(_engine.LOSS_SCALE, torch.float32)
@@ -153,7 +159,9 @@ def capture(
                 returned = forward(*traced_arguments)
             origins.in_forward = False
             if training:
-                weights = {n: p for n, p in module.named_parameters() if p.requires_grad and n in state}
+                weights = {
+                    n: p for n, p in module.named_parameters() if p.requires_grad and n in state
+                }
                 gradients = _gradients(tracer, losses.final(forward_line), weights)
     finally:
         _active.losses = None
@@ -170,12 +178,17 @@ def capture(
     for name in written:
         if name in gradients:
             raise Error(
-                f"`forward` writes to '{name}', which the optimizer also updates. Make it a buffer, "
+                f"`forward` writes to '{name}', which the optimizer also updates. Make it a "
+                "buffer, "
                 "or set its requires_grad to False.",
                 forward_line,
             )
         owner = module.get_submodule(name.rpartition(".")[0])
-        if settings.replicas > 1 and not settings.replicas_may_write and not isinstance(owner, _NormBase):
+        if (
+            settings.replicas > 1
+            and not settings.replicas_may_write
+            and not isinstance(owner, _NormBase)
+        ):
             raise Error(
                 f"`forward` writes to the buffer '{name}', so the replicas' copies would drift "
                 "apart. To allow that, call opts.broadcastBuffers(False).",
@@ -186,4 +199,6 @@ def capture(
     results += [*(inputs[i] for i in written_inputs), *gradients.values()]
     program = graph.engine.finish([tracer.value_of(x).node for x in results])
     trained = [(name, variable(name)) for name in gradients]
-    return MicroBatch(program, returned, constants, written_inputs, written, trained, tracer.host_ops)
+    return MicroBatch(
+        program, returned, constants, written_inputs, written, trained, tracer.host_ops
+    )

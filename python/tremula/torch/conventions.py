@@ -67,7 +67,9 @@ class Conventions(TorchFunctionMode):
         self._tracer = tracer
         self._losses = losses
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         args, kwargs = list(args), dict(kwargs or {})
         # A fake tensor that is really on device "ipu" aborts the process under autograd.
         if _is_ipu(kwargs.get("device")):
@@ -92,7 +94,9 @@ class Conventions(TorchFunctionMode):
         if function not in LOSS_FUNCTIONS:
             return function(*args, **kwargs)
         # As in arithmetic, a half prediction and a float target meet as float.
-        dtypes = {x.dtype for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)}
+        dtypes = {
+            x.dtype for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)
+        }
         if torch.float32 in dtypes and torch.float64 not in dtypes:
             args, kwargs = _cast_floats((args, kwargs), torch.float32)
         return self._losses.mark(function(*args, **kwargs))

@@ -23,7 +23,9 @@ class TensorSpec:
         return TensorSpec(tuple(tensor.shape), tensor.dtype)
 
     def at(self, address: int) -> torch.Tensor:
-        memory = (ctypes.c_byte * (math.prod(self.shape) * self.dtype.itemsize)).from_address(address)
+        memory = (ctypes.c_byte * (math.prod(self.shape) * self.dtype.itemsize)).from_address(
+            address
+        )
         return torch.frombuffer(memory, dtype=self.dtype).view(self.shape)
 
 

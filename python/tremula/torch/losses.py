@@ -42,11 +42,14 @@ class LossMarkers:
         """The one marked value that flows into no other."""
         if not self._marked:
             raise Error(
-                "No loss was found in `forward`. Compute one there, with a loss from torch.nn or by "
+                "No loss was found in `forward`. Compute one there, with a loss from torch.nn or "
+                "by "
                 "wrapping your own in poptorch.identity_loss(loss, reduction).",
                 forward_line,
             )
-        trainable = [(loss, line) for loss, line in self._marked if loss.grad_fn] or self._marked[-1:]
+        trainable = [(loss, line) for loss, line in self._marked if loss.grad_fn] or self._marked[
+            -1:
+        ]
         upstream = set()
         pending = [loss.grad_fn for loss, _ in trainable if loss.grad_fn]
         while pending:

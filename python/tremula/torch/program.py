@@ -50,14 +50,18 @@ class CompiledProgram:
     def run(self, tensors: list[torch.Tensor]) -> Any:
         inputs = [x.detach() if x.requires_grad else x for x in tensors]
         inputs = [x.contiguous() if x.dim() else x.reshape(1) for x in inputs]
-        outputs = [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in self._output_types]
+        outputs = [
+            torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in self._output_types
+        ]
         try:
             self.executable.run(inputs, outputs, self._call_host)
         except _engine.UserError as error:
             raise _as_error(error) from None
         micro_batch = self._micro_batch
         computed = iter(outputs)
-        returned = [next(computed) if x is None else x.clone() for x in micro_batch.constant_outputs]
+        returned = [
+            next(computed) if x is None else x.clone() for x in micro_batch.constant_outputs
+        ]
         for number, new in zip(micro_batch.written_inputs, computed):
             tensors[number].detach().copy_(new)
         return structures.rebuild(micro_batch.returned, iter(returned))

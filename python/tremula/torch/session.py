@@ -68,7 +68,9 @@ class Session:
         self._programs: dict[Any, CompiledProgram] = {}  # by signature and optimizer structure
         self._modes: list[tuple[torch.nn.Module, bool]] = []
         self._optimizer: OptimizerSettings | None = None
-        self._structures: dict[OptimizerStructure, int] = {}  # numbered, since they are slow to hash
+        self._structures: dict[
+            OptimizerStructure, int
+        ] = {}  # numbered, since they are slow to hash
         self._structure_number = 0
         self.latest: CompiledProgram | None = None
         self.random_state = [settings.seed, 0]
@@ -92,13 +94,17 @@ class Session:
         with self._lock:
             return program.run(tensors)
 
-    def _compile(self, arguments: Arguments, signature: Any, tensors: list[torch.Tensor]) -> CompiledProgram:
+    def _compile(
+        self, arguments: Arguments, signature: Any, tensors: list[torch.Tensor]
+    ) -> CompiledProgram:
         with CompileProgress(self._settings.show_progress) as progress:
             progress("capture")
             micro_batch = self._captures.get(signature) or self._capture(arguments, tensors)
             if not self._programs:
                 self._tensors = {n: x for n, x in named_tensors(self._module).items() if x.numel()}
-                self._per_replica = set(micro_batch.written_variables if self._settings.replicas > 1 else ())
+                self._per_replica = set(
+                    micro_batch.written_variables if self._settings.replicas > 1 else ()
+                )
                 self.upload()
             spec = step_spec(self._settings, self._optimizer, micro_batch.trained)
             program = CompiledProgram(micro_batch, spec, self._state, progress)
@@ -112,7 +118,9 @@ class Session:
             if strict():
                 raise Error(f"{change}. Call destroy() first, or unset TREMULA_STRICT.")
             if len(self._captures) == 1:
-                logger.warning(located(f"{change}, so one more program is compiled for each such change."))
+                logger.warning(
+                    located(f"{change}, so one more program is compiled for each such change.")
+                )
         # All programs see train() and eval() as they were at the first compilation.
         current = [(layer, layer.training) for layer in self._module.modules()]
         if not self._captures:
@@ -120,11 +128,17 @@ class Session:
         try:
             for layer, mode in self._modes:
                 layer.training = mode
-            micro_batch = capture(self._module, self._forward, arguments, self._settings, bool(self._optimizer))
+            micro_batch = capture(
+                self._module, self._forward, arguments, self._settings, bool(self._optimizer)
+            )
         finally:
             for layer, mode in current:
                 layer.training = mode
-        if micro_batch.written_inputs and self._settings.outputs != "All" and self._settings.micro_batches > 1:
+        if (
+            micro_batch.written_inputs
+            and self._settings.outputs != "All"
+            and self._settings.micro_batches > 1
+        ):
             # An IPU could not write such an input back whole either; it is the caller's, so leave it be.
             micro_batch.written_inputs = []
         return micro_batch
@@ -138,8 +152,14 @@ class Session:
                 if name in self._per_replica:
                     data = data.expand(self._settings.replicas, *data.shape)
                 kind = held.get(variable_name(name))
-                if kind and (TORCH_DTYPES[kind.dtype], tuple(kind.shape)) != (data.dtype, data.shape):
-                    raise Error(f"'{name}' has changed its type or shape since compiling. Call destroy() first.")
+                if kind and (TORCH_DTYPES[kind.dtype], tuple(kind.shape)) != (
+                    data.dtype,
+                    data.shape,
+                ):
+                    raise Error(
+                        f"'{name}' has changed its type or shape since compiling. Call destroy() "
+                        "first."
+                    )
                 self._state.write(variable_name(name), data.contiguous())
 
     def download(self) -> None:
@@ -156,13 +176,17 @@ class Session:
         """Takes effect from the next call. New values need no compilation."""
         with self._lock:
             old, self._optimizer = self._optimizer, optimizer
-            self._structure_number = self._structures.setdefault(optimizer.structure, len(self._structures))
+            self._structure_number = self._structures.setdefault(
+                optimizer.structure, len(self._structures)
+            )
             for number, values in enumerate(optimizer.values):
                 if old is None or old.values[number : number + 1] != (values,):
                     row = [values[name] for name in _engine.HYPER_NAMES]
                     self._state.write(f"hyper/{number}", torch.tensor(row, dtype=torch.float64))
             if old is None or old.loss_scale != optimizer.loss_scale:
-                self._state.write(_engine.LOSS_SCALE, torch.tensor(optimizer.loss_scale, dtype=torch.float32))
+                self._state.write(
+                    _engine.LOSS_SCALE, torch.tensor(optimizer.loss_scale, dtype=torch.float32)
+                )
 
     @property
     def random_state(self) -> list[int]:

@@ -76,7 +76,11 @@ def step_spec(
     run: RunSettings, optimizer: OptimizerSettings | None, trained: list[tuple[str, int]]
 ) -> _engine.StepSpec:
     spec = _engine.StepSpec()
-    spec.iterations, spec.accumulation, spec.replicas = run.iterations, run.accumulation, run.replicas
+    spec.iterations, spec.accumulation, spec.replicas = (
+        run.iterations,
+        run.accumulation,
+        run.replicas,
+    )
     spec.outputs, spec.period = _engine.Outputs[run.outputs], run.period
     spec.mean_gradients = run.mean_gradients
     if optimizer is None:

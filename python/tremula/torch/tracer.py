@@ -134,7 +134,9 @@ class Tracer(_python_dispatch.TorchDispatchMode):
             data = torch.view_as_real(data) if data.is_complex() else data
             return self.bind(tensor, self.graph.literal(data) if data.numel() else None)
 
-    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         if op is torch.ops.prim.device.default:
             return torch.device("cpu")
         if op.namespace == "profiler":
@@ -224,7 +226,9 @@ class Tracer(_python_dispatch.TorchDispatchMode):
         dtype = tensor.dtype.to_real() if tensor.dtype.is_complex else tensor.dtype
         value = self.graph.full((), 0, dtype) if value is None else value.to(dtype)
         same_size = value.size == tensor.numel() * (2 if tensor.dtype.is_complex else 1)
-        self._storages.write(tensor, value.reshape(shape) if same_size else value.broadcast_to(shape))
+        self._storages.write(
+            tensor, value.reshape(shape) if same_size else value.broadcast_to(shape)
+        )
 
     def _lowered(self, op: OpOverload, args: Any, kwargs: Any, outputs: list[Any]) -> Any:
         lowering = ops.find_lowering(op)
@@ -241,7 +245,9 @@ class Tracer(_python_dispatch.TorchDispatchMode):
         def read(tensor: torch.Tensor) -> Value | None:
             return self._storages.read(tensor) if tensor.numel() else None
 
-        values = lowering.function(call, *_map_tensors(read, args), **_map_tensors(read, call.options))
+        values = lowering.function(
+            call, *_map_tensors(read, args), **_map_tensors(read, call.options)
+        )
         if values is NotImplemented:
             return None
         return [values] if isinstance(values, Value) else values
@@ -262,12 +268,16 @@ class Tracer(_python_dispatch.TorchDispatchMode):
     def _fall_back(self, op: OpOverload, args: Any, kwargs: Any, result: Any) -> None:
         line = self._origin.line if self._origin else ""
         if all(earlier.op is not op for earlier in self.host_ops):
-            logger.warning(located(f"{op} has no native lowering, so PyTorch runs it, more slowly.", line))
+            logger.warning(
+                located(f"{op} has no native lowering, so PyTorch runs it, more slowly.", line)
+            )
         leaves = [x if isinstance(x, torch.Tensor) else None for x in pytree.tree_leaves(result)]
         results = leaves + written_arguments(op, args, kwargs)
         filled = [x for x in results if x is not None and x.numel()]
         types = [
-            _engine.Type(engine_dtype(x.dtype.to_real() if x.is_complex() else x.dtype), Geometry.of(x).shape)
+            _engine.Type(
+                engine_dtype(x.dtype.to_real() if x.is_complex() else x.dtype), Geometry.of(x).shape
+            )
             for x in filled
         ]
         operands = [value.node for value in self._operands((args, kwargs))]
@@ -282,7 +292,9 @@ class Tracer(_python_dispatch.TorchDispatchMode):
             zeros = _map_tensors(lambda x: torch.zeros(x.shape, dtype=x.dtype), (args, kwargs))
             result = op(*zeros[0], **zeros[1])
             with self._fake_mode:
-                return pytree.tree_map_only(torch.Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype), result)
+                return pytree.tree_map_only(
+                    torch.Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype), result
+                )
 
     def _with_dynamic_shape(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         """The result's shape depends on data, which is fine if that data is constant."""

@@ -15,7 +15,9 @@ class Variables:
     def __init__(self, state: _engine.State, lock: Any, prefix: str) -> None:
         self._state, self._lock, self._prefix = state, lock, prefix
         with lock:
-            self.types = {n.removeprefix(prefix): t for n, t in state.variables() if n.startswith(prefix)}
+            self.types = {
+                n.removeprefix(prefix): t for n, t in state.variables() if n.startswith(prefix)
+            }
 
     def read(self, name: str) -> torch.Tensor:
         kind = self.types[name]
@@ -27,7 +29,9 @@ class Variables:
     def write(self, name: str, data: torch.Tensor) -> None:
         if kind := self.types.get(name):
             if tuple(kind.shape) != data.shape:
-                raise Error(f"'{self._prefix}{name}' has shape {kind.shape}, not {list(data.shape)}.")
+                raise Error(
+                    f"'{self._prefix}{name}' has shape {kind.shape}, not {list(data.shape)}."
+                )
             data = data.to(TORCH_DTYPES[kind.dtype])
         with self._lock:
             self._state.write(self._prefix + name, data.detach().contiguous())

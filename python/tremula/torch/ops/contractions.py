@@ -18,7 +18,9 @@ def product(call: Call, a: Value, b: Value) -> Value:
 
 
 @lowers("addmm", "baddbmm", "addbmm", "addmv")
-def add_product(call: Call, bias: Value, a: Value, b: Value, beta: float = 1, alpha: float = 1) -> Value:
+def add_product(
+    call: Call, bias: Value, a: Value, b: Value, beta: float = 1, alpha: float = 1
+) -> Value:
     scaled = product(call, a, b) * alpha
     return scaled if beta == 0 else scaled + call.operand(bias) * beta
 
@@ -31,7 +33,9 @@ def per_axis(setting: int | Sequence[int], count: int) -> list[int]:
 class _Convolution:
     """Relates an image, a weight and a feature map. Any two give the third."""
 
-    def __init__(self, rank: int, stride: Shape, padding: Shape, dilation: Shape, groups: int) -> None:
+    def __init__(
+        self, rank: int, stride: Shape, padding: Shape, dilation: Shape, groups: int
+    ) -> None:
         count = rank - 2
         sample, group, feature, channel = range(4)
         places, taps = range(4, 4 + count), range(4 + count, 4 + 2 * count)
@@ -63,8 +67,17 @@ def _roles(transposed: bool) -> tuple[str, str]:
 
 @lowers("convolution", "_convolution")
 def convolution(
-    call: Call, x: Value, weight: Value, bias: Value | None, stride: Shape, padding: Shape,
-    dilation: Shape, transposed: bool, output_padding: Shape, groups: int, *_: Any,
+    call: Call,
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: Shape,
+    padding: Shape,
+    dilation: Shape,
+    transposed: bool,
+    output_padding: Shape,
+    groups: int,
+    *_: Any,
 ) -> Value:
     source, target = _roles(transposed)
     relation = _Convolution(x.rank, stride, padding, dilation, groups)
@@ -74,8 +87,18 @@ def convolution(
 
 @lowers("convolution_backward")
 def convolution_backward(
-    call: Call, grad: Value, x: Value, weight: Value, bias_shape: Any, stride: Shape, padding: Shape,
-    dilation: Shape, transposed: bool, output_padding: Shape, groups: int, wanted: list[bool],
+    call: Call,
+    grad: Value,
+    x: Value,
+    weight: Value,
+    bias_shape: Any,
+    stride: Shape,
+    padding: Shape,
+    dilation: Shape,
+    transposed: bool,
+    output_padding: Shape,
+    groups: int,
+    wanted: list[bool],
 ) -> list[Value]:
     source, target = _roles(transposed)
     relation = _Convolution(x.rank, stride, padding, dilation, groups)

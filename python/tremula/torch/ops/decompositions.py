@@ -29,5 +29,7 @@ def _functional_form(op: torch._ops.OpOverload) -> torch._ops.OpOverload | None:
 def find_decomposition(op: torch._ops.OpOverload) -> Callable[..., Any] | None:
     if functional := _functional_form(op):
         outs = {a.name for a in op._schema.arguments if a.is_out}
-        return lambda *args, **kwargs: functional(*args, **{k: v for k, v in kwargs.items() if k not in outs})
+        return lambda *args, **kwargs: functional(
+            *args, **{k: v for k, v in kwargs.items() if k not in outs}
+        )
     return decomposition_table.get(op)

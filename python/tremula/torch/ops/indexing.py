@@ -31,7 +31,9 @@ def _corner(x: Value, shape: Any) -> Value:
 @lowers("embedding")
 def embedding(call: Call, table: Value, index: Value, *_: Any) -> Value:
     rows = table.shape[0]
-    index.check_range(rows, f"Index {{}} is out of range for an embedding of {rows} rows. Use 0 to {rows - 1}.")
+    index.check_range(
+        rows, f"Index {{}} is out of range for an embedding of {rows} rows. Use 0 to {rows - 1}."
+    )
     return table.take(0, index)
 
 
@@ -42,7 +44,9 @@ def _scatter_slices(x: Value, axis: int, index: Value, updates: Value, reducer: 
 
 
 @lowers("embedding_dense_backward")
-def embedding_backward(call: Call, grad: Value, index: Value, rows: int, padding_row: int, by_frequency: bool) -> Value:
+def embedding_backward(
+    call: Call, grad: Value, index: Value, rows: int, padding_row: int, by_frequency: bool
+) -> Value:
     if by_frequency:
         return NotImplemented
     grad = grad.widened()
@@ -58,7 +62,9 @@ def index_select(call: Call, x: Value, dim: int, index: Value) -> Value:
 
 
 @lowers("index_add")
-def index_add(call: Call, x: Value, dim: int, index: Value, source: Value, alpha: float = 1) -> Value:
+def index_add(
+    call: Call, x: Value, dim: int, index: Value, source: Value, alpha: float = 1
+) -> Value:
     if x.dtype == torch.bool:
         return NotImplemented
     x = _at_least_1d(x).widened()
@@ -68,7 +74,9 @@ def index_add(call: Call, x: Value, dim: int, index: Value, source: Value, alpha
 @lowers("gather")
 def gather(call: Call, x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
     x, index = _at_least_1d(x), _at_least_1d(index)
-    return _corner(x, index.with_extent(dim, x.shape[dim])).gather(dim, _checked(index, x.shape[dim]))
+    return _corner(x, index.with_extent(dim, x.shape[dim])).gather(
+        dim, _checked(index, x.shape[dim])
+    )
 
 
 def _scatter(x: Value, dim: int, index: Value, source: Operand, reducer: str) -> Value:
@@ -83,18 +91,30 @@ def _scatter(x: Value, dim: int, index: Value, source: Operand, reducer: str) ->
     if part.shape == x.shape:
         return part
     placement = ([0] * x.rank, [1] * x.rank, x.shape)
-    return where(x.graph.full(part.shape, True, torch.bool).pad(*placement), part.pad(*placement), x)
+    return where(
+        x.graph.full(part.shape, True, torch.bool).pad(*placement), part.pad(*placement), x
+    )
 
 
 @lowers("scatter", "scatter_add")
-def scatter(call: Call, x: Value, dim: int, index: Value, source: Operand, reduce: str | None = None) -> Value:
+def scatter(
+    call: Call, x: Value, dim: int, index: Value, source: Operand, reduce: str | None = None
+) -> Value:
     x = _at_least_1d(x).widened()
     reducer = "sum" if call.name == "scatter_add" else _REDUCERS[reduce] if reduce else "replace"
     return _scatter(x, dim, _checked(_at_least_1d(index), x.shape[dim]), source, reducer)
 
 
 @lowers("scatter_reduce")
-def scatter_reduce(call: Call, x: Value, dim: int, index: Value, source: Value, reduce: str, include_self: bool = True) -> Value:
+def scatter_reduce(
+    call: Call,
+    x: Value,
+    dim: int,
+    index: Value,
+    source: Value,
+    reduce: str,
+    include_self: bool = True,
+) -> Value:
     x = _at_least_1d(x).widened()
     index, reducer = _checked(_at_least_1d(index), x.shape[dim]), _REDUCERS[reduce]
     if not include_self:
@@ -103,13 +123,23 @@ def scatter_reduce(call: Call, x: Value, dim: int, index: Value, source: Value, 
     result = _scatter(x, dim, index, source, reducer)
     if reduce != "mean":
         return result
-    counts = _scatter(x.graph.full(x.shape, include_self, torch.float64), dim, index, 1, "sum").at_least(1)
+    counts = _scatter(
+        x.graph.full(x.shape, include_self, torch.float64), dim, index, 1, "sum"
+    ).at_least(1)
     mean = result.to(torch.float64) / counts
     return mean if x.dtype.is_floating_point else mean.map("floor")
 
 
 @lowers("index_reduce")
-def index_reduce(call: Call, x: Value, dim: int, index: Value, source: Value, reduce: str, include_self: bool = True) -> Value:
+def index_reduce(
+    call: Call,
+    x: Value,
+    dim: int,
+    index: Value,
+    source: Value,
+    reduce: str,
+    include_self: bool = True,
+) -> Value:
     source = _at_least_1d(source)
     spread = index.along(dim, source.rank).broadcast_to(source.shape)
     return scatter_reduce(call, x, dim, spread, source, reduce, include_self)
@@ -127,13 +157,17 @@ class _AdvancedIndex:
         self.index = x.graph.full(common_shape(i.shape for i in given.values()), 0, torch.int64)
         for axis, index in given.items():
             self.index = self.index * x.shape[axis] + _checked(index, x.shape[axis], wraps=True)
-        before, after = ([x.shape[a] for a in part] for part in (others[: self.axis], others[self.axis :]))
+        before, after = (
+            [x.shape[a] for a in part] for part in (others[: self.axis], others[self.axis :])
+        )
         self.moved = x.permute(self.order)
         self.merged = self.moved.reshape([*before, math.prod(x.shape[a] for a in given), *after])
         self.selection_shape = [*before, *self.index.shape, *after]
 
     def restore(self, merged: Value) -> Value:
-        return merged.reshape(self.moved.shape).permute([self.order.index(a) for a in range(len(self.order))])
+        return merged.reshape(self.moved.shape).permute(
+            [self.order.index(a) for a in range(len(self.order))]
+        )
 
 
 @lowers("index", "_unsafe_index")
@@ -143,7 +177,14 @@ def index(call: Call, x: Value, indices: list[Value | None]) -> Value:
 
 
 @lowers("index_put", "_unsafe_index_put", "_index_put_impl")
-def index_put(call: Call, x: Value, indices: list[Value | None], values: Value, accumulate: bool = False, unsafe: bool = False) -> Value:
+def index_put(
+    call: Call,
+    x: Value,
+    indices: list[Value | None],
+    values: Value,
+    accumulate: bool = False,
+    unsafe: bool = False,
+) -> Value:
     x, values = x.widened(), values.to(x.dtype).widened()
     given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
     if any(index.dtype in (torch.bool, torch.uint8) for _, index in given):
@@ -156,4 +197,6 @@ def index_put(call: Call, x: Value, indices: list[Value | None], values: Value, 
     values = values.reshape(values.shape[max(values.rank - len(selection.selection_shape), 0) :])
     reducer = ("max" if x.dtype == torch.bool else "sum") if accumulate else "replace"
     updates = values.broadcast_to(selection.selection_shape)
-    return selection.restore(_scatter_slices(selection.merged, selection.axis, selection.index, updates, reducer))
+    return selection.restore(
+        _scatter_slices(selection.merged, selection.axis, selection.index, updates, reducer)
+    )

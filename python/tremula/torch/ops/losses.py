@@ -17,15 +17,23 @@ def _chosen(call: Call, x: Value, target: Value) -> tuple[Value, int]:
 
 def _sample_weights(call: Call, target: Value, weight: Value | None, ignored: int) -> Value:
     counts = target.to(torch.int64).ne(ignored)
-    return call.operand(counts) if weight is None else where(counts, call.operand(weight).take(0, target), 0)
+    return (
+        call.operand(counts)
+        if weight is None
+        else where(counts, call.operand(weight).take(0, target), 0)
+    )
 
 
 @lowers("nll_loss_forward", "nll_loss2d_forward")
-def nll_loss(call: Call, x: Value, target: Value, weight: Value | None, reduction: int, ignored: int) -> list[Value]:
+def nll_loss(
+    call: Call, x: Value, target: Value, weight: Value | None, reduction: int, ignored: int
+) -> list[Value]:
     chosen, axis = _chosen(call, x, target)
     counts, classes = target.to(torch.int64).ne(ignored), x.shape[axis]
     where(counts, target, 0).check_range(
-        classes, f"Label {{}} is out of range for {classes} classes. Use 0 to {classes - 1}, or the loss's ignore_index."
+        classes,
+        f"Label {{}} is out of range for {classes} classes. Use 0 to {classes - 1}, or the loss's "
+        "ignore_index.",
     )
     weights = _sample_weights(call, target, weight, ignored)
     picked = where(chosen, call.operand(x), 0).sum([axis]).reshape(target.shape)
@@ -37,7 +45,14 @@ def nll_loss(call: Call, x: Value, target: Value, weight: Value | None, reductio
 
 @lowers("nll_loss_backward", "nll_loss2d_backward")
 def nll_loss_backward(
-    call: Call, grad: Value, x: Value, target: Value, weight: Value | None, reduction: int, ignored: int, total: Value
+    call: Call,
+    grad: Value,
+    x: Value,
+    target: Value,
+    weight: Value | None,
+    reduction: int,
+    ignored: int,
+    total: Value,
 ) -> Value:
     chosen, axis = _chosen(call, x, target)
     weights = _sample_weights(call, target, weight, ignored)

@@ -22,7 +22,9 @@ def formula(*names: str) -> Callable[[Callable[..., Value]], Callable[..., Value
             # Booleans add and multiply as small integers.
             dtype = torch.uint8 if call.dtype == torch.bool else None
             has_value = any(isinstance(x, Value) for x in args)
-            operands = [call.operand(x, dtype) if isinstance(x, Value) or not has_value else x for x in args]
+            operands = [
+                call.operand(x, dtype) if isinstance(x, Value) or not has_value else x for x in args
+            ]
             result = function(*operands, **options)
             return result if result is NotImplemented else result.rounded(call.dtype)
 
@@ -37,13 +39,36 @@ def _register_direct(name: str, function: str) -> None:
 
 for _name in (
     *("neg", "abs", "mul", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "erfc", "lgamma"),
-    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "atan2"),
+    *(
+        "sin",
+        "cos",
+        "tan",
+        "asin",
+        "acos",
+        "atan",
+        "sinh",
+        "cosh",
+        "asinh",
+        "acosh",
+        "atanh",
+        "atan2",
+    ),
 ):
     _register_direct(_name, _name)
 _register_direct("fmod", "rem")
 
 
-@lowers("floor", "ceil", "trunc", "round.default", "round.out", "prims::floor", "prims::ceil", "prims::trunc", "prims::round")
+@lowers(
+    "floor",
+    "ceil",
+    "trunc",
+    "round.default",
+    "round.out",
+    "prims::floor",
+    "prims::ceil",
+    "prims::trunc",
+    "prims::round",
+)
 def to_whole(call: Call, x: Value) -> Value:
     return x.map(call.name) if x.dtype.is_floating_point else x
 
@@ -86,7 +111,12 @@ def floor_divide(a: Value, b: Operand) -> Value:
 def div(a: Value, b: Operand, rounding_mode: str | None = None) -> Value:
     if rounding_mode == "floor":
         return floor_divide(a, b)
-    if not isinstance(b, Value) and a.dtype.is_floating_point and not rounding_mode and abs(math.frexp(b)[0]) == 0.5:
+    if (
+        not isinstance(b, Value)
+        and a.dtype.is_floating_point
+        and not rounding_mode
+        and abs(math.frexp(b)[0]) == 0.5
+    ):
         return a * (1 / b)  # exact for a power of two
     quotient = apply("div", a, b)
     return quotient.map("trunc") if rounding_mode and quotient.dtype.is_floating_point else quotient
@@ -102,7 +132,10 @@ def power(base: Operand, exponent: Operand) -> Value:
             for _ in range(abs(int(exponent))):
                 product *= base
             return 1 / product if exponent < 0 else product
-    floats = [x.to(torch.float64) if isinstance(x, Value) and not x.dtype.is_floating_point else x for x in (base, exponent)]
+    floats = [
+        x.to(torch.float64) if isinstance(x, Value) and not x.dtype.is_floating_point else x
+        for x in (base, exponent)
+    ]
     return apply("pow", *floats)
 
 
@@ -182,7 +215,9 @@ def minimum(call: Call, a: Operand, b: Operand) -> Value:
 
 @lowers("where.self", "where.self_out", "prims::where")
 def select(call: Call, condition: Value, yes: Operand, no: Operand) -> Value:
-    return where(condition.to(torch.bool), call.operand(yes, call.dtype), call.operand(no, call.dtype))
+    return where(
+        condition.to(torch.bool), call.operand(yes, call.dtype), call.operand(no, call.dtype)
+    )
 
 
 @lowers("masked_fill")

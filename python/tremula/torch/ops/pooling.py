@@ -23,7 +23,9 @@ class _Window(NamedTuple):
     dilation: int
 
 
-def _windows(call: Call, x: Shape, y: Shape, taps: Shape, stride: Shape, padding: Any, dilation: Any = 1) -> list[_Window]:
+def _windows(
+    call: Call, x: Shape, y: Shape, taps: Shape, stride: Shape, padding: Any, dilation: Any = 1
+) -> list[_Window]:
     count = 3 if "3d" in call.name else 2
     axes = range(len(x) - count, len(x))
     settings = (per_axis(s, count) for s in (taps, stride or taps, padding, dilation))
@@ -67,7 +69,13 @@ def _starts(call: Call, w: _Window, rank: int) -> Value:
 
 @lowers("max_pool2d_with_indices", "max_pool3d_with_indices")
 def max_pool(
-    call: Call, x: Value, taps: Shape, stride: Shape = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
+    call: Call,
+    x: Value,
+    taps: Shape,
+    stride: Shape = (),
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
 ) -> list[Value]:
     windows = _windows(call, x.shape, call.shape, taps, stride, padding, dilation)
     unfolded = _unfold(x, windows, lowest(x.dtype))
@@ -86,7 +94,15 @@ def max_pool(
 
 @lowers("max_pool2d_with_indices_backward", "max_pool3d_with_indices_backward")
 def max_pool_backward(
-    call: Call, grad: Value, x: Value, taps: Shape, stride: Shape, padding: Any, dilation: Any, ceil_mode: bool, indices: Value
+    call: Call,
+    grad: Value,
+    x: Value,
+    taps: Shape,
+    stride: Shape,
+    padding: Any,
+    dilation: Any,
+    ceil_mode: bool,
+    indices: Value,
 ) -> Value:
     if indices.taps is None:
         return NotImplemented
@@ -94,10 +110,14 @@ def max_pool_backward(
     tap_shape = [w.taps for w in windows]
     numbers = call.graph.arange(math.prod(tap_shape), indices.taps.dtype).reshape(tap_shape)
     spread = (*grad.shape, *[1] * len(windows))
-    return _fold(where(indices.taps.reshape(spread).eq(numbers), grad.widened().reshape(spread), 0), windows)
+    return _fold(
+        where(indices.taps.reshape(spread).eq(numbers), grad.widened().reshape(spread), 0), windows
+    )
 
 
-def _divisors(call: Call, windows: list[_Window], rank: int, with_padding: bool, override: int | None) -> Value:
+def _divisors(
+    call: Call, windows: list[_Window], rank: int, with_padding: bool, override: int | None
+) -> Value:
     divisor = call.graph.full((), override or 1, torch.int64)
     for w in () if override else windows:
         margin = w.padding if with_padding else 0
@@ -111,8 +131,14 @@ def _divisors(call: Call, windows: list[_Window], rank: int, with_padding: bool,
 
 @lowers("avg_pool2d", "avg_pool3d")
 def average_pool(
-    call: Call, x: Value, taps: Shape, stride: Shape = (), padding: Any = 0, ceil_mode: bool = False,
-    count_include_pad: bool = True, divisor_override: int | None = None,
+    call: Call,
+    x: Value,
+    taps: Shape,
+    stride: Shape = (),
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
 ) -> Value:
     windows = _windows(call, x.shape, call.shape, taps, stride, padding)
     sums = _unfold(x, windows, 0).sum(range(-len(windows), 0))
@@ -121,8 +147,15 @@ def average_pool(
 
 @lowers("avg_pool2d_backward", "avg_pool3d_backward")
 def average_pool_backward(
-    call: Call, grad: Value, x: Value, taps: Shape, stride: Shape, padding: Any, ceil_mode: bool,
-    count_include_pad: bool, divisor_override: int | None,
+    call: Call,
+    grad: Value,
+    x: Value,
+    taps: Shape,
+    stride: Shape,
+    padding: Any,
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor_override: int | None,
 ) -> Value:
     windows = _windows(call, x.shape, grad.shape, taps, stride, padding)
     share = grad.widened() / _divisors(call, windows, x.rank, count_include_pad, divisor_override)

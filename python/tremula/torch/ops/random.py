@@ -35,7 +35,9 @@ def randn(call: Call, *_: Any, generator: Any = None) -> Value:
 
 
 @lowers("normal.default", "normal_functional")
-def fill_normal(call: Call, x: Value, mean: float = 0, std: float = 1, generator: Any = None) -> Value:
+def fill_normal(
+    call: Call, x: Value, mean: float = 0, std: float = 1, generator: Any = None
+) -> Value:
     return normal(call, mean, std)
 
 
@@ -64,7 +66,9 @@ def dropout(call: Call, x: Value, p: float, train: bool | None) -> list[Value]:
 
 
 def _integers(call: Call, low: int, high: int) -> Value:
-    upper, lower = (call.graph.random_bits(call.shape).to(torch.int64) & 0x7FFFFFFF for _ in range(2))
+    upper, lower = (
+        call.graph.random_bits(call.shape).to(torch.int64) & 0x7FFFFFFF for _ in range(2)
+    )
     wide = upper * 2**31 + lower
     return wide - wide / (high - low) * (high - low) + low
 
@@ -88,12 +92,20 @@ def randperm(call: Call, count: int, generator: Any = None) -> Value:
 
 
 @lowers("multinomial")
-def multinomial(call: Call, weights: Value, count: int, replacement: bool = False, generator: Any = None) -> Value:
+def multinomial(
+    call: Call, weights: Value, count: int, replacement: bool = False, generator: Any = None
+) -> Value:
     weights = weights.to(torch.float32)
     (~(weights >= 0)).check_range(1, "torch.multinomial got a weight that is negative or NaN.")
     if replacement:
         totals = weights.scan("sum", -1)
-        draws = _positive_uniform(call.graph, call.shape) * totals.narrow(-1, totals.shape[-1] - 1, 1)
+        draws = _positive_uniform(call.graph, call.shape) * totals.narrow(
+            -1, totals.shape[-1] - 1, 1
+        )
         return (totals.unsqueeze(-2) < draws.unsqueeze(-1)).to(torch.int64).sum([-1])
     # The first to ring of exponential clocks with these rates.
-    return (-_positive_uniform(call.graph, weights.shape).map("log") / weights).argsort(-1).narrow(-1, 0, count)
+    return (
+        (-_positive_uniform(call.graph, weights.shape).map("log") / weights)
+        .argsort(-1)
+        .narrow(-1, 0, count)
+    )

@@ -59,7 +59,9 @@ def primitive(call: Call, x: Value, dims: Sequence[int], output_dtype: Any = Non
 
 @lowers("argmax", "argmin")
 def find_extreme(call: Call, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
-    return (x if call.name.endswith("max") else _reversed_order(x)).reduce("argmax", axes_of(x, dim))
+    return (x if call.name.endswith("max") else _reversed_order(x)).reduce(
+        "argmax", axes_of(x, dim)
+    )
 
 
 @lowers("max.dim", "min.dim", "max.dim_max", "min.dim_min")
@@ -68,7 +70,9 @@ def extreme_with_index(call: Call, x: Value, dim: int, keepdim: bool = False) ->
 
 
 @lowers("var.correction", "var_mean.correction", "prims::var")
-def variance(call: Call, x: Value, dims: Dims = None, correction: float | None = None, keepdim: bool = False) -> list[Value]:
+def variance(
+    call: Call, x: Value, dims: Dims = None, correction: float | None = None, keepdim: bool = False
+) -> list[Value]:
     x, axes = call.operand(x), axes_of(x, dims)
     average = x.mean(axes, keep=True)
     centred = x - average
@@ -78,7 +82,9 @@ def variance(call: Call, x: Value, dims: Dims = None, correction: float | None =
 
 @lowers("cumsum", "cumprod")
 def running(call: Call, x: Value, dim: int) -> Value:
-    return _summable(call, x).scan("sum" if call.name == "cumsum" else "product", dim) if x.rank else x
+    return (
+        _summable(call, x).scan("sum" if call.name == "cumsum" else "product", dim) if x.rank else x
+    )
 
 
 @lowers("cummax", "cummin")
@@ -93,7 +99,9 @@ def _sorted(x: Value, dim: int, descending: bool, count: int | None = None) -> l
     x = x.reshape(x.shape or [1])
     last = x.shape[dim] - 1
     if descending:  # reversing before and after keeps the sort stable, and NaN the largest
-        order = (last - x.narrow(dim, last, last + 1, -1).argsort(dim)).narrow(dim, last, last + 1, -1)
+        order = (last - x.narrow(dim, last, last + 1, -1).argsort(dim)).narrow(
+            dim, last, last + 1, -1
+        )
     else:
         order = x.argsort(dim)
     order = order.narrow(dim, 0, count or last + 1)
@@ -101,12 +109,16 @@ def _sorted(x: Value, dim: int, descending: bool, count: int | None = None) -> l
 
 
 @lowers("sort")
-def sort(call: Call, x: Value, dim: int = -1, descending: bool = False, stable: bool | None = None) -> list[Value]:
+def sort(
+    call: Call, x: Value, dim: int = -1, descending: bool = False, stable: bool | None = None
+) -> list[Value]:
     return _sorted(x, dim, descending)
 
 
 @lowers("topk")
-def topk(call: Call, x: Value, k: int, dim: int = -1, largest: bool = True, is_sorted: bool = True) -> list[Value]:
+def topk(
+    call: Call, x: Value, k: int, dim: int = -1, largest: bool = True, is_sorted: bool = True
+) -> list[Value]:
     return _sorted(x, dim, largest, k)
 
 
@@ -146,12 +158,16 @@ def log_softmax(call: Call, x: Value, dim: int, half_to_float: bool) -> Value:
 
 
 @lowers("_softmax_backward_data")
-def softmax_backward(call: Call, grad: Value, y: Value, dim: int, input_dtype: torch.dtype) -> Value:
+def softmax_backward(
+    call: Call, grad: Value, y: Value, dim: int, input_dtype: torch.dtype
+) -> Value:
     grad, y = call.operand(grad), call.operand(y)
     return y * (grad - (grad * y).sum([dim], keep=True))
 
 
 @lowers("_log_softmax_backward_data")
-def log_softmax_backward(call: Call, grad: Value, y: Value, dim: int, input_dtype: torch.dtype) -> Value:
+def log_softmax_backward(
+    call: Call, grad: Value, y: Value, dim: int, input_dtype: torch.dtype
+) -> Value:
     grad, y = call.operand(grad), call.operand(y)
     return grad - y.map("exp") * grad.sum([dim], keep=True)

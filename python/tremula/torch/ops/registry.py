@@ -11,7 +11,15 @@ from tremula.torch.values import Graph, Value, arithmetic_dtype
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # They say nothing that the fake result does not.
-_IGNORED_OPTIONS = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "requires_grad")
+_IGNORED_OPTIONS = (
+    "dtype",
+    "layout",
+    "device",
+    "pin_memory",
+    "memory_format",
+    "non_blocking",
+    "requires_grad",
+)
 
 
 class Lowering(NamedTuple):

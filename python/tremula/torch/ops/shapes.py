@@ -57,7 +57,9 @@ def constant_pad(call: Call, x: Value, padding: list[int], value: float = 0) -> 
 
 
 @lowers("slice_backward")
-def slice_backward(call: Call, grad: Value, shape: list[int], dim: int, start: int, end: int, step: int) -> Value:
+def slice_backward(
+    call: Call, grad: Value, shape: list[int], dim: int, start: int, end: int, step: int
+) -> Value:
     return grad.pad_axis(dim, range(shape[dim])[start:end:step].start, shape[dim], step)
 
 

@@ -14,7 +14,9 @@ def _any(flags: Value) -> Value:
     return flags.reduce("max", range(flags.rank))
 
 
-def trap_floating_point(op: torch._ops.OpOverload, operands: list[Value], results: list[Value]) -> None:
+def trap_floating_point(
+    op: torch._ops.OpOverload, operands: list[Value], results: list[Value]
+) -> None:
     """Fails the call if the operator makes a NaN or an infinity of its own, or orders a NaN."""
     operands, results = ([x for x in xs if x.dtype.is_floating_point] for xs in (operands, results))
 

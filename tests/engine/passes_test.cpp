@@ -1,0 +1,99 @@
+// That each pass does its job. compiler_test.cpp checks that none changes results.
+
+#include "passes/passes.h"
+
+#include <gtest/gtest.h>
+
+#include "ir/text.h"
+#include "step/step.h"
+#include "support.h"
+
+namespace tremula {
+namespace {
+
+const Target kTwoCores{.vectors = Target::Vectors::Avx2, .threads = 2};
+
+Program small_layer(int64_t samples, bool centred) {
+  Program program;
+  Builder b(program);
+  Value w = b.read(b.declare("w", {DType::F32, {8, 8}}));
+  Value x = b.input({DType::F32, {samples, 8}});
+  Value y = b.contract(x, w, {{{0}, {1}}, {{1}, {2}}, {{0}, {2}}}, x->shape());
+  if (centred) y = b.apply(Fn::Sub, {y, b.broadcast(b.reduce(y, {0}), y->shape(), {1})});
+  program.main.results = {b.contract(x, y, {{{0}, {1}}, {{0}, {2}}, {{1}, {2}}}, w->shape())};
+  return program;
+}
+
+Program accumulating(int64_t steps, bool centred) {
+  return build_step(small_layer(4, centred),
+                    {.accumulation = steps, .weights = {{0, 0}}, .optimizer = {.groups = {{}}}});
+}
+
+TEST(Simplify, MergesEqualNodesAndDropsNoOps) {
+  EXPECT_EQ(to_text(simplify(parse(R"(input f32[2,3]
+    %0 = input f32[2,3] ()
+    %1 = transpose f32[3,2] (%0) axes=[1,0]
+    %2 = transpose f32[2,3] (%1) axes=[1,0]
+    %3 = exp f32[2,3] (%0)
+    %4 = exp f32[2,3] (%2)
+    %5 = add f32[2,3] (%3, %4)
+    yield (%5))"))),
+            to_text(parse(R"(input f32[2,3]
+    %0 = input f32[2,3] ()
+    %1 = exp f32[2,3] (%0)
+    %2 = add f32[2,3] (%1, %1)
+    yield (%2))")));
+}
+
+TEST(FoldBatches, RemovesTheAccumulationLoopEvenIfSamplesMix) {
+  for (bool centred : {false, true}) {
+    const Program folded = fold_batches(accumulating(6, centred), 1 << 20);
+    EXPECT_EQ(count_nodes(folded, Op::Loop), 0);
+    EXPECT_EQ(count_nodes(folded, Op::Contract), 2);
+  }
+}
+
+TEST(FoldBatches, KeepsMemoryWithinItsBudget) {
+  auto arena = [](int64_t steps) {
+    const Program program = accumulating(steps, false);
+    const CompileOptions options{.fold_budget_bytes = 4096, .tile_samples = false};
+    return Executable(borrowed(program), std::make_shared<State>(), options).plan().arena_bytes();
+  };
+  EXPECT_LE(arena(6000), arena(600));
+}
+
+TEST(TileSamples, TilesOnlyIndependentSamples) {
+  EXPECT_EQ(count_nodes(tile_samples(small_layer(64, false), kTwoCores), Op::Loop), 1);
+  EXPECT_EQ(count_nodes(tile_samples(small_layer(64, true), kTwoCores), Op::Loop), 0);
+}
+
+TEST(Fusion, PutsBiasAndActivationInTheContraction) {
+  Program program;
+  Builder b(program);
+  auto weight = [&](const char* name, Dims shape) {
+    return b.read(b.declare(name, {DType::F32, std::move(shape)}));
+  };
+  Value y = b.contract(b.input({DType::F32, {6, 40}}), weight("w", {40, 64}),
+                       {{{0}, {1}}, {{1}, {2}}, {{0}, {2}}}, {6, 64});
+  y = b.apply(Fn::Add, {y, b.broadcast(weight("bias", {64}), y->shape(), {1})});
+  program.main.results = {b.apply(Fn::Tanh, {y})};
+  const Executable executable(borrowed(program), std::make_shared<State>());
+  EXPECT_EQ(executable.plan().kernels.size(), 1);
+  EXPECT_EQ(executable.plan().arena_bytes(), 0);
+}
+
+TEST(MemoryPlan, AChainReusesItsBuffers) {
+  Program program;
+  Builder b(program);
+  Value x = b.input({DType::F32, {40, 40}});
+  Value y = x;
+  for (int i = 0; i < 20; ++i)
+    y = b.contract(y, x, {{{0}, {1}}, {{1}, {2}}, {{0}, {2}}}, x->shape());
+  program.main.results = {y};
+  const Executable executable(borrowed(program), std::make_shared<State>(),
+                              {.tile_samples = false});
+  EXPECT_LE(executable.plan().arena_bytes(), 3 * x->type.bytes());
+}
+
+}  // namespace
+}  // namespace tremula

@@ -1,0 +1,118 @@
+#include "support.h"
+
+#include <gtest/gtest.h>
+
+#include <cmath>
+
+#include "ir/text.h"
+
+namespace tremula {
+namespace {
+
+std::vector<void*> addresses(Tensors& tensors) {
+  std::vector<void*> pointers;
+  pointers.reserve(tensors.size());
+  for (Tensor& tensor : tensors) pointers.push_back(tensor.data());
+  return pointers;
+}
+
+testing::AssertionResult agree(const Tensor& got, const Tensor& wanted, double tolerance) {
+  const std::vector<double> a = elements_of(got);
+  const std::vector<double> b = elements_of(wanted);
+  for (size_t i = 0; i < a.size(); ++i) {
+    if (a[i] == b[i] || (std::isnan(a[i]) && std::isnan(b[i]))) continue;
+    if (std::abs(a[i] - b[i]) <= tolerance * (1 + std::abs(b[i]))) continue;
+    return testing::AssertionFailure()
+           << "element " << i << " of " << cat(got.type()) << " is " << a[i] << ", not " << b[i];
+  }
+  return testing::AssertionSuccess();
+}
+
+}  // namespace
+
+Tensor small_numbers(const Type& type, std::mt19937& random) {
+  Tensor tensor(type);
+  for (int64_t i = 0; i < type.elements(); ++i) {
+    const int number = static_cast<int>(random() % 8) - (is_signed(type.dtype) ? 3 : 0);
+    tensor.set(i, Scalar::of(type.dtype == DType::Bool ? number % 2 : number, type.dtype));
+  }
+  return tensor;
+}
+
+Tensor tensor_of(DType dtype, const std::vector<double>& elements) {
+  Tensor tensor({dtype, {std::ssize(elements)}});
+  for (int64_t i = 0; i < std::ssize(elements); ++i) tensor.set(i, Scalar::of(elements[i], dtype));
+  return tensor;
+}
+
+std::vector<double> elements_of(const Tensor& tensor) {
+  std::vector<double> elements(tensor.type().elements());
+  for (int64_t i = 0; i < std::ssize(elements); ++i) {
+    elements[i] = convert(tensor.get(i), tensor.type().dtype, DType::F64).real;
+  }
+  return elements;
+}
+
+std::shared_ptr<const Program> borrowed(const Program& program) {
+  return {&program, [](const Program*) {}};
+}
+
+Tensors call(Executable& executable, Tensors inputs, const Callbacks& callbacks) {
+  Tensors outputs;
+  for (Value result : executable.program().main.results) outputs.emplace_back(result->type);
+  executable.run(addresses(inputs), addresses(outputs), callbacks);
+  return outputs;
+}
+
+std::vector<Target> test_targets() {
+  const Target host = Target::host();
+  std::vector targets(3, host);
+  targets[1].threads = 3;
+  targets[1].l1_bytes = 1 << 10;
+  targets[1].l2_bytes = 8 << 10;
+  targets[2].threads = 1;
+  targets[2].vectors =
+      host.vectors == Target::Vectors::Avx512 ? Target::Vectors::Avx2 : Target::Vectors::Portable;
+  return targets;
+}
+
+void expect_compiled_equals_interpreted(const Program& program, const CompileOptions& options,
+                                        double tolerance) {
+  std::mt19937 random(1);
+  const auto state = std::make_shared<State>();
+  const auto reference_state = std::make_shared<State>();
+  for (const auto& [name, type] : program.variables) {
+    if (name.starts_with("optimizer/")) continue;
+    Tensor initial = small_numbers(type, random);
+    if (name.starts_with("hyper/"))
+      initial = tensor_of(DType::F64, std::vector(type.elements(), 0.25));
+    if (name == "loss_scale") initial.set(0, {.real = 2});
+    state->write(name, type, initial.data());
+    reference_state->write(name, type, initial.data());
+  }
+  Executable compiled(borrowed(program), state, options);
+  Executable reference(borrowed(program), reference_state, {.interpret = true});
+  for (int turn = 0; turn < 2; ++turn) {
+    Tensors inputs;
+    for (const Type& type : program.inputs) inputs.push_back(small_numbers(type, random));
+    Tensors got = call(compiled, inputs);
+    Tensors wanted = call(reference, inputs);
+    for (const auto& [name, type] : program.variables) {
+      state->read(name, type, got.emplace_back(type).data());
+      reference_state->read(name, type, wanted.emplace_back(type).data());
+    }
+    for (size_t i = 0; i < got.size(); ++i) {
+      ASSERT_TRUE(agree(got[i], wanted[i], tolerance))
+          << "in result " << i << " of\n"
+          << to_text(program) << compiled.plan().text();
+    }
+  }
+}
+
+int count_nodes(const Program& program, Op op) {
+  int count = 0;
+  walk(program.main, [&](Value node) { count += node->op == op; });
+  return count;
+}
+
+}  // namespace tremula

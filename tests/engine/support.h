@@ -1,0 +1,38 @@
+#pragma once
+
+#include <algorithm>
+#include <random>
+#include <vector>
+
+#include "compiler/executable.h"
+#include "ir/builder.h"
+#include "ir/error.h"
+
+namespace tremula {
+
+using Values = std::vector<Value>;
+using Tensors = std::vector<Tensor>;
+
+/// Whole numbers from -3 to 4. Their sums and products are exact in any order, so results can be
+/// compared for equality.
+Tensor small_numbers(const Type& type, std::mt19937& random);
+
+Tensor tensor_of(DType dtype, const std::vector<double>& elements);
+std::vector<double> elements_of(const Tensor& tensor);
+
+/// A pointer that does not own the program.
+std::shared_ptr<const Program> borrowed(const Program& program);
+
+Tensors call(Executable& executable, Tensors inputs, const Callbacks& callbacks = {});
+
+/// This machine, and shapes of machine that it can stand in for: other thread counts, caches so
+/// small that every kernel is blocked, and narrower vectors.
+std::vector<Target> test_targets();
+
+/// Runs both twice on small numbers, and compares outputs and variables.
+void expect_compiled_equals_interpreted(const Program& program, const CompileOptions& options,
+                                        double tolerance = 0);
+
+int count_nodes(const Program& program, Op op);
+
+}  // namespace tremula

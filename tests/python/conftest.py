@@ -1,0 +1,23 @@
+import logging
+
+import pytest
+import torch
+
+import poptorch
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def log():
+    """The messages that Tremula logs during the test."""
+    messages = []
+    handler = logging.Handler()
+    handler.emit = lambda record: messages.append(record.getMessage())
+    poptorch.logger.addHandler(handler)
+    yield messages
+    poptorch.logger.removeHandler(handler)
+    poptorch.setLogLevel("WARN")

@@ -1,0 +1,23 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def run(name, *arguments):
+    command = [sys.executable, EXAMPLES / name, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=600)
+
+
+def test_the_demo_learns():
+    finished = run("fashion_mnist.py", "--epochs", "2")
+    assert finished.returncode == 0, finished.stderr
+    assert float(re.search(r"accuracy +([\d.]+)%", finished.stdout)[1]) > 82
+
+
+def test_the_demo_names_missing_data(tmp_path):
+    finished = run("fashion_mnist.py", "--data", tmp_path)
+    assert finished.returncode == 1
+    assert "dataset-fashion-mnist" in finished.stderr

@@ -1,0 +1,37 @@
+"""An operator with no lowering runs in PyTorch."""
+
+import pytest
+import torch
+from torch import nn
+
+import poptorch
+from support import Function, WithLoss, assert_trains_like_eager, infer, linear_batch
+
+
+@torch.library.custom_op("tests::cube", mutates_args=())
+def cube(x: torch.Tensor) -> torch.Tensor:
+    if x.isnan().any():
+        raise ValueError("no NaN, please")
+    return x**3
+
+
+cube.register_fake(torch.empty_like)
+cube.register_autograd(
+    lambda context, grad: 3 * context.saved_tensors[0] ** 2 * grad,
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+)
+
+
+def test_it_trains_and_warns_once_with_op_and_line(log):
+    net = nn.Sequential(nn.Linear(4, 3), nn.Tanh(), Function(lambda x: cube(cube(x))))
+    assert_trains_like_eager(
+        WithLoss(net), linear_batch(24), (2, 3, 2), fallbacks=["tests.cube.default"]
+    )
+    assert len(log) == 1
+    assert "tests.cube" in log[0]
+    assert "test_fallback.py" in log[0]
+
+
+def test_its_failure_names_the_op():
+    with pytest.raises(poptorch.Error, match=r"tests\.cube.*no NaN, please"):
+        infer(cube, torch.tensor([float("nan")]))

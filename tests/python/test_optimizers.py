@@ -1,0 +1,93 @@
+"""Settings and state. test_training.py checks the formulas."""
+
+import copy
+
+import pytest
+import torch
+
+import poptorch
+import tremula
+from support import (
+    EagerTrainer,
+    assert_same_state,
+    assert_trains_like_eager,
+    linear_batch,
+    linear_model,
+)
+
+
+def test_new_values_wait_for_set_optimizer_and_do_not_recompile():
+    model, batch = linear_model(), linear_batch()
+    reference = copy.deepcopy(model)
+    optimizer = poptorch.optim.AdamW(model.parameters(), lr=0.1)
+    eager = EagerTrainer(reference, torch.optim.AdamW(reference.parameters(), lr=0.1))
+    trainer = poptorch.trainingModel(model, optimizer=optimizer)
+    for change in ({"lr": 0.01}, {"betas": (0.5, 0.7)}, {"weight_decay": 0.5}, {}):
+        optimizer.param_groups[0].update(change)
+        trainer(*batch), eager(*batch)
+        trainer.setOptimizer(optimizer)
+        eager.optimizer.param_groups[0].update(change)
+    assert_same_state(model, reference)
+    assert tremula.inspect(trainer).compilations == 1
+
+
+def test_groups_have_their_own_settings():
+    def make(parameters):
+        weight, bias = parameters
+        return torch.optim.SGD(
+            [{"params": weight, "momentum": 0.9}, {"params": bias, "lr": 0.3}], lr=0.1
+        )
+
+    assert_trains_like_eager(linear_model(), linear_batch(), optimizer=make, calls=3)
+
+
+def test_clipping_equals_clip_grad_norm():
+    model, batch = linear_model(), linear_batch()
+    reference = copy.deepcopy(model)
+    reference(*batch)[1].backward()
+    assert torch.nn.utils.clip_grad_norm_(reference.parameters(), 0.1) > 0.1
+    torch.optim.SGD(reference.parameters(), lr=1).step()
+    optimizer = poptorch.optim.SGD(model.parameters(), lr=1, max_grad_norm=0.1, loss_scaling=64)
+    poptorch.trainingModel(model, optimizer=optimizer)(*batch)
+    assert_same_state(model, reference)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [("SGD", {"momentum": 0.9}), ("Adam", {}), ("LAMB", {}), ("RMSprop", {"centered": True})],
+)
+def test_a_checkpoint_resumes_exactly(kind, settings, tmp_path):
+    def start():
+        model = linear_model()
+        optimizer = getattr(poptorch.optim, kind)(model.parameters(), lr=0.05, **settings)
+        return model, optimizer, poptorch.trainingModel(model, optimizer=optimizer)
+
+    batch, (model, optimizer, trainer) = linear_batch(), start()
+    trainer(*batch), trainer(*batch)
+    torch.save((model.state_dict(), optimizer.state_dict()), tmp_path / "checkpoint")
+    resumed, resumed_optimizer, resumed_trainer = start()
+    weights, moments = torch.load(tmp_path / "checkpoint")
+    resumed.load_state_dict(weights)
+    resumed_optimizer.load_state_dict(moments)
+    trainer(*batch), resumed_trainer(*batch)
+    assert_same_state(resumed, model, tolerance=0)
+
+
+def test_what_cannot_be_honoured_is_refused():
+    model = linear_model()
+    with pytest.raises(AssertionError, match="Adagrad is not supported"):
+        poptorch.trainingModel(model, optimizer=torch.optim.Adagrad(model.parameters()))
+    with pytest.raises(ValueError, match="amsgrad"):
+        poptorch.trainingModel(model, optimizer=torch.optim.Adam(model.parameters(), amsgrad=True))
+    trainer = poptorch.trainingModel(model)
+    trainer(*linear_batch())
+    with pytest.raises(poptorch.Error, match="cannot change"):
+        trainer.setOptimizer(torch.optim.Adam(model.parameters()))
+
+
+def test_a_layer_replaced_after_the_optimizer_was_built_is_named(log):
+    model = linear_model()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    model.net = torch.nn.Linear(4, 3)
+    poptorch.trainingModel(model, optimizer=optimizer)(*linear_batch())
+    assert "net.weight, net.bias" in log[0]
