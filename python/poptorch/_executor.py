@@ -231,7 +231,7 @@ class PoplarExecutor:
         return stale
 
     def copyWeightsToDevice(self) -> None:
-        """Overwrites the device's weights, and with them any training that the host has not seen."""
+        """Overwrites the device's weights, and with them any training not yet fetched."""
         session = self._compiled("copyWeightsToDevice()")
         self._host_is_stale = False
         self._refresh_host()

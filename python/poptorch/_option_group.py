@@ -74,7 +74,7 @@ class OptionGroup:
         self._values.pop(option, None)
 
     def _with(self: Group, **values: Any) -> Group:
-        """What a setter does: stores, checks the types of the options that have defaults, and chains."""
+        """What a setter does: stores, checks the types that have defaults, and chains."""
         self.set(**{name: value for name, value in values.items() if self.exists(name)})
         self.createOrSet(**values)
         return self

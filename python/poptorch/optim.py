@@ -111,7 +111,7 @@ class Optimizer:
         return self._current_device_state() is not None
 
     def state_dict(self) -> dict[str, Any]:
-        """PyTorch's entries, with the device's moments in `ipu_state` and its settings in `ipu_param`."""
+        """PyTorch's entries, plus the device's moments (`ipu_state`) and settings (`ipu_param`)."""
         device = self._current_device_state() or {"ipu_state": None, "ipu_param": None}
         return super().state_dict() | device  # type: ignore[misc]
 

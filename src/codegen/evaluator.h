@@ -35,6 +35,8 @@ class Evaluator {
   /// As it is in memory.
   Reg raw_load(int buffer, DType dtype, const Index& index, Reg guard = nullptr);
   void store(const Store& store, Reg value);
+  /// The index may be out of range.
+  void prefetch(int buffer, DType dtype, const Index& index);
 
  private:
   std::pair<int, Dims> key(int expr) const;

@@ -46,7 +46,8 @@ class LoopNest {
                               s_.block[s_.reduced_order[0]] < extent(s_.reduced_order[0])
                           ? s_.reduced_order[0]
                           : -1),
-        reduction_(context, schedule, slot_count()),
+        reduction_(context, schedule, blocked_axis_ >= 0),
+        stored_(s_.stores_by_block ? s_.block : s_.tile),
         origin_(kernel_.rank(), e_.index(0)),
         corner_(origin_),
         within_(origin_) {}
@@ -59,22 +60,23 @@ class LoopNest {
           e_.CreateNSWMul(e_.CreateURem(number, e_.index(blocks)), e_.index(s_.block[axis]));
       number = e_.CreateUDiv(number, e_.index(blocks));
     }
-    if (blocked_axis_ < 0) return tiles(0, e_.index(0));
-    e_.loop(e_.index(0), e_.index(extent(blocked_axis_)), s_.block[blocked_axis_], [&](Reg start) {
-      corner_[blocked_axis_] = start;
+    if (blocked_axis_ < 0) {
       tiles(0, e_.index(0));
-    });
+    } else {
+      e_.loop(e_.index(0), e_.index(extent(blocked_axis_)), s_.block[blocked_axis_],
+              [&](Reg start) {
+                corner_[blocked_axis_] = start;
+                tiles(0, e_.index(0));
+              });
+    }
+    if (!s_.stores_by_block) return;
+    corner_ = origin_;
+    points(0, stored_, [&] { vectors(e_.index(0)); });
   }
 
  private:
   int64_t extent(int axis) const { return kernel_.axes[axis].extent; }
   int64_t tiles_in_block(int axis) const { return ceil_div(s_.block[axis], s_.tile[axis]); }
-
-  int64_t slot_count() const {
-    int64_t count = 1;
-    for (int axis : s_.kept_order) count *= blocked_axis_ < 0 ? 1 : tiles_in_block(axis);
-    return count;
-  }
 
   /// How much of a run of `size` from `start` lies inside the axis.
   Reg clipped(int axis, Reg start, int64_t size) {
@@ -85,14 +87,15 @@ class LoopNest {
   }
 
   void tiles(size_t depth, Reg slot) {
-    if (depth == s_.kept_order.size()) return tile(blocked_axis_ < 0 ? e_.index(0) : slot);
+    if (depth == s_.kept_order.size()) return tile(slot);
     const int axis = s_.kept_order[depth];
     Reg length =
         tiles_in_block(axis) == 1 ? e_.index(1) : clipped(axis, origin_[axis], s_.block[axis]);
     e_.loop(e_.index(0), length, s_.tile[axis], [&](Reg offset) {
       corner_[axis] = e_.CreateNSWAdd(origin_[axis], offset);
       Reg number = e_.CreateUDiv(offset, e_.index(s_.tile[axis]));
-      tiles(depth + 1, e_.CreateAdd(e_.CreateMul(slot, e_.index(tiles_in_block(axis))), number));
+      tiles(depth + 1,
+            e_.CreateAdd(slot, e_.CreateMul(number, e_.index(reduction_.slot_stride(axis)))));
     });
   }
 
@@ -104,11 +107,14 @@ class LoopNest {
       finished = e_.CreateICmpSGE(corner_[blocked_axis_],
                                   e_.index(extent(blocked_axis_) - s_.block[blocked_axis_]));
     }
+    if (!s_.prefetched.empty())
+      e_.when(finished, [&] { points(0, s_.tile, [&] { prefetch_row(); }); });
     if (!reduction_.empty()) reduce(0, s_.tile, slot, resumes);
+    if (s_.stores_by_block) return;
     e_.when(finished, [&] {
       staged_.clear();
       for (int load : s_.transposed_loads) staged_.push_back(stage_transposed(kernel_.exprs[load]));
-      points(0, slot);
+      points(0, stored_, [&] { vectors(slot); });
     });
   }
 
@@ -162,15 +168,15 @@ class LoopNest {
     return space;
   }
 
-  /// Loops over the tile, the lanes' axis innermost. The stores' code appears once, or twice with a
+  /// Loops over all kept axes but the lanes'. So the stores' code appears once, or twice with a
   /// masked edge, however large the tile is.
-  void points(size_t depth, Reg slot) {
-    if (depth == s_.kept_order.size()) return vectors(slot);
-    const int axis = s_.kept_order[depth];
-    if (axis == s_.storing.axis) return points(depth + 1, slot);
-    e_.loop(e_.index(0), clipped(axis, corner_[axis], s_.tile[axis]), 1, [&](Reg offset) {
+  void points(size_t depth, const Dims& sizes, const std::function<void()>& row) {
+    if (depth == s_.storing_order.size()) return row();
+    const int axis = s_.storing_order[depth];
+    if (axis == s_.storing.axis) return points(depth + 1, sizes, row);
+    e_.loop(e_.index(0), clipped(axis, corner_[axis], sizes[axis]), 1, [&](Reg offset) {
       within_[axis] = offset;
-      points(depth + 1, slot);
+      points(depth + 1, sizes, row);
     });
   }
 
@@ -178,7 +184,7 @@ class LoopNest {
     const int axis = s_.storing.axis;
     const int lanes = s_.storing.count;
     if (axis < 0) return point(slot, nullptr);
-    Reg size = clipped(axis, corner_[axis], s_.tile[axis]);
+    Reg size = clipped(axis, corner_[axis], stored_[axis]);
     auto at = [&](Reg offset, Reg mask) {
       within_[axis] = offset;
       point(slot, mask);
@@ -186,17 +192,36 @@ class LoopNest {
     auto unmasked = [&](Reg end) {
       e_.loop(e_.index(0), end, lanes, [&](Reg offset) { at(offset, nullptr); });
     };
-    const bool whole_tiles = s_.tile[axis] % lanes == 0 || s_.tile[axis] >= extent(axis);
+    const bool whole_tiles = stored_[axis] % lanes == 0 || stored_[axis] >= extent(axis);
     if (whole_tiles && extent(axis) % lanes == 0) return unmasked(size);
     Reg whole = e_.CreateAnd(size, e_.index(-lanes));
-    if (s_.tile[axis] >= lanes) e_.when(e_.CreateIsNotNull(whole), [&] { unmasked(whole); });
+    if (stored_[axis] >= lanes) e_.when(e_.CreateIsNotNull(whole), [&] { unmasked(whole); });
     Reg rest = whole_tiles ? e_.index(extent(axis) % lanes) : e_.CreateSub(size, whole);
     e_.when(e_.CreateICmpNE(whole, size), [&] { at(whole, e_.first_lanes(rest, lanes)); });
   }
 
-  void point(Reg slot, Reg mask) {
+  Regs current_point() {
     Regs at = corner_;
     for (int axis : s_.kept_order) at[axis] = e_.CreateNSWAdd(corner_[axis], within_[axis]);
+    return at;
+  }
+
+  void prefetch_row() {
+    const int axis = s_.storing.axis;
+    within_[axis] = e_.index(0);
+    Evaluator evaluator(context_, current_point());
+    for (int number : s_.prefetched) {
+      const Store* store = number < 0 ? &kernel_.stores[-1 - number] : nullptr;
+      const Expr& expr = kernel_.exprs[store ? store->value : number];
+      for (int64_t at = 0; at < s_.tile[axis]; at += kLineBytes / size_of(expr.dtype)) {
+        evaluator.prefetch(store ? store->buffer : expr.buffer, expr.dtype,
+                           (store ? store->index : expr.index) + at);
+      }
+    }
+  }
+
+  void point(Reg slot, Reg mask) {
+    const Regs at = current_point();
     Evaluator evaluator(context_, at, s_.storing);
     evaluator.move_to(Dims(at.size()), mask);
     reduction_.bind_results(evaluator, slot, within_);
@@ -219,9 +244,10 @@ class LoopNest {
   const Schedule& s_;
   int blocked_axis_;  // the reduced axis that is cut into blocks, or -1
   TileReduction reduction_;
-  Regs origin_;  // of the block
-  Regs corner_;  // of the tile
-  Regs within_;  // the tile
+  const Dims& stored_;  // the sizes of what is stored in one go
+  Regs origin_;         // of the block
+  Regs corner_;         // of the tile
+  Regs within_;         // the tile
   Regs staged_;
 };
 

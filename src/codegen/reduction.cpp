@@ -7,24 +7,41 @@
 #include "codegen/arithmetic.h"
 
 namespace tremula {
+namespace {
 
-TileReduction::TileReduction(const KernelContext& context, const Schedule& schedule, int64_t slots)
+// Rows this many elements apart would share a few cache sets.
+constexpr int64_t kCrowdedRow = 256;
+
+}  // namespace
+
+TileReduction::TileReduction(const KernelContext& context, const Schedule& schedule,
+                             bool whole_block)
     : context_(context),
       e_(context.e),
       schedule_(schedule),
       lanes_are_reduced_(
           has(context.kernel.with_role(Kernel::Role::Reduced), schedule.reducing.axis)),
-      spill_strides_(context.kernel.rank()) {
-  std::vector<int> order = schedule.kept_order;
+      spill_strides_(context.kernel.rank()),
+      slot_strides_(context.kernel.rank()) {
+  std::vector<int> order = schedule.storing_order;
   std::ranges::stable_partition(order, [&](int axis) { return axis != schedule.storing.axis; });
+  // The stack holds either the block as one array, or one tile after another.
+  int64_t size = 1;
   for (int axis : std::views::reverse(order)) {
-    spill_strides_[axis] = slot_size_;
-    slot_size_ *= schedule.tile[axis];
+    spill_strides_[axis] = size;
+    if (schedule.stores_by_block) slot_strides_[axis] = size * schedule.tile[axis];
+    size *= (schedule.stores_by_block ? schedule.block : schedule.tile)[axis];
+    if (schedule.stores_by_block && size % kCrowdedRow == 0) size += kCrowdedRow / 16;
   }
-  slot_size_ = round_up(slot_size_, schedule.reducing.count);
+  size = round_up(size, schedule.reducing.count);
+  for (int axis : std::views::reverse(order)) {
+    if (schedule.stores_by_block || !whole_block) break;
+    slot_strides_[axis] = size;
+    size *= ceil_div(schedule.block[axis], schedule.tile[axis]);
+  }
+
   auto add = [&](int expr, DType dtype) {
-    const int64_t elements =
-        slots * slot_size_ + schedule.storing.count;  // the last load may overrun
+    const int64_t elements = size + schedule.storing.count;  // the last load may overrun
     sums_.push_back({expr, dtype, e_.stack_space(elements * size_of(arithmetic_type(dtype)))});
   };
   const std::vector<Expr>& exprs = context.kernel.exprs;
@@ -192,8 +209,8 @@ Regs TileReduction::across_lanes(std::vector<Regs> vectors) {
 }
 
 Reg TileReduction::spill_address(const Sum& sum, Reg slot, Reg offset) {
-  Reg at = e_.CreateNSWAdd(e_.CreateNSWMul(slot, e_.index(slot_size_)), offset);
-  return e_.CreateGEP(e_.memory_type(arithmetic_type(sum.dtype)), sum.spill, at);
+  llvm::Type* element = e_.memory_type(arithmetic_type(sum.dtype));
+  return e_.CreateGEP(element, e_.CreateGEP(element, sum.spill, slot), offset);
 }
 
 void TileReduction::spill(Regs values, Reg slot, int64_t offset, Reg resumes) {

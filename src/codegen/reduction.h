@@ -8,8 +8,11 @@ namespace tremula {
 /// tile's stores pick them up.
 class TileReduction {
  public:
-  /// `slots` tiles can wait on the stack at once.
-  TileReduction(const KernelContext& context, const Schedule& schedule, int64_t slots);
+  /// With `whole_block`, all the tiles of a block can wait on the stack at once.
+  TileReduction(const KernelContext& context, const Schedule& schedule, bool whole_block);
+
+  /// How far apart on the stack two tiles lie that are neighbours along `axis`.
+  int64_t slot_stride(int axis) const { return slot_strides_[axis]; }
 
   bool empty() const { return sums_.empty(); }
 
@@ -43,7 +46,7 @@ class TileReduction {
   bool lanes_are_reduced_;
   std::vector<Sum> sums_;
   Dims spill_strides_;
-  int64_t slot_size_ = 1;
+  Dims slot_strides_;
   // Of the tile in hand:
   Dims sizes_;
   std::vector<Dims> offsets_;  // of each accumulator

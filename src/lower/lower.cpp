@@ -15,7 +15,6 @@ using BufferKind = Buffer::Kind;
 
 // A contraction walks down columns. With rows this far apart, they would share a few cache sets.
 constexpr int64_t kCrowdedRowBytes = 512;
-constexpr int64_t kLineBytes = 64;
 
 Dims strides_for(const Type& type, int64_t minor, bool spread_rows) {
   Dims order = sequence(type.rank());

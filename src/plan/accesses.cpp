@@ -6,7 +6,6 @@
 namespace tremula {
 namespace {
 
-constexpr double kLineBytes = 64;
 constexpr double kCyclesPerGatheredLane = 2;
 
 }  // namespace
@@ -38,7 +37,7 @@ double Accesses::cycles(const Access& access, int axis, int lanes) const {
   return stride == 1 ? 1 : lanes * kCyclesPerGatheredLane;
 }
 
-double Accesses::footprint(const Access& access, const Dims& sizes) const {
+double Accesses::footprint(const Access& access, const Dims& sizes, double per_run) const {
   // From the finest stride up: an axis either lengthens a dense run or repeats it.
   std::vector<std::pair<double, double>> steps;
   for (int a = 0; a < kernel.rank(); ++a) {
@@ -50,13 +49,13 @@ double Accesses::footprint(const Access& access, const Dims& sizes) const {
   double run = access.bytes;
   double repeats = 1;
   for (auto [stride, count] : steps) {
-    if (stride <= std::max(run, kLineBytes)) {
+    if (stride <= std::max<double>(run, kLineBytes)) {
       run += stride * (count - 1);
     } else {
       repeats *= count;
     }
   }
-  return std::max(run, kLineBytes) * repeats;
+  return (std::max<double>(run, kLineBytes) + per_run) * repeats;
 }
 
 std::vector<int> Accesses::by_stride(bool reduced) const {

@@ -21,8 +21,8 @@ class Accesses {
 
   /// Cycles that one vector of it takes, with lanes along `axis`.
   double cycles(const Access& access, int axis, int lanes) const;
-  /// Cache bytes that it touches in a block of these sizes.
-  double footprint(const Access& access, const Dims& sizes) const;
+  /// Cache bytes that it touches in a block of these sizes, plus `per_run` for each contiguous run.
+  double footprint(const Access& access, const Dims& sizes, double per_run = 0) const;
   /// The axes of a role, with those that the accesses stride furthest along first.
   std::vector<int> by_stride(bool reduced) const;
   /// The best axis for the stores' lanes among `allowed`.

@@ -12,6 +12,8 @@ namespace tremula {
 ///         for each tile in the block:                   sized for the registers
 ///           accumulate the tile's reductions, and spill them to the stack
 ///           after the last reduced block, for each point of the tile: evaluate and store
+///
+/// With `stores_by_block`, the last line runs once for the whole block instead, in long rows.
 struct Schedule {
   struct Lanes {
     int axis = -1;
@@ -24,7 +26,12 @@ struct Schedule {
   Dims block;                      // for each axis, a multiple of the tile
   std::vector<int> kept_order;     // outermost first
   std::vector<int> reduced_order;  // outermost first
-  AxisSet unrolled = 0;            // reduced axes
+  std::vector<int> storing_order;  // the kept axes again, as the stores walk them
+  bool stores_by_block = false;
+  /// What the stores will read (an expression) or write (-1 - its number), if it is likely to be
+  /// far from the core. Each tile asks for its part while it accumulates.
+  std::vector<int> prefetched;
+  AxisSet unrolled = 0;  // reduced axes
   /// Loads that are contiguous along this axis instead: they are transposed in square tiles.
   int transposed_axis = -1;
   std::vector<int> transposed_loads;

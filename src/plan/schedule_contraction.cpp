@@ -1,8 +1,12 @@
 // Schedules for matmuls and convolutions: a register tile, then blocks for the cache.
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
+#include <ranges>
+#include <set>
 
+#include "ir/interpreter.h"
 #include "plan/accesses.h"
 #include "target/register_tile.h"
 
@@ -11,9 +15,15 @@ namespace {
 
 using Access = Accesses::Access;
 
-// With a reduction this short, the time goes into writing the result.
-constexpr double kShortReduction = 32;
-constexpr double kMinBalance = 0.94;
+constexpr double kNever = std::numeric_limits<double>::infinity();
+
+// Fetching from beyond the core's own caches: cycles for each byte, and the bytes that starting a
+// new contiguous run is worth, since prefetchers need a few lines to catch on.
+constexpr double kFarCycles = 0.1;
+constexpr double kRunBytes = 256;
+constexpr double kNearCycles = 0.01;  // for a byte from the second level
+constexpr double kTileReads = 2;      // in first-level caches; only one factor has to stay there
+constexpr double kBlockBytes = 0.75;  // in second-level caches
 
 /// The load behind a factor of the product, looking through a widening conversion.
 int load_behind(const Kernel& kernel, int e) {
@@ -51,9 +61,11 @@ class ContractionScheduler {
         target_(target) {}
 
   Schedule run() {
-    const double cycles = choose_tile();
-    s_.shared = target_.threads > 1 && cycles > kMinSharedCycles;
+    cycles_ = choose_tile();
+    s_.shared = target_.threads > 1 && cycles_ > kMinSharedCycles;
     s_.flops = 2 * accesses_.points * accesses_.terms;
+    s_.storing_order = accesses_.by_stride(false);
+    s_.stores_by_block = s_.reducing.axis >= 0 && s_.reducing.axis == s_.storing.axis;
     s_.reduced_order = accesses_.by_stride(true);
     std::ranges::stable_partition(s_.reduced_order, [&](int a) { return a != s_.reducing.axis; });
     s_.block = s_.tile;
@@ -61,6 +73,7 @@ class ContractionScheduler {
     block_reduction();
     order_kept_axes();
     grow_blocks();
+    if (s_.stores_by_block) choose_prefetches();
     return s_;
   }
 
@@ -116,16 +129,15 @@ class ContractionScheduler {
   void block_reduction() {
     if (s_.reduced_order.empty()) return;
     const int outer = s_.reduced_order[0];
-    const double excess = operand_bytes(s_.block) / (static_cast<double>(target_.l2_bytes) / 8);
-    if (excess <= 2) return;
-    s_.block[outer] = block_for(extent(outer), s_.tile[outer], static_cast<int64_t>(excess));
-    spills_ = s_.block[outer] < extent(outer);
+    const double excess =
+        operand_bytes(s_.block) / (static_cast<double>(target_.l1_bytes) * kTileReads);
+    if (excess <= 1) return;
+    s_.block[outer] = block_for(extent(outer), s_.tile[outer], std::ceil(excess));
   }
 
   /// The innermost loop is the one whose step brings in the fewest new bytes.
   void order_kept_axes() {
-    s_.kept_order = accesses_.by_stride(false);
-    if (accesses_.terms <= kShortReduction) return;
+    s_.kept_order = s_.storing_order;
     std::ranges::stable_sort(s_.kept_order, std::greater<>(), [&](int axis) {
       double bytes = 0;
       for (const Access& factor : factors_) {
@@ -135,50 +147,99 @@ class ContractionScheduler {
     });
   }
 
-  struct Blocking {
-    double traffic;
-    double balance;
-    bool fits;
-  };
+  int64_t pieces(const Dims& block, int axis) const { return ceil_div(extent(axis), block[axis]); }
 
-  Blocking judge(const Dims& block) const {
-    int64_t tasks = 1;
-    int64_t tiles = 1;
-    int64_t results = 1;
-    double evenness = 1;
-    for (int axis : s_.kept_order) {
-      tasks *= ceil_div(extent(axis), block[axis]);
-      tiles *= block[axis] / s_.tile[axis];
-      results *= s_.tile[axis];
-      evenness *= balance(ceil_div(extent(axis), s_.tile[axis]), block[axis] / s_.tile[axis]);
+  /// The share of all points that lies in the tasks before this one.
+  double work_before(const Dims& block, int64_t task) const {
+    double share = 0;
+    for (int axis : std::views::reverse(s_.kept_order)) {
+      const int64_t start = task % pieces(block, axis) * block[axis];
+      share = (start + share * std::min(block[axis], extent(axis) - start)) / extent(axis);
+      task /= pieces(block, axis);
     }
-    const double bytes = operand_bytes(block);
-    const int64_t spilled = tiles * round_up(results, target_.lanes()) * size_of(DType::F32);
-    return {bytes * static_cast<double>(tasks),
-            s_.shared ? balance(tasks, target_.threads) * evenness : 1,
-            bytes <= static_cast<double>(target_.l2_bytes) / 2 &&
-                (!spills_ || spilled <= kMaxSpillBytes)};
+    return task > 0 ? 1 : share;
   }
 
-  /// Doubles the block along whichever axis saves most traffic, while it fits and threads stay
-  /// busy.
+  /// Cycles of the busiest thread, or infinity if the block does not fit.
+  double judge(const Dims& block) const {
+    int64_t tasks = 1;
+    int64_t results = 1;
+    int innermost = -1;
+    for (int axis : s_.kept_order) {
+      tasks *= pieces(block, axis);
+      results *= block[axis];
+      if (pieces(block, axis) > 1) innermost = axis;
+    }
+    const int64_t slices = s_.reduced_order.empty() ? 1 : pieces(block, s_.reduced_order[0]);
+    // Tiles whose lanes are added up are padded to whole vectors.
+    const int64_t padding = s_.stores_by_block ? 1 : target_.lanes();
+    const int64_t spilled =
+        s_.stores_by_block || slices > 1 ? results * padding * size_of(DType::F32) : 0;
+    const double bytes = operand_bytes(block);
+    if (spilled > kMaxSpillBytes || bytes + spilled > kBlockBytes * target_.l2_bytes) return kNever;
+
+    double traffic = 0;
+    for (const Access& access : accesses_.all) {
+      double fetches = tasks * (access.reducing ? slices : 1);
+      // What the next task reads too stays in the cache.
+      if (innermost >= 0 && !has(access.axes, innermost) && bytes * slices < target_.l2_bytes)
+        fetches /= pieces(block, innermost);
+      traffic += fetches * accesses_.footprint(access, block, kRunBytes);
+    }
+    double cycles = cycles_ + kFarCycles * traffic;
+    if (spilled > target_.l1_bytes / 2) cycles += 2 * kNearCycles * spilled * tasks * slices;
+    const int64_t shares = s_.shared ? std::min<int64_t>(target_.threads, tasks) : 1;
+    double busiest = 0;
+    for (int64_t share = 0; share < shares; ++share) {
+      busiest = std::max(busiest, work_before(block, share_start(tasks, shares, share + 1)) -
+                                      work_before(block, share_start(tasks, shares, share)));
+    }
+    return cycles * busiest;
+  }
+
+  /// Grows the block, each time along the axis that gains most, and keeps the best on the way.
   void grow_blocks() {
-    for (bool grew = true; grew;) {
-      grew = false;
-      const Dims current = s_.block;
-      Blocking best = judge(current);
-      const double least_balance = std::min(best.balance, kMinBalance);
+    Dims current = s_.block;
+    for (double best = judge(current);;) {
+      Dims next;
+      double least = kNever;
       for (int axis : s_.kept_order) {
-        const int64_t pieces = ceil_div(extent(axis), current[axis]);
-        if (pieces == 1) continue;
-        Dims block = current;
-        block[axis] = block_for(extent(axis), s_.tile[axis], ceil_div(pieces, 2));
-        const Blocking blocking = judge(block);
-        if (!blocking.fits || blocking.balance < least_balance || blocking.traffic >= best.traffic)
-          continue;
-        best = blocking;
-        s_.block = block;
-        grew = true;
+        const int64_t now = pieces(current, axis);
+        for (int64_t fewer : {now / 2, ceil_div(now, 2), now * 2 / 3}) {
+          if (fewer == 0) continue;
+          Dims block = current;
+          block[axis] = block_for(extent(axis), s_.tile[axis], fewer);
+          if (const double cycles = judge(block); block != current && cycles < least) {
+            least = cycles;
+            next = block;
+          }
+        }
+      }
+      if (least == kNever) return;
+      current = next;
+      if (least >= best) continue;
+      best = least;
+      s_.block = current;
+    }
+  }
+
+  void choose_prefetches() {
+    Dims extents;
+    for (const Kernel::Axis& axis : kernel_.axes) extents.push_back(axis.extent);
+    std::set<std::pair<int, Index>> seen;
+    int stores = 0;
+    for (const Access& access : accesses_.all) {
+      const int number = access.load < 0 ? -++stores : access.load;
+      const int buffer =
+          number < 0 ? kernel_.stores[stores - 1].buffer : kernel_.exprs[number].buffer;
+      auto is_plain = [](const Index::Term& term) {
+        return term.atom.kind <= Index::Atom::Kind::Counter;
+      };
+      if (!access.reducing && access.index->coefficient(s_.storing.axis) == 1 &&
+          std::ranges::all_of(access.index->terms(), is_plain) &&
+          accesses_.footprint(access, extents) > target_.l2_bytes * target_.threads / 2 &&
+          seen.emplace(buffer, *access.index).second) {
+        s_.prefetched.push_back(number);
       }
     }
   }
@@ -188,7 +249,7 @@ class ContractionScheduler {
   std::vector<Access> factors_;
   const Target& target_;
   Schedule s_;
-  bool spills_ = false;
+  double cycles_ = 0;  // of the arithmetic, on one core
 };
 
 }  // namespace

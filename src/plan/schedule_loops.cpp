@@ -42,6 +42,7 @@ class LoopScheduler {
     for (const Kernel::Axis& axis : kernel_.axes) s_.block.push_back(axis.extent);
     const double cycles = choose_lanes();
     s_.shared = target_.threads > 1 && cycles > kMinSharedCycles;
+    s_.storing_order = s_.kept_order;
     if (sums_) tile_reductions();
     if (s_.shared) split_among_threads();
     if (sums_) {

@@ -5,6 +5,8 @@
 
 namespace tremula {
 
+inline constexpr int64_t kLineBytes = 64;
+
 /// The machine that code is generated for.
 struct Target {
   enum class Vectors : uint8_t { Portable, Neon, Avx2, Avx512 };

@@ -26,7 +26,7 @@ from tremula.torch.values import Graph
 
 @dataclass
 class MicroBatch:
-    """The program's results are the computed outputs, the overwritten inputs, then the gradients."""
+    """Its results are the computed outputs, the overwritten inputs, then the gradients."""
 
     program: _engine.Program
     returned: Any  # what `forward` gave back

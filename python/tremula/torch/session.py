@@ -114,7 +114,7 @@ class Session:
     def _capture(self, arguments: Arguments, tensors: list[torch.Tensor]) -> MicroBatch:
         if self._captures:
             shapes = ", ".join(f"{x.dtype}{list(x.shape)}" for x in tensors)
-            change = f"The arguments differ in shape, type or a constant from the first call's (now {shapes})"
+            change = f"The arguments (now {shapes}) differ in shape, type or a constant from before"
             if strict():
                 raise Error(f"{change}. Call destroy() first, or unset TREMULA_STRICT.")
             if len(self._captures) == 1:
@@ -139,7 +139,7 @@ class Session:
             and self._settings.outputs != "All"
             and self._settings.micro_batches > 1
         ):
-            # An IPU could not write such an input back whole either; it is the caller's, so leave it be.
+            # The output mode drops parts of it, so the caller's tensor is left as it was.
             micro_batch.written_inputs = []
         return micro_batch
 

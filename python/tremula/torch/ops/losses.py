@@ -9,7 +9,7 @@ NO_REDUCTION, MEAN, SUM = range(3)
 
 
 def _chosen(call: Call, x: Value, target: Value) -> tuple[Value, int]:
-    """A one-hot mask, which fuses and vectorises better than a gather, and the axis of the classes."""
+    """A one-hot mask, which fuses and vectorises better than a gather, and the classes' axis."""
     axis = min(x.rank - 1, 1)
     labels = target.to(torch.int32).reshape(x.with_extent(axis, 1))
     return labels.eq(call.graph.positions(x.shape, axis, torch.int32)), axis

@@ -31,7 +31,7 @@ _LOWERINGS: dict[str, Lowering] = {}
 
 
 def lowers(*names: str, takes_empty: bool = False) -> Callable[[Function], Function]:
-    """Registers a lowering for `op`, `op.overload` or `prims::op`, with its in-place and out= forms.
+    """Registers a lowering for `op`, `op.overload` or `prims::op`, and its in-place and out= forms.
 
     It gets a `Call` and the operator's arguments, with values for tensors. It returns a value for
     each result, which is then cast and broadcast to fit; or NotImplemented, to pass the call on to
