@@ -1,6 +1,6 @@
 """The executor that `trainingModel` and `inferenceModel` return."""
 
-import contextlib
+import sys
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -74,9 +74,9 @@ class PoplarExecutor:
         return repr(self._user_model)
 
     def __del__(self) -> None:
-        # The module outlives the executor, and must not lose its training.
-        with contextlib.suppress(Exception):  # which only a dying interpreter raises
-            self.copyWeightsToHostIfNeeded()
+        # The module and the optimizer outlive the executor, and must not lose their training.
+        if not sys.is_finalizing():
+            self._hand_back()
 
     @property
     def model(self) -> torch.nn.Module:
@@ -193,12 +193,18 @@ class PoplarExecutor:
         """Fetches the weights and the optimizer's state, and frees the program."""
         if self._session is None:
             return
-        self.copyWeightsToHostIfNeeded()
-        if isinstance(self._optimizer, optim.Optimizer):
-            self._optimizer.ipu_state_is_dirty = self._optimizer.has_state()
+        self._hand_back()
         self._session, self._attached = None, False
         if self._training:
             _host_weights.untrack(self._user_model)
+
+    def _hand_back(self) -> None:
+        if self._session is None:
+            return
+        self.copyWeightsToHostIfNeeded()
+        if isinstance(self._optimizer, optim.Optimizer) and not self._optimizer.ipu_state_is_dirty:
+            self._optimizer._device_state = self._optimizer_state()
+            self._optimizer.ipu_state_is_dirty = True
 
     # Weights.
 

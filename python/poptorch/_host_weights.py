@@ -118,10 +118,10 @@ def _parts(module: torch.nn.Module) -> list[Any]:
 
 def track(module: torch.nn.Module, trainer: Any) -> None:
     for part in _parts(module):
-        if isinstance(part, torch.nn.parameter.UninitializedTensorMixin):
+        if torch.nn.parameter.is_lazy(part):
             continue
         if not hasattr(type(part), "_untracked_class"):
-            part.__class__ = _tracked_class(type(part))
+            part.__class__ = _tracked_class(part.__class__)
         _trainers[id(part)] = trainer
 
 

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+import tremula._engine as _engine
 
 from poptorch import optim
 from poptorch._checks import expect
-from tremula import _engine
 from tremula.errors import located
 from tremula.log import logger
 from tremula.torch.session import Session

@@ -96,7 +96,7 @@ void bind_graph(nb::module_& module) {
       .def(
           "literal",
           [](Graph& g, const Array& array) {
-            return g.literal(Tensor(type_of(array), array.data()));
+            return g.outermost([&] { return g.literal(Tensor(type_of(array), array.data())); });
           },
           kBorrowed)
       .def("iota", &Graph::iota, kBorrowed)
@@ -121,6 +121,18 @@ void bind_graph(nb::module_& module) {
           },
           kBorrowed)
       .def("window", &Graph::window, kBorrowed)
+      .def("piece", &Graph::piece, kBorrowed)
+      .def(
+          "loop",
+          [](Graph& g, int64_t turns, std::vector<Value> carries, const nb::callable& body) {
+            return g.loop(turns, std::move(carries), {},
+                          [&](Value counter, const std::vector<Value>& carried) {
+                            return nb::cast<std::vector<Value>>(
+                                body(nb::cast(counter, nb::rv_policy::reference),
+                                     nb::cast(carried, nb::rv_policy::reference)));
+                          });
+          },
+          kBorrowed)
       .def("concat", &Graph::concat, kBorrowed)
       .def(
           "gather",

@@ -2,6 +2,8 @@
 
 #include <llvm/ExecutionEngine/Orc/CompileUtils.h>
 #include <llvm/ExecutionEngine/Orc/LLJIT.h>
+#include <llvm/IR/IRBuilder.h>
+#include <llvm/IR/InstIterator.h>
 #include <llvm/IR/Verifier.h>
 #include <llvm/Passes/PassBuilder.h>
 #include <llvm/Support/TargetSelect.h>
@@ -67,6 +69,22 @@ void optimize(llvm::Module& module, llvm::TargetMachine& machine) {
   passes.run(module, modules);
 }
 
+/// LLVM 19's x86 back end turns `select(<1, 0, ...>, a / b, 0)` into a division of two such
+/// selects, which leaves 0 / 0 in the other lanes. It cannot, if the mask comes from memory.
+void hide_constant_masks(llvm::Function& function) {
+  for (llvm::Instruction& instruction : llvm::instructions(function)) {
+    auto* select = llvm::dyn_cast<llvm::SelectInst>(&instruction);
+    auto* mask = select ? llvm::dyn_cast<llvm::Constant>(select->getCondition()) : nullptr;
+    if (!mask || !mask->getType()->isVectorTy()) continue;
+    llvm::IRBuilder<> entry(&*function.getEntryBlock().getFirstInsertionPt());
+    auto* wide =
+        llvm::cast<llvm::Constant>(entry.CreateSExt(mask, mask->getType()->getWithNewBitWidth(32)));
+    auto* hidden = new llvm::GlobalVariable(*function.getParent(), wide->getType(), false,
+                                            llvm::GlobalValue::PrivateLinkage, wide);
+    select->setCondition(entry.CreateIsNeg(entry.CreateLoad(wide->getType(), hidden)));
+  }
+}
+
 std::string symbol(size_t kernel) { return cat("kernel_", kernel); }
 
 std::unique_ptr<llvm::MemoryBuffer> compile_module(const Plan& plan, size_t first,
@@ -85,6 +103,7 @@ std::unique_ptr<llvm::MemoryBuffer> compile_module(const Plan& plan, size_t firs
       throw InternalError(cat(faults, schedule.text(), kernel.text()));
   }
   optimize(module, machine);
+  for (llvm::Function& function : module) hide_constant_masks(function);
   return checked(orc::SimpleCompiler(machine)(module));
 }
 

@@ -211,12 +211,29 @@ std::vector<Value> Builder::add_with_results(Op op, std::vector<Value> operands,
   return results;
 }
 
+namespace {
+
+/// Points a builder at another block until it ends, also if a front end's callback throws.
+struct Diversion {
+  Diversion(Block*& current, Block* other)
+      : current(current), saved(std::exchange(current, other)) {}
+  ~Diversion() { current = saved; }
+  Block*& current;
+  Block* saved;
+};
+
+}  // namespace
+
 std::unique_ptr<Block> Builder::nested(const std::function<std::vector<Value>()>& fill) {
   auto body = std::make_unique<Block>();
-  Block* outer = std::exchange(block_, body.get());
+  const Diversion diversion(block_, body.get());
   body->results = fill();
-  block_ = outer;
   return body;
+}
+
+Value Builder::outermost(const std::function<Value()>& fill) {
+  const Diversion diversion(block_, &program_.main);
+  return fill();
 }
 
 std::vector<Value> Builder::loop(int64_t count, std::vector<Value> carries,
@@ -232,6 +249,7 @@ std::vector<Value> Builder::loop(int64_t count, std::vector<Value> carries,
     return body(counter, current);
   });
   yields.insert(yields.begin(), carries.size(), Yield::Carry);
+  yields.resize(block->results.size(), Yield::Stack);
   return add_with_results(Op::Loop, std::move(carries),
                           {.limit = count, .workers = workers, .yields = std::move(yields)},
                           std::move(block));

@@ -58,8 +58,11 @@ class Builder {
   /// Collects the nodes that `fill` adds, and the values that it returns, in a new block.
   std::unique_ptr<Block> nested(const std::function<std::vector<Value>()>& fill);
 
+  /// Adds the nodes that `fill` adds to the main block, ahead of any loop that is being built.
+  Value outermost(const std::function<Value()>& fill);
+
   using LoopBody = std::function<std::vector<Value>(Value counter, std::vector<Value> carries)>;
-  /// `yields` leaves out the carries, which the body returns first.
+  /// `yields` leaves out the carries, which the body returns first. Any further values are stacked.
   std::vector<Value> loop(int64_t count, std::vector<Value> carries, std::vector<Yield> yields,
                           const LoopBody& body, int64_t workers = 0);
 

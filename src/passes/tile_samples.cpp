@@ -131,9 +131,8 @@ int64_t choose_tile_count(const Tiling& tiling, const Target& target) {
     if (tiling.samples % tiles != 0) continue;
     const double efficiency =
         balance(tiling.samples / tiles, target.lanes()) * balance(tiles, target.threads);
-    const double overflow =
-        static_cast<double>(tiling.activation_bytes + tiling.weight_bytes * tiles / 2) /
-        static_cast<double>(target.l2_bytes * tiles);
+    const double overflow = (tiling.activation_bytes + 0.5 * tiling.weight_bytes * tiles) /
+                            static_cast<double>(target.l2_bytes * tiles);
     // Each doubling past the cache costs about a tenth.
     const double score = efficiency * std::pow(std::max(overflow, 1.0), -0.15);
     if (efficiency >= kMinEfficiency && score > best_score) {

@@ -237,7 +237,7 @@ class ContractionScheduler {
       };
       if (!access.reducing && access.index->coefficient(s_.storing.axis) == 1 &&
           std::ranges::all_of(access.index->terms(), is_plain) &&
-          accesses_.footprint(access, extents) > target_.l2_bytes * target_.threads / 2 &&
+          accesses_.footprint(access, extents) > 0.5 * target_.l2_bytes * target_.threads &&
           seen.emplace(buffer, *access.index).second) {
         s_.prefetched.push_back(number);
       }

@@ -103,6 +103,17 @@ TEST(Compiler, TrainingStepsFoldedTiledAndPlain) {
   }
 }
 
+TEST(Compiler, PaddingAroundAQuotientIsZero) {
+  for (const int64_t width : {2, 4, 5, 8, 16}) {
+    Program program;
+    Builder b(program);
+    Value quotient =
+        b.apply(Fn::Div, {b.input({DType::F32, {2, 1}}), b.input({DType::F32, {2, 1}})});
+    program.main.results = {b.pad(quotient, {0, 0}, {1, 1}, {2, width})};
+    expect_right_everywhere(program);
+  }
+}
+
 TEST(Compiler, AFailedCheckLeavesTheLastCommit) {
   Program program;
   Builder b(program);

@@ -4,7 +4,9 @@ Each storage has one current value. Reading a tensor selects its elements from t
 writing one makes a new value. So no view operator needs a lowering, and none is ever replayed.
 """
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -145,13 +147,35 @@ class Storages:
 
     def __init__(self) -> None:
         self._storages: dict[int, _Storage] = {}
+        self._outer: set[int] = set()  # those from before the innermost scope
+        self._constants: set[int] = set()
+        self._expired: list[_Storage] = []  # kept, so that their addresses are not used again
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        """For the body of a loop: its tensors end with it, and it may not write to others."""
+        enclosing, self._outer = self._outer, set(self._storages)
+        try:
+            yield
+        finally:
+            own = self._storages.keys() - self._outer - self._constants
+            self._expired += [self._storages.pop(key) for key in own]
+            self._outer = enclosing
+
+    def define_everywhere(self, tensor: torch.Tensor, value: Value) -> None:
+        """For a value that belongs to no loop, wherever it is first met."""
+        self.write(tensor, value)
+        self._constants.add(_key(tensor))
+        if self._outer:
+            self._outer.add(_key(tensor))
 
     def read(self, tensor: torch.Tensor) -> Value:
         storage = self._storages.get(_key(tensor))
         if storage is None:
             raise Error(
-                "This tensor was left behind by an earlier compilation and has no data. "
-                "Keep values between calls in a registered buffer."
+                "This tensor was left behind by a loop's body or by an earlier compilation, and "
+                "has no data. "
+                "Return it from the body, or keep it in a registered buffer."
             )
         dtype = tensor.dtype.to_real() if tensor.dtype.is_complex else tensor.dtype
         if dtype.itemsize != storage.value.dtype.itemsize:
@@ -159,6 +183,11 @@ class Storages:
         return storage.read(Geometry.of(tensor)).bitcast(dtype)
 
     def write(self, tensor: torch.Tensor, value: Value) -> None:
+        if _key(tensor) in self._outer:
+            raise Error(
+                "A loop's body writes in place to a tensor from outside. Pass that tensor to the "
+                "loop as an input."
+            )
         geometry = Geometry.of(tensor)
         elements = tensor.untyped_storage().nbytes() // value.dtype.itemsize
         storage = self._storages.get(_key(tensor))

@@ -2,8 +2,7 @@
 
 import contextlib
 import itertools
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +11,10 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.modules.batchnorm import _NormBase
 
-from tremula import _engine
+import tremula._engine as _engine
 from tremula.errors import Error
 from tremula.torch import structures
+from tremula.torch.active import active
 from tremula.torch.conventions import Conventions
 from tremula.torch.fallback import HostOp, tensors_in
 from tremula.torch.losses import LossMarkers
@@ -37,19 +37,12 @@ class MicroBatch:
     host_ops: list[HostOp]
 
 
-class _Active(threading.local):
-    losses: LossMarkers | None = None
-
-
-_active = _Active()
-
-
 def is_capturing() -> bool:
-    return _active.losses is not None
+    return active.losses is not None
 
 
 def mark_loss(loss: torch.Tensor) -> torch.Tensor:
-    return _active.losses.mark(loss) if _active.losses else loss
+    return active.losses.mark(loss) if active.losses else loss
 
 
 def variable_name(tensor_name: str) -> str:
@@ -110,7 +103,7 @@ def _portable_operators() -> Iterator[None]:
 
 
 def _gradients(
-    tracer: Tracer, loss: torch.Tensor, weights: dict[str, torch.Tensor]
+    tracer: Tracer, loss: torch.Tensor, weights: Mapping[str, torch.Tensor]
 ) -> dict[str, torch.Tensor]:
     if not loss.requires_grad or not weights:
         return {}
@@ -145,7 +138,8 @@ def capture(
     inputs = [tracer.tensor_for(value) for value in values]
     traced_arguments = structures.rebuild(arguments, iter(inputs))
 
-    losses = _active.losses = LossMarkers()
+    losses = LossMarkers()
+    active.tracer, active.losses = tracer, losses
     gradients = {}
     try:
         with (
@@ -164,7 +158,7 @@ def capture(
                 }
                 gradients = _gradients(tracer, losses.final(forward_line), weights)
     finally:
-        _active.losses = None
+        active.tracer = active.losses = None
 
     outputs: list[torch.Tensor] = []
     structures.flatten(returned, outputs)

@@ -1,6 +1,5 @@
 """What IPU programs expect of PyTorch's functions, applied before they reach the dispatcher."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,8 +8,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from tremula.errors import Error
+from tremula.torch.concrete import concrete
+from tremula.torch.ctc import ctc_loss
 from tremula.torch.losses import LOSS_FUNCTIONS, LossMarkers
-from tremula.torch.tracer import Tracer, concrete
+from tremula.torch.ops.composites import embedding_bag
+from tremula.torch.recurrent import RECURRENT_LAYERS
+from tremula.torch.tracer import Tracer
 
 # These cast their weights to the type of their first argument.
 _LAYERS = {
@@ -24,7 +27,7 @@ _LAYERS = {
 _NORMS_WITH_STATISTICS = {F.batch_norm, F.instance_norm}
 
 # The argument, by position and name, that PyTorch wants as int64 and an IPU took as int32.
-_INDEX_ARGUMENTS: dict[Callable[..., Any], tuple[int, str]] = {
+_INDEX_ARGUMENTS: dict[Any, tuple[int, str]] = {
     F.cross_entropy: (1, "target"),
     F.nll_loss: (1, "target"),
     F.multi_margin_loss: (1, "target"),
@@ -39,6 +42,9 @@ _INDEX_ARGUMENTS: dict[Callable[..., Any], tuple[int, str]] = {
     for suffix in ("", "_")
     if hasattr(owner, name + suffix)
 }
+
+# Replaced above autograd, which then differentiates the replacement. It may return NotImplemented.
+_REPLACEMENTS = RECURRENT_LAYERS | {F.ctc_loss: ctc_loss, F.embedding_bag: embedding_bag}
 
 _READS_DATA = {torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__}
 
@@ -61,6 +67,12 @@ def _widen_index(args: list[Any], kwargs: dict[str, Any], position: int, name: s
         holder[key] = holder[key].long()
 
 
+def _call(function: Any, args: Any, kwargs: Any) -> Any:
+    replacement = _REPLACEMENTS.get(function)
+    result = replacement(*args, **kwargs) if replacement else NotImplemented
+    return function(*args, **kwargs) if result is NotImplemented else result
+
+
 class Conventions(TorchFunctionMode):
     def __init__(self, tracer: Tracer, losses: LossMarkers) -> None:
         super().__init__()
@@ -76,7 +88,7 @@ class Conventions(TorchFunctionMode):
             kwargs["device"] = "cpu"
         if function is torch.Tensor.to:
             args = ["cpu" if _is_ipu(x) else x for x in args]
-        elif function is torch.Tensor.ipu:
+        elif function is torch.Tensor.ipu:  # type: ignore[attr-defined]
             return args[0]
         elif function in _READS_DATA:
             data = self._tracer.data_of(args[0])
@@ -84,6 +96,14 @@ class Conventions(TorchFunctionMode):
                 return function(data, *args[1:], **kwargs)
         elif function == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
             raise Error("`forward` cannot assign to .data. Write in place instead, with .copy_().")
+        elif (
+            function in (torch.tensor_split, torch.Tensor.tensor_split)
+            and args[1:2]
+            and torch.is_tensor(args[1])
+        ):
+            places = self._tracer.data_of(args[1])
+            with concrete():
+                args[1] = places.tolist()
         elif function in _LAYERS and args:
             args, kwargs = _cast_floats((args, kwargs), args[0].dtype)
         elif function in _NORMS_WITH_STATISTICS:
@@ -92,11 +112,11 @@ class Conventions(TorchFunctionMode):
         elif function in _INDEX_ARGUMENTS:
             _widen_index(args, kwargs, *_INDEX_ARGUMENTS[function])
         if function not in LOSS_FUNCTIONS:
-            return function(*args, **kwargs)
+            return _call(function, args, kwargs)
         # As in arithmetic, a half prediction and a float target meet as float.
         dtypes = {
             x.dtype for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)
         }
         if torch.float32 in dtypes and torch.float64 not in dtypes:
             args, kwargs = _cast_floats((args, kwargs), torch.float32)
-        return self._losses.mark(function(*args, **kwargs))
+        return self._losses.mark(_call(function, args, kwargs))

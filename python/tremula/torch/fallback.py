@@ -60,10 +60,10 @@ class HostOp:
         def argument(leaf: Any) -> Any:
             if not isinstance(leaf, TensorSpec):
                 return leaf
-            if 0 in leaf.shape:
-                return torch.empty(leaf.shape, dtype=leaf.dtype)
             # Always a copy, which the operator may keep or overwrite. Many lack half kernels.
             dtype = torch.float32 if leaf.dtype in HALVES else leaf.dtype
+            if 0 in leaf.shape:
+                return torch.empty(leaf.shape, dtype=dtype)
             return leaf.at(next(addresses)).to(dtype, copy=True)
 
         args, kwargs = pytree.tree_unflatten([argument(x) for x in self._leaves], self._structure)

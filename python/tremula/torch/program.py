@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tremula import _engine
+import tremula._engine as _engine
 from tremula.errors import Error
 from tremula.log import logger
 from tremula.torch import structures

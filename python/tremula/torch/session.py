@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tremula import _engine
+import tremula._engine as _engine
 from tremula.errors import Error, located, strict
 from tremula.inspection import Inspection
 from tremula.log import logger

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from tremula import _engine
+import tremula._engine as _engine
 from tremula.torch.values import DTYPES
 
 

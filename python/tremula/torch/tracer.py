@@ -1,9 +1,8 @@
 """Records each ATen call as IR, while PyTorch works out shapes on fake tensors."""
 
-import contextlib
 import functools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,11 +10,12 @@ from torch._subclasses import fake_tensor
 from torch.utils import _python_dispatch
 from torch.utils import _pytree as pytree
 
-from tremula import _engine
+import tremula._engine as _engine
 from tremula.errors import Error, located
 from tremula.log import logger
 from tremula.torch import ops
 from tremula.torch.aliasing import Geometry, Storages
+from tremula.torch.concrete import concrete
 from tremula.torch.fallback import HostOp, tensors_in, written_arguments
 from tremula.torch.origins import Origin, Origins
 from tremula.torch.values import Graph, Value, engine_dtype
@@ -41,6 +41,13 @@ def _map_tensors(change: Callable[[torch.Tensor], Any], structure: Any) -> Any:
     return structure
 
 
+def require_dense(tensor: torch.Tensor) -> None:
+    if tensor.layout != torch.strided:
+        raise Error(
+            "Sparse tensors are not supported. Use .to_dense(), or sparse=False in a layer."
+        )
+
+
 @functools.cache
 def _only_aliases(op: OpOverload) -> bool:
     if op.overloadpacket in (aten._conj, aten._neg_view, aten.resize_, aten.resize_as_):
@@ -54,13 +61,6 @@ def _is_composite(op: OpOverload) -> bool:
     return op.has_kernel_for_dispatch_key(key)
 
 
-@contextlib.contextmanager
-def concrete() -> Iterator[None]:
-    """Steps outside the capture, to work on real tensors."""
-    with _python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
-        yield
-
-
 class Tracer(_python_dispatch.TorchDispatchMode):
     """Real tensors may take part, so the module is captured as it is. They are never changed."""
 
@@ -71,7 +71,7 @@ class Tracer(_python_dispatch.TorchDispatchMode):
         self.host_ops: list[HostOp] = []
         self._trap_floating_point = trap_floating_point
         self._fake_mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
-        self._storages = Storages()
+        self.storages = Storages()
         self._stand_ins: dict[int, list[tuple[torch.Tensor, torch.Tensor]]] = {}  # by storage
         self._origin: Origin | None = None  # set while a call is being recorded
 
@@ -82,7 +82,7 @@ class Tracer(_python_dispatch.TorchDispatchMode):
     def tensor_for(self, value: Value) -> torch.Tensor:
         with concrete(), self._fake_mode:
             fake = torch.empty(value.shape, dtype=value.dtype)
-        self._storages.write(fake, value)
+        self.storages.write(fake, value)
         return fake
 
     def bind(self, real: torch.Tensor, value: Value | None) -> torch.Tensor:
@@ -92,13 +92,13 @@ class Tracer(_python_dispatch.TorchDispatchMode):
             with self._fake_mode:
                 fake = torch.empty_strided(shape, strides, dtype=real.dtype)
             if value is not None:
-                self._storages.write(fake, value)
+                self.storages.define_everywhere(fake, value)
         self._stand_ins.setdefault(key, []).append((real, fake))
         return fake
 
     def value_of(self, tensor: torch.Tensor) -> Value:
         with torch._C.DisableTorchFunction():
-            return self._storages.read(self._fake(tensor))
+            return self.storages.read(self._fake(tensor))
 
     def constant_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """The tensor's data, if it depends on no input, weight or random number."""
@@ -118,8 +118,7 @@ class Tracer(_python_dispatch.TorchDispatchMode):
     def _fake(self, tensor: torch.Tensor) -> torch.Tensor:
         if isinstance(tensor, fake_tensor.FakeTensor):
             return tensor
-        if tensor.layout != torch.strided:
-            raise Error("Sparse tensors are not supported. Use .to_dense().")
+        require_dense(tensor)
         known = self._stand_ins.get(tensor.untyped_storage()._cdata, [])
         for real, fake in known:
             if real is tensor:
@@ -178,7 +177,7 @@ class Tracer(_python_dispatch.TorchDispatchMode):
             self._origin = None
 
     def _operands(self, structure: Any) -> list[Value]:
-        return [self._storages.read(x) for x in tensors_in(structure) if x.numel()]
+        return [self.storages.read(x) for x in tensors_in(structure) if x.numel()]
 
     def _infer(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         # A shape error is raised to the user, so PyTorch need not log it as well.
@@ -198,6 +197,7 @@ class Tracer(_python_dispatch.TorchDispatchMode):
         except (fake_tensor.UnsupportedOperatorException, NotImplementedError):
             result = self._infer_by_running(op, args, kwargs)
         result = self._unaliased(op, args, result)
+        _map_tensors(require_dense, result)
         outputs = list(result) if isinstance(result, list | tuple) else [result]
         if result is None:
             outputs = written_arguments(op, args, kwargs)
@@ -205,7 +205,9 @@ class Tracer(_python_dispatch.TorchDispatchMode):
             return result
         values = self._lowered(op, args, kwargs, outputs)
         if values is None:
-            values = self._decomposed(op, args, kwargs)
+            values = self._decomposed(op, args, kwargs, outputs)
+        if values is None:
+            values = self._precomputed(op, args, kwargs)
         if values is None:
             self._fall_back(op, args, kwargs, result)
             return result
@@ -226,7 +228,7 @@ class Tracer(_python_dispatch.TorchDispatchMode):
         dtype = tensor.dtype.to_real() if tensor.dtype.is_complex else tensor.dtype
         value = self.graph.full((), 0, dtype) if value is None else value.to(dtype)
         same_size = value.size == tensor.numel() * (2 if tensor.dtype.is_complex else 1)
-        self._storages.write(
+        self.storages.write(
             tensor, value.reshape(shape) if same_size else value.broadcast_to(shape)
         )
 
@@ -243,7 +245,7 @@ class Tracer(_python_dispatch.TorchDispatchMode):
             return None
 
         def read(tensor: torch.Tensor) -> Value | None:
-            return self._storages.read(tensor) if tensor.numel() else None
+            return self.storages.read(tensor) if tensor.numel() else None
 
         values = lowering.function(
             call, *_map_tensors(read, args), **_map_tensors(read, call.options)
@@ -252,7 +254,9 @@ class Tracer(_python_dispatch.TorchDispatchMode):
             return None
         return [values] if isinstance(values, Value) else values
 
-    def _decomposed(self, op: OpOverload, args: Any, kwargs: Any) -> list[Value | None] | None:
+    def _decomposed(
+        self, op: OpOverload, args: Any, kwargs: Any, outputs: list[Any]
+    ) -> list[Value | None] | None:
         decomposition = ops.find_decomposition(op)
         if decomposition is None:
             return None
@@ -263,7 +267,26 @@ class Tracer(_python_dispatch.TorchDispatchMode):
         if result is None:  # it has done its writing itself
             return []
         parts = result if isinstance(result, list | tuple) else [result]
+        for part, output in zip(parts, outputs):
+            # A few of PyTorch's give something else for a result that only backward uses.
+            if part is not None and output is not None and part.numel() > output.numel() > 0:
+                return None
+        return self._values(parts)
+
+    def _values(self, parts: Any) -> list[Value | None]:
         return [self.value_of(x) if x is not None and x.numel() else None for x in parts]
+
+    def _precomputed(self, op: OpOverload, args: Any, kwargs: Any) -> list[Value | None] | None:
+        """An operator on constants or empty tensors runs now, and needs no fallback."""
+        draws = torch.Tag.nondeterministic_seeded in op.tags
+        if op.namespace not in ("aten", "prims") or op._schema.is_mutable or draws:
+            return None
+        if any(self.constant_of(x) is None for x in tensors_in((args, kwargs))):
+            return None
+        args, kwargs = _map_tensors(self.data_of, (args, kwargs))
+        with concrete():
+            result = op(*args, **kwargs)
+        return self._values(result if isinstance(result, list | tuple) else [result])
 
     def _fall_back(self, op: OpOverload, args: Any, kwargs: Any, result: Any) -> None:
         line = self._origin.line if self._origin else ""
@@ -284,7 +307,7 @@ class Tracer(_python_dispatch.TorchDispatchMode):
         nodes = self.graph.engine.host_call(len(self.host_ops), str(op), operands, types)
         self.host_ops.append(HostOp(op, args, kwargs, results, line))
         for tensor, node in zip(filled, nodes):
-            self._storages.write(tensor, Value(self.graph, node))
+            self.storages.write(tensor, Value(self.graph, node))
 
     def _infer_by_running(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         """For an operator with no shape rule: what it makes of zeros."""

@@ -8,7 +8,7 @@ from typing import Any, Union
 
 import torch
 
-from tremula import _engine
+import tremula._engine as _engine
 from tremula.errors import Error
 
 DTYPES = {
@@ -61,6 +61,7 @@ class Graph:
         self.engine = _engine.Graph()
         self.stochastic_rounding = stochastic_rounding
         self._random_streams = 0
+        self._counters: list[Value] = []  # of the loops that are open
 
     def declare(self, name: str, dtype: torch.dtype, shape: Shape = ()) -> int:
         return self.engine.declare(name, _engine.Type(engine_dtype(dtype), shape))
@@ -90,7 +91,23 @@ class Graph:
         self._random_streams += 1
         stream = self.full((), self._random_streams, torch.int64)
         key = self.engine.derive_key(self.read(_engine.RANDOM_KEY, torch.int64).node, stream.node)
+        for counter in self._counters:
+            key = self.engine.derive_key(key, counter.node)
         return Value(self, self.engine.random_bits(key, shape))
+
+    def loop(
+        self, turns: int, carries: list[Value], body: Callable[[Value, list[Value]], list[Value]]
+    ) -> list[Value]:
+        """`body(counter, carries)` gives the next carries, then values to concatenate on axis 0."""
+
+        def turn(counter: _engine.Node, carried: list[_engine.Node]) -> list[_engine.Node]:
+            self._counters.append(Value(self, counter))
+            try:
+                return [x.node for x in body(self._counters[-1], [Value(self, x) for x in carried])]
+            finally:
+                self._counters.pop()
+
+        return [Value(self, x) for x in self.engine.loop(turns, [x.node for x in carries], turn)]
 
     def uniform(self, shape: Shape) -> Value:
         """float32 in [0, 1)."""
@@ -239,6 +256,10 @@ class Value:
     def pad_axis(self, axis: int, start: int, extent: int, step: int = 1, fill: float = 0) -> Value:
         offsets, steps = self._on_axis(axis, start, 0), self._on_axis(axis, step, 1)
         return self.pad(offsets, steps, self.with_extent(axis, extent), fill)
+
+    def piece(self, counter: Value) -> Value:
+        """This turn's part of axis 0."""
+        return self._call("piece", counter.node)
 
     def window(self, axis: int, taps: int, stride: int, dilation: int) -> Value:
         return self._call("window", axis, taps, stride, dilation)

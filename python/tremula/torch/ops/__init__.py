@@ -1,16 +1,20 @@
 """Lowerings of ATen operators to the IR. To add one, write a function under `@lowers` here."""
 
 from tremula.torch.ops import (  # noqa: F401 (importing a family registers it)
+    composites,
     contractions,
     creation,
     indexing,
+    linear_algebra,
     losses,
     normalization,
     pointwise,
     pooling,
     random,
     reductions,
+    resampling,
     shapes,
+    special,
 )
 from tremula.torch.ops.decompositions import find_decomposition
 from tremula.torch.ops.registry import Call, find_lowering

@@ -1,4 +1,4 @@
-"""Chooses among PyTorch's own decompositions, for the operators that have no lowering."""
+"""Chooses a decomposition, ours or PyTorch's, for the operators that have no lowering."""
 
 import functools
 from collections.abc import Callable
@@ -7,9 +7,21 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 
-from tremula.torch.ops.registry import functional_name
+from tremula.torch.ops.registry import Function, functional_name, table_entry
 
 aten = torch.ops.aten
+
+_OURS: dict[str, Callable[..., Any]] = {}
+
+
+def decomposes(*names: str) -> Callable[[Function], Function]:
+    """Registers a function of tensors for `op` or `op.overload`. It may return NotImplemented."""
+
+    def register(function: Function) -> Function:
+        _OURS.update(dict.fromkeys(names, function))
+        return function
+
+    return register
 
 
 def _functional_form(op: torch._ops.OpOverload) -> torch._ops.OpOverload | None:
@@ -32,4 +44,5 @@ def find_decomposition(op: torch._ops.OpOverload) -> Callable[..., Any] | None:
         return lambda *args, **kwargs: functional(
             *args, **{k: v for k, v in kwargs.items() if k not in outs}
         )
-    return decomposition_table.get(op)
+    ours = None if op._schema.is_mutable else table_entry(_OURS, op)
+    return ours or decomposition_table.get(op)

@@ -122,6 +122,19 @@ def div(a: Value, b: Operand, rounding_mode: str | None = None) -> Value:
     return quotient.map("trunc") if rounding_mode and quotient.dtype.is_floating_point else quotient
 
 
+def _whole_power(base: Any, exponent: Any) -> Value:
+    """By squaring, so that it wraps as integers do."""
+    like = base if isinstance(base, Value) else exponent
+    base, exponent = (
+        x if isinstance(x, Value) else like.graph.full((), x, like.dtype) for x in (base, exponent)
+    )
+    result = where((exponent < 0) & base.map("abs").ne(1), 0, like.graph.full((), 1, like.dtype))
+    for bit in range(8 * like.dtype.itemsize):
+        result = where((apply("shift_right", exponent, bit) & 1).ne(0), result * base, result)
+        base *= base
+    return result
+
+
 @formula("pow", "prims::pow")
 def power(base: Operand, exponent: Operand) -> Value:
     if isinstance(base, Value) and not isinstance(exponent, Value):
@@ -132,11 +145,9 @@ def power(base: Operand, exponent: Operand) -> Value:
             for _ in range(abs(int(exponent))):
                 product *= base
             return 1 / product if exponent < 0 else product
-    floats = [
-        x.to(torch.float64) if isinstance(x, Value) and not x.dtype.is_floating_point else x
-        for x in (base, exponent)
-    ]
-    return apply("pow", *floats)
+    if not any(isinstance(x, Value) and x.dtype.is_floating_point for x in (base, exponent)):
+        return _whole_power(base, exponent)
+    return apply("pow", base, exponent)
 
 
 formula("reciprocal", "prims::reciprocal")(lambda x: 1 / x)

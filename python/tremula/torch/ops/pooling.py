@@ -16,7 +16,7 @@ from tremula.torch.values import Shape, Value, lowest, where
 class _Window(NamedTuple):
     axis: int
     extent: int  # of the input
-    count: int  # of windows
+    places: int  # of the window
     taps: int
     stride: int
     padding: int
@@ -37,12 +37,12 @@ def _unfold(x: Value, windows: list[_Window], fill: float) -> Value:
     offsets, shape = [0] * x.rank, list(x.shape)
     for w in windows:
         offsets[w.axis] = w.padding
-        reach = (w.count - 1) * w.stride + (w.taps - 1) * w.dilation + 1
+        reach = (w.places - 1) * w.stride + (w.taps - 1) * w.dilation + 1
         shape[w.axis] = reach
     if any(offsets) or any(map(operator.gt, shape, x.shape)):
         x = x.pad(offsets, [1] * x.rank, shape, fill)
     for w in windows:
-        x = x.window(w.axis, w.taps, w.stride, w.dilation).narrow(w.axis, 0, w.count)
+        x = x.window(w.axis, w.taps, w.stride, w.dilation).narrow(w.axis, 0, w.places)
     return x
 
 
@@ -51,7 +51,7 @@ def _disjoint_runs(x: Value, w: _Window) -> Iterator[Value]:
     run = w.stride if w.dilation == 1 else 1
     for first in range(0, w.taps, run):
         taps = x.narrow(-1, first, min(run, w.taps - first)).pad_axis(-1, 0, w.stride)
-        shape = x.with_extent(w.axis, w.count * w.stride)[:-1]
+        shape = x.with_extent(w.axis, w.places * w.stride)[:-1]
         laid = taps.move_axis(-1, w.axis + 1).reshape(shape)
         yield laid.pad_axis(w.axis, first * w.dilation - w.padding, w.extent)
 
@@ -64,7 +64,7 @@ def _fold(x: Value, windows: list[_Window]) -> Value:
 
 
 def _starts(call: Call, w: _Window, rank: int) -> Value:
-    return (call.graph.arange(w.count) * w.stride - w.padding).along(w.axis, rank)
+    return (call.graph.arange(w.places) * w.stride - w.padding).along(w.axis, rank)
 
 
 @lowers("max_pool2d_with_indices", "max_pool3d_with_indices")
@@ -105,7 +105,7 @@ def max_pool_backward(
     indices: Value,
 ) -> Value:
     if indices.taps is None:
-        return NotImplemented
+        return scatter_to_winners(call, grad, x, indices)
     windows = _windows(call, x.shape, grad.shape, taps, stride, padding, dilation)
     tap_shape = [w.taps for w in windows]
     numbers = call.graph.arange(math.prod(tap_shape), indices.taps.dtype).reshape(tap_shape)
@@ -115,13 +115,72 @@ def max_pool_backward(
     )
 
 
+def _max_over_ranges(
+    call: Call, x: Value, starts: list[Value], ends: list[Value], taps: Shape
+) -> list[Value]:
+    """Each of the last axes has its windows' bounds, shaped to broadcast with the result."""
+    count = len(taps)
+    places, inside = call.graph.full((), 0, torch.int64), call.graph.full((), True, torch.bool)
+    for k, extent in enumerate(x.shape[-count:]):
+        start, end = (bound.reshape([*bound.shape, *[1] * count]) for bound in (starts[k], ends[k]))
+        at = start + call.graph.arange(taps[k]).along(k, count)
+        places, inside = places * extent + at, inside & (at < end)
+    planes = x.reshape([*x.shape[:-count], -1])
+    places = places.broadcast_to((*call.shape, *taps))
+    candidates = planes.gather(-1, places.reshape(planes.with_extent(-1, -1))).reshape(places.shape)
+    candidates = where(inside, candidates, lowest(x.dtype)).reshape([*call.shape, -1])
+    winner = candidates.reduce("argmax", [-1], keep=True)
+    return [candidates.reduce("max", [-1]), places.reshape(candidates.shape).gather(-1, winner)]
+
+
+@lowers("adaptive_max_pool2d", "adaptive_max_pool3d")
+def adaptive_max_pool(call: Call, x: Value, size: Shape) -> list[Value]:
+    starts, ends, taps = [], [], []
+    for axis in range(-len(size), 0):
+        extent, count = x.shape[axis], call.shape[axis]
+        numbers = call.graph.arange(count).along(axis, x.rank)
+        starts.append(numbers * extent / count)
+        ends.append((numbers * extent + (extent + count - 1)) / count)
+        taps.append(math.ceil(extent / count) + (extent % count > 0))
+    return _max_over_ranges(call, x, starts, ends, taps)
+
+
+@lowers("fractional_max_pool2d", "fractional_max_pool3d")
+def fractional_max_pool(
+    call: Call, x: Value, taps: Shape, size: Shape, draws: Value
+) -> list[Value]:
+    count, starts = len(size), []
+    for k, (extent, places) in enumerate(zip(x.shape[-count:], size)):
+        # In two dimensions, the width's draw comes first.
+        draw = (
+            draws.widened()
+            .narrow(-1, k if count == 3 else 1 - k, 1)
+            .reshape([*x.shape[:-count], *[1] * count])
+        )
+        numbers = call.graph.arange(places).along(k, count)
+        step = (extent - taps[k]) / max(places - 1, 1)
+        start = ((numbers.to(draw.dtype) + draw) * step).to(torch.int64) - (draw * step).to(
+            torch.int64
+        )
+        starts.append(where(numbers.eq(places - 1), extent - taps[k], start))
+    return _max_over_ranges(call, x, starts, [s + n for s, n in zip(starts, taps)], taps)
+
+
+@lowers(*(f"{kind}_max_pool{n}d_backward" for kind in ("adaptive", "fractional") for n in "23"))
+def scatter_to_winners(call: Call, grad: Value, x: Value, *rest: Any) -> Value:
+    planes = [math.prod(x.shape[: -3 if "3d" in call.name else -2]), -1]
+    grad = grad.widened().reshape(planes)
+    zeros = call.graph.full(x.shape, 0, grad.dtype).reshape(planes)
+    return zeros.scatter(1, rest[-1].reshape(planes), grad, "sum")
+
+
 def _divisors(
     call: Call, windows: list[_Window], rank: int, with_padding: bool, override: int | None
 ) -> Value:
     divisor = call.graph.full((), override or 1, torch.int64)
     for w in () if override else windows:
         margin = w.padding if with_padding else 0
-        if w.padding == margin and (w.count - 1) * w.stride + w.taps <= w.extent + 2 * margin:
+        if w.padding == margin and (w.places - 1) * w.stride + w.taps <= w.extent + 2 * margin:
             divisor *= w.taps
         else:
             starts = _starts(call, w, rank)

@@ -10,6 +10,8 @@ from tremula.torch.values import Graph, Value, arithmetic_dtype
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+Entry = TypeVar("Entry")
+
 # They say nothing that the fake result does not.
 _IGNORED_OPTIONS = (
     "dtype",
@@ -52,12 +54,16 @@ def functional_name(op: torch._ops.OpOverload) -> str:
     return name if name.endswith("__") else name.removesuffix("_")
 
 
-@functools.cache
-def find_lowering(op: torch._ops.OpOverload) -> Lowering | None:
+def table_entry(table: dict[str, Entry], op: torch._ops.OpOverload) -> Entry | None:
     name = functional_name(op)
     if op.namespace != "aten":
         name = f"{op.namespace}::{name}"
-    return _LOWERINGS.get(f"{name}.{op._overloadname}") or _LOWERINGS.get(name)
+    return table.get(f"{name}.{op._overloadname}") or table.get(name)
+
+
+@functools.cache
+def find_lowering(op: torch._ops.OpOverload) -> Lowering | None:
+    return table_entry(_LOWERINGS, op)
 
 
 class Call:

@@ -1,10 +1,10 @@
-"""Floating-point exceptions."""
+"""Checks that stop a call: assertions and floating-point exceptions."""
 
 import math
 
 import torch
 
-from tremula.torch.ops.registry import functional_name
+from tremula.torch.ops.registry import Call, functional_name, lowers
 from tremula.torch.values import Value
 
 _COMPARISONS = ("lt", "le", "gt", "ge")
@@ -35,3 +35,15 @@ def trap_floating_point(
             made_infinity &= ~_any(operand.map("abs").eq(math.inf))
         trap(made_nan, "an invalid operation gave NaN")
         trap(made_infinity, "an overflow or a division by zero gave infinity")
+
+
+@lowers("_assert_async")
+def assertion(call: Call, condition: Value, message: str = "An assertion failed.") -> list[Value]:
+    (~condition.to(torch.bool)).check_range(1, message)
+    return []
+
+
+@lowers("_linalg_check_errors")
+def check_factorisation(call: Call, info: Value, name: str, is_matrix: bool) -> list[Value]:
+    info.check_range(1, f"{name}: a matrix is singular or not positive definite, from row {{}}.")
+    return []

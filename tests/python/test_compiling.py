@@ -1,0 +1,54 @@
+"""What a user sees of a compilation."""
+
+import fcntl
+import os
+import pty
+import re
+import signal
+import struct
+import subprocess
+import sys
+import termios
+
+import pytest
+import torch
+
+import poptorch
+from support import infer, linear_batch, linear_model
+from tremula.progress import CompileProgress
+
+
+def test_the_debug_log_has_the_graph_and_the_phases(log):
+    poptorch.setLogLevel("DEBUG")
+    infer(poptorch.BeginBlock(linear_model().half(), ipu_id=1), *(x.half() for x in linear_batch()))
+    text = "\n".join(log)
+    assert re.search(r'contract f32\[2,3\] .* module="net" stage=1 ipu=1', text)
+    assert re.findall(r"Phase '(.*)' took", text) == [
+        "capture",
+        "optimize",
+        "plan",
+        "generate code",
+    ]
+
+
+def test_the_bar_shows_on_a_terminal_only(capfd):
+    infer(torch.neg, torch.ones(1))
+    assert capfd.readouterr().err == ""
+    terminal, line = pty.openpty()
+    fcntl.ioctl(line, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
+    program = "import poptorch, torch; poptorch.inferenceModel(torch.nn.ReLU())(torch.ones(1))"
+    subprocess.run([sys.executable, "-c", program], stderr=line, check=True)
+    assert b"Compiling: generate code" in os.read(terminal, 10000)
+
+
+@pytest.mark.parametrize("phase", ["capture", "optimize", "plan", "generate code"])
+def test_ctrl_c_ends_it_and_leaves_the_model_usable(phase, monkeypatch):
+    def interrupt(self, now, done=0):
+        if now == phase:
+            signal.raise_signal(signal.SIGINT)
+
+    trainer, batch = poptorch.trainingModel(linear_model()), linear_batch()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(CompileProgress, "__call__", interrupt)
+        trainer(*batch)
+    assert trainer(*batch)[1] > trainer(*batch)[1]

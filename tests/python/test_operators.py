@@ -1,0 +1,38 @@
+"""A slice of the operator sweep. operator_sweep.py runs all of it."""
+
+import random
+
+import pytest
+import torch
+
+from operator_sweep import OPERATORS, check_operator
+
+# Those that real models lean on, and one of each family that Tremula lowers itself.
+NATIVE = [
+    *("einsum", "sort", "topk", "cumsum", "scatter_reduce.amax", "__getitem__", "masked_scatter"),
+    *("searchsorted", "logcumsumexp", "linalg.solve", "linalg.slogdet", "linalg.cholesky", "cdist"),
+    *("digamma", "erfinv", "pow", "linspace.tensor_overload", "tensor_split", "as_strided"),
+    *(
+        f"nn.functional.{name}"
+        for name in (
+            *("conv1d", "conv3d", "conv_transpose2d", "max_pool2d", "avg_pool3d", "ctc_loss"),
+            *("adaptive_avg_pool2d", "adaptive_max_pool2d", "interpolate.bicubic", "pad.reflect"),
+            *("group_norm", "instance_norm", "layer_norm", "embedding_bag", "bilinear"),
+            *("scaled_dot_product_attention", "cross_entropy"),
+        )
+    ),
+]
+COUNTS = {torch.float32: 3, torch.float16: 1, torch.int64: 1}
+
+
+@pytest.mark.parametrize("name", NATIVE)
+def test_common_operators_are_right_and_native(name):
+    outcome = check_operator(name, COUNTS)
+    assert outcome.faults == []
+    assert outcome.checked
+    assert outcome.fallbacks == set()
+
+
+@pytest.mark.parametrize("name", ["linalg.cond", *random.Random(0).sample(sorted(OPERATORS), 80)])
+def test_other_operators_are_right(name):
+    assert check_operator(name, COUNTS).faults == []
