@@ -1,87 +1,40 @@
 """Graphcore's PopTorch API, on Tremula's engine."""
 
-from poptorch import enums, ops, optim, options, poptorch_core
-from poptorch._blocks import IPU, BeginBlock, Block, BlockFunction, removeBlocks
-from poptorch._data import AsynchronousDataAccessor, DataLoader
+from poptorch import (
+    _impl,
+    autocasting,
+    enums,
+    ops,
+    optim,
+    options,
+    poptorch_core,
+    profiling,
+    testing,
+)
+from poptorch._blocks import IPU, module_repr
+from poptorch._blocks import print_module as print
+from poptorch._data import DataLoader
 from poptorch._executor import PoplarExecutor, inferenceModel, trainingModel
+from poptorch._exports import importPoptorchMetadataFromFile, load
+from poptorch._impl import createPoptorchError
 from poptorch._logging import logger, setLogLevel
+from poptorch._prefetching import AsynchronousDataAccessor
 from poptorch._system import (
     ICustomArgParser,
+    getIpuTensorId,
     ipuHardwareIsAvailable,
     ipuHardwareVersion,
     isRunningOnIpu,
+    poptorchAtExit,
     registerCustomArgParser,
+    registerGeometricCustomArgParsers,
+    registerPostCompileHook,
+    registerPreCompileHook,
 )
-from poptorch.enums import (
-    AnchorMode,
-    AutoStage,
-    ConnectionType,
-    DataLoaderMode,
-    HalfFloatCastingBehavior,
-    MatMulSerializationMode,
-    MeanReductionStrategy,
-    OutputMode,
-    ReductionType,
-    SharingStrategy,
-    SyncPattern,
-)
-from poptorch.ops import NameScope, identity_loss, nop, serializedMatMul, set_available_memory
-from poptorch.options import (
-    Options,
-    PipelinedExecution,
-    ShardedExecution,
-    Stage,
-    TensorLocationSettings,
-)
+from poptorch.autocasting import autocast
+from poptorch.enums import *
+from poptorch.ops import *
+from poptorch.options import *
 from poptorch.poptorch_core import Error, RecoverableError, UnrecoverableError
 
 __version__ = "3.4.0"  # of the API; Tremula's own is tremula.__version__
-
-__all__ = [
-    "IPU",
-    "AnchorMode",
-    "AsynchronousDataAccessor",
-    "AutoStage",
-    "BeginBlock",
-    "Block",
-    "BlockFunction",
-    "ConnectionType",
-    "DataLoader",
-    "DataLoaderMode",
-    "Error",
-    "HalfFloatCastingBehavior",
-    "ICustomArgParser",
-    "MatMulSerializationMode",
-    "MeanReductionStrategy",
-    "NameScope",
-    "Options",
-    "OutputMode",
-    "PipelinedExecution",
-    "PoplarExecutor",
-    "RecoverableError",
-    "ReductionType",
-    "ShardedExecution",
-    "SharingStrategy",
-    "Stage",
-    "SyncPattern",
-    "TensorLocationSettings",
-    "UnrecoverableError",
-    "enums",
-    "identity_loss",
-    "inferenceModel",
-    "ipuHardwareIsAvailable",
-    "ipuHardwareVersion",
-    "isRunningOnIpu",
-    "logger",
-    "nop",
-    "ops",
-    "optim",
-    "options",
-    "poptorch_core",
-    "registerCustomArgParser",
-    "removeBlocks",
-    "serializedMatMul",
-    "setLogLevel",
-    "set_available_memory",
-    "trainingModel",
-]

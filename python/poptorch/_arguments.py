@@ -11,16 +11,22 @@ from tremula.errors import Error, located
 from tremula.torch.capture import mark_loss
 from tremula.torch.fallback import tensors_in
 
-_OMITTED = inspect.Parameter.empty
+_OMITTED = ...  # in place of an argument that was left out
+
+
+def _entry(module: torch.nn.Module) -> Callable[..., Any]:
+    """`forward`, unless the module's class changes the arguments in a `__call__` of its own."""
+    kinds = [p.kind for p in inspect.signature(module.__call__).parameters.values()]
+    return module.forward if inspect.Parameter.VAR_POSITIONAL in kinds else module.__call__
 
 
 class BoundForward:
     """Called with one argument for each parameter, as `bind` gives them."""
 
     def __init__(self, module: torch.nn.Module, loss: Callable[..., torch.Tensor] | None) -> None:
-        self._module, self._loss = module, loss
+        self._module, self.loss = module, loss
         self._training = module.training  # the root's mode is fixed when it is wrapped
-        self._signature = inspect.signature(self._with_loss if loss else module.forward)
+        self._signature = inspect.signature(self._with_loss if loss else _entry(module))
         parameters = self._signature.parameters.values()
         # A default that holds tensors is an input like any other.
         self._defaults = {
@@ -29,11 +35,11 @@ class BoundForward:
         self._all_positional = all(p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
 
     def _with_loss(self, args: Any, loss_inputs: Any) -> tuple[Any, torch.Tensor]:
-        assert self._loss
+        assert self.loss
         output = self._module(*args) if isinstance(args, tuple | list) else self._module(args)
         if active.placement:
             active.placement.in_block = True  # the loss goes with the last block
-        return output, mark_loss(self._loss(output, loss_inputs))
+        return output, mark_loss(self.loss(output, loss_inputs))
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         if (
@@ -51,7 +57,7 @@ class BoundForward:
             ) from None
         bound = []
         for name, parameter in self._signature.parameters.items():
-            is_required = parameter.default is _OMITTED and parameter.kind not in (
+            is_required = parameter.default is parameter.empty and parameter.kind not in (
                 parameter.VAR_POSITIONAL,
                 parameter.VAR_KEYWORD,
             )
@@ -71,6 +77,6 @@ class BoundForward:
             call.apply_defaults()
         now, self._module.training = self._module.training, self._training
         try:
-            return (self._with_loss if self._loss else self._module)(*call.args, **call.kwargs)
+            return (self._with_loss if self.loss else self._module)(*call.args, **call.kwargs)
         finally:
             self._module.training = now

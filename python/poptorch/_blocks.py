@@ -1,6 +1,7 @@
 """Annotations that cut `forward` into blocks. Outside a compilation they do nothing."""
 
 import contextlib
+import textwrap
 from collections.abc import Callable
 from typing import Any
 
@@ -51,12 +52,16 @@ class _BeginHook:
         Block.start(self._user_id, self._ipu_id)
 
 
-class _FunctionInBlock(torch.nn.Module):
+class LegacyBeginBlockFn(torch.nn.Module):
     def __init__(
-        self, function: Callable[..., Any], user_id: str | None, ipu_id: int | None
+        self,
+        layer_to_call: Callable[..., Any],
+        user_id: str | None = None,
+        ipu_id: int | None = None,
     ) -> None:
         super().__init__()
-        self._function, self._user_id, self._ipu_id = function, user_id, ipu_id
+        self._function, self._user_id, self._ipu_id = layer_to_call, user_id, ipu_id
+        self.register_forward_pre_hook(_BeginHook(user_id, ipu_id))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._function(*args, **kwargs)
@@ -74,11 +79,8 @@ def BeginBlock(
         raise Error(
             f"BeginBlock takes a module or a function, not a {type(layer_to_call).__name__}."
         )
-    module = (
-        layer_to_call
-        if isinstance(layer_to_call, torch.nn.Module)
-        else _FunctionInBlock(layer_to_call, user_id, ipu_id)
-    )
+    if not isinstance(module := layer_to_call, torch.nn.Module):
+        return LegacyBeginBlockFn(layer_to_call, user_id, ipu_id)
     if _begin_hooks(module):
         raise Error("This module already begins a block. Call poptorch.removeBlocks on it first.")
     module.register_forward_pre_hook(_BeginHook(user_id, ipu_id))
@@ -90,6 +92,24 @@ def removeBlocks(module: torch.nn.Module) -> None:
     for layer in module.modules():
         for key in _begin_hooks(layer):
             del layer._forward_pre_hooks[key]
+
+
+def module_repr(m: torch.nn.Module) -> str:
+    """As `repr`, with the blocks that begin at each layer."""
+    hooks: Any = [m._forward_pre_hooks[key] for key in _begin_hooks(m)]
+    marks = "".join(f"BeginBlock[user_id={h._user_id}, ipu_id={h._ipu_id}] " for h in hooks)
+    if not m._modules:
+        return marks + repr(m)
+    layers = (
+        f"({name}): {None if layer is None else module_repr(layer)}"
+        for name, layer in m._modules.items()
+    )
+    inside = textwrap.indent("\n".join([*m.extra_repr().splitlines(), *layers]), "  ")
+    return f"{marks}{m._get_name()}(\n{inside}\n)"
+
+
+def print_module(m: Any) -> None:
+    print(module_repr(m) if isinstance(m, torch.nn.Module) else m)
 
 
 def IPU(ipu_id: int, layer_to_call: Callable[..., Any] | None = None) -> Any:

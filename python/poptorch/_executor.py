@@ -1,27 +1,33 @@
 """The executor that `trainingModel` and `inferenceModel` return."""
 
 import sys
+import time
+import types
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from poptorch import _host_weights, _optimizer_bridge, optim
+from poptorch import _exports, _host_weights, _optimizer_bridge, optim
 from poptorch._arguments import BoundForward
+from poptorch._blocks import module_repr
 from poptorch._checks import expect
 from poptorch._run_settings import check_wrapping, run_settings
-from poptorch.enums import ConnectionType, OutputMode
+from poptorch._timings import Timings
+from poptorch.enums import ConnectionType, MeanReductionStrategy, OutputMode
 from poptorch.options import Options
 from tremula.errors import Error, located
 from tremula.inspection import Inspection
 from tremula.log import logger
+from tremula.torch import anchors
+from tremula.torch.capture import MicroBatch
 from tremula.torch.program import CompiledProgram
 from tremula.torch.session import Session
 from tremula.torch.settings import OptimizerSettings
 
 
-class PoplarExecutor:
+class PoplarExecutor(Timings):
     """Compiles a module at the first call, and runs it on its own copy of the weights."""
 
     def __init__(
@@ -29,9 +35,13 @@ class PoplarExecutor:
         model: torch.nn.Module,
         options: Options | None,
         training: bool,
+        poptorch_version: str | None = None,
         optimizer: torch.optim.Optimizer | None = None,
+        user_model: torch.nn.Module | None = None,
+        *,
         loss: Callable[..., torch.Tensor] | None = None,
     ) -> None:
+        """`user_model` is the module that attributes are forwarded to, if `model` only wraps it."""
         self._session: Session | None = None
         self._host_is_stale = False
         expect(
@@ -49,7 +59,8 @@ class PoplarExecutor:
         if self._options.defaultOutputMode():
             self._options.outputMode(OutputMode.Final if training else OutputMode.All)
         self._options._freeze()
-        self._user_model, self._training = model, training
+        self._model, self._training = model, training
+        self._user_model = model if user_model is None else user_model
         self._forward = BoundForward(model, loss)
         self._attached = False
         self._host_version = 0  # counts a trainer's copies to the host
@@ -71,7 +82,7 @@ class PoplarExecutor:
         return getattr(self._user_model, name)
 
     def __repr__(self) -> str:
-        return repr(self._user_model)
+        return module_repr(self._user_model)
 
     def __del__(self) -> None:
         # The module and the optimizer outlive the executor, and must not lose their training.
@@ -86,6 +97,27 @@ class PoplarExecutor:
     def options(self) -> Options:
         return self._options
 
+    @property
+    def per_replica_params(self) -> dict[str, tuple[int, int]]:
+        groupings = (
+            (n, vars(p).get("_replica_grouping")) for n, p in self._model.named_parameters()
+        )
+        return {name: grouping for name, grouping in groupings if grouping}
+
+    @property
+    def _executable(self) -> CompiledProgram | None:
+        return self._session.latest if self._session else None
+
+    @property
+    def _executable_inputs(self) -> Any:
+        return self._executable and types.SimpleNamespace(
+            args=self._executable.micro_batch.arguments
+        )
+
+    def _debugGetPopartIR(self) -> str:
+        """Tremula's own IR of one micro-batch."""
+        return self._program("_debugGetPopartIR()").micro_batch.program.text(False)
+
     def _inspect(self) -> Inspection:
         return self._session.inspect() if self._session else Inspection([], 0, 0, 0)
 
@@ -94,40 +126,44 @@ class PoplarExecutor:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not self._attached:
             self._expect_device()
-        session, program, tensors = self._prepare(args, kwargs)
+        session, program, tensors = self._prepare(self._forward.bind(args, kwargs))
+        start = time.perf_counter()
         if not self._attached:
             self.attachToDevice()
-        if self._training:
-            self._upload_optimizer_state()
-        elif self._trainer_version() != self._seen_version:
-            self.copyWeightsToDevice()
+        self._synchronise()
         try:
             return session.run(program, tensors)
         finally:
             self._host_is_stale = self._training  # a failed call may have finished some updates
+            self._call_times = start, time.perf_counter()
+
+    def _synchronise(self) -> None:
+        if self._training:
+            self._upload_optimizer_state()
+        elif self._trainer_version() != self._seen_version:
+            self.copyWeightsToDevice()
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Compiles for arguments like these, without running."""
         if self._session:
             logger.warning(located("The model is already compiled."))
         else:
-            self._prepare(args, kwargs)
+            self._prepare(self._forward.bind(args, kwargs))
 
     def isCompiled(self) -> bool:
         return self._session is not None
 
     def _prepare(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, arguments: tuple[Any, ...], captured: MicroBatch | None = None
     ) -> tuple[Session, CompiledProgram, list[torch.Tensor]]:
-        arguments = self._forward.bind(args, kwargs)
         if self._session:
             return self._session, *self._session.program_for(arguments)
         self._refresh_host()
         if self._optimizer:
             self._track_weights()  # the module may have changed since it was wrapped
             self._regroup_parameters(self._optimizer)
-            _optimizer_bridge.warn_of_surprises(self._optimizer, self._user_model)
-        buffers = dict(self._user_model.named_buffers())
+            _optimizer_bridge.warn_of_surprises(self._optimizer, self._model)
+        buffers = dict(self._model.named_buffers())
         for name in self._options._values.get("updatable_named_buffers", ()):
             if name not in buffers:
                 raise Error(
@@ -135,12 +171,12 @@ class PoplarExecutor:
                     f"{list(buffers)}."
                 )
         session = Session(
-            self._user_model,
+            self._model,
             self._forward,
-            run_settings(self._options, self._training),
+            run_settings(self._options, self._training, self._model),
             self._optimizer_settings,
         )
-        program, tensors = session.program_for(arguments)
+        program, tensors = session.program_for(arguments, captured)
         self._session, self._seen_version = session, self._trainer_version()
         self._attached = self._options.connection_type != ConnectionType.Never
         return session, program, tensors
@@ -160,6 +196,43 @@ class PoplarExecutor:
     @rng_state.setter
     def rng_state(self, state: list[int]) -> None:
         self._compiled("rng_state").random_state = state
+
+    def _program(self, action: str) -> CompiledProgram:
+        program = self._compiled(action).latest
+        assert program
+        return program
+
+    def getTensorNames(self) -> list[str]:
+        """Those that `Options.anchorTensor` takes."""
+        trained = dict(self._program("getTensorNames()").micro_batch.trained)
+        return anchors.tensor_names(self._compiled("getTensorNames()").tensors, trained)
+
+    def getAnchoredTensor(self, short_name: str) -> torch.Tensor:
+        anchored = self._program("getAnchoredTensor()").anchored
+        expect(
+            short_name in anchored,
+            f"No tensor '{short_name}' was anchored in the last call. Use opts.anchorTensor(), "
+            "then call the model.",
+        )
+        return anchored[short_name]
+
+    # Files.
+
+    def save(
+        self, filename: _exports.FileName, export_model: bool = True, save_rng_state: bool = True
+    ) -> None:
+        """Writes the program and all state for `poptorch.load`; see docs/exports.md."""
+        _exports.save(self, filename, export_model, save_rng_state)
+
+    def compileAndExport(
+        self, filename: _exports.FileName, *args: Any, export_model: bool = True, **kwargs: Any
+    ) -> None:
+        self._prepare(self._forward.bind(args, kwargs))
+        self.save(filename, export_model)
+
+    def loadExecutable(self, filename: _exports.FileName) -> None:
+        """Compiles this module, with its own weights, for the file's arguments and random state."""
+        _exports.load_executable(self, filename)
 
     # The device.
 
@@ -196,7 +269,8 @@ class PoplarExecutor:
         self._hand_back()
         self._session, self._attached = None, False
         if self._training:
-            _host_weights.untrack(self._user_model)
+            for module in (self._model, self._user_model):
+                _host_weights.untrack(module)
 
     def _hand_back(self) -> None:
         if self._session is None:
@@ -210,11 +284,12 @@ class PoplarExecutor:
 
     def _track_weights(self) -> None:
         self._refresh_host()
-        _host_weights.track(self._user_model, self)
+        for module in (self._model, self._user_model):
+            _host_weights.track(module, self)
 
     def _refresh_host(self) -> None:
         """Any part of the module may belong to some trainer."""
-        for _, tensor in (*self._user_model.named_parameters(), *self._user_model.named_buffers()):
+        for _, tensor in (*self._model.named_parameters(), *self._model.named_buffers()):
             _host_weights.refresh(tensor)
 
     def _trainer_version(self) -> tuple[int, int] | None:
@@ -263,7 +338,14 @@ class PoplarExecutor:
         """Applies the optimizer's current settings. The device keeps its moments."""
         if not self._training:
             raise Error("An inference model has no optimizer. Use poptorch.trainingModel.")
-        settings = _optimizer_bridge.read_settings(optimizer, self._user_model.named_parameters())
+        settings = _optimizer_bridge.read_settings(optimizer, self._model.named_parameters())
+        if settings.structure.accumulator_type == torch.float16 and not getattr(
+            optimizer, "use_combined_accum", False
+        ):
+            # Only shown: sums are float32 here, so the strategy changes nothing.
+            self._options.Training._values["meanAccumulationAndReplicationReductionStrategy"] = (
+                MeanReductionStrategy.Running
+            )
         if self._session and self._optimizer_settings:
             was, now = self._optimizer_settings.structure, settings.structure
             if was.state_layout != now.state_layout:
@@ -273,15 +355,13 @@ class PoplarExecutor:
                 )
             self._session.set_optimizer(settings)
         if isinstance(optimizer, optim.Optimizer) and optimizer is not self._optimizer:
-            executor = weakref.ref(self)
-            optimizer._fetch_device_state = lambda: (
-                (alive := executor()) and alive._optimizer_state()
-            )
+            fetch = weakref.WeakMethod(self._optimizer_state)
+            optimizer._fetch_device_state = lambda: alive() if (alive := fetch()) else None
         self._optimizer, self._optimizer_settings = optimizer, settings
 
     def _regroup_parameters(self, optimizer: torch.optim.Optimizer) -> None:
         """Follows changes to the module. Edits to the settings still wait for `setOptimizer`."""
-        now = _optimizer_bridge.read_settings(optimizer, self._user_model.named_parameters())
+        now = _optimizer_bridge.read_settings(optimizer, self._model.named_parameters())
         if (
             not self._optimizer_settings
             or now.structure.members != self._optimizer_settings.structure.members
@@ -328,7 +408,7 @@ def trainingModel(
     """
     if callable(optimizer):
         optimizer, loss = loss, optimizer
-    return PoplarExecutor(_module_of(model), options, True, optimizer, loss)
+    return PoplarExecutor(_module_of(model), options, True, optimizer=optimizer, loss=loss)
 
 
 def inferenceModel(

@@ -106,7 +106,7 @@ def _tracked_class(original: type) -> type:
     return type(original)(original.__name__, (original,), members | names)
 
 
-def _parts(module: torch.nn.Module) -> list[Any]:
+def parts(module: torch.nn.Module) -> list[Any]:
     return [
         module,
         *(
@@ -117,15 +117,18 @@ def _parts(module: torch.nn.Module) -> list[Any]:
 
 
 def track(module: torch.nn.Module, trainer: Any) -> None:
-    for part in _parts(module):
-        if torch.nn.parameter.is_lazy(part):
-            continue
-        if not hasattr(type(part), "_untracked_class"):
-            part.__class__ = _tracked_class(part.__class__)
-        _trainers[id(part)] = trainer
+    for part in parts(module):
+        if not torch.nn.parameter.is_lazy(part):
+            _trainers[id(part)] = trainer
+            track_again(part)
+
+
+def track_again(part: Any) -> None:
+    if id(part) in _trainers and not hasattr(type(part), "_untracked_class"):
+        part.__class__ = _tracked_class(part.__class__)
 
 
 def untrack(module: torch.nn.Module) -> None:
-    for part in _parts(module):
+    for part in parts(module):
         part.__class__ = getattr(type(part), "_untracked_class", type(part))
         _trainers.pop(id(part), None)

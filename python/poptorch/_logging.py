@@ -27,3 +27,7 @@ def setLogLevel(level: str | int) -> None:
 
 
 setLogLevel(os.environ.get("POPTORCH_LOG_LEVEL") or "WARN")
+
+
+def setPopartLogLevel(level: str | int) -> None:
+    """There is no separate back-end log."""

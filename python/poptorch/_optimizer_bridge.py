@@ -129,7 +129,8 @@ def download_state(session: Session, settings: OptimizerSettings) -> dict[str, A
     }
     parameters = {"lossScaling_FLOAT": session.variables("").read(_engine.LOSS_SCALE)}
     for name, group in settings.structure.members if "step" in variables.types else ():
-        state[f"Step___{name}"] = variables.read("step")
+        groups = session.settings.weight_groups.get(name)
+        state[f"Step___{name}"] = variables.read("step").repeat([max(groups) + 1] if groups else [])
         parameters[f"learningRate___specific___{name}"] = torch.tensor(settings.values[group]["lr"])
     return {"ipu_state": state, "ipu_param": parameters}
 
@@ -144,6 +145,6 @@ def upload_state(session: Session, kind: str, saved: dict[str, Any], with_loss_s
                 located(f"The optimizer's state has no '{key}', so the device keeps its own.")
             )
     if steps := [value for key, value in state.items() if key.startswith("Step___")]:
-        variables.write("step", steps[0].reshape(()).double())
+        variables.write("step", steps[0].flatten()[0].double())
     if with_loss_scale and "lossScaling_FLOAT" in (saved["ipu_param"] or ()):
         session.variables("").write(_engine.LOSS_SCALE, saved["ipu_param"]["lossScaling_FLOAT"])

@@ -36,7 +36,9 @@ class OptionGroup:
         return self._values[option]
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in self._values.items())})"
+        parts = [f"{name}={value!r}" for name, value in self._values.items()]
+        parts += map(repr, dict.fromkeys(self._groups()))
+        return f"{type(self).__name__}({', '.join(parts)})"
 
     def __deepcopy__(self: Group, memo: dict[int, Any]) -> Group:
         """Copies are not frozen."""
@@ -68,6 +70,11 @@ class OptionGroup:
     def createOrSet(self, **values: Any) -> None:
         self.checkIsFrozen()
         self._values.update(values)
+
+    def update(self, other: dict[str, Any]) -> dict[str, Any]:
+        """Adds these values to `other`, and returns it."""
+        other.update(self._values)
+        return other
 
     def deleteIfExists(self, option: str) -> None:
         self.checkIsFrozen()

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from poptorch import autocasting
 from poptorch._checks import expect, expect_count
 from poptorch._option_group import OptionGroup
 from poptorch.enums import HalfFloatCastingBehavior, MeanReductionStrategy, ReductionType
@@ -34,7 +35,7 @@ class _PopartOptions(OptionGroup):
 
 
 class _TrainingOptions(OptionGroup):
-    def __init__(self) -> None:
+    def __init__(self, popart_options: _PopartOptions | None = None) -> None:
         super().__init__(
             gradient_accumulation=1,
             accumulation_and_replication_reduction_type=ReductionType.Mean,
@@ -73,7 +74,11 @@ class _TrainingOptions(OptionGroup):
 
 class _PrecisionOptions(OptionGroup):
     def __init__(self, popart_options: _PopartOptions) -> None:
-        super().__init__(half_float_casting=HalfFloatCastingBehavior.Default)
+        super().__init__(
+            half_float_casting=HalfFloatCastingBehavior.Default,
+            autocast_enabled=True,
+            autocast_policy=autocasting.default,
+        )
         vars(self)["_popart_options"] = popart_options
 
     def _in_back_end(self, key: str, value: Any) -> _PrecisionOptions:
@@ -111,6 +116,12 @@ class _PrecisionOptions(OptionGroup):
 
     runningVarianceAlwaysFloat = runningStatisticsAlwaysFloat
 
+    def autocastEnabled(self, autocast_enabled: bool) -> _PrecisionOptions:
+        return self._with(autocast_enabled=autocast_enabled)
+
+    def autocastPolicy(self, autocast_policy: autocasting.Policy) -> _PrecisionOptions:
+        return self._with(autocast_policy=autocast_policy)
+
 
 class _JitOptions(OptionGroup):
     def __init__(self) -> None:
@@ -122,7 +133,7 @@ class _JitOptions(OptionGroup):
 
 class _DistributedOptions(OptionGroup):
     def __init__(self) -> None:
-        super().__init__(num_distributed_processes=1, distributed_process_id=0)
+        super().__init__(num_distributed_processes=1, distributed_process_id=0, ipuof_configs={})
         self.setEnvVarNames("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK")
 
     def configureProcessId(self, process_id: int, num_processes: int) -> _DistributedOptions:

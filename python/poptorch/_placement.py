@@ -5,7 +5,10 @@ import itertools
 import threading
 from collections.abc import Iterator
 
-from poptorch._strategies import PipelinedExecution, ShardedExecution
+from poptorch._strategies import PipelinedExecution
+from poptorch.enums import OutputMode
+from poptorch.options import Options
+from tremula.environment import exact_placement
 from tremula.errors import Error, strict
 from tremula.torch.settings import Placement
 
@@ -18,20 +21,33 @@ active = _Active()
 
 
 class BlockPlacement(Placement):
-    def __init__(
-        self,
-        strategy: PipelinedExecution,
-        pipeline_depth: int,
-        training: bool,
-        replicas: int,
-        any_ipu_count: bool,
-    ) -> None:
-        """`pipeline_depth` is the number of micro-batches that an IPU would have had in flight."""
-        self._strategy = strategy
-        self._pipelined = not isinstance(strategy, ShardedExecution)
-        self._pipeline_depth, self._training = pipeline_depth, training
-        self._replicas, self._any_ipu_count = replicas, any_ipu_count
+    def __init__(self, options: Options, training: bool) -> None:
+        self._options, self._training = options, training
+        self._strategy = options._execution_strategy
+        self._pipelined = self._strategy._mode == PipelinedExecution._mode
+        # The micro-batches that a pipeline works through before it drains.
+        self._pipeline_depth = (
+            options.Training.gradient_accumulation if training else options.device_iterations
+        )
         self._reset()
+
+    def in_flight(self, stages: int) -> int:
+        if not exact_placement():
+            return 0
+        # One more than the stages, so that none waits while its neighbour hands over.
+        return min(stages + 1, self._pipeline_depth) if self._pipelined else 1
+
+    def check_overlap(self) -> None:
+        has_tiles = self._options.TensorLocations._values.get("numIOTiles")
+        if (
+            self._pipelined
+            or not has_tiles
+            or self._options.output_mode not in (OutputMode.All, OutputMode.Sum)
+        ):
+            raise Error(
+                "On IPUs, overlapped transfers need ShardedExecution, TensorLocations.numIOTiles() "
+                "and OutputMode.All or Sum. Set these, or unset TREMULA_STRICT."
+            )
 
     def _reset(self) -> None:
         self.next_automatic_name = 0
@@ -42,11 +58,13 @@ class BlockPlacement(Placement):
     @contextlib.contextmanager
     def capturing(self) -> Iterator[None]:
         self._reset()
+        self._strategy.onStartTracing()
         active.placement = self
         try:
             yield
         finally:
             active.placement = None
+            self._strategy.onEndTracing()
         if strict():
             self._check_hardware_limits()
 
@@ -84,8 +102,9 @@ class BlockPlacement(Placement):
                 f"On IPUs, a pipeline of {stages} stages needs {setting} of at least {needed}. "
                 "Raise it, or unset TREMULA_STRICT."
             )
-        total = (max(ipus) + 1) * self._replicas
-        if total > 64 or (total.bit_count() > 1 and not self._any_ipu_count):
+        total = (max(ipus) + 1) * self._options.replication_factor
+        any_count = self._options.auto_round_num_ipus or self._options._values.get("use_model")
+        if total > 64 or (total.bit_count() > 1 and not any_count):
             raise Error(
                 f"This needs {total} IPUs, but they come in powers of two up to 64. Use "
                 "opts.autoRoundNumIPUs(True), or unset TREMULA_STRICT."

@@ -1,58 +1,130 @@
 """Turns Options into the engine's settings, and refuses those that it cannot honour."""
 
+import dataclasses
+import os
 import secrets
 
-from poptorch._placement import BlockPlacement
-from poptorch.enums import OutputMode, ReductionType
-from poptorch.options import Options
-from tremula.errors import Error
-from tremula.torch.settings import RunSettings
+import torch
 
-# These keys of Options._Popart would change results. The others only tune Graphcore's compiler.
-_UNSUPPORTED_KEYS = ("syntheticDataMode", "groupNormStridedChannelGrouping")
+from poptorch import _replica_groups
+from poptorch._back_end_keys import check_back_end_options
+from poptorch._placement import BlockPlacement
+from poptorch._strategies import _PhasedExecution
+from poptorch.enums import Liveness, OutputMode, ReductionType
+from poptorch.options import Options
+from tremula.errors import Error, located
+from tremula.log import logger
+from tremula.torch.settings import Anchor, RunSettings
+
+_STREAMED = {
+    "weight": "model/",
+    "optimizer": "optimizer/",
+    "activation": "activation",
+    "accumulator": "accumulator",
+}
 
 
 def check_wrapping(options: Options, training: bool) -> None:
     if not training and options.Training.gradient_accumulation != 1:
         raise Error(
-            "An inference model cannot accumulate gradients. Give it its own options, "
-            "with Training.gradientAccumulation(1)."
+            "An inference model cannot accumulate gradients. Give it its own options, with "
+            "Training.gradientAccumulation(1)."
         )
 
 
-def run_settings(options: Options, training: bool) -> RunSettings:
+def _check(options: Options, training: bool) -> None:
     back_end, accumulation = options._Popart.options, options.Training.gradient_accumulation
-    for key in _UNSUPPORTED_KEYS:
-        if back_end.get(key):
-            raise Error(f"The option '{key}' is not supported. Switch it off.")
+    check_back_end_options(back_end)
+    reduction = options.Training.accumulation_and_replication_reduction_type
+    # These would overrule other options.
+    implied = {
+        "accumulationFactor": accumulation,
+        "accumulationAndReplicationReductionType": reduction,
+        "automaticLossScalingSettings.enabled": options.Training.automatic_loss_scaling,
+    } | ({"enableGradientAccumulation": True} if accumulation > 1 else {})
+    for key, value in implied.items():
+        if back_end.get(key, value) != value:
+            raise Error(
+                f"The back-end option '{key}' contradicts opts.Training. Set it there instead."
+            )
     if training and options.Distributed.numProcesses > 1:
         raise Error(
             "Training over several processes is not supported. Call opts.Distributed.disable()."
         )
-    if options.device_iterations % options.output_return_period:
+    engine_options = os.environ.get("POPLAR_ENGINE_OPTIONS", "") + str(
+        back_end.get("engineOptions")
+    )
+    if "autoReport" in engine_options:
+        logger.warning(
+            located("No PopVision report is written. Use tremula.profile(model, *inputs).")
+        )
+
+
+def _output_mode(mode: int, period: int, options: Options) -> tuple[str, int]:
+    if options.device_iterations % period:
         raise Error(
-            f"The period of OutputMode.EveryN, {options.output_return_period}, must divide the "
+            f"The period of OutputMode.EveryN, {period}, must divide the "
             f"{options.device_iterations} device iterations."
         )
-    return RunSettings(
+    return OutputMode(mode).name, period
+
+
+def _anchors(options: Options) -> tuple[Anchor, ...]:
+    own = options.output_mode, options.output_return_period
+    return tuple(
+        Anchor(
+            short,
+            long,
+            *_output_mode(*(own if mode == OutputMode.Default else (mode, period)), options),
+        )
+        for short, (long, mode, period) in options.anchored_tensors.items()
+    )
+
+
+def _streamed(options: Options) -> dict[str, int]:
+    """What lives off chip, with the least number of elements."""
+    strategy, streamed = options._execution_strategy, {}
+    for kind, prefix in _STREAMED.items():
+        by_phases = isinstance(strategy, _PhasedExecution) and (
+            kind != "activation" or strategy._liveness != Liveness.AlwaysLive
+        )
+        location = options.TensorLocations._values.get(f"location_{kind}", {})
+        if not location.get("onChip", not by_phases):
+            streamed[prefix] = location.get("minElementsForOffChip", 0)
+    return streamed
+
+
+def run_settings(options: Options, training: bool, module: torch.nn.Module) -> RunSettings:
+    _check(options, training)
+    back_end, replicas = options._Popart.options, options.replication_factor
+    outputs, period = _output_mode(options.output_mode, options.output_return_period, options)
+    settings = RunSettings(
         iterations=options.device_iterations,
-        accumulation=accumulation,
-        replicas=options.replication_factor,
-        outputs=OutputMode(options.output_mode).name,
-        period=options.output_return_period,
+        accumulation=options.Training.gradient_accumulation,
+        replicas=replicas,
+        outputs=outputs,
+        period=period,
+        anchors=_anchors(options),
         mean_gradients=options.Training.accumulation_and_replication_reduction_type
         == ReductionType.Mean,
         seed=options.random_seed if options.exists("random_seed") else secrets.randbits(63),
         stochastic_rounding=bool(back_end.get("enableStochasticRounding")),
         automatic_loss_scaling=options.Training.automatic_loss_scaling,
         trap_floating_point=bool(back_end.get("enableFloatingPointChecks")),
+        strided_group_norm=bool(back_end.get("groupNormStridedChannelGrouping")),
+        synthetic_inputs={0: None, 1: "zeros"}.get(back_end.get("syntheticDataMode", 0), "noise"),
+        cast_rules=options.Precision.autocast_policy._rules()
+        if options.Precision.autocast_enabled
+        else {},
         replicas_may_write=not options.broadcast_buffers,
+        weight_groups=_replica_groups.of_weights(module, replicas),
+        recompute=bool(back_end.get("autoRecomputation")),
+        streamed=_streamed(options),
+        cache_directory=back_end.get("cachePath") if back_end.get("enableEngineCaching") else None,
         show_progress=options.show_compilation_progress_bar,
-        placement=BlockPlacement(
-            options._execution_strategy,
-            accumulation if training else options.device_iterations,
-            training,
-            options.replication_factor,
-            options.auto_round_num_ipus or bool(options._values.get("use_model")),
-        ),
+        placement=BlockPlacement(options, training),
     )
+    if options.input_group_size == 1:
+        return settings
+    groups = _replica_groups.numbers(options.input_cgt, options.input_group_size, replicas)
+    return dataclasses.replace(settings, input_groups=groups)

@@ -1,13 +1,17 @@
 """Questions about the device, and hooks that hold for the whole process."""
 
 import abc
-from collections.abc import Iterator
+import copy
+import importlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from poptorch._checks import expect
-from tremula.torch import capture, structures
+from tremula.errors import Error
+from tremula.torch import capture, session, structures
 
 
 def ipuHardwareIsAvailable(num_ipus: int = 1) -> bool:
@@ -34,6 +38,61 @@ class ICustomArgParser(abc.ABC):
     @abc.abstractmethod
     def reconstruct(self, original_structure: Any, tensor_iterator: Iterator[torch.Tensor]) -> Any:
         """Returns a copy that holds the next tensors from the iterator."""
+
+
+def _register_hook(hooks: Any, hook: Callable[[], Any]) -> RemovableHandle:
+    if not callable(hook):
+        raise Error(f"A hook must be callable, not a {type(hook).__name__}.")
+    handle = RemovableHandle(hooks)
+    hooks[handle.id] = hook
+    return handle
+
+
+def registerPreCompileHook(hook: Callable[[], Any]) -> RemovableHandle:
+    """`hook()` runs before each model is captured."""
+    return _register_hook(session.before_capture, hook)
+
+
+def registerPostCompileHook(hook: Callable[[], Any]) -> RemovableHandle:
+    return _register_hook(session.after_capture, hook)
+
+
+def getIpuTensorId(x: torch.Tensor) -> int:
+    """Equal for tensors that share their memory."""
+    return x.untyped_storage()._cdata
+
+
+def poptorchAtExit() -> None:
+    """There is no device to release."""
+
+
+class _GraphParser(ICustomArgParser):
+    """For PyTorch Geometric's Data, HeteroData and Batch."""
+
+    def _places(self, graph: Any) -> list[tuple[Any, str]]:
+        return [
+            (store, key)
+            for store in graph.stores
+            for key in sorted(store.keys())
+            if torch.is_tensor(store[key])
+        ]
+
+    def yieldTensors(self, struct: Any) -> Iterator[torch.Tensor]:
+        return (store[key] for store, key in self._places(struct))
+
+    def reconstruct(self, original_structure: Any, tensor_iterator: Iterator[torch.Tensor]) -> Any:
+        graph = copy.copy(original_structure)
+        for store, key in self._places(graph):
+            store[key] = next(tensor_iterator)
+        return graph
+
+
+def registerGeometricCustomArgParsers() -> None:
+    """Lets PyTorch Geometric's graphs be arguments and results."""
+    graphs = importlib.import_module("torch_geometric.data")
+    for kind in (graphs.Data, graphs.HeteroData):
+        for variant in (kind, type(graphs.Batch(_base_cls=kind))):
+            registerCustomArgParser(variant, _GraphParser())
 
 
 def registerCustomArgParser(arg_data_type: type, arg_parser: ICustomArgParser) -> None:

@@ -69,3 +69,30 @@ class MatMulSerializationMode(enum.Enum):
     ReducingDim = "reducing_dim"
     OutputChannels = "output_channels"
     Disabled = "none"
+
+
+class Liveness(enum.IntEnum):
+    AlwaysLive, OffChipAfterFwd, OffChipAfterFwdNoOverlap, OffChipAfterEachPhase = range(4)
+
+
+class CommGroupType(enum.IntEnum):
+    All, Consecutive, Orthogonal, NoGrouping = range(4)
+
+
+class VariableRetrievalMode(enum.IntEnum):
+    OnePerGroup = 0
+    AllReplicas = 2
+
+
+class MultiConvPlanType(enum.IntEnum):
+    Parallel, Serial = range(2)
+
+
+class MultiConvPartialsType(enum.IntEnum):
+    Float, Half = range(2)
+
+
+class OverlapMode(enum.Enum):
+    NoOverlap = "no_overlap"
+    OverlapAccumulationLoop = "overlap_accumulation_loop"
+    OverlapDeviceIterationLoop = "overlap_device_iteration_loop"

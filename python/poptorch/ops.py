@@ -1,22 +1,63 @@
 """Operations and annotations for use in `forward`. Outside a compilation they are plain PyTorch."""
 
+from typing import Any
+
 import torch
 
-from poptorch._blocks import BeginBlock, Block, BlockFunction, removeBlocks
+from poptorch._blocks import BeginBlock, Block, BlockFunction, LegacyBeginBlockFn, removeBlocks
 from poptorch._checks import expect
-from poptorch.enums import MatMulSerializationMode
+from poptorch._control_flow import CPU, cond, for_loop, ipu_print_tensor
+from poptorch._custom_ops import accessAttributes, attributes_lists, custom_op
+from poptorch._hints import (
+    Attribute,
+    MultiConv,
+    NameScope,
+    nop,
+    serializedMatMul,
+    set_available_memory,
+    set_overlap_for_input,
+    set_overlap_for_output,
+)
+from poptorch._strategies import BlockId
+from poptorch._tensor_ops import (
+    ctc_beam_search_decoder,
+    dynamic_slice,
+    dynamic_update,
+    fps,
+    nearest,
+)
+from tremula.torch.active import active
 from tremula.torch.capture import mark_loss
 
 __all__ = [
+    "CPU",
+    "Attribute",
     "BeginBlock",
     "Block",
     "BlockFunction",
+    "BlockId",
+    "LegacyBeginBlockFn",
+    "MultiConv",
     "NameScope",
+    "accessAttributes",
+    "attributes_lists",
+    "cond",
+    "ctc_beam_search_decoder",
+    "custom_op",
+    "dynamic_slice",
+    "dynamic_update",
+    "for_loop",
+    "fps",
     "identity_loss",
+    "ipu_print_tensor",
+    "nearest",
     "nop",
+    "recomputationCheckpoint",
     "removeBlocks",
     "serializedMatMul",
     "set_available_memory",
+    "set_overlap_for_input",
+    "set_overlap_for_output",
 ]
 
 
@@ -29,38 +70,8 @@ def identity_loss(x: torch.Tensor, reduction: str) -> torch.Tensor:
     return mark_loss(x if reduction == "none" else getattr(x, reduction)())
 
 
-# The rest steered Graphcore's compiler, and have no bearing on results.
-
-
-def nop(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor
-
-
-def set_available_memory(tensor: torch.Tensor, available_memory_proportion: float) -> torch.Tensor:
-    return tensor
-
-
-def serializedMatMul(
-    lhs: torch.Tensor,
-    rhs: torch.Tensor,
-    mode: MatMulSerializationMode,
-    factor: int = 0,
-    keep_precision: bool = False,
-) -> torch.Tensor:
-    expect(
-        isinstance(mode, MatMulSerializationMode),
-        "The mode must be a poptorch.MatMulSerializationMode.",
-    )
-    return torch.matmul(lhs, rhs)
-
-
-class NameScope:
-    def __init__(self, name: str) -> None:
-        expect(isinstance(name, str), "A NameScope's name must be a string.")
-        self.name = name
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *error: object) -> None:
-        pass
+def recomputationCheckpoint(*tensors: Any) -> Any:
+    """What is alive here is kept for the backward pass. What lies between two is computed again."""
+    if active.tracer:
+        active.tracer.origins.region += 1
+    return tensors[0] if len(tensors) == 1 else tensors

@@ -1,7 +1,8 @@
 """The optimizers. A training model reads their settings; `step()` is for running on the CPU."""
 
+import contextlib
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -107,13 +108,25 @@ class Optimizer:
             self._device_state = fetch() or self._device_state
         return self._device_state
 
+    @property
+    def host_state_is_dirty(self) -> bool:
+        """The device's state is fetched at each use, so the host's is never stale."""
+        return False
+
+    def get_state_dict(self) -> dict[str, Any]:
+        return self._current_device_state() or {"ipu_state": None, "ipu_param": None}
+
+    def set_state_dict(self, state: dict[str, Any]) -> None:
+        self.load_state_dict(
+            {name: value for name, value in state.items() if name.startswith("ipu_")}
+        )
+
     def has_state(self) -> bool:
         return self._current_device_state() is not None
 
     def state_dict(self) -> dict[str, Any]:
         """PyTorch's entries, plus the device's moments (`ipu_state`) and settings (`ipu_param`)."""
-        device = self._current_device_state() or {"ipu_state": None, "ipu_param": None}
-        return super().state_dict() | device  # type: ignore[misc]
+        return super().state_dict() | self.get_state_dict()  # type: ignore[misc]
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if "ipu_state" not in state or "ipu_param" not in state:
@@ -124,12 +137,28 @@ class Optimizer:
                 )
             )
         if "param_groups" in state:
-            super().load_state_dict(
-                {"state": state.get("state", {}), "param_groups": state["param_groups"]}
-            )  # type: ignore[misc]
+            own = {"state": state.get("state", {}), "param_groups": state["param_groups"]}
+            super().load_state_dict(own)  # type: ignore[misc]
         if state["ipu_state"] is not None:
             self._device_state = {name: state[name] for name in ("ipu_state", "ipu_param")}
             self.ipu_state_is_dirty = True
+
+
+@contextlib.contextmanager
+def _without_device_state(optimizer: Any) -> Iterator[None]:
+    """For pickling it beside a copy of that state."""
+    held = {
+        name: vars(optimizer)[name]
+        for name in ("_device_state", "_fetch_device_state")
+        if isinstance(optimizer, Optimizer) and name in vars(optimizer)
+    }
+    for name in held:
+        setattr(optimizer, name, None)
+    try:
+        yield
+    finally:
+        for name, value in held.items():
+            setattr(optimizer, name, value)
 
 
 class SGD(Optimizer, torch.optim.SGD):  # type: ignore[misc]

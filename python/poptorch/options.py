@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import copy
+import os
 from typing import Any
 
 import torch
 
+from poptorch import _option_files, _replica_groups
 from poptorch._checks import expect, expect_count
+from poptorch._option_files import ConfigFileError
 from poptorch._option_group import OptionGroup
 from poptorch._option_groups import (
     TensorLocationSettings,
@@ -18,11 +21,32 @@ from poptorch._option_groups import (
     _TensorLocationOptions,
     _TrainingOptions,
 )
-from poptorch._strategies import PipelinedExecution, ShardedExecution, Stage
-from poptorch.enums import ConnectionType, OutputMode, SyncPattern
+from poptorch._strategies import (
+    ParallelPhasedExecution,
+    Phase,
+    PipelinedExecution,
+    SerialPhasedExecution,
+    ShardedExecution,
+    Stage,
+    Strategy,
+    strategy_from,
+)
+from poptorch.enums import CommGroupType, ConnectionType, OutputMode, SyncPattern
+from tremula.errors import located
 
-__all__ = ["Options", "PipelinedExecution", "ShardedExecution", "Stage", "TensorLocationSettings"]
+__all__ = [
+    "ConfigFileError",
+    "Options",
+    "ParallelPhasedExecution",
+    "Phase",
+    "PipelinedExecution",
+    "SerialPhasedExecution",
+    "ShardedExecution",
+    "Stage",
+    "TensorLocationSettings",
+]
 
+_GROUPS = ("Training", "Precision", "Distributed", "TensorLocations", "Jit", "_Popart")
 _OLD_NAMES = {"anchor_mode": "output_mode", "anchor_return_period": "output_return_period"}
 
 
@@ -35,7 +59,7 @@ class Options(OptionGroup):
     TensorLocations: _TensorLocationOptions
     Jit: _JitOptions
     _Popart: _PopartOptions
-    _execution_strategy: PipelinedExecution
+    _execution_strategy: Strategy
 
     def __init__(self) -> None:
         super().__init__(
@@ -49,6 +73,10 @@ class Options(OptionGroup):
             sync_pattern=SyncPattern.Full,
             available_memory_proportion={},
             log_dir=".",
+            max_repeat_logs=4,
+            anchored_tensors={},
+            input_group_size=1,
+            input_cgt=CommGroupType.Consecutive,
             show_compilation_progress_bar=True,
         )
         back_end = _PopartOptions()
@@ -61,6 +89,10 @@ class Options(OptionGroup):
             _execution_strategy=PipelinedExecution(),
             **dict.fromkeys(("_Popart", "_popart", "Popart"), back_end),
         )
+        if directory := os.environ.get("POPTORCH_CACHE_DIR"):
+            self.enableExecutableCaching(directory)
+        if defaults := os.environ.get("POPTORCH_DEFAULT_OPTIONS"):
+            self.from_json(defaults)
 
     def __getattr__(self, name: str) -> Any:
         return super().__getattr__(_OLD_NAMES.get(name, name))
@@ -74,6 +106,43 @@ class Options(OptionGroup):
         return {
             name: value for group in groups for name, value in group._values.items()
         } | self._Popart.options
+
+    def _describe(self) -> dict[str, Any]:
+        """In plain values, for `_from_description`. A policy of casts is in the graph already."""
+        groups = {name: dict(getattr(self, name)._values) for name in _GROUPS}
+        del groups["Precision"]["autocast_policy"]
+        return {
+            "values": dict(self._values),
+            "groups": copy.deepcopy(groups),
+            "strategy": self._execution_strategy._describe(),
+        }
+
+    @staticmethod
+    def _from_description(description: dict[str, Any]) -> Options:
+        options = Options().setExecutionStrategy(strategy_from(description["strategy"]))
+        options.createOrSet(**description["values"])
+        for name, values in description["groups"].items():
+            getattr(options, name).createOrSet(**values)
+        return options
+
+    def _online(self) -> Options:
+        return (
+            self.connectionType(ConnectionType.Always)
+            if self.connection_type == ConnectionType.Never
+            else self
+        )
+
+    def loadFromFile(self, filepath: str | os.PathLike[str]) -> Options:
+        """Applies a setter call from each line, such as `deviceIterations(4)`; all or none."""
+        self.checkIsFrozen()
+        for options in (self.clone(), self):
+            _option_files.apply_file(options, filepath)
+        return self
+
+    def from_json(self, string: str) -> Options:
+        """Applies an object that maps setters' dotted names to an argument, or a list of them."""
+        _option_files.apply_json(self, string)
+        return self
 
     def deviceIterations(self, device_iterations: int) -> Options:
         """How many iterations, each with a weight update, one call runs."""
@@ -106,10 +175,10 @@ class Options(OptionGroup):
 
     defaultAnchorMode = defaultOutputMode
 
-    def setExecutionStrategy(self, strategy: PipelinedExecution) -> Options:
+    def setExecutionStrategy(self, strategy: Strategy) -> Options:
         expect(
-            isinstance(strategy, PipelinedExecution),
-            "Use a poptorch.PipelinedExecution or ShardedExecution.",
+            isinstance(strategy, Strategy),
+            "Use a poptorch.PipelinedExecution, a ShardedExecution or a phased strategy.",
         )
         self.checkIsFrozen()
         vars(self)["_execution_strategy"] = strategy
@@ -119,6 +188,39 @@ class Options(OptionGroup):
         return self.setExecutionStrategy(
             PipelinedExecution() if enable_pipelining else ShardedExecution()
         )
+
+    def inputReplicaGrouping(
+        self, input_group_size: int, input_group_type: CommGroupType
+    ) -> Options:
+        """Lets each group of this many replicas share its micro-batch."""
+        if input_group_type not in (CommGroupType.Consecutive, CommGroupType.Orthogonal):
+            raise ValueError(
+                located("Inputs are grouped by CommGroupType.Consecutive or Orthogonal.")
+            )
+        _replica_groups.numbers(input_group_type, input_group_size, self.replication_factor)
+        return self._with(input_group_size=input_group_size, input_cgt=input_group_type)
+
+    def anchorTensor(
+        self,
+        short_name: str,
+        long_name: str,
+        output_mode: OutputMode | None = None,
+        output_return_period: int = 1,
+        **old: Any,
+    ) -> Options:
+        """Makes `getAnchoredTensor(short_name)` give a tensor that `getTensorNames()` lists."""
+        mode, period = (
+            old.pop("anchor_mode", output_mode),
+            old.pop("anchor_return_period", output_return_period),
+        )
+        expect(not old, f"anchorTensor has no argument {', '.join(old)}.")
+        expect_count("The period of an anchor", period)
+        anchor = (
+            long_name,
+            OutputMode.Default if mode is None else mode,
+            period if mode == OutputMode.EveryN else 1,
+        )
+        return self._with(anchored_tensors=self.anchored_tensors | {short_name: anchor})
 
     def randomSeed(self, random_seed: int) -> Options:
         """Seeds the program's random numbers, and at once PyTorch's too."""
@@ -174,7 +276,9 @@ class Options(OptionGroup):
         )
 
     def enableExecutableCaching(self, path: str | None) -> Options:
-        self._Popart.set("cachePath", path).set("enableEngineCaching", path is not None)
+        self._Popart.set("cachePath", path and os.fspath(path)).set(
+            "enableEngineCaching", path is not None
+        )
         return self
 
     def enableStableNorm(self, enabled: bool) -> Options:
@@ -189,3 +293,30 @@ class Options(OptionGroup):
 
     def relaxOptimizerAttributesChecks(self, relax: bool = True) -> Options:
         return self._with(relax_optimizer_checks=relax)
+
+    def logCycleCount(self, log_cycle_count: bool) -> Options:
+        self._Popart.set("instrumentWithHardwareCycleCounter", log_cycle_count)
+        return self
+
+    def enableProfiling(self, profile_dir: str | None = None) -> Options:
+        self._Popart.setEngineOptions(
+            {"autoReport.all": "true", "autoReport.directory": os.fspath(profile_dir or ".")}
+        )
+        return self
+
+    def profile(self, profile: bool) -> Options:
+        return self.enableProfiling() if profile else self
+
+    def maxRepeatLogs(self, max_lines: int | None) -> Options:
+        return self._with(max_repeat_logs=max_lines or 0)
+
+    def disableModuleNamescope(self) -> Options:
+        return self._with(module_namescope=False)
+
+    def sourceLocationExcludes(self, excludes: list[str]) -> Options:
+        return self._with(source_location_excludes=list(excludes))
+
+    def appendToLocationExcludes(self, *excludes: str) -> Options:
+        return self.sourceLocationExcludes(
+            [*self._values.get("source_location_excludes", ()), *excludes]
+        )

@@ -1,6 +1,7 @@
 """The error classes, under the module name that programs import them from."""
 
 from tremula.errors import Error
+from tremula.torch.capture import is_capturing
 
 __all__ = ["Error", "RecoverableError", "UnrecoverableError"]
 
@@ -13,3 +14,7 @@ class RecoverableError(Error):
 
 class UnrecoverableError(Error):
     """A device fault with no cure. Programs catch it; Tremula has no such faults."""
+
+
+def isCompilingWithDispatcher() -> bool:
+    return is_capturing()

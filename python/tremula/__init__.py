@@ -1,7 +1,8 @@
 """Runs programs written for Graphcore IPUs on ordinary machines."""
 
+from tremula.custom_ops import register_custom_op
 from tremula.inspection import Inspection, inspect
 
 __version__ = "0.1.0"
 
-__all__ = ["Inspection", "inspect"]
+__all__ = ["Inspection", "inspect", "register_custom_op"]

@@ -1,8 +1,9 @@
 """The error that users see, and the line of their program that it points at."""
 
-import os
 import sys
 from types import FrameType
+
+from tremula.environment import is_set
 
 _PACKAGES = ("tremula", "poptorch", "torch", "contextlib")
 
@@ -26,7 +27,7 @@ def located(message: str, line: str | None = None) -> str:
 
 def strict() -> bool:
     """Whether to refuse what an IPU refused, though Tremula could run it."""
-    return os.environ.get("TREMULA_STRICT", "") not in ("", "0")
+    return is_set("TREMULA_STRICT")
 
 
 class Error(RuntimeError):

@@ -69,7 +69,10 @@ auto stop_timing(Executable& executable) {
 
 void bind_executable(nb::module_& module) {
   nb::class_<State>(module, "State", "See src/runtime/state.h.")
-      .def(nb::init<>())
+      .def("__init__",
+           [](State* self, std::string directory, std::map<std::string, int64_t> prefixes) {
+             new (self) State({std::move(directory), std::move(prefixes)});
+           })
       .def("write", [](State& state, const std::string& name,
                        const Array& array) { state.write(name, type_of(array), array.data()); })
       .def(
@@ -90,9 +93,12 @@ void bind_executable(nb::module_& module) {
       .def(
           "__init__",
           [](Executable* self, const std::shared_ptr<Program>& program,
-             const std::shared_ptr<State>& state, bool interpret,
+             const std::shared_ptr<State>& state, bool interpret, bool recompute,
+             const std::tuple<std::string, std::string, size_t>& cache,
              const std::function<void(std::string_view, double)>& progress) {
-            const CompileOptions options{.interpret = interpret,
+            const CompileOptions options{.recompute = recompute,
+                                         .cache = std::make_from_tuple<CacheOptions>(cache),
+                                         .interpret = interpret,
                                          .progress = [&](std::string_view phase, double done) {
                                            check_signals();
                                            progress(phase, done);
@@ -100,7 +106,7 @@ void bind_executable(nb::module_& module) {
             const nb::gil_scoped_release released;
             new (self) Executable(program, state, options);
           },
-          "program"_a, "state"_a, "interpret"_a, "progress"_a)
+          "program"_a, "state"_a, "interpret"_a, "recompute"_a, "cache"_a, "progress"_a)
       .def("run", run, "inputs"_a, "outputs"_a.noconvert(), "host"_a.none(),
            "Runs without the GIL. `host` gets a function's number and its arrays' addresses.")
       .def_prop_ro("kernels", [](const Executable& e) { return e.plan().kernels.size(); })

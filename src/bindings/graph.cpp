@@ -63,7 +63,9 @@ void bind_types(nb::module_& module) {
                      for (Value result : program.main.results) types.push_back(result->type);
                      return types;
                    })
-      .def("text", &to_text, "with_literals"_a = true);
+      .def("text", &to_text, "with_literals"_a = true)
+      .def_static("parse",
+                  [](std::string_view text) { return std::make_shared<Program>(parse(text)); });
 }
 
 }  // namespace
@@ -74,9 +76,10 @@ void bind_graph(nb::module_& module) {
   nb::class_<Graph>(module, "Graph", "Builds a program. See src/ir/builder.h.")
       .def(nb::init<>())
       .def("set_origin",
-           [](Graph& g, std::string line, std::string layer, int stage, int ipu) {
-             g.origin =
-                 std::make_shared<Origin>(Origin{std::move(line), std::move(layer), stage, ipu});
+           [](Graph& g, std::string line, std::string layer, int stage, int ipu, int region,
+              bool backward) {
+             g.origin = std::make_shared<Origin>(
+                 Origin{std::move(line), std::move(layer), stage, ipu, region, backward});
            })
       .def("finish",
            [](Graph& g, std::vector<Value> results) {
@@ -131,6 +134,19 @@ void bind_graph(nb::module_& module) {
                                 body(nb::cast(counter, nb::rv_policy::reference),
                                      nb::cast(carried, nb::rv_policy::reference)));
                           });
+          },
+          kBorrowed)
+      .def(
+          "when",
+          [](Graph& g, Value condition, std::vector<Value> otherwise, const nb::callable& body) {
+            return g.when(condition, std::move(otherwise),
+                          [&] { return nb::cast<std::vector<Value>>(body()); });
+          },
+          kBorrowed)
+      .def(
+          "all_gather",
+          [](Graph& g, Value x, int64_t replicas) {
+            return g.add(Op::AllGather, {x->dtype(), prepend(replicas, x->shape())}, {x});
           },
           kBorrowed)
       .def("concat", &Graph::concat, kBorrowed)

@@ -46,6 +46,9 @@ void bind_step(nb::module_& module) {
       .def_rw("accumulation", &StepSpec::accumulation)
       .def_rw("replicas", &StepSpec::replicas)
       .def_rw("outputs", &StepSpec::outputs)
+      .def_rw("exceptions", &StepSpec::exceptions)
+      .def_rw("watched", &StepSpec::watched)
+      .def_rw("in_flight", &StepSpec::in_flight)
       .def_rw("period", &StepSpec::period)
       .def_rw("mean_gradients", &StepSpec::mean_gradients)
       .def_rw("optimizer", &StepSpec::optimizer);

@@ -14,6 +14,7 @@
 
 #include "codegen/arithmetic.h"
 #include "codegen/loop_nest.h"
+#include "codegen/object_cache.h"
 #include "ir/error.h"
 
 namespace tremula {
@@ -107,6 +108,34 @@ std::unique_ptr<llvm::MemoryBuffer> compile_module(const Plan& plan, size_t firs
   return checked(orc::SimpleCompiler(machine)(module));
 }
 
+std::vector<std::string> compile_all(const Plan& plan, const Target& target,
+                                     const orc::JITTargetMachineBuilder& description,
+                                     const MachineCode::Progress& progress) {
+  std::vector<std::string> objects((plan.kernels.size() + kKernelsPerModule - 1) /
+                                   kKernelsPerModule);
+  std::atomic<size_t> next = 0;
+  auto work = [&](const MachineCode::Progress& report) {
+    try {
+      const auto machine = checked(orc::JITTargetMachineBuilder(description).createTargetMachine());
+      for (size_t m = next++; m < objects.size(); m = next++) {
+        objects[m] = compile_module(plan, m * kKernelsPerModule, *machine)->getBuffer().str();
+        if (report) report(static_cast<double>(m + 1) / static_cast<double>(objects.size()));
+      }
+    } catch (...) {
+      next = objects.size();
+      throw;
+    }
+  };
+  std::vector<std::future<void>> helpers;
+  for (size_t i = 1; i < std::min<size_t>(target.threads, objects.size()); ++i) {
+    helpers.push_back(std::async(std::launch::async, work, nullptr));
+  }
+  work(progress);
+  for (auto& helper : helpers) helper.get();
+
+  return objects;
+}
+
 void define_references(orc::LLJIT& jit) {
   orc::SymbolMap symbols;
   for (int number = 0; number <= static_cast<int>(Fn::RoundStochastic); ++number) {
@@ -124,29 +153,22 @@ struct MachineCode::Jit {
   std::unique_ptr<orc::LLJIT> session;
 };
 
-MachineCode::MachineCode(const Plan& plan, const Target& target, const Progress& progress) {
+MachineCode::MachineCode(const Plan& plan, const Target& target, const CacheOptions& cache,
+                         const Progress& progress) {
   const orc::JITTargetMachineBuilder description = describe(target);
-  std::vector<std::unique_ptr<llvm::MemoryBuffer>> objects(
-      (plan.kernels.size() + kKernelsPerModule - 1) / kKernelsPerModule);
-  std::atomic<size_t> next = 0;
-  auto work = [&](const Progress& report) {
-    try {
-      const auto machine = checked(orc::JITTargetMachineBuilder(description).createTargetMachine());
-      for (size_t m = next++; m < objects.size(); m = next++) {
-        objects[m] = compile_module(plan, m * kKernelsPerModule, *machine);
-        if (report) report(static_cast<double>(m + 1) / static_cast<double>(objects.size()));
-      }
-    } catch (...) {
-      next = objects.size();
-      throw;
-    }
-  };
-  std::vector<std::future<void>> helpers;
-  for (size_t i = 1; i < std::min<size_t>(target.threads, objects.size()); ++i) {
-    helpers.push_back(std::async(std::launch::async, work, nullptr));
+  std::vector<std::string> objects;
+  if (cache.directory.empty() || plan.kernels.size() < cache.min_kernels) {
+    objects = compile_all(plan, target, description, progress);
+  } else {
+    std::string text =
+        cat(cache.build, description.getCPU(), description.getFeatures().getString());
+    for (const auto& [kernel, schedule] : plan.kernels) text += schedule.text() + kernel.text();
+    const ObjectCache entry(cache.directory,
+                            cat(text, target.l1_bytes, ' ', target.l2_bytes, ' ', target.threads));
+    auto found = entry.load();
+    objects = found ? std::move(*found) : compile_all(plan, target, description, progress);
+    if (!found) entry.store(objects);
   }
-  work(progress);
-  for (auto& helper : helpers) helper.get();
 
   jit_ = std::make_unique<Jit>(checked(orc::LLJITBuilder()
                                            .setJITTargetMachineBuilder(description)
@@ -154,7 +176,8 @@ MachineCode::MachineCode(const Plan& plan, const Target& target, const Progress&
                                            .create()));
   orc::LLJIT& session = *jit_->session;
   define_references(session);
-  for (auto& object : objects) check(session.addObjectFile(std::move(object)));
+  for (const std::string& object : objects)
+    check(session.addObjectFile(llvm::MemoryBuffer::getMemBufferCopy(object)));
   for (size_t k = 0; k < plan.kernels.size(); ++k)
     kernels_.push_back(checked(session.lookup(symbol(k))).toPtr<KernelCode>());
 }

@@ -36,9 +36,12 @@ Program optimize(const Program& program, const CompileOptions& options) {
     then(fold_batches, options.fold_budget_bytes);
     then(simplify);
   }
-  if (options.tile_samples) then(tile_samples, options.target);
+  bool staged = false;
+  walk(current.main, [&](Value node) { staged |= node->attrs.in_flight > 0; });
+  if (options.tile_samples && !staged) then(tile_samples, options.target);
   then(pad_convolutions, options.target);
   then(simplify);
+  then(recompute, options.recompute);
   then(choose_layouts, options.target);
   return current;
 }
@@ -56,10 +59,11 @@ Executable::Executable(std::shared_ptr<const Program> program, std::shared_ptr<S
   const Program optimized = optimize(*program_, options);
   report(options, "plan", 0);
   plan_ = lower(optimized, options.target);
-  place_buffers(plan_);
+  place_buffers(plan_, state_->streaming());
   report(options, "generate code", 0);
-  code_ = std::make_unique<MachineCode>(
-      plan_, options.target, [&](double done) { report(options, "generate code", done); });
+  code_ = std::make_unique<MachineCode>(plan_, options.target, options.cache, [&](double done) {
+    report(options, "generate code", done);
+  });
   runner_ = std::make_unique<Runner>(plan_, code_->kernels(), *state_);
   runner_->bind_variables();
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "codegen/machine_code.h"
 #include "runtime/runner.h"
 
 // The engine's API: make a Program (ir/builder.h, step/step.h), compile it over a State, and run
@@ -12,13 +13,14 @@ struct CompileOptions {
   /// Folding stops at this many bytes of activations, since people accumulate to save memory.
   int64_t fold_budget_bytes = 128 << 20;
   bool tile_samples = true;
+  /// Also where the program has no checkpoints.
+  bool recompute = false;
+  CacheOptions cache;
   /// Runs the program as it is on the reference interpreter instead.
   bool interpret = false;
   /// Called as each phase advances, with the share of it that is done. It may throw, to cancel.
   std::function<void(std::string_view phase, double done)> progress;
 };
-
-class MachineCode;
 
 class Executable {
  public:

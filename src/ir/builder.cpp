@@ -236,9 +236,23 @@ Value Builder::outermost(const std::function<Value()>& fill) {
   return fill();
 }
 
+std::vector<Value> Builder::when(Value condition, std::vector<Value> otherwise,
+                                 const std::function<std::vector<Value>()>& body) {
+  Value skips = apply(Fn::Not, {condition});
+  auto block = nested([&] {
+    add(Op::Exit, {}, {skips});
+    return body();
+  });
+  for (size_t i = otherwise.size(); i < block->results.size(); ++i)
+    otherwise.push_back(full(block->results[i]->type, 0));
+  const Attrs attrs{.limit = 1, .yields = std::vector(otherwise.size(), Yield::Carry)};
+  return add_with_results(Op::Loop, std::move(otherwise), attrs, std::move(block));
+}
+
 std::vector<Value> Builder::loop(int64_t count, std::vector<Value> carries,
-                                 std::vector<Yield> yields, const LoopBody& body, int64_t workers) {
-  if (count == 1 && !workers) return body(scalar(DType::I64, {}), carries);
+                                 std::vector<Yield> yields, const LoopBody& body, int64_t workers,
+                                 int64_t in_flight) {
+  if (count == 1 && !workers && !in_flight) return body(scalar(DType::I64, {}), carries);
   auto block = nested([&] {
     Value counter = add(Op::Counter, {DType::I64, {}}, {}, {.limit = count});
     std::vector<Value> current;
@@ -250,9 +264,10 @@ std::vector<Value> Builder::loop(int64_t count, std::vector<Value> carries,
   });
   yields.insert(yields.begin(), carries.size(), Yield::Carry);
   yields.resize(block->results.size(), Yield::Stack);
-  return add_with_results(Op::Loop, std::move(carries),
-                          {.limit = count, .workers = workers, .yields = std::move(yields)},
-                          std::move(block));
+  return add_with_results(
+      Op::Loop, std::move(carries),
+      {.limit = count, .workers = workers, .in_flight = in_flight, .yields = std::move(yields)},
+      std::move(block));
 }
 
 }  // namespace tremula

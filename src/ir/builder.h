@@ -64,7 +64,11 @@ class Builder {
   using LoopBody = std::function<std::vector<Value>(Value counter, std::vector<Value> carries)>;
   /// `yields` leaves out the carries, which the body returns first. Any further values are stacked.
   std::vector<Value> loop(int64_t count, std::vector<Value> carries, std::vector<Yield> yields,
-                          const LoopBody& body, int64_t workers = 0);
+                          const LoopBody& body, int64_t workers = 0, int64_t in_flight = 0);
+  /// What `body` returns if `condition` is true, and only then does it run; else `otherwise`, or
+  /// zeros.
+  std::vector<Value> when(Value condition, std::vector<Value> otherwise,
+                          const std::function<std::vector<Value>()>& body);
 
  protected:
   virtual Value append(Node node);

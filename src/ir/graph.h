@@ -14,8 +14,8 @@ namespace tremula {
 enum class Op : uint8_t {
   Input, Constant, Iota, Read, Counter, Carry, Result,             // sources
   Reshape, Transpose, Broadcast, Slice, Window, Piece, Pad,        // views
-  Elementwise, Concat, Gather, Scatter, Reduce, Contract, Scan, ArgSort,
-  Loop, Write, Check, HostCall,                                    // control and effects
+  Elementwise, Concat, Gather, Scatter, Reduce, Contract, Scan, ArgSort, AllGather,
+  Loop, Write, Check, Exit, HostCall,                              // control and effects
 };
 // clang-format on
 
@@ -54,7 +54,8 @@ struct Attrs {
   int64_t dilation = 1;
   int64_t limit = 0;  // a loop's trip count; the end of a checked range
   int64_t workers = 0;
-  int64_t minor = -1;  // the axis that is contiguous in memory, if not the last
+  int64_t in_flight = 0;  // of a staged loop: how many turns its stages may work on at once
+  int64_t minor = -1;     // the axis that is contiguous in memory, if not the last
   Scalar scalar;
   std::shared_ptr<const Tensor> literal;
   std::vector<Subscripts> subscripts;  // of both operands and the result
@@ -71,6 +72,8 @@ struct Origin {
   std::string module;  // path of the layer
   int stage = -1;
   int ipu = -1;
+  int region = 0;    // counts the recomputation checkpoints before it
+  int backward = 0;  // 1 in the backward pass
 
   bool operator==(const Origin&) const = default;
 };

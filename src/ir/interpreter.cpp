@@ -4,6 +4,7 @@
 #include <cstring>
 #include <unordered_map>
 
+#include "ir/error.h"
 #include "ir/ops.h"
 
 namespace tremula {
@@ -15,6 +16,7 @@ Tensor evaluate(const Node& node, const Values& values) {
   std::vector<const Tensor*> operands;
   operands.reserve(node.operands.size());
   for (Value operand : node.operands) operands.push_back(&values.at(operand));
+  require(definition(node.op).evaluate != nullptr, name_of(node), " has no meaning outside a step");
   Tensor result(node.type);
   definition(node.op).evaluate(node, operands, result);
   return result;
@@ -26,7 +28,9 @@ class Interpreter {
               const HostFunctions& host)
       : inputs_(inputs), variables_(variables), host_(host) {}
 
-  std::vector<Tensor> run(const Block& block, int64_t turn, const std::vector<Tensor>& carries) {
+  /// Empty if the block was left early.
+  std::optional<std::vector<Tensor>> run(const Block& block, int64_t turn,
+                                         const std::vector<Tensor>& carries) {
     for (const auto& owned : block.nodes) {
       Value node = owned.get();
       const int64_t id = node->attrs.id;
@@ -38,6 +42,9 @@ class Interpreter {
         case Op::Result: values_[node] = results_.at(node->operands[0])[id]; break;
         case Op::Loop: results_[node] = run_loop(*node); break;
         case Op::HostCall: results_[node] = call_host(*node); break;
+        case Op::Exit:
+          if (values_.at(node->operands[0]).get(0).integer) return std::nullopt;
+          break;
         case Op::Write: break;
         default: values_[node] = evaluate(*node, values_);
       }
@@ -69,7 +76,9 @@ class Interpreter {
     int64_t share = 0;
     for (int64_t turn = 0; turn < attrs.limit; ++turn) {
       if (attrs.workers && turn == share_start(attrs.limit, attrs.workers, share + 1)) ++share;
-      const std::vector<Tensor> yielded = run(*loop.body, turn, results);
+      const auto outcome = run(*loop.body, turn, results);
+      if (!outcome) break;
+      const std::vector<Tensor>& yielded = *outcome;
       for (size_t i = 0; i < yielded.size(); ++i) {
         const Type& type = yielded[i].type();
         if (attrs.yields[i] == Yield::Stack) {
@@ -122,7 +131,7 @@ bool collect_constant(Value node, Values& seen, std::vector<Value>& order) {
 
 std::vector<Tensor> interpret(const Program& program, std::span<const Tensor> inputs,
                               std::vector<Tensor>& variables, const HostFunctions& host) {
-  return Interpreter(inputs, variables, host).run(program.main, 0, {});
+  return *Interpreter(inputs, variables, host).run(program.main, 0, {});
 }
 
 std::optional<Tensor> evaluate_constant(Value node) {

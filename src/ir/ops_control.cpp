@@ -36,7 +36,8 @@ void evaluate_iota(const Node& node, Operands, Tensor& out) {
 
 // loop(initial carries): runs its body `limit` times. In the body, `counter` counts the turns and
 // `carry` is the value that the last turn yielded. With `workers`, the turns are independent and
-// are dealt out in that many contiguous shares.
+// are dealt out in that many contiguous shares. With `in_flight`, it is staged: each node runs on
+// the cores of its origin's IPU.
 
 bool valid_counter(const Node& node) {
   return node.type == Type{DType::I64, {}} && node.attrs.limit > 0;
@@ -44,7 +45,8 @@ bool valid_counter(const Node& node) {
 
 bool valid_loop(const Node& node) {
   const Attrs& attrs = node.attrs;
-  if (!node.body || attrs.limit < 1 || attrs.workers < 0 || attrs.workers > attrs.limit ||
+  if (!node.body || attrs.limit < 1 || attrs.workers < 0 || attrs.in_flight < 0 ||
+      (attrs.workers && attrs.in_flight) || attrs.workers > attrs.limit ||
       attrs.yields.size() != node.body->results.size() ||
       attrs.yields.size() < node.operands.size() || (attrs.workers && has_effect(&node))) {
     return false;
@@ -84,7 +86,21 @@ void evaluate_check(const Node& node, Operands in, Tensor&) {
   }
 }
 
+// exit: if its operand is true, ends the loop around it, with the carries as this turn got them.
+// So a loop is also a while loop and, with one turn, a conditional.
+
+bool valid_exit(const Node& node) { return node.operands[0]->type == Type{DType::Bool, {}}; }
+
+// all_gather: each replica's operand, on a new axis 0. The step builder turns it into other ops.
+
+bool valid_all_gather(const Node& node) {
+  Value x = node.operands[0];
+  return node.rank() > 0 && node.type == Type{x->dtype(), prepend(node.shape()[0], x->shape())};
+}
+
 constexpr std::array kOps = {
+    OpDef{Op::Exit, "exit", 1, valid_exit},
+    OpDef{Op::AllGather, "all_gather", 1, valid_all_gather},
     OpDef{Op::Input, "input", 0, always},
     OpDef{Op::Constant, "constant", 0, valid_constant, nullptr, evaluate_constant},
     OpDef{Op::Iota, "iota", 0, valid_iota, nullptr, evaluate_iota},

@@ -35,6 +35,7 @@ void for_each_attribute(Visit visit) {
   visit("dilation", &Attrs::dilation);
   visit("limit", &Attrs::limit);
   visit("workers", &Attrs::workers);
+  visit("in_flight", &Attrs::in_flight);
   visit("minor", &Attrs::minor);
   visit("subscripts", &Attrs::subscripts);
   visit("yields", &Attrs::yields);
@@ -49,6 +50,8 @@ void for_each_origin_field(Visit visit) {
   visit("module", &Origin::module);
   visit("stage", &Origin::stage);
   visit("ipu", &Origin::ipu);
+  visit("region", &Origin::region);
+  visit("backward", &Origin::backward);
 }
 
 }  // namespace tremula

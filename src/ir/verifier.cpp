@@ -59,6 +59,11 @@ class Verifier {
       case Op::Counter:
         require(loop && loop->attrs.limit == node.attrs.limit, "a counter does not match its loop");
         break;
+      case Op::Exit:
+        require(
+            loop && !loop->attrs.in_flight && loop->attrs.yields.size() == loop->operands.size(),
+            "only a plain loop that yields nothing but carries can be left early");
+        break;
       case Op::Carry:
         require(loop && id >= 0 && id < std::ssize(loop->operands) &&
                     loop->operands[id]->type == node.type,

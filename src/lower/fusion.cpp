@@ -87,12 +87,6 @@ std::set<int> Fusion::writers_of(const std::set<int>& buffers) const {
   return units;
 }
 
-std::set<int> Fusion::blockers_of(int buffer) const {
-  std::set<int> units = readers_.contains(buffer) ? readers_.at(buffer) : std::set<int>{};
-  if (last_effect_ >= 0) units.insert(last_effect_);
-  return units;
-}
-
 bool Fusion::reaches(int from, const std::set<int>& targets) const {
   if (targets.size() == targets.count(from)) return false;
   std::vector<bool> seen(units_.size());
@@ -127,7 +121,7 @@ void Fusion::join(int unit, Member member, const Leaves& leaves) {
 
 int Fusion::open_unit(Member member, const Leaves& leaves) {
   const int unit = static_cast<int>(units_.size());
-  units_.emplace_back();
+  units_.push_back({.number = unit, .leg = leg});
   member.index = axes_of(member.value->shape());
   join(unit, std::move(member), leaves);
   return unit;
@@ -139,7 +133,9 @@ bool Fusion::can_join(int unit, const Member& member, const Leaves& leaves) cons
   auto is_read_back = [&](const Member& m) {
     return !m.defines && leaves.buffers.contains(m.place.buffer);
   };
-  if (group.size() >= kMaxMembers || std::ranges::any_of(group, is_read_back)) return false;
+  if (units_[unit].leg < leg || group.size() >= kMaxMembers ||
+      std::ranges::any_of(group, is_read_back))
+    return false;
   const bool same_layout = member.place.address(member.index).coefficient(minor_axis(group)) == 1;
   return (same_layout || member.value->type.elements() <= kSmall) &&
          !reaches(unit, writers_of(leaves.buffers));
@@ -199,7 +195,7 @@ void Fusion::add(Member member) {
 void Fusion::add_step(Step step, const std::set<int>& reads, const std::vector<int>& writes,
                       bool has_effect) {
   const int unit = static_cast<int>(units_.size());
-  units_.push_back({.step = std::move(step), .reads = reads});
+  units_.push_back({.step = std::move(step), .reads = reads, .number = unit, .leg = leg});
   for (int writer : writers_of(reads)) order(writer, unit);
   for (int writer : writers_of({writes.begin(), writes.end()})) order(writer, unit);
   for (int buffer : reads) readers_[buffer].insert(unit);
@@ -219,19 +215,21 @@ bool Fusion::reads_only_own_element(int unit, const Member& member) const {
   });
 }
 
-void Fusion::commit(Member member, const std::function<Place()>& spare) {
+void Fusion::commit(Member member, const std::function<Place()>& spare, bool after_effects) {
   const Op source = view_source(member.value)->op;
   if (source == Op::Read || source == Op::Carry) {  // which may itself be overwritten
     member.source = spare();
     add({.value = member.value, .place = *member.source});
   }
-  late_commits_.push_back(std::move(member));
+  late_commits_.emplace_back(std::move(member), after_effects);
 }
 
-std::vector<Fusion::Unit> Fusion::in_order() {
-  for (Member& member : late_commits_) {
+void Fusion::place_commits() {
+  for (auto& [member, after_effects] : late_commits_) {
     const Leaves leaves = leaves_of(member);
-    const std::set<int> blockers = blockers_of(member.place.buffer);
+    std::set<int> blockers;
+    if (readers_.contains(member.place.buffer)) blockers = readers_.at(member.place.buffer);
+    if (after_effects && last_effect_ >= 0) blockers.insert(last_effect_);
     std::optional<int> unit = member.source ? std::nullopt : producer_to_join(member, leaves);
     if (unit && !reaches(*unit, blockers) && reads_only_own_element(*unit, member)) {
       join(*unit, member, leaves);
@@ -240,23 +238,66 @@ std::vector<Fusion::Unit> Fusion::in_order() {
     }
     for (int blocker : blockers) order(blocker, *unit);
   }
-  // Each unit runs as early as the program had it, and pulls forward what it waits for.
-  std::vector<Unit> ordered;
-  std::vector<bool> done(units_.size());
-  for (int next = 0; next < std::ssize(units_); ++next) {
-    for (std::vector pending = {next}; !pending.empty();) {
-      const int unit = pending.back();
-      const std::set<int>& before = units_[unit].before;
-      if (auto waiting = std::ranges::find_if(before, [&](int u) { return !done[u]; });
-          waiting != before.end()) {
-        pending.push_back(*waiting);
-        continue;
-      }
-      pending.pop_back();
-      if (!done[unit]) ordered.push_back(std::move(units_[unit]));
-      done[unit] = true;
+}
+
+/// The bytes that running the unit now would free, less those that it would take.
+int64_t Fusion::memory_gain(int unit, const std::vector<bool>& done) const {
+  int64_t gain = 0;
+  for (int buffer : units_[unit].reads) {
+    if (buffers_[buffer].kind != Buffer::Kind::Temporary || !writers_.contains(buffer)) continue;
+    const bool is_last =
+        std::ranges::all_of(readers_.at(buffer), [&](int u) { return u == unit || done[u]; });
+    // A small result is worth its room, if it brings the end of a large operand nearer.
+    gain += buffers_[buffer].bytes() / (is_last ? 1 : 16);
+  }
+  for (const Member& member : units_[unit].group) {
+    const int buffer = member.place.buffer;
+    if (buffers_[buffer].kind == Buffer::Kind::Temporary && readers_.contains(buffer) &&
+        writers_.contains(buffer)) {
+      gain -= buffers_[buffer].bytes();
     }
   }
+  return gain;
+}
+
+std::vector<Fusion::Unit> Fusion::in_order() {
+  place_commits();
+  std::vector<int> order;
+  std::vector<bool> done(units_.size());
+  auto first_awaited = [&](int unit) {
+    const std::set<int>& before = units_[unit].before;
+    const auto found = std::ranges::find_if(before, [&](int u) { return !done[u]; });
+    return found == before.end() ? -1 : *found;
+  };
+  // What frees memory goes first: so a weight's gradient follows its layer's backward pass at once.
+  auto run = [&](int start) {
+    for (std::vector pending = {start}; !pending.empty();) {
+      const int unit = pending.back();
+      pending.pop_back();
+      if (done[unit] || first_awaited(unit) >= 0) continue;
+      if (unit != start && (units_[unit].group.empty() || memory_gain(unit, done) <= 0)) continue;
+      done[unit] = true;
+      order.push_back(unit);
+      pending.insert(pending.end(), units_[unit].after.rbegin(), units_[unit].after.rend());
+      for (int buffer : units_[unit].reads) {
+        if (readers_[buffer].size() <= kMaxMembers)
+          pending.insert(pending.end(), readers_[buffer].begin(), readers_[buffer].end());
+      }
+    }
+  };
+  // Otherwise each unit runs as early as the program had it, and pulls forward what it waits for.
+  for (int next = 0; next < std::ssize(units_); ++next) {
+    for (std::vector pending = {next}; !pending.empty();) {
+      if (const int awaited = first_awaited(pending.back()); awaited >= 0) {
+        pending.push_back(awaited);
+        continue;
+      }
+      run(pending.back());
+      pending.pop_back();
+    }
+  }
+  std::vector<Unit> ordered;
+  for (int unit : order) ordered.push_back(std::move(units_[unit]));
   return ordered;
 }
 

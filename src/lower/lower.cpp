@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <ranges>
 
 #include "ir/ops.h"
 #include "lower/fusion.h"
+#include "lower/legs.h"
 #include "lower/stored.h"
 
 namespace tremula {
@@ -47,7 +49,6 @@ class Lowering {
  public:
   Lowering(const Program& program, const Target& target) : target_(target) {
     plan_.variables = program.variables;
-    plan_.threads = target.threads;
     storage_.stored = choose_stored(program);
     walk(program.main, [&](Value node) {
       if (node->op == Op::Result) results_[{node->operands[0], node->attrs.id}] = node;
@@ -58,7 +59,7 @@ class Lowering {
     for (Value result : program.main.results) {
       outputs.push_back({result, dense(result->type, BufferKind::Output, std::ssize(outputs))});
     }
-    plan_.steps = lower_block(program.main, {.yielded = outputs}).steps;
+    plan_.steps = lower_block(program.main, {.yielded = outputs, .threads = target.threads}).steps;
   }
 
   Plan take() { return std::move(plan_); }
@@ -70,12 +71,15 @@ class Lowering {
     std::vector<Member> carried;
     Index counter;
     int depth = 0;
+    int threads = 1;
     bool in_parallel_loop = false;
+    const Legs* legs = nullptr;
   };
 
   struct LoweredBlock {
     std::vector<Step> steps;
     std::set<int> reads;
+    std::vector<Step::Leg> legs;
   };
 
   Place allocate(Buffer buffer) {
@@ -104,19 +108,25 @@ class Lowering {
   }
 
   LoweredBlock lower_block(const Block& block, const Frame& frame) {
-    Fusion fusion(storage_);
-    for (const auto& node : block.nodes) lower_node(node.get(), frame, fusion);
-    for (const Member& member : frame.yielded) fusion.add(member);
-    auto commit = [&](const Member& member) {
-      fusion.commit(member, [&] { return dense(member.value->type); });
-    };
-    std::ranges::for_each(frame.carried, commit);
+    Fusion fusion(storage_, plan_.buffers);
     for (const auto& node : block.nodes) {
-      if (node->op == Op::Write) commit({node->operands[0], variable(node.get())});
+      fusion.leg = frame.legs ? frame.legs->of(node.get()) : 0;
+      lower_node(node.get(), frame, fusion);
+    }
+    fusion.leg = 0;
+    for (const Member& member : frame.yielded) fusion.add(member);
+    auto commit = [&](const Member& member, bool after_effects) {
+      fusion.commit(member, [&] { return dense(member.value->type); }, after_effects);
+    };
+    // After a failure nobody sees a carry, so it need not wait for a later stage's checks.
+    for (const Member& member : frame.carried) commit(member, !frame.legs);
+    for (const auto& node : block.nodes) {
+      if (node->op == Op::Write) commit({node->operands[0], variable(node.get())}, true);
     }
 
     std::vector<Fusion::Unit> units = fusion.in_order();
     LoweredBlock lowered;
+    if (frame.legs) lowered.legs = frame.legs->arrange(units);
     for (const Fusion::Unit& unit : units)
       lowered.reads.insert(unit.reads.begin(), unit.reads.end());
     for (Fusion::Unit& unit : units) {
@@ -124,6 +134,7 @@ class Lowering {
       if (unit.step.kind == Step::Kind::Kernel && unit.step.buffers.empty())
         continue;  // fed an unused result
       lowered.steps.push_back(std::move(unit.step));
+      for (Step::Leg& leg : lowered.legs | std::views::drop(unit.leg)) ++leg.end;
     }
     return lowered;
   }
@@ -131,8 +142,8 @@ class Lowering {
   void lower_node(Value node, const Frame& frame, Fusion& fusion) {
     if (node->op == Op::Counter) storage_.counters[node] = frame.counter;
     if (node->op == Op::Loop) return lower_loop(node, frame, fusion);
-    if (node->op == Op::HostCall || node->op == Op::Check || node->op == Op::Scan ||
-        node->op == Op::ArgSort) {
+    if (node->op == Op::HostCall || node->op == Op::Check || node->op == Op::Exit ||
+        node->op == Op::Scan || node->op == Op::ArgSort) {
       return lower_call(node, fusion);
     }
     if (!storage_.stored.contains(node) || node->op == Op::Result) return;
@@ -178,7 +189,9 @@ class Lowering {
       if (Value result = results_[{node, writes.size()}]) storage_.places[result] = place;
       writes.push_back(place.buffer);
     }
-    if (node->op != Op::HostCall) {
+    if (node->op == Op::Exit) {
+      step.kind = Step::Kind::Exit;
+    } else if (node->op != Op::HostCall) {
       step.kind = Step::Kind::Routine;
       step.routine = reference_routine(*node);
       if (node->op != Op::Check)
@@ -201,8 +214,16 @@ class Lowering {
     plan_.counters = std::max<int64_t>(plan_.counters, slot + 2);
     Frame frame{.counter = Index::of(Index::Atom::Kind::Counter, slot, attrs.limit),
                 .depth = outer.depth + 1,
-                .in_parallel_loop = outer.in_parallel_loop || attrs.workers > 0};
-    require(!outer.in_parallel_loop || !attrs.workers, "parallel loops cannot nest");
+                .threads = attrs.workers ? 1 : outer.threads,
+                .in_parallel_loop = outer.in_parallel_loop || attrs.workers || attrs.in_flight};
+    std::optional<Legs> legs;
+    if (attrs.in_flight) {
+      frame.legs = &legs.emplace(*loop->body, outer.threads);
+      frame.threads = legs->threads_per_group();
+    }
+    plan_.private_copies = std::max({plan_.private_copies, attrs.workers, attrs.in_flight});
+    require(!outer.in_parallel_loop || !(attrs.workers || attrs.in_flight),
+            "parallel loops cannot nest");
     require(attrs.workers <= target_.threads, "a loop has more workers than there are threads");
     std::vector<int> writes;
     for (size_t i = 0; i < attrs.yields.size(); ++i) {
@@ -213,6 +234,7 @@ class Lowering {
       Place place = result ? laid_out(result) : dense(yielded->type);
       if (result) storage_.places[result] = place;
       writes.push_back(place.buffer);
+      plan_.buffers[place.buffer].accumulates = yield == Yield::Sum;
       if (yield == Yield::Carry) fusion.add({loop->operands[i], place});
       if (yield == Yield::Sum) fusion.add({zeros(result->type), place});
       if (yield == Yield::Stack)
@@ -233,6 +255,8 @@ class Lowering {
                      .turns = attrs.limit,
                      .workers = attrs.workers,
                      .body = std::move(body.steps),
+                     .legs = std::move(body.legs),
+                     .in_flight = attrs.in_flight,
                      .name = "loop",
                      .origin = loop->origin},
                     body.reads, writes, has_effect(loop));
@@ -257,10 +281,10 @@ class Lowering {
     for (Store& store : kernel.stores) localize(store.buffer);
 
     auto [entry, is_new] =
-        kernels_.try_emplace({kernel.text(), frame.in_parallel_loop}, plan_.kernels.size());
+        kernels_.try_emplace({kernel.text(), frame.threads}, plan_.kernels.size());
     if (is_new) {
       Target target = target_;
-      if (frame.in_parallel_loop) target.threads = 1;
+      target.threads = frame.threads;
       Schedule schedule = choose_schedule(kernel, target);
       plan_.kernels.push_back({std::move(kernel), std::move(schedule)});
     }
@@ -275,7 +299,7 @@ class Lowering {
   std::unordered_set<Value> contracted_;
   std::map<std::pair<Value, size_t>, Value> results_;  // null if unused
   std::map<int64_t, Place> variables_;
-  std::map<std::pair<std::string, bool>, int64_t> kernels_;
+  std::map<std::pair<std::string, int>, int64_t> kernels_;
 };
 
 }  // namespace

@@ -92,7 +92,7 @@ class BatchFolder : public Rewriter {
 
  private:
   Value rewrite(Value node) override {
-    if (node->op != Op::Loop || node->attrs.workers) return clone(node);
+    if (node->op != Op::Loop || node->attrs.workers || node->attrs.in_flight) return clone(node);
     const Dependence dependence(*node);
     const int64_t turns = node->attrs.limit;
     factor_ = std::min(turns, budget_ / std::max<int64_t>(dependence.bytes_per_turn, 1));

@@ -21,6 +21,10 @@ Program tile_samples(const Program& program, const Target& target);
 /// Pads a convolution's input in memory where that is faster than skipping taps.
 Program pad_convolutions(const Program& program, const Target& target);
 
+/// Makes the backward pass compute forward values again instead of keeping them: between the user's
+/// checkpoints if there are any, else if `automatic` between its own. `simplify` would undo it.
+Program recompute(const Program& program, bool automatic);
+
 /// Sets each value's minor axis to suit the contractions, and adds copies where they disagree.
 /// It comes last: the other passes do not keep layouts.
 Program choose_layouts(const Program& program, const Target& target);

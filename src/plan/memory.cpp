@@ -37,16 +37,22 @@ class Lifetimes {
   std::vector<Lifetime> of;
 
  private:
-  void note(const std::vector<Step>& steps) {
+  /// Steps that may run `together` share one instant.
+  void note(std::span<const Step> steps, bool together = false) {
     for (const Step& step : steps) {
-      const int64_t start = ++now_;
+      const int64_t start = together ? now_ : ++now_;
       for (int buffer : step.buffers) {
         if (of[buffer].first == kUnused) of[buffer].first = start;
         of[buffer].last = start;
       }
       if (step.kind != Step::Kind::Loop) continue;
-      note(step.body);
-      loops_.push_back({{start, now_}, step.workers > 0});
+      if (step.legs.empty()) note(step.body, together);
+      for (int leg = 0; leg < std::ssize(step.legs); ++leg) {
+        const int first = step.legs[leg].starts_with;
+        now_ += first == leg;
+        note(step.steps_of(leg), std::ranges::count(step.legs, first, &Step::Leg::starts_with) > 1);
+      }
+      loops_.push_back({{start, now_}, step.workers > 0 || step.in_flight > 1});
     }
   }
 
@@ -98,12 +104,15 @@ int64_t place(Plan& plan, const std::vector<Lifetime>& lives, Buffer::Kind kind)
 
 }  // namespace
 
-void place_buffers(Plan& plan) {
+void place_buffers(Plan& plan, const Streaming& streaming) {
   const Lifetimes lifetimes(plan);
   for (size_t b = 0; b < plan.buffers.size(); ++b) {
     Buffer::Kind& kind = plan.buffers[b].kind;
     if (kind == Buffer::Kind::Temporary && lifetimes.of[b].is_private) kind = Buffer::Kind::Private;
   }
+  link_legs(plan);
+  plan_streaming(plan, streaming);
+  plan.streamed_bytes = place(plan, lifetimes.of, Buffer::Kind::Streamed);
   plan.shared_bytes = place(plan, lifetimes.of, Buffer::Kind::Temporary);
   plan.worker_bytes = place(plan, lifetimes.of, Buffer::Kind::Private);
 }

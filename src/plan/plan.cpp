@@ -11,6 +11,8 @@ void describe(const std::vector<Step>& steps, const std::string& indent, std::os
     if (step.kind == Step::Kind::Kernel) out << ": kernel " << step.number;
     if (step.kind == Step::Kind::Loop)
       out << ": " << step.turns << " turns, " << step.workers << " workers";
+    for (const Step::Leg& leg : step.legs)
+      out << ", leg to " << leg.end << " on group " << leg.group;
     out << ' ' << Dims(step.buffers.begin(), step.buffers.end()) << '\n';
     describe(step.body, indent + "  ", out);
   }
@@ -22,6 +24,26 @@ int64_t Buffer::bytes() const {
   int64_t last = 0;
   for (int a = 0; a < type.rank(); ++a) last += (type.shape[a] - 1) * strides[a];
   return (last + 1) * size_of(type.dtype);
+}
+
+std::span<const Step> Step::steps_of(int leg) const {
+  return {body.begin() + (leg ? legs[leg - 1].end : 0), body.begin() + legs[leg].end};
+}
+
+void for_each_step(std::span<const Step> steps, const std::function<void(const Step&)>& visit) {
+  for (const Step& step : steps) {
+    visit(step);
+    for_each_step(step.body, visit);
+  }
+}
+
+std::vector<int32_t> Plan::written_by(const Step& step) const {
+  if (step.kind != Step::Kind::Kernel)
+    return {step.buffers.begin() + step.operands, step.buffers.end()};
+  std::vector<int32_t> written;
+  for (const Store& store : kernels[step.number].kernel.stores)
+    written.push_back(step.buffers[store.buffer]);
+  return written;
 }
 
 std::string Plan::text() const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <span>
 
 #include "ir/graph.h"
@@ -10,7 +11,8 @@ namespace tremula {
 struct Buffer {
   enum class Kind : uint8_t {
     Temporary,  // in the arena
-    Private,    // in the arena, once for each worker of a parallel loop
+    Private,    // in the arena, once for each worker of a parallel loop or turn in flight
+    Streamed,   // in the streaming arena
     Input,
     Output,
     Variable,
@@ -22,6 +24,7 @@ struct Buffer {
   int64_t number = 0;  // of the input, output or variable
   int64_t offset = 0;  // in bytes, in the arena or in a worker's part of it
   std::shared_ptr<const Tensor> constant;
+  bool accumulates = false;  // sums over the turns of a loop
 
   int64_t bytes() const;
 };
@@ -35,6 +38,7 @@ struct Step {
   enum class Kind : uint8_t {
     Kernel,    // `number` in the plan's kernels
     Loop,      // `turns` of `body`
+    Exit,      // leaves the loop if its buffer is true
     HostCall,  // function `number`; the first `operands` buffers are read, the others written
     Routine,   // a C++ function, for checks and for ops that get no generated code
   };
@@ -49,8 +53,43 @@ struct Step {
   int64_t workers = 0;
   std::vector<Step> body;
 
+  /// A staged loop's body is cut into legs, each for one group of cores.
+  struct Wait {
+    int leg;
+    int64_t lag;  // in turns
+  };
+  struct Leg {
+    int group = 0;
+    int starts_with = 0;  // the first of the legs that may run alongside it in the same turn
+    int64_t end = 0;      // in the body
+    std::vector<Wait> waits;
+  };
+  std::vector<Leg> legs;
+  int64_t in_flight = 0;
+  std::span<const Step> steps_of(int leg) const;
+
+  std::vector<int32_t> fetches;   // buffers to start bringing in from streaming memory, before it
+  std::vector<int32_t> releases;  // and to let go of, after it
+
   std::string name;
   std::shared_ptr<const Origin> origin;
+};
+
+inline constexpr int kMaxGroups = 64;
+
+/// Visits each step, a loop before its body.
+void for_each_step(std::span<const Step> steps, const std::function<void(const Step&)>& visit);
+
+/// What lives in files that are mapped into memory, and is resident only around its use.
+struct Streaming {
+  /// Smaller tensors would cost more in system calls than they save.
+  static constexpr int64_t kMinBytes = 64 << 10;
+
+  std::string directory;
+  /// Of variables' names, or "activation" or "accumulator"; each with its least number of elements.
+  std::map<std::string, int64_t> prefixes;
+
+  bool covers(const Variable& variable) const;
 };
 
 /// A program with everything decided: its kernels, their order, and where each buffer lies.
@@ -65,16 +104,22 @@ struct Plan {
   std::vector<Step> steps;
   std::vector<Variable> variables;
   int64_t counters = 0;
-  int threads = 1;
 
   int64_t shared_bytes = 0;
   int64_t worker_bytes = 0;
+  int64_t streamed_bytes = 0;
+  int64_t private_copies = 1;
 
-  int64_t arena_bytes() const { return shared_bytes + worker_bytes * threads; }
+  int64_t arena_bytes() const { return shared_bytes + worker_bytes * private_copies; }
+  std::vector<int32_t> written_by(const Step& step) const;
   std::string text() const;
 };
 
 /// Gives each temporary buffer an offset. Those whose lifetimes do not meet share memory.
-void place_buffers(Plan& plan);
+void place_buffers(Plan& plan, const Streaming& streaming = {});
+
+// Parts of `place_buffers`.
+void plan_streaming(Plan& plan, const Streaming& streaming);
+void link_legs(Plan& plan);
 
 }  // namespace tremula

@@ -11,7 +11,7 @@ Schedule choose_schedule(const Kernel& kernel, const Target& target) {
   Schedule schedule = contraction ? *contraction : schedule_loops(accesses, target);
   for (int axis : schedule.kept_order)
     schedule.tasks *= ceil_div(kernel.axes[axis].extent, schedule.block[axis]);
-  schedule.shared = schedule.shared && schedule.tasks > 1;
+  schedule.threads = static_cast<int>(std::min<int64_t>(schedule.threads, schedule.tasks));
   return schedule;
 }
 
@@ -20,7 +20,7 @@ std::string Schedule::text() const {
              storing.axis, ", tile ", tile, ", block ", block, ", order ",
              Dims(kept_order.begin(), kept_order.end()),
              Dims(reduced_order.begin(), reduced_order.end()), ", ", transposed_loads.size(),
-             " transposed, ", tasks, shared ? " shared tasks\n" : " tasks\n");
+             " transposed, ", tasks, " tasks on ", threads, '\n');
 }
 
 }  // namespace tremula

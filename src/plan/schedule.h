@@ -37,8 +37,8 @@ struct Schedule {
   std::vector<int> transposed_loads;
 
   int64_t tasks = 1;
-  bool shared = false;  // long enough to pay for waking the other threads
-  double flops = 0;     // of a contraction
+  int threads = 1;   // just one, unless it is long enough to pay for waking the others
+  double flops = 0;  // of a contraction
 
   std::string text() const;
 };

@@ -62,7 +62,7 @@ class ContractionScheduler {
 
   Schedule run() {
     cycles_ = choose_tile();
-    s_.shared = target_.threads > 1 && cycles_ > kMinSharedCycles;
+    if (cycles_ > kMinSharedCycles) s_.threads = target_.threads;
     s_.flops = 2 * accesses_.points * accesses_.terms;
     s_.storing_order = accesses_.by_stride(false);
     s_.stores_by_block = s_.reducing.axis >= 0 && s_.reducing.axis == s_.storing.axis;
@@ -188,7 +188,7 @@ class ContractionScheduler {
     }
     double cycles = cycles_ + kFarCycles * traffic;
     if (spilled > target_.l1_bytes / 2) cycles += 2 * kNearCycles * spilled * tasks * slices;
-    const int64_t shares = s_.shared ? std::min<int64_t>(target_.threads, tasks) : 1;
+    const int64_t shares = std::min<int64_t>(s_.threads, tasks);
     double busiest = 0;
     for (int64_t share = 0; share < shares; ++share) {
       busiest = std::max(busiest, work_before(block, share_start(tasks, shares, share + 1)) -

@@ -41,10 +41,10 @@ class LoopScheduler {
     s_.tile = Dims(kernel_.rank(), 1);
     for (const Kernel::Axis& axis : kernel_.axes) s_.block.push_back(axis.extent);
     const double cycles = choose_lanes();
-    s_.shared = target_.threads > 1 && cycles > kMinSharedCycles;
+    if (cycles > kMinSharedCycles) s_.threads = target_.threads;
     s_.storing_order = s_.kept_order;
     if (sums_) tile_reductions();
-    if (s_.shared) split_among_threads();
+    if (s_.threads > 1) split_among_threads();
     if (sums_) {
       block_reductions();
     } else if (s_.transposed_axis < 0) {
@@ -121,12 +121,11 @@ class LoopScheduler {
       return;
     }
     if (term_work_ > kLightTerm) return;
-    const int64_t workers = s_.shared ? target_.threads : 1;
     int64_t wanted = std::max<int64_t>(kIndependentSums / sums_, 1);
     for (auto axis = s_.kept_order.rbegin(); axis != s_.kept_order.rend(); ++axis) {
       if (has(accesses_.guarded, *axis)) continue;
       const int64_t factor =
-          std::min({wanted, ceil_div(extent(*axis), s_.tile[*axis]), tile_count() / workers});
+          std::min({wanted, ceil_div(extent(*axis), s_.tile[*axis]), tile_count() / s_.threads});
       if (factor < 2) continue;
       s_.tile[*axis] *= factor;
       wanted /= factor;

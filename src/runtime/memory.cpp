@@ -1,9 +1,15 @@
 #include "runtime/memory.h"
 
+#include <fcntl.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <atomic>
+#include <cerrno>
 #include <cstdlib>
+#include <cstring>
+
+#include "ir/error.h"
 
 namespace tremula {
 namespace {
@@ -15,7 +21,37 @@ std::byte* aligned(void* start, size_t alignment) {
   return static_cast<std::byte*>(start) + (-reinterpret_cast<uintptr_t>(start) & (alignment - 1));
 }
 
+/// On whole pages. A shared mapping loses no data by it, so the edges may overlap other buffers.
+void advise(void* start, int64_t bytes, int advice) {
+  static const auto page = static_cast<uintptr_t>(sysconf(_SC_PAGESIZE));
+  const uintptr_t skew = reinterpret_cast<uintptr_t>(start) % page;
+  madvise(static_cast<std::byte*>(start) - skew, bytes + skew, advice);
+}
+
 }  // namespace
+
+Memory Memory::streamed(int64_t bytes, const std::string& directory) {
+  std::string path = directory + "/streaming-XXXXXX";
+  const int file = mkostemp(path.data(), O_CLOEXEC);
+  int error = file < 0 || unlink(path.c_str()) != 0 ? errno : 0;
+  // Without its blocks reserved now, a full disk would kill the process at some later write.
+  if (!error) error = posix_fallocate(file, 0, bytes);
+  void* start = error ? nullptr : mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  if (start == MAP_FAILED) error = errno;
+  if (file >= 0) close(file);
+  if (error) {
+    throw UserError(cat("Cannot keep ", bytes, " bytes of off-chip tensors in ", directory, ": ",
+                        std::strerror(error),
+                        ". Set TREMULA_STREAMING_DIR to a folder with room."));
+  }
+  Memory memory;
+  memory.owner_ = {start, [bytes](void* mapped) { munmap(mapped, bytes); }};
+  memory.data_ = static_cast<std::byte*>(start);
+  return memory;
+}
+
+void Memory::fetch(void* start, int64_t bytes) { advise(start, bytes, MADV_WILLNEED); }
+void Memory::release(void* start, int64_t bytes) { advise(start, bytes, MADV_DONTNEED); }
 
 Memory::Memory(int64_t bytes) {
   const auto size = static_cast<size_t>(bytes);

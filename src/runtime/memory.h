@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <string>
 
 namespace tremula {
 
@@ -12,6 +13,12 @@ class Memory {
   Memory() = default;
   /// Throws std::bad_alloc.
   explicit Memory(int64_t bytes);
+
+  /// In a nameless file in `directory`. Throws UserError if there is no room.
+  static Memory streamed(int64_t bytes, const std::string& directory);
+  /// For a range of streamed memory: starts reading it in; or leaves its pages to the file.
+  static void fetch(void* start, int64_t bytes);
+  static void release(void* start, int64_t bytes);
 
   std::byte* data() const { return data_; }
 

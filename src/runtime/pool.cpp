@@ -6,6 +6,8 @@
 #include <csignal>
 #include <thread>
 
+#include "plan/plan.h"
+
 namespace tremula {
 namespace {
 
@@ -27,13 +29,20 @@ bool relax(int& spins) {
 
 }  // namespace
 
-Pool& Pool::instance() {
-  // Never destroyed, since its threads outlive main. After a fork, the old one has no threads.
-  static Pool* pool = [] {
-    pthread_atfork(nullptr, nullptr, [] { new (&instance()) Pool; });
-    return new Pool;
+void wait_for_change(const std::atomic<int>& events, int seen) {
+  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+  for (int spins = 0; events == seen;) {
+    if (relax(spins) && std::chrono::steady_clock::now() > deadline) events.wait(seen);
+  }
+}
+
+Pool& Pool::instance(int number) {
+  // Never destroyed, since their threads outlive main. After a fork, the old ones have no threads.
+  static Pool* pools = [] {
+    pthread_atfork(nullptr, nullptr, [] { pools = new Pool[kMaxGroups + 1]; });
+    return new Pool[kMaxGroups + 1];
   }();
-  return *pool;
+  return pools[number];
 }
 
 bool Pool::claim(Mailbox& mailbox, int share) {
@@ -64,12 +73,9 @@ void Pool::serve(Mailbox& mailbox, int share) {
   }
 }
 
-void Pool::run(int shares, Function function, const void* context) {
+bool Pool::try_run(int shares, Function function, const void* context) {
   const std::unique_lock lock(in_use_, std::try_to_lock);
-  if (!lock) {
-    for (int share = 0; share < shares; ++share) function(context, share);
-    return;
-  }
+  if (!lock) return false;
   while (std::ssize(mailboxes_) < shares - 1) {
     Mailbox& mailbox = mailboxes_.emplace_back();
     std::thread(serve, std::ref(mailbox), static_cast<int>(mailboxes_.size())).detach();
@@ -86,6 +92,7 @@ void Pool::run(int shares, Function function, const void* context) {
     for (int spins = 0; mailboxes_[share - 1].status.load(std::memory_order_acquire) == Claimed;)
       relax(spins);
   }
+  return true;
 }
 
 }  // namespace tremula

@@ -9,8 +9,9 @@ namespace tremula {
 /// The process's worker threads. They spin briefly after a job and then sleep.
 class Pool {
  public:
-  /// A forked child gets a new pool.
-  static Pool& instance();
+  /// Pool 0 serves whole programs; the others serve one group of cores each, in a staged loop.
+  /// A forked child gets new ones.
+  static Pool& instance(int number = 0);
 
   /// Calls `job(share)` for each share from 0 to `shares` - 1, and returns when all are done.
   ///
@@ -19,7 +20,14 @@ class Pool {
   /// nothing. If another caller has the workers, this one does all its shares alone.
   template <class Job>
   void run(int shares, const Job& job) {
-    run(
+    if (try_run(shares, job)) return;
+    for (int share = 0; share < shares; ++share) job(share);
+  }
+
+  /// For shares that wait for each other. False if another caller has the workers.
+  template <class Job>
+  bool try_run(int shares, const Job& job) {
+    return try_run(
         shares, [](const void* context, int share) { (*static_cast<const Job*>(context))(share); },
         &job);
   }
@@ -35,12 +43,15 @@ class Pool {
     const void* context = nullptr;
   };
 
-  void run(int shares, Function function, const void* context);
+  bool try_run(int shares, Function function, const void* context);
   static void serve(Mailbox& mailbox, int share);
   static bool claim(Mailbox& mailbox, int share);
 
   std::mutex in_use_;
   std::deque<Mailbox> mailboxes_;  // for shares 1, 2, ...
 };
+
+/// Spins briefly and then sleeps, until `events` is no longer `seen` and has been notified.
+void wait_for_change(const std::atomic<int>& events, int seen);
 
 }  // namespace tremula

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "runtime/pipeline.h"
 #include "runtime/pool.h"
 
 namespace tremula {
@@ -14,16 +15,19 @@ constexpr auto kPollInterval = std::chrono::milliseconds(200);
 
 Runner::Runner(const Plan& plan, std::vector<KernelCode> code, State& state)
     : plan_(plan), code_(std::move(code)), state_(state), arena_(plan.arena_bytes()) {
-  for (int worker = 0; worker < plan.threads; ++worker) {
+  for (int worker = 0; worker < plan.private_copies; ++worker) {
     views_.push_back(
         {std::vector<void*>(plan.buffers.size()), Memory(round_up(plan.counters * 8, 64))});
   }
+  if (plan.streamed_bytes)
+    streamed_arena_ = Memory::streamed(plan.streamed_bytes, state.streaming().directory);
   for (size_t b = 0; b < plan.buffers.size(); ++b) {
     const Buffer& buffer = plan.buffers[b];
     switch (buffer.kind) {
       case Buffer::Kind::Temporary: set_address(b, arena_.data() + buffer.offset); break;
+      case Buffer::Kind::Streamed: set_address(b, streamed_arena_.data() + buffer.offset); break;
       case Buffer::Kind::Private:
-        for (int worker = 0; worker < plan.threads; ++worker) {
+        for (int worker = 0; worker < plan.private_copies; ++worker) {
           views_[worker].table[b] =
               arena_.data() + plan.shared_bytes + worker * plan.worker_bytes + buffer.offset;
         }
@@ -54,6 +58,7 @@ void Runner::bind_variables() {
 
 void Runner::run(std::span<void* const> inputs, std::span<void* const> outputs,
                  const Callbacks& callbacks) {
+  state_.check_owner();
   bind_variables();
   for (size_t b : arguments_) {
     const Buffer& buffer = plan_.buffers[b];
@@ -61,46 +66,49 @@ void Runner::run(std::span<void* const> inputs, std::span<void* const> outputs,
   }
   callbacks_ = &callbacks;
   next_poll_ = Clock::now() + kPollInterval;
-  run_steps(plan_.steps, 0);
+  in_parallel_loop_ = false;
+  run_steps(plan_.steps, {});
 }
 
-void Runner::run_steps(const std::vector<Step>& steps, int worker) {
+bool Runner::run_steps(std::span<const Step> steps, Seat seat) {
+  const std::vector<void*>& table = views_[seat.view].table;
   for (const Step& step : steps) {
-    if (!timing_ || worker != 0 || step.kind == Step::Kind::Loop) {
-      run_step(step, worker);
-      continue;
+    for (int b : step.fetches) Memory::fetch(table[b], plan_.buffers[b].bytes());
+    if (step.kind == Step::Kind::Exit) {
+      if (*static_cast<const bool*>(table[step.buffers[0]])) return false;
+    } else if (step.kind == Step::Kind::Loop) {
+      run_loop(step, seat);
+    } else if (timing_ && seat.is_caller) {
+      run_timed(step, seat);
+    } else {
+      run_step(step, seat);
     }
-    const Clock::time_point start = Clock::now();
-    run_step(step, worker);
-    const std::chrono::duration<double> taken = Clock::now() - start;
-    auto [entry, is_new] = time_numbers_.try_emplace(&step, times_.size());
-    if (is_new) times_.push_back({&step});
-    times_[entry->second].seconds += taken.count();
-    ++times_[entry->second].runs;
+    for (int b : step.releases) Memory::release(table[b], plan_.buffers[b].bytes());
   }
+  return true;
 }
 
-void Runner::run_step(const Step& step, int worker) {
-  const View& view = views_[worker];
+void Runner::run_timed(const Step& step, Seat seat) {
+  const Clock::time_point start = Clock::now();
+  run_step(step, seat);
+  const std::chrono::duration<double> taken = Clock::now() - start;
+  auto [entry, is_new] = time_numbers_.try_emplace(&step, times_.size());
+  if (is_new) times_.push_back({&step});
+  times_[entry->second].seconds += taken.count();
+  ++times_[entry->second].runs;
+}
+
+void Runner::run_step(const Step& step, Seat seat) {
+  const View& view = views_[seat.view];
   if (step.kind == Step::Kind::Kernel) {
     const Schedule& schedule = plan_.kernels[step.number].schedule;
-    const int shares =
-        schedule.shared ? static_cast<int>(std::min<int64_t>(plan_.threads, schedule.tasks)) : 1;
+    const int shares = schedule.threads;
     auto job = [code = code_[step.number], table = view.table.data(), buffers = step.buffers.data(),
                 counters = view.counter(0), tasks = schedule.tasks, shares](int share) {
       code(table, buffers, counters, share_start(tasks, shares, share),
            share_start(tasks, shares, share + 1));
     };
-    return shares == 1 ? job(0) : Pool::instance().run(shares, job);
-  }
-  if (step.kind == Step::Kind::Loop) {
-    if (step.workers) return run_parallel_loop(step);
-    for (int64_t turn = 0; turn < step.turns; ++turn) {
-      if (!in_parallel_loop_) poll();
-      *view.counter(step.number) = turn;
-      run_steps(step.body, worker);
-    }
-    return;
+    return shares == 1 ? job(0) : Pool::instance(seat.pool).run(shares, job);
   }
   thread_local std::vector<void*> reused;
   std::vector<void*> addresses = std::move(reused);  // a host function may run another program
@@ -115,9 +123,21 @@ void Runner::run_step(const Step& step, int worker) {
   reused = std::move(addresses);
 }
 
+void Runner::run_loop(const Step& loop, Seat seat) {
+  if (loop.workers || !loop.legs.empty()) {
+    for (size_t v = 1; v < views_.size(); ++v)
+      std::copy_n(views_[0].counter(0), loop.number, views_[v].counter(0));
+    if (loop.workers) return run_parallel_loop(loop);
+    if (run_staged_loop(loop)) return;
+  }
+  for (int64_t turn = 0; turn < loop.turns; ++turn) {
+    if (!in_parallel_loop_) poll();
+    *views_[seat.view].counter(loop.number) = turn;
+    if (!run_steps(loop.body, seat)) return;
+  }
+}
+
 void Runner::run_parallel_loop(const Step& loop) {
-  for (int worker = 1; worker < loop.workers; ++worker)
-    std::copy_n(views_[0].counter(0), loop.number, views_[worker].counter(0));
   in_parallel_loop_ = true;
   Pool::instance().run(static_cast<int>(loop.workers), [&](int worker) {
     const View& view = views_[worker];
@@ -125,10 +145,23 @@ void Runner::run_parallel_loop(const Step& loop) {
     const int64_t end = share_start(loop.turns, loop.workers, worker + 1);
     for (int64_t turn = share_start(loop.turns, loop.workers, worker); turn < end; ++turn) {
       *view.counter(loop.number) = turn;
-      run_steps(loop.body, worker);
+      run_steps(loop.body, {.view = worker, .is_caller = worker == 0});
     }
   });
   in_parallel_loop_ = false;
+}
+
+bool Runner::run_staged_loop(const Step& loop) {
+  auto run_leg = [&](int leg, int64_t turn) {
+    const int group = loop.legs[leg].group;
+    const Seat seat{turn % loop.in_flight, group + 1, group == 0};
+    std::atomic_ref(*views_[seat.view].counter(loop.number)).store(turn, std::memory_order_relaxed);
+    run_steps(loop.steps_of(leg), seat);
+  };
+  in_parallel_loop_ = true;
+  const bool ran = run_pipeline(loop, run_leg, [&] { poll(); });
+  in_parallel_loop_ = false;
+  return ran;
 }
 
 void Runner::poll() {

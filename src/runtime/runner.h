@@ -49,10 +49,21 @@ class Runner {
     }
   };
 
+  /// Where a thread stands.
+  struct Seat {
+    int64_t view = 0;
+    int pool = 0;
+    bool is_caller = true;
+  };
+
   void set_address(size_t buffer, void* address);
-  void run_steps(const std::vector<Step>& steps, int worker);
-  void run_step(const Step& step, int worker);
+  /// False if a step left the loop.
+  bool run_steps(std::span<const Step> steps, Seat seat);
+  void run_timed(const Step& step, Seat seat);
+  void run_step(const Step& step, Seat seat);
+  void run_loop(const Step& loop, Seat seat);
   void run_parallel_loop(const Step& loop);
+  bool run_staged_loop(const Step& loop);
   void poll();
 
   const Plan& plan_;
@@ -60,6 +71,7 @@ class Runner {
   State& state_;
   int64_t arrangement_ = -1;
   Memory arena_;
+  Memory streamed_arena_;
   std::vector<View> views_;
   std::vector<size_t> arguments_;  // the buffers that are inputs or outputs
   const Callbacks* callbacks_ = nullptr;

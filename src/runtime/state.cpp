@@ -1,5 +1,7 @@
 #include "runtime/state.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstring>
 
@@ -59,6 +61,28 @@ void copy(const Type& type, const void* from, const Dims& from_strides, void* to
 
 }  // namespace
 
+State::State(Streaming streaming) : streaming_(std::move(streaming)), owner_(getpid()) {}
+
+void State::check_owner() const {
+  if (streaming_.prefixes.empty() || owner_ == getpid()) return;
+  throw UserError(
+      "A forked process cannot use its parent's off-chip tensors. Compile the model after the "
+      "fork.");
+}
+
+State::Entry State::allocate(const Variable& variable, const Dims& strides) const {
+  const int64_t bytes = Buffer{.type = variable.type, .strides = strides}.bytes();
+  return {
+      variable.type, strides,
+      streaming_.covers(variable) ? Memory::streamed(bytes, streaming_.directory) : Memory(bytes)};
+}
+
+void State::release(const std::string& name) const {
+  const auto& [type, strides, memory] = entries_.at(name);
+  if (streaming_.covers({name, type}))
+    Memory::release(memory.data(), Buffer{.type = type, .strides = strides}.bytes());
+}
+
 const State::Entry& State::find(const std::string& name, const Type& type) const {
   auto found = entries_.find(name);
   if (found == entries_.end()) throw UserError(cat("The device holds no '", name, "'."));
@@ -70,27 +94,31 @@ const State::Entry& State::find(const std::string& name, const Type& type) const
 }
 
 void State::write(const std::string& name, const Type& type, const void* data) {
+  check_owner();
   const Dims dense = row_major_strides(type.shape);
   if (auto old = entries_.find(name); old == entries_.end() || old->second.type != type) {
-    entries_[name] = {type, dense, Memory(type.bytes())};
+    entries_[name] = allocate({name, type}, dense);
     ++arrangement_;
   }
   const Entry& entry = entries_.at(name);
   copy(type, data, dense, entry.memory.data(), entry.strides);
+  release(name);
 }
 
 void State::read(const std::string& name, const Type& type, void* data) const {
   const Entry& entry = find(name, type);
   copy(type, entry.memory.data(), entry.strides, data, row_major_strides(type.shape));
+  release(name);
 }
 
 std::byte* State::arrange(const Variable& variable, const Dims& strides) {
   const Entry* old =
       entries_.contains(variable.name) ? &find(variable.name, variable.type) : nullptr;
   if (old && old->strides == strides) return old->memory.data();
-  const Memory memory(Buffer{.type = variable.type, .strides = strides}.bytes());
+  const Memory memory = allocate(variable, strides).memory;
   if (old) copy(variable.type, old->memory.data(), old->strides, memory.data(), strides);
   entries_[variable.name] = {variable.type, strides, memory};
+  release(variable.name);
   ++arrangement_;
   return memory.data();
 }
@@ -104,7 +132,8 @@ std::vector<Variable> State::variables() const {
 
 int64_t State::bytes() const {
   int64_t total = 0;
-  for (const auto& [name, entry] : entries_) total += entry.type.bytes();
+  for (const auto& [name, entry] : entries_)
+    total += streaming_.covers({name, entry.type}) ? 0 : entry.type.bytes();
   return total;
 }
 

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "ir/graph.h"
+#include "plan/plan.h"
 #include "runtime/memory.h"
 
 namespace tremula {
@@ -11,11 +12,18 @@ namespace tremula {
 /// that the last program to use it wanted. Callers take turns.
 class State {
  public:
+  explicit State(Streaming streaming = {});
+
+  const Streaming& streaming() const { return streaming_; }
+  /// Throws UserError in a forked child, if that would change its parent's streamed variables.
+  void check_owner() const;
+
   /// Sets a variable from dense row-major data, and adds it if it is new or its type has changed.
   void write(const std::string& name, const Type& type, const void* data);
   /// Throws UserError unless there is such a variable of this type.
   void read(const std::string& name, const Type& type, void* data) const;
   std::vector<Variable> variables() const;
+  /// Leaves out what is streamed.
   int64_t bytes() const;
 
   /// The variable's memory with these strides. A new variable is zero.
@@ -32,6 +40,11 @@ class State {
 
   const Entry& find(const std::string& name, const Type& type) const;
 
+  Entry allocate(const Variable& variable, const Dims& strides) const;
+  void release(const std::string& name) const;
+
+  Streaming streaming_;
+  int owner_;  // process
   std::map<std::string, Entry> entries_;
   int64_t arrangement_ = 0;
 };

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include "step/optimizer.h"
 
 namespace tremula {
@@ -23,11 +25,16 @@ struct StepSpec {
   int64_t accumulation = 1;
   int64_t replicas = 1;
   Outputs outputs = Outputs::All;
+  std::map<int64_t, Outputs> exceptions;  // by the output's number
   int64_t period = 1;
   bool mean_gradients = true;
   /// The micro-batch program's last results are the gradients of these. Empty for inference.
   std::vector<Weight> weights;
   OptimizerSpec optimizer;
+  /// Variables whose values after each update are further outputs.
+  Dims watched;
+  /// Unless 0, the stages run on their own cores, on this many micro-batches at once.
+  int64_t in_flight = 0;
 };
 
 /// Wraps the program of one micro-batch in the loops of a whole call:

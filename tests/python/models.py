@@ -27,41 +27,51 @@ def text_batch(model, length, labels):
     }
 
 
-def check(model, batch, tolerance=1e-3):
+def scores_and_loss(output):
+    return output if isinstance(output, tuple) else (output.logits, output.loss)
+
+
+def three_steps(step, model):
+    """The scores and the loss of each step, then how far the weights moved."""
+    before = nn.utils.parameters_to_vector(model.parameters())
+    results = [x.detach() for _ in range(3) for x in scores_and_loss(step())]
+    return [*results, nn.utils.parameters_to_vector(model.parameters()).detach() - before.detach()]
+
+
+def eager_steps(model, batch, dtype):
+    model = copy.deepcopy(model).to(dtype)
+    batch = {name: x.to(dtype) if x.is_floating_point() else x for name, x in batch.items()}
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+
+    def step():
+        optimizer.zero_grad()
+        output = model(**batch)
+        scores_and_loss(output)[1].backward()
+        optimizer.step()
+        return output
+
+    return three_steps(step, model)
+
+
+def check(model, batch):
     """Inference, then three training steps. Returns the seconds that training took to compile."""
-
-    def scores_and_loss(output):
-        return output if isinstance(output, tuple) else (output.logits, output.loss)
-
-    def assert_near(got, expected):
-        for x, y in zip(scores_and_loss(got), scores_and_loss(expected)):
-            assert_close(x, y, rtol=tolerance, atol=tolerance * y.abs().max().item())
-
     inference = poptorch.inferenceModel(model.eval())
     output, expected = inference(**batch), model(**batch)
     assert type(output) is type(expected)
-    assert_near(output, expected)
+    assert_close(scores_and_loss(output), scores_and_loss(expected), rtol=1e-3, atol=1e-3)
     assert tremula.inspect(inference).fallback_ops == []
     inference.destroy()
 
     for layer in model.modules():  # dropout stays off, since its masks would differ
         layer.training = isinstance(layer, nn.BatchNorm2d)
-    start, reference = copy.deepcopy(model), copy.deepcopy(model)
-    optimizer = torch.optim.SGD(reference.parameters(), lr=1e-4)
+    references = [eager_steps(model, batch, dtype) for dtype in (torch.float32, torch.float64)]
     trainer = poptorch.trainingModel(model, options(), torch.optim.SGD(model.parameters(), lr=1e-4))
     began = time.perf_counter()
     trainer.compile(**batch)
     seconds = time.perf_counter() - began
-    for _ in range(3):
-        optimizer.zero_grad()
-        expected = reference(**batch)
-        scores_and_loss(expected)[1].backward()
-        optimizer.step()
-        assert_near(trainer(**batch), expected)
-    before, got, wanted = (
-        nn.utils.parameters_to_vector(m.parameters()) for m in (start, model, reference)
-    )
-    assert (got - wanted).norm() < 50 * tolerance * (wanted - before).norm()
+    # Training amplifies rounding, so eager's own distance from float64 sets the scale.
+    for got, single, exact in zip(three_steps(lambda: trainer(**batch), model), *references):
+        assert (got - exact).norm() <= 3 * (single - exact).norm() + 1e-3 * exact.norm()
     assert tremula.inspect(trainer).fallback_ops == []
     return seconds
 

@@ -33,7 +33,7 @@ UNINITIALISED = {
     "new_empty_strided",
 }
 
-FREE_TO_BREAK_TIES = {"mode", "topk", "kthvalue"}
+FREE_TO_BREAK_TIES = {"mode", "topk", "kthvalue", "msort"}
 
 # What Tremula's refusals say, and the exclusion that each stands for.
 REFUSALS = {

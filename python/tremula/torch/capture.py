@@ -13,7 +13,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 import tremula._engine as _engine
 from tremula.errors import Error
-from tremula.torch import structures
+from tremula.torch import anchors, replicas, structures
 from tremula.torch.active import active
 from tremula.torch.conventions import Conventions
 from tremula.torch.fallback import HostOp, tensors_in
@@ -21,19 +21,23 @@ from tremula.torch.losses import LossMarkers
 from tremula.torch.origins import Origins
 from tremula.torch.settings import RunSettings
 from tremula.torch.tracer import Tracer
-from tremula.torch.values import Graph
+from tremula.torch.values import Graph, Value
 
 
 @dataclass
 class MicroBatch:
-    """Its results are the computed outputs, the overwritten inputs, then the gradients."""
+    """Its results: computed outputs, overwritten inputs, anchored tensors, then gradients."""
 
     program: _engine.Program
+    arguments: tuple[Any, ...]  # of a call, with placeholders for tensors
     returned: Any  # what `forward` gave back
     constant_outputs: list[torch.Tensor | None]  # for each of its tensors; None if it is computed
     written_inputs: list[int]
     written_variables: list[str]
     trained: list[tuple[str, int]]  # a parameter's name and its variable
+    anchored: list[str]
+    watched: list[tuple[str, int]]  # anchors of variables after their update
+    stages: int
     host_ops: list[HostOp]
 
 
@@ -102,6 +106,39 @@ def _portable_operators() -> Iterator[None]:
         torch.distributions.Distribution.set_default_validate_args(validated)
 
 
+@contextlib.contextmanager
+def _own_shards(module: torch.nn.Module, settings: RunSettings) -> Iterator[None]:
+    """Shows `forward` just its replica's entry of each grouped parameter."""
+    shards = {}
+    for name, groups in settings.weight_groups.items():
+        whole = module.get_parameter(name)
+        shards[id(whole)] = whole.index_select(0, torch.tensor(groups)[replicas.index()[None]])[0]
+    places = [
+        (m._parameters, n, p)
+        for m in module.modules()
+        for n, p in m._parameters.items()
+        if id(p) in shards
+    ]
+    for registry, name, parameter in places:
+        registry[name] = shards[id(parameter)]  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        for registry, name, parameter in places:
+            registry[name] = parameter
+
+
+def _input(graph: Graph, example: torch.Tensor, settings: RunSettings) -> Value:
+    shape, dtype = settings.micro_batch_shape(example.shape), example.dtype
+    given = graph.input(dtype, shape)
+    if settings.synthetic_inputs is None:
+        return given
+    if settings.synthetic_inputs == "noise" and dtype.is_floating_point:
+        return graph.normal(shape).to(dtype)
+    # Not a constant, or outputs would count as constants too.
+    return graph.read("synthetic/zero", torch.int32).to(dtype).broadcast_to(shape)
+
+
 def _gradients(
     tracer: Tracer, loss: torch.Tensor, weights: Mapping[str, torch.Tensor]
 ) -> dict[str, torch.Tensor]:
@@ -134,31 +171,29 @@ def capture(
         tracer.bind(tensor, initial[name])
     given: list[torch.Tensor] = []
     structures.flatten(arguments, given)
-    values = [graph.input(x.dtype, settings.micro_batch_shape(x.shape)) for x in given]
+    values = [_input(graph, x, settings) for x in given]
     inputs = [tracer.tensor_for(value) for value in values]
     traced_arguments = structures.rebuild(arguments, iter(inputs))
 
-    losses = LossMarkers()
-    active.tracer, active.losses = tracer, losses
-    gradients = {}
-    try:
+    losses, gradients = LossMarkers(), {}
+    with (
+        active.set(tracer, losses, settings),
+        _module_protected(module, forward_line),
+        _portable_operators(),
+        torch.inference_mode(False),
+        torch.set_grad_enabled(training),
+        tracer,
+    ):
         with (
-            _module_protected(module, forward_line),
-            _portable_operators(),
-            torch.inference_mode(False),
-            torch.set_grad_enabled(training),
-            tracer,
+            settings.placement.capturing(),
+            _own_shards(module, settings),
+            Conventions(tracer, losses, settings),
         ):
-            with settings.placement.capturing(), Conventions(tracer, losses):
-                returned = forward(*traced_arguments)
-            origins.in_forward = False
-            if training:
-                weights = {
-                    n: p for n, p in module.named_parameters() if p.requires_grad and n in state
-                }
-                gradients = _gradients(tracer, losses.final(forward_line), weights)
-    finally:
-        active.tracer = active.losses = None
+            returned = forward(*traced_arguments)
+        origins.in_forward = False
+        if training:
+            weights = {n: p for n, p in module.named_parameters() if p.requires_grad and n in state}
+            gradients = _gradients(tracer, losses.final(forward_line), weights)
 
     outputs: list[torch.Tensor] = []
     structures.flatten(returned, outputs)
@@ -189,10 +224,32 @@ def capture(
                 forward_line,
             )
         graph.engine.write(variable(name), tracer.value_of(state[name]).node)
+    anchored, watched = {}, []
+    for anchor in settings.anchors:
+        name = anchors.resolve(anchor.name, anchors.tensor_names(state, gradients))
+        if name.startswith(anchors.UPDATED):
+            watched.append((anchor.short_name, variable(name.removeprefix(anchors.UPDATED))))
+        elif name == anchors.LOSS_SCALE:
+            anchored[anchor.short_name] = tracer.tensor_for(
+                graph.read(_engine.LOSS_SCALE, torch.float32)
+            )
+        else:
+            anchored[anchor.short_name] = (
+                state[name] if name in state else gradients[name.removeprefix(anchors.GRADIENT)]
+            )
+
     results = [x for x, constant in zip(outputs, constants) if constant is None]
-    results += [*(inputs[i] for i in written_inputs), *gradients.values()]
-    program = graph.engine.finish([tracer.value_of(x).node for x in results])
-    trained = [(name, variable(name)) for name in gradients]
+    results += [*(inputs[i] for i in written_inputs), *anchored.values(), *gradients.values()]
     return MicroBatch(
-        program, returned, constants, written_inputs, written, trained, tracer.host_ops
+        program=graph.engine.finish([tracer.value_of(x).node for x in results]),
+        arguments=structures.rebuild(arguments, (tracer.blank_like(x) for x in given)),
+        returned=returned,
+        constant_outputs=constants,
+        written_inputs=written_inputs,
+        written_variables=written,
+        trained=[(name, variable(name)) for name in gradients],
+        anchored=list(anchored),
+        watched=watched,
+        stages=len(origins.stages),
+        host_ops=tracer.host_ops,
     )

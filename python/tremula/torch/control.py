@@ -1,4 +1,4 @@
-"""Loops whose body is captured once."""
+"""Loops and branches whose bodies are captured once."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +11,10 @@ from tremula.torch.values import Value
 
 Tensors = Sequence[torch.Tensor]
 Body = Callable[[Tensors, Tensors], tuple[Tensors, Tensors]]
+
+
+def _types(values: list[Value]) -> str:
+    return ", ".join(f"{x.dtype}{list(x.shape)}" for x in values) or "nothing"
 
 
 def scan(
@@ -36,10 +40,9 @@ def scan(
             new, yielded = body(*([tracer.tensor_for(x) for x in xs] for xs in (carried, pieces)))
             following = [tracer.value_of(x) for x in new]
             stacked = [tracer.value_of(x).unsqueeze(0) for x in yielded]
-        before, after = ([f"{x.dtype}{list(x.shape)}" for x in xs] for xs in (carried, following))
-        if before != after:
+        if _types(carried) != _types(following):
             raise Error(
-                f"A loop's body takes {', '.join(before)} but gives {', '.join(after)}. "
+                f"A loop's body takes {_types(carried)} but gives {_types(following)}. "
                 "Make it return one tensor of the same type and shape for each that it takes."
             )
         return following + stacked
@@ -51,7 +54,7 @@ def scan(
 
 
 class Fold(torch.autograd.Function):
-    """`carry = step(carry, row, *others)` for each row, with gradients to the carry and the rows."""
+    """`carry = step(carry, row, *others)` for each row. Carry and rows get gradients."""
 
     @staticmethod
     def forward(
@@ -80,3 +83,23 @@ class Fold(torch.autograd.Function):
         saved = context.saved_tensors
         (to_carry,), (to_rows,) = scan(body, [gradient], saved, reverse=True)
         return None, to_carry, to_rows, *[None] * (len(saved) - 2)
+
+
+def choose(condition: torch.Tensor, *branches: Callable[[], Tensors]) -> list[torch.Tensor]:
+    """The results of the first branch if the condition holds, else of the second. Only one runs."""
+    tracer = active.require_tracer()
+    holds = tracer.value_of(condition).to(torch.bool).reshape(())
+
+    def captured(branch: Callable[[], Tensors], others: list[Value] | None) -> list[Value]:
+        with tracer.storages.scope():
+            values = [tracer.value_of(x) for x in branch()]
+        if others is not None and _types(values) != _types(others):
+            raise Error(
+                f"One branch gives {_types(others)}, and the other {_types(values)}. Make them "
+                "agree."
+            )
+        return values
+
+    first = tracer.graph.when(holds, [], lambda: captured(branches[0], None))
+    results = tracer.graph.when(~holds, first, lambda: captured(branches[1], first))
+    return [tracer.tensor_for(x) for x in results]

@@ -8,11 +8,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from tremula.errors import Error
+from tremula.torch.active import active
 from tremula.torch.concrete import concrete
 from tremula.torch.ctc import ctc_loss
 from tremula.torch.losses import LOSS_FUNCTIONS, LossMarkers
 from tremula.torch.ops.composites import embedding_bag
 from tremula.torch.recurrent import RECURRENT_LAYERS
+from tremula.torch.settings import RunSettings
 from tremula.torch.tracer import Tracer
 
 # These cast their weights to the type of their first argument.
@@ -67,6 +69,29 @@ def _widen_index(args: list[Any], kwargs: dict[str, Any], position: int, name: s
         holder[key] = holder[key].long()
 
 
+def _autocast(args: list[Any], rule: str) -> list[Any]:
+    dtypes = {x.dtype for x in pytree.tree_leaves(args) if isinstance(x, torch.Tensor)}
+    if rule in ("promote", "demote") and not dtypes >= {torch.float16, torch.float32}:
+        return args
+    return _cast_floats(args, torch.float16 if rule in ("fp16", "demote") else torch.float32)
+
+
+def _strided_group_norm(
+    x: torch.Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> torch.Tensor:
+    """Channel c is in group c % num_groups."""
+    grouped = x.unflatten(1, (-1, num_groups)).transpose(1, 2)
+    y = (
+        F.group_norm(grouped.flatten(1, 2), num_groups, eps=eps)
+        .view(grouped.shape)
+        .transpose(1, 2)
+        .flatten(1, 2)
+    )
+    shape = [-1, *[1] * (x.dim() - 2)]
+    y = y if weight is None else y * weight.to(y.dtype).view(shape)
+    return y if bias is None else y + bias.to(y.dtype).view(shape)
+
+
 def _call(function: Any, args: Any, kwargs: Any) -> Any:
     replacement = _REPLACEMENTS.get(function)
     result = replacement(*args, **kwargs) if replacement else NotImplemented
@@ -74,10 +99,11 @@ def _call(function: Any, args: Any, kwargs: Any) -> Any:
 
 
 class Conventions(TorchFunctionMode):
-    def __init__(self, tracer: Tracer, losses: LossMarkers) -> None:
+    def __init__(self, tracer: Tracer, losses: LossMarkers, settings: RunSettings) -> None:
         super().__init__()
         self._tracer = tracer
         self._losses = losses
+        self._settings = settings
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -86,6 +112,14 @@ class Conventions(TorchFunctionMode):
         # A fake tensor that is really on device "ipu" aborts the process under autograd.
         if _is_ipu(kwargs.get("device")):
             kwargs["device"] = "cpu"
+        if active.autocasting and (rule := self._settings.cast_rules.get(function)):
+            args = (
+                _autocast(args[:1], rule) + args[1:]
+                if function in _NORMS_WITH_STATISTICS
+                else _autocast(args, rule)
+            )
+        if function is F.group_norm and self._settings.strided_group_norm:
+            return _strided_group_norm(*args, **kwargs)
         if function is torch.Tensor.to:
             args = ["cpu" if _is_ipu(x) else x for x in args]
         elif function is torch.Tensor.ipu:  # type: ignore[attr-defined]

@@ -42,37 +42,52 @@ def written_arguments(
 
 
 class HostOp:
-    """Its operands are the non-empty tensor arguments. Its results are the non-empty tensors that
-    the operator returns, then those that it writes to."""
+    """A call from the program into Python.
+
+    Its operands are the non-empty tensor arguments. Its results are the non-empty tensors that the
+    function returns, then those that an operator writes to.
+    """
 
     def __init__(
-        self, op: torch._ops.OpOverload, args: Any, kwargs: Any, results: list[Any], line: str
+        self, name: str, function: Any, args: Any, kwargs: Any, results: Any, line: str
     ) -> None:
-        self.op = op
-        self.line = line
-        leaves, self._structure = pytree.tree_flatten((args, kwargs))
-        self._leaves = [TensorSpec.of(x) if isinstance(x, torch.Tensor) else x for x in leaves]
-        self._results = [TensorSpec.of(x) if x is not None else None for x in results]
+        self.name, self.function, self.line = name, function, line
+        self.args, self.kwargs, self.results = pytree.tree_map_only(
+            torch.Tensor, TensorSpec.of, (list(args), kwargs, results)
+        )
+        self.is_fallback = isinstance(function, torch._ops.OpOverload)
+        self.is_users = name.startswith("poptorch.CPU")
 
     def __call__(self, operands: list[int], results: list[int]) -> None:
         addresses = iter(operands)
 
-        def argument(leaf: Any) -> Any:
-            if not isinstance(leaf, TensorSpec):
-                return leaf
-            # Always a copy, which the operator may keep or overwrite. Many lack half kernels.
-            dtype = torch.float32 if leaf.dtype in HALVES else leaf.dtype
-            if 0 in leaf.shape:
-                return torch.empty(leaf.shape, dtype=dtype)
-            return leaf.at(next(addresses)).to(dtype, copy=True)
+        def argument(spec: TensorSpec) -> torch.Tensor:
+            # Many operators lack half kernels.
+            dtype = torch.float32 if spec.dtype in HALVES and not self.is_users else spec.dtype
+            if 0 in spec.shape:
+                return torch.empty(spec.shape, dtype=dtype)
+            return spec.at(next(addresses)).to(
+                dtype, copy=True
+            )  # the function may keep or change it
 
-        args, kwargs = pytree.tree_unflatten([argument(x) for x in self._leaves], self._structure)
+        args, kwargs = pytree.tree_map_only(TensorSpec, argument, (self.args, self.kwargs))
         try:
-            returned = pytree.tree_leaves(self.op(*args, **kwargs))
+            with torch.no_grad():
+                returned = pytree.tree_leaves(self.function(*args, **kwargs))
         except Exception as error:
-            raise Error(f"{self.op} failed: {error}", self.line) from error
+            raise Error(f"{self.name} failed: {error}", self.line) from error
+        if self.is_fallback:
+            returned += written_arguments(self.function, args, kwargs)
+        elif self.is_users and [getattr(x, "shape", None) for x in returned] != [
+            x.shape for x in self.results
+        ]:
+            shapes = [list(x.shape) for x in self.results]
+            raise Error(
+                f"{self.name} must return the shapes {shapes} each time, as it did for zeros.",
+                self.line,
+            )
         targets = iter(results)
-        for spec, tensor in zip(self._results, returned + written_arguments(self.op, args, kwargs)):
+        for spec, tensor in zip(self.results, returned):
             if spec is None or 0 in spec.shape:
                 continue
             target = spec.at(next(targets))

@@ -15,6 +15,8 @@ class Origin(NamedTuple):
     layer: str
     stage: int
     ipu: int
+    region: int = 0
+    backward: bool = False
 
 
 class Origins:
@@ -25,16 +27,20 @@ class Origins:
         self._of_autograd_nodes: dict[int, Origin] = {}
         self._last = Origin("", "", 0, 0)
         self.in_forward = True
+        self.region = 0  # counts recomputation checkpoints
+        self.stages: set[int] = set()
 
     def current(self) -> Origin:
         """A backward operation has the origin of its forward one."""
         if self.in_forward:
-            self._last = Origin(user_line(), self._layer(), *self._placement())
+            self._last = Origin(user_line(), self._layer(), *self._placement(), self.region)
+            self.stages.add(self._last.stage)
             # Autograd has just made this operation's node, if it needs one.
             self._of_autograd_nodes.setdefault(torch.autograd._get_sequence_nr() - 1, self._last)
-        elif node := torch._C._current_autograd_node():
-            return self._of_autograd_nodes.get(node._sequence_nr(), self._last)
-        return self._last
+            return self._last
+        if node := torch._C._current_autograd_node():
+            self._last = self._of_autograd_nodes.get(node._sequence_nr(), self._last)
+        return self._last._replace(backward=True)
 
     def _layer(self) -> str:
         frame: FrameType | None = sys._getframe(1)

@@ -1,24 +1,30 @@
 """A module's state in the engine, and the programs that are compiled over it."""
 
+import collections
 import threading
+import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 import tremula._engine as _engine
+from tremula import environment
 from tremula.errors import Error, located, strict
 from tremula.inspection import Inspection
 from tremula.log import logger
 from tremula.progress import CompileProgress
 from tremula.torch import structures
 from tremula.torch.capture import MicroBatch, capture, named_tensors, variable_name
-from tremula.torch.program import CompiledProgram
-from tremula.torch.settings import OptimizerSettings, OptimizerStructure, RunSettings, step_spec
+from tremula.torch.program import CompiledProgram, as_error
+from tremula.torch.settings import OptimizerSettings, OptimizerStructure, RunSettings
 from tremula.torch.values import TORCH_DTYPES, engine_dtype
 from tremula.torch.variables import Variables
 
 Arguments = tuple[Any, ...]
+
+before_capture: collections.OrderedDict[int, Callable[[], Any]] = collections.OrderedDict()
+after_capture: collections.OrderedDict[int, Callable[[], Any]] = collections.OrderedDict()
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
@@ -28,7 +34,7 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _check_inputs(tensors: list[torch.Tensor], settings: RunSettings) -> None:
-    count = settings.micro_batches
+    count = settings.input_pieces
     for number, tensor in enumerate(tensors):
         what = f"Input tensor {number}, of shape {tuple(tensor.shape)},"
         engine_dtype(tensor.dtype)
@@ -59,10 +65,13 @@ class Session:
         settings: RunSettings,
         optimizer: OptimizerSettings | None,
     ) -> None:
-        self._module, self._forward, self._settings = module, forward, settings
-        self._state = _engine.State()
+        self._module, self._forward, self.settings = module, forward, settings
+        self._state = _engine.State(
+            environment.streaming_directory() if settings.streamed else "", settings.streamed
+        )
+        self.compile_seconds = 0.0
         self._lock = threading.RLock()  # the engine runs without the GIL
-        self._tensors: dict[str, torch.Tensor] = {}
+        self.tensors: dict[str, torch.Tensor] = {}
         self._per_replica: set[str] = set()
         self._captures: dict[Any, MicroBatch] = {}  # by signature
         self._programs: dict[Any, CompiledProgram] = {}  # by signature and optimizer structure
@@ -77,7 +86,9 @@ class Session:
         if optimizer:
             self.set_optimizer(optimizer)
 
-    def program_for(self, arguments: Arguments) -> tuple[CompiledProgram, list[torch.Tensor]]:
+    def program_for(
+        self, arguments: Arguments, captured: MicroBatch | None = None
+    ) -> tuple[CompiledProgram, list[torch.Tensor]]:
         """The program, compiled now if need be, and its inputs."""
         tensors: list[torch.Tensor] = []
         signature = structures.flatten(arguments, tensors)
@@ -85,8 +96,10 @@ class Session:
         with self._lock:
             program = self._programs.get(key)
             if program is None:
-                _check_inputs(tensors, self._settings)
-                program = self._programs[key] = self._compile(arguments, signature, tensors)
+                _check_inputs(tensors, self.settings)
+                program = self._programs[key] = self._compile(
+                    arguments, signature, tensors, captured
+                )
             self.latest = program
         return program, tensors
 
@@ -95,19 +108,28 @@ class Session:
             return program.run(tensors)
 
     def _compile(
-        self, arguments: Arguments, signature: Any, tensors: list[torch.Tensor]
+        self,
+        arguments: Arguments,
+        signature: Any,
+        tensors: list[torch.Tensor],
+        captured: MicroBatch | None,
     ) -> CompiledProgram:
-        with CompileProgress(self._settings.show_progress) as progress:
+        start = time.perf_counter()
+        with CompileProgress(self.settings.show_progress) as progress:
             progress("capture")
-            micro_batch = self._captures.get(signature) or self._capture(arguments, tensors)
+            micro_batch = (
+                captured or self._captures.get(signature) or self._capture(arguments, tensors)
+            )
             if not self._programs:
-                self._tensors = {n: x for n, x in named_tensors(self._module).items() if x.numel()}
+                self.tensors = {n: x for n, x in named_tensors(self._module).items() if x.numel()}
                 self._per_replica = set(
-                    micro_batch.written_variables if self._settings.replicas > 1 else ()
+                    micro_batch.written_variables if self.settings.replicas > 1 else ()
                 )
                 self.upload()
-            spec = step_spec(self._settings, self._optimizer, micro_batch.trained)
-            program = CompiledProgram(micro_batch, spec, self._state, progress)
+            program = CompiledProgram(
+                micro_batch, self.settings, self._optimizer, self._state, progress
+            )
+        self.compile_seconds += time.perf_counter() - start
         self._captures[signature] = micro_batch
         return program
 
@@ -125,32 +147,29 @@ class Session:
         current = [(layer, layer.training) for layer in self._module.modules()]
         if not self._captures:
             self._modes = current
+        for hook in list(before_capture.values()):
+            hook()
         try:
             for layer, mode in self._modes:
                 layer.training = mode
             micro_batch = capture(
-                self._module, self._forward, arguments, self._settings, bool(self._optimizer)
+                self._module, self._forward, arguments, self.settings, bool(self._optimizer)
             )
         finally:
             for layer, mode in current:
                 layer.training = mode
-        if (
-            micro_batch.written_inputs
-            and self._settings.outputs != "All"
-            and self._settings.micro_batches > 1
-        ):
-            # The output mode drops parts of it, so the caller's tensor is left as it was.
-            micro_batch.written_inputs = []
+        for hook in list(after_capture.values()):
+            hook()
         return micro_batch
 
     def upload(self, names: Iterable[str] | None = None) -> None:
         """Copies parameters and buffers from the module to the engine."""
         with self._lock:
             held = dict(self._state.variables()) if self._programs else {}
-            for name in self._tensors if names is None else names:
-                data = _plain(self._tensors[name])
+            for name in self.tensors if names is None else names:
+                data = _plain(self.tensors[name])
                 if name in self._per_replica:
-                    data = data.expand(self._settings.replicas, *data.shape)
+                    data = data.expand(self.settings.replicas, *data.shape)
                 kind = held.get(variable_name(name))
                 if kind and (TORCH_DTYPES[kind.dtype], tuple(kind.shape)) != (
                     data.dtype,
@@ -160,12 +179,20 @@ class Session:
                         f"'{name}' has changed its type or shape since compiling. Call destroy() "
                         "first."
                     )
-                self._state.write(variable_name(name), data.contiguous())
+                try:
+                    self._state.write(variable_name(name), data.contiguous())
+                except _engine.UserError as error:
+                    raise as_error(error) from None
+
+    def restore(self, values: dict[str, torch.Tensor]) -> None:
+        variables = self.variables("")
+        for name, value in values.items():
+            variables.write(name, value)
 
     def download(self) -> None:
         """Copies them back, into the module's own tensors. Buffers are the first replica's."""
         variables = self.variables("model/")
-        for name, tensor in self._tensors.items():
+        for name, tensor in self.tensors.items():
             data = variables.read(name)
             _plain(tensor).copy_(data[0] if name in self._per_replica else data)
 

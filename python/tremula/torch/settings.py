@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,6 +22,17 @@ class Placement:
         """The stage and the IPU."""
         return 0, 0
 
+    def in_flight(self, stages: int) -> int:
+        """How many micro-batches the stages work on at once; 0 leaves that to the engine."""
+        return 0
+
+
+class Anchor(NamedTuple):
+    short_name: str
+    name: str
+    outputs: str
+    period: int
+
 
 @dataclass(frozen=True)
 class RunSettings:
@@ -29,12 +41,21 @@ class RunSettings:
     replicas: int = 1
     outputs: str = "All"  # or Final, Sum, EveryN
     period: int = 1
+    anchors: tuple[Anchor, ...] = ()
     mean_gradients: bool = True
     seed: int = 0
     stochastic_rounding: bool = False
     automatic_loss_scaling: bool = False
     trap_floating_point: bool = False
     replicas_may_write: bool = False  # each to its own buffers; BatchNorm always may
+    strided_group_norm: bool = False
+    cast_rules: dict[Any, str] = field(default_factory=dict)  # for functions, under autocast
+    synthetic_inputs: str | None = None  # "zeros" or "noise"
+    input_groups: tuple[int, ...] | None = None  # each replica's
+    weight_groups: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    recompute: bool = False
+    streamed: dict[str, int] = field(default_factory=dict)  # see Streaming in src/plan/plan.h
+    cache_directory: str | None = None
     show_progress: bool = True
     placement: Placement = field(default_factory=Placement)
 
@@ -42,8 +63,19 @@ class RunSettings:
     def micro_batches(self) -> int:
         return self.iterations * self.accumulation * self.replicas
 
+    @property
+    def input_pieces(self) -> int:
+        groups = max(self.input_groups) + 1 if self.input_groups else self.replicas
+        return self.iterations * self.accumulation * groups
+
+    @property
+    def returned_micro_batches(self) -> int:
+        return (
+            self.replicas if self.outputs in ("Final", "Sum") else self.micro_batches // self.period
+        )
+
     def micro_batch_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
-        return (shape[0] // self.micro_batches, *shape[1:]) if shape else ()
+        return (shape[0] // self.input_pieces, *shape[1:]) if shape else ()
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Records each ATen call as IR, while PyTorch works out shapes on fake tensors."""
 
+import collections
 import functools
 import logging
 from collections.abc import Callable
@@ -69,6 +70,7 @@ class Tracer(_python_dispatch.TorchDispatchMode):
         self.graph = graph
         self.origins = origins
         self.host_ops: list[HostOp] = []
+        self.calls: collections.Counter[str] = collections.Counter()  # by operator
         self._trap_floating_point = trap_floating_point
         self._fake_mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
         self.storages = Storages()
@@ -79,9 +81,13 @@ class Tracer(_python_dispatch.TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # or PyTorch would import Dynamo, which takes seconds
 
-    def tensor_for(self, value: Value) -> torch.Tensor:
+    def blank_like(self, like: Value | torch.Tensor) -> torch.Tensor:
+        """A fake tensor that has no value yet."""
         with concrete(), self._fake_mode:
-            fake = torch.empty(value.shape, dtype=value.dtype)
+            return torch.empty(like.shape, dtype=like.dtype)
+
+    def tensor_for(self, value: Value) -> torch.Tensor:
+        fake = self.blank_like(value)
         self.storages.write(fake, value)
         return fake
 
@@ -166,6 +172,7 @@ class Tracer(_python_dispatch.TorchDispatchMode):
                 return op(*data, **kwargs)
         if self._origin is not None:
             return self._record(op, args, kwargs)
+        self.calls[op.overloadpacket.__name__] += 1
         self._origin = self.origins.current()
         self.graph.engine.set_origin(*self._origin)
         try:
@@ -290,12 +297,19 @@ class Tracer(_python_dispatch.TorchDispatchMode):
 
     def _fall_back(self, op: OpOverload, args: Any, kwargs: Any, result: Any) -> None:
         line = self._origin.line if self._origin else ""
-        if all(earlier.op is not op for earlier in self.host_ops):
+        if all(earlier.function is not op for earlier in self.host_ops):
             logger.warning(
                 located(f"{op} has no native lowering, so PyTorch runs it, more slowly.", line)
             )
         leaves = [x if isinstance(x, torch.Tensor) else None for x in pytree.tree_leaves(result)]
-        results = leaves + written_arguments(op, args, kwargs)
+        self.call_host(str(op), op, args, kwargs, leaves + written_arguments(op, args, kwargs))
+
+    def call_host(
+        self, name: str, function: Any, args: Any, kwargs: Any, results: list[Any]
+    ) -> None:
+        """Has the program call `function`, and gives the fake `results` their values."""
+        origin = self._origin or self.origins.current()
+        self.graph.engine.set_origin(*origin)
         filled = [x for x in results if x is not None and x.numel()]
         types = [
             _engine.Type(
@@ -303,9 +317,9 @@ class Tracer(_python_dispatch.TorchDispatchMode):
             )
             for x in filled
         ]
-        operands = [value.node for value in self._operands((args, kwargs))]
-        nodes = self.graph.engine.host_call(len(self.host_ops), str(op), operands, types)
-        self.host_ops.append(HostOp(op, args, kwargs, results, line))
+        operands = [self.value_of(x).node for x in tensors_in((args, kwargs)) if x.numel()]
+        nodes = self.graph.engine.host_call(len(self.host_ops), name, operands, types)
+        self.host_ops.append(HostOp(name, function, args, kwargs, results, origin.line))
         for tensor, node in zip(filled, nodes):
             self.storages.write(tensor, Value(self.graph, node))
 

@@ -95,6 +95,14 @@ class Graph:
             key = self.engine.derive_key(key, counter.node)
         return Value(self, self.engine.random_bits(key, shape))
 
+    def when(
+        self, condition: Value, otherwise: list[Value], body: Callable[[], list[Value]]
+    ) -> list[Value]:
+        nodes = self.engine.when(
+            condition.node, [x.node for x in otherwise], lambda: [x.node for x in body()]
+        )
+        return [Value(self, x) for x in nodes]
+
     def loop(
         self, turns: int, carries: list[Value], body: Callable[[Value, list[Value]], list[Value]]
     ) -> list[Value]:
@@ -112,6 +120,14 @@ class Graph:
     def uniform(self, shape: Shape) -> Value:
         """float32 in [0, 1)."""
         return (self.random_bits(shape) & 0xFFFFFF).to(torch.float32) * 2.0**-24
+
+    def positive_uniform(self, shape: Shape) -> Value:
+        """In (0, 1), so that its logarithm is finite and not zero."""
+        return ((self.random_bits(shape) & 0x7FFFFF).to(torch.float32) + 0.5) * 2.0**-23
+
+    def normal(self, shape: Shape) -> Value:
+        radius = (self.positive_uniform(shape).map("log") * -2).map("sqrt")
+        return radius * (self.uniform(shape) * (2 * math.pi)).map("cos")
 
 
 def apply(name: str, *operands: Operand) -> Value:
@@ -256,6 +272,9 @@ class Value:
     def pad_axis(self, axis: int, start: int, extent: int, step: int = 1, fill: float = 0) -> Value:
         offsets, steps = self._on_axis(axis, start, 0), self._on_axis(axis, step, 1)
         return self.pad(offsets, steps, self.with_extent(axis, extent), fill)
+
+    def all_gather(self, replicas: int) -> Value:
+        return self._call("all_gather", replicas)
 
     def piece(self, counter: Value) -> Value:
         """This turn's part of axis 0."""

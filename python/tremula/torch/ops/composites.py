@@ -175,6 +175,8 @@ def trilinear(a: Tensor, b: Tensor, c: Tensor, *axes: Any) -> Tensor:
 
 @decomposes("_cdist_forward")
 def cdist(a: Tensor, b: Tensor, p: float, compute_mode: int | None = None) -> Tensor:
+    if a.shape[-1] == 0:
+        return a @ b.mT
     return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, dim=-1)
 
 

@@ -1,17 +1,11 @@
 """Random sampling. The numbers are the engine's own, so a `generator` has no effect."""
 
-import math
 from typing import Any
 
 import torch
 
 from tremula.torch.ops.registry import Call, lowers
-from tremula.torch.values import HALVES, Graph, Operand, Shape, Value
-
-
-def _positive_uniform(graph: Graph, shape: Shape) -> Value:
-    """In (0, 1), so that its logarithm is finite and not zero."""
-    return ((graph.random_bits(shape) & 0x7FFFFF).to(torch.float32) + 0.5) * 2.0**-23
+from tremula.torch.values import HALVES, Operand, Value
 
 
 @lowers("rand", "rand_like")
@@ -30,8 +24,7 @@ def uniform(call: Call, x: Value, low: float = 0, high: float = 1, generator: An
 
 @lowers("randn", "randn_like")
 def randn(call: Call, *_: Any, generator: Any = None) -> Value:
-    radius = (_positive_uniform(call.graph, call.shape).map("log") * -2).map("sqrt")
-    return call.operand(radius * (call.graph.uniform(call.shape) * (2 * math.pi)).map("cos"))
+    return call.operand(call.graph.normal(call.shape))
 
 
 @lowers("normal.default", "normal_functional")
@@ -48,7 +41,7 @@ def normal(call: Call, mean: Operand, std: Operand = 1, *_: Any, generator: Any 
 
 @lowers("exponential")
 def exponential(call: Call, x: Value, rate: float = 1, generator: Any = None) -> Value:
-    return _positive_uniform(call.graph, call.shape).map("log") * (-1 / rate)
+    return call.graph.positive_uniform(call.shape).map("log") * (-1 / rate)
 
 
 @lowers("bernoulli")
@@ -99,13 +92,11 @@ def multinomial(
     (~(weights >= 0)).check_range(1, "torch.multinomial got a weight that is negative or NaN.")
     if replacement:
         totals = weights.scan("sum", -1)
-        draws = _positive_uniform(call.graph, call.shape) * totals.narrow(
-            -1, totals.shape[-1] - 1, 1
-        )
+        draws = call.graph.positive_uniform(call.shape) * totals.narrow(-1, totals.shape[-1] - 1, 1)
         return (totals.unsqueeze(-2) < draws.unsqueeze(-1)).to(torch.int64).sum([-1])
     # The first to ring of exponential clocks with these rates.
     return (
-        (-_positive_uniform(call.graph, weights.shape).map("log") / weights)
+        (-call.graph.positive_uniform(weights.shape).map("log") / weights)
         .argsort(-1)
         .narrow(-1, 0, count)
     )

@@ -1,0 +1,46 @@
+"""Private names of PopTorch that programs use all the same."""
+
+from typing import Any
+
+import torch
+
+from poptorch import _host_weights
+from poptorch._executor import PoplarExecutor
+from tremula.errors import Error
+
+__all__ = ["PoplarExecutor"]
+
+
+def createPoptorchError(msg: str) -> Error:
+    return Error(msg)
+
+
+def isDispatchTracing() -> bool:
+    """False, since tensors need not be made on device "ipu"."""
+    return False
+
+
+def isWrapped(obj: Any) -> bool:
+    return hasattr(type(obj), "_untracked_class")
+
+
+def unwrapIfWrapped(obj: Any) -> Any:
+    _host_weights.refresh(obj)
+    obj.__class__ = getattr(type(obj), "_untracked_class", type(obj))
+    return obj
+
+
+def _restoreWrapperIfNecessary(obj: Any) -> Any:
+    _host_weights.track_again(obj)
+    return obj
+
+
+def unwrapModelIfNecessary(model: torch.nn.Module) -> None:
+    """Gives the module and its tensors their own classes, with current weights, for saving."""
+    for part in _host_weights.parts(getattr(model, "_user_model", model)):
+        unwrapIfWrapped(part)
+
+
+def rewrapModelIfNecessary(model: torch.nn.Module) -> None:
+    for part in _host_weights.parts(getattr(model, "_user_model", model)):
+        _restoreWrapperIfNecessary(part)

@@ -1,0 +1,101 @@
+"""The container of an export: a zip file with a manifest. docs/exports.md describes it."""
+
+import contextlib
+import hashlib
+import json
+import os
+import secrets
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tremula.errors import Error
+
+FORMAT, VERSION = "tremula-export", 1
+_MANIFEST = "manifest.json"
+
+
+class NewerFormat(Error):
+    """The file comes from a later release."""
+
+
+class Writer:
+    def __init__(self, archive: zipfile.ZipFile) -> None:
+        self._archive = archive
+        self.checksums: dict[str, str] = {}
+
+    def add(self, name: str, data: bytes | memoryview) -> None:
+        self._archive.writestr(name, data)
+        self.checksums[name] = hashlib.sha256(data).hexdigest()
+
+    def add_json(self, name: str, value: Any) -> None:
+        self.add(name, json.dumps(value, indent=1).encode())
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[Writer]:
+    """The file appears whole or not at all, and until then an older one stays as it is."""
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(partial, "xb") as file:
+            with zipfile.ZipFile(file, "w") as archive:
+                yield (writer := Writer(archive))
+                writer.add_json(
+                    _MANIFEST, {"format": FORMAT, "version": VERSION, "sha256": writer.checksums}
+                )
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise Error(
+            f"Cannot write {path}: {error.strerror}. Any earlier file there is unchanged."
+        ) from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+class Reader:
+    def __init__(self, archive: zipfile.ZipFile) -> None:
+        self._archive = archive
+        manifest = json.loads(archive.read(_MANIFEST))
+        if manifest["format"] != FORMAT:
+            raise ValueError("it has another format")
+        if manifest["version"] > VERSION:
+            raise NewerFormat(
+                f"{archive.filename} has format version {manifest['version']}, but this release "
+                f"reads up to {VERSION}. Upgrade Tremula."
+            )
+        self._checksums: dict[str, str] = manifest["sha256"]
+        for name, checksum in self._checksums.items():
+            if hashlib.sha256(archive.read(name)).hexdigest() != checksum:
+                raise ValueError(f"the checksum of {name} is wrong")
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._checksums
+
+    def read(self, name: str) -> bytes:
+        return self._archive.read(name)
+
+    def read_json(self, name: str) -> Any:
+        return json.loads(self.read(name))
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[Reader]:
+    """Checks the whole file first."""
+    with contextlib.ExitStack() as stack:
+        try:
+            reader = Reader(stack.enter_context(zipfile.ZipFile(path)))
+        except NewerFormat:
+            raise
+        except OSError as error:
+            raise Error(f"Cannot read {path}: {error.strerror or error}.") from error
+        except Exception as error:  # zipfile and json raise many kinds
+            raise Error(
+                f"{path} is damaged, or is not an export from Tremula ({error}). Export the model "
+                "again; files from Graphcore's SDK hold IPU code, and cannot be read."
+            ) from error
+        yield reader

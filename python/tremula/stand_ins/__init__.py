@@ -1,0 +1,1 @@
+"""Modules that `tremula run` supplies under other names."""

@@ -1,0 +1,52 @@
+// An entry is a checksum of the key and the rest, then each object's size and bytes.
+
+#include "codegen/object_cache.h"
+
+#include <llvm/ADT/StringExtras.h>
+#include <llvm/Support/BLAKE3.h>
+#include <llvm/Support/FileSystem.h>
+#include <llvm/Support/MemoryBuffer.h>
+#include <llvm/Support/raw_ostream.h>
+
+namespace tremula {
+namespace {
+
+constexpr const char* kSuffix = ".kernels";
+
+std::string digest(llvm::StringRef text) {
+  return llvm::toHex(llvm::BLAKE3::hash<16>(llvm::arrayRefFromStringRef(text)), true);
+}
+
+}  // namespace
+
+ObjectCache::ObjectCache(const std::string& directory, const std::string& description)
+    : directory_(directory + "/"), key_(digest(description)) {}
+
+std::optional<std::vector<std::string>> ObjectCache::load() const {
+  const auto file = llvm::MemoryBuffer::getFile(directory_ + key_ + kSuffix, false, false, true);
+  if (!file) return std::nullopt;
+  auto [checksum, rest] = (*file)->getBuffer().split('\n');
+  if (checksum != digest(key_ + rest.str())) return std::nullopt;
+  std::vector<std::string> objects;
+  for (size_t size = 0; !rest.consumeInteger(10, size); rest = rest.substr(size + 1)) {
+    objects.push_back(rest.substr(1, size).str());
+  }
+  return objects;
+}
+
+void ObjectCache::store(const std::vector<std::string>& objects) const {
+  std::string contents;
+  for (const std::string& object : objects)
+    contents += std::to_string(object.size()) + '\n' + object;
+  if (llvm::sys::fs::create_directories(directory_)) return;
+  llvm::consumeError(llvm::writeToOutput(directory_ + key_ + kSuffix, [&](llvm::raw_ostream& out) {
+    auto& file = static_cast<llvm::raw_fd_ostream&>(out);
+    file << digest(key_ + contents) << '\n' << contents;
+    file.flush();
+    const std::error_code error = file.error();
+    file.clear_error();  // or closing the file would abort the process
+    return llvm::errorCodeToError(error);
+  }));
+}
+
+}  // namespace tremula

@@ -1,0 +1,74 @@
+// Decides when each buffer in streaming memory is fetched, and when its pages are given up.
+
+#include <algorithm>
+#include <map>
+
+#include "plan/plan.h"
+
+namespace tremula {
+namespace {
+
+constexpr int64_t kFetchAhead = 3;  // steps
+constexpr int64_t kIdleSteps = 8;   // a shorter wait is not worth the trip
+
+/// The steps between which pages move. A small inner loop counts as one.
+void flatten(const Plan& plan, std::vector<Step>& steps, std::vector<Step*>& sequence) {
+  for (Step& step : steps) {
+    bool updates = false;
+    for_each_step(step.body, [&](const Step& inner) {
+      for (int buffer : plan.written_by(inner))
+        updates |= plan.buffers[buffer].kind == Buffer::Kind::Variable;
+    });
+    if (!step.workers &&
+        (updates || !step.legs.empty() || std::ssize(step.body) > 4 * kIdleSteps)) {
+      flatten(plan, step.body, sequence);
+    } else {
+      sequence.push_back(&step);
+    }
+  }
+}
+
+bool should_stream(const Plan& plan, const Buffer& buffer, const Dims& uses,
+                   const Streaming& streaming) {
+  if (buffer.kind == Buffer::Kind::Variable) return streaming.covers(plan.variables[buffer.number]);
+  if (buffer.kind != Buffer::Kind::Temporary) return false;
+  auto idles = [](int64_t use, int64_t next) { return next - use > kIdleSteps; };
+  return streaming.covers({buffer.accumulates ? "accumulator" : "activation", buffer.type}) &&
+         std::ranges::adjacent_find(uses, idles) != uses.end();
+}
+
+}  // namespace
+
+bool Streaming::covers(const Variable& variable) const {
+  return variable.type.bytes() >= kMinBytes &&
+         std::ranges::any_of(prefixes, [&](const auto& entry) {
+           return variable.name.starts_with(entry.first) &&
+                  variable.type.elements() >= entry.second;
+         });
+}
+
+void plan_streaming(Plan& plan, const Streaming& streaming) {
+  if (streaming.prefixes.empty()) return;
+  std::vector<Step*> sequence;
+  flatten(plan, plan.steps, sequence);
+  std::map<int, Dims> uses;
+  for (int64_t at = 0; at < std::ssize(sequence); ++at) {
+    for_each_step({sequence[at], 1}, [&](const Step& step) {
+      for (int buffer : step.buffers) uses[buffer].push_back(at);
+    });
+  }
+  for (const auto& [number, times] : uses) {
+    Buffer& buffer = plan.buffers[number];
+    if (!should_stream(plan, buffer, times, streaming)) continue;
+    if (buffer.kind == Buffer::Kind::Temporary) buffer.kind = Buffer::Kind::Streamed;
+    for (size_t i = 0; i < times.size(); ++i) {
+      if (i == 0 || times[i] - times[i - 1] > kIdleSteps) {
+        sequence[std::max<int64_t>(times[i] - kFetchAhead, 0)]->fetches.push_back(number);
+      }
+      if (i + 1 == times.size() || times[i + 1] - times[i] > kIdleSteps)
+        sequence[times[i]]->releases.push_back(number);
+    }
+  }
+}
+
+}  // namespace tremula
