@@ -40,6 +40,7 @@ tremula_layer(runtime plan)
 tremula_layer(compiler step passes lower codegen runtime)
 target_link_libraries(tremula_codegen PRIVATE llvm_jit)
 target_link_libraries(tremula_runtime PUBLIC Threads::Threads)
+set_source_files_properties(src/runtime/peak.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 
 if(SKBUILD)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)

@@ -25,7 +25,7 @@ class BoundForward:
 
     def __init__(self, module: torch.nn.Module, loss: Callable[..., torch.Tensor] | None) -> None:
         self._module, self.loss = module, loss
-        self._training = module.training  # the root's mode is fixed when it is wrapped
+        self.training = module.training  # the root's mode is fixed when it is wrapped
         self._signature = inspect.signature(self._with_loss if loss else _entry(module))
         parameters = self._signature.parameters.values()
         # A default that holds tensors is an input like any other.
@@ -75,7 +75,7 @@ class BoundForward:
             for name in given
         ):
             call.apply_defaults()
-        now, self._module.training = self._module.training, self._training
+        now, self._module.training = self._module.training, self.training
         try:
             return (self._with_loss if self.loss else self._module)(*call.args, **call.kwargs)
         finally:

@@ -97,7 +97,7 @@ def removeBlocks(module: torch.nn.Module) -> None:
 def module_repr(m: torch.nn.Module) -> str:
     """As `repr`, with the blocks that begin at each layer."""
     hooks: Any = [m._forward_pre_hooks[key] for key in _begin_hooks(m)]
-    marks = "".join(f"BeginBlock[user_id={h._user_id}, ipu_id={h._ipu_id}] " for h in hooks)
+    marks = "".join(f"BeginBlock(user_id={h._user_id}, ipu_id={h._ipu_id}) " for h in hooks)
     if not m._modules:
         return marks + repr(m)
     layers = (

@@ -71,7 +71,9 @@ def custom_op(
 
 def _ctc(
     log_probs: Tensor,
-    *rest: Tensor,
+    targets: Tensor,
+    input_lengths: Tensor,
+    target_lengths: Tensor,
     reduction: str = "Mean",
     blank: int = 0,
     zeroInfinity: int = 0,
@@ -79,12 +81,22 @@ def _ctc(
 ) -> Any:
     kind = {"Mean": "mean", "Sum": "sum"}.get(reduction, "none")
     # The second result was PopART's own workspace for the gradient.
-    return F.ctc_loss(log_probs, *rest, blank, kind, bool(zeroInfinity)), torch.full_like(
-        log_probs, torch.nan
-    )  # type: ignore[call-arg]
+    loss = F.ctc_loss(
+        log_probs, targets, input_lengths, target_lengths, blank, kind, bool(zeroInfinity)
+    )
+    return loss, torch.full_like(log_probs, torch.nan)
 
 
 @torch.no_grad()
+def _gather_last(x: Tensor, index: Tensor, **_: Any) -> Tensor:
+    if x.shape[:-1] != index.shape[:-1]:
+        raise Error(
+            f"FastGatherLastDim got shapes {list(x.shape)} and {list(index.shape)}. Make them "
+            "equal but for the last dimension."
+        )
+    return x.gather(-1, index)
+
+
 def _moving_average(weight: Tensor, average: Tensor, factor: Tensor) -> Tensor:
     return average.copy_(average * factor + weight * (1 - factor))
 
@@ -159,6 +171,6 @@ _BUILT_IN: dict[tuple[str, str], Callable[..., Any]] = {
     ("ai.graphcore", name): function for name, function in _GRAPHCORE.items()
 } | {
     ("custom.ops", "LeakyRelu"): lambda x, alpha=0.01: F.leaky_relu(x, alpha),
-    ("poptorch.custom_ops", "FastGatherLastDim"): lambda x, index, **_: x.gather(-1, index),
+    ("poptorch.custom_ops", "FastGatherLastDim"): _gather_last,
     ("com.acme", "ExpMovAvg"): _moving_average,
 }

@@ -20,8 +20,10 @@ from poptorch.options import Options
 from tremula.errors import Error, located
 from tremula.inspection import Inspection
 from tremula.log import logger
+from tremula.profiles import ProgramRecording
 from tremula.torch import anchors
 from tremula.torch.capture import MicroBatch
+from tremula.torch.concrete import concrete
 from tremula.torch.program import CompiledProgram
 from tremula.torch.session import Session
 from tremula.torch.settings import OptimizerSettings
@@ -87,7 +89,8 @@ class PoplarExecutor(Timings):
     def __del__(self) -> None:
         # The module and the optimizer outlive the executor, and must not lose their training.
         if not sys.is_finalizing():
-            self._hand_back()
+            with concrete():  # the collector may strike while another model is being captured
+                self._hand_back()
 
     @property
     def model(self) -> torch.nn.Module:
@@ -120,6 +123,9 @@ class PoplarExecutor(Timings):
 
     def _inspect(self) -> Inspection:
         return self._session.inspect() if self._session else Inspection([], 0, 0, 0)
+
+    def _start_recordings(self) -> list[ProgramRecording]:
+        return self._compiled("tremula.profile()").start_recordings()
 
     # Compiling and running.
 
@@ -204,6 +210,7 @@ class PoplarExecutor(Timings):
 
     def getTensorNames(self) -> list[str]:
         """Those that `Options.anchorTensor` takes."""
+        expect(self._session, "getTensorNames() needs a compiled model. Call the model first.")
         trained = dict(self._program("getTensorNames()").micro_batch.trained)
         return anchors.tensor_names(self._compiled("getTensorNames()").tensors, trained)
 
@@ -232,6 +239,7 @@ class PoplarExecutor(Timings):
 
     def loadExecutable(self, filename: _exports.FileName) -> None:
         """Compiles this module, with its own weights, for the file's arguments and random state."""
+        self._forward.training = self._model.training
         _exports.load_executable(self, filename)
 
     # The device.
@@ -302,7 +310,8 @@ class PoplarExecutor(Timings):
     def copyWeightsToHost(self) -> None:
         session = self._compiled("copyWeightsToHost()")
         self._host_is_stale = False
-        session.download()
+        with concrete():  # a model that is being captured may use these weights
+            session.download()
         self._host_version += 1
 
     def copyWeightsToHostIfNeeded(self) -> bool:
@@ -369,7 +378,8 @@ class PoplarExecutor(Timings):
             self._optimizer_settings = now
 
     def _optimizer_state(self) -> dict[str, Any] | None:
-        if self._session is None or self._optimizer_settings is None:
+        offline = self._options.connection_type == ConnectionType.Never
+        if self._session is None or self._optimizer_settings is None or offline:
             return None
         return _optimizer_bridge.download_state(self._session, self._optimizer_settings)
 

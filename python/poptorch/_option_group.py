@@ -29,6 +29,8 @@ class OptionGroup:
         )
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "__class__":  # popdist and its like wrap options this way
+            return super().__setattr__(name, value)
         self.set(**{name: value})
 
     def __call__(self, option: str) -> Any:

@@ -3,6 +3,7 @@
 import queue
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -89,6 +90,9 @@ class _Prefetcher:
             return batch
         self._finished = True
         if not isinstance(end, StopIteration):
+            # A dying worker drops its connections first. PyTorch's signal handler then raises,
+            # with the real cause, and should do so here and not somewhere later.
+            time.sleep(0.3)
             raise Error(f"Loading data failed: {type(end).__name__}: {end}") from end
         if is_first:
             raise Error(

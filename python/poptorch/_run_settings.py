@@ -55,9 +55,7 @@ def _check(options: Options, training: bool) -> None:
         back_end.get("engineOptions")
     )
     if "autoReport" in engine_options:
-        logger.warning(
-            located("No PopVision report is written. Use tremula.profile(model, *inputs).")
-        )
+        logger.warning(located("No PopVision report is written. Use tremula.profile."))
 
 
 def _output_mode(mode: int, period: int, options: Options) -> tuple[str, int]:

@@ -2,7 +2,8 @@
 
 from tremula.custom_ops import register_custom_op
 from tremula.inspection import Inspection, inspect
+from tremula.profiles import KernelTime, Profile, profile
 
 __version__ = "0.1.0"
 
-__all__ = ["Inspection", "inspect", "register_custom_op"]
+__all__ = ["Inspection", "KernelTime", "Profile", "inspect", "profile", "register_custom_op"]

@@ -51,20 +51,6 @@ void run(Executable& executable, const std::vector<Array>& inputs,
   executable.run(in, out, callbacks);
 }
 
-/// (name, source line, seconds, runs, floating-point operations of one run, schedule) of each step.
-auto stop_timing(Executable& executable) {
-  std::vector<std::tuple<std::string, std::string, double, int64_t, double, std::string>> rows;
-  for (const auto& [step, seconds, runs] : executable.runner()->stop_timing()) {
-    const Schedule* schedule = step->kind == Step::Kind::Kernel
-                                   ? &executable.plan().kernels[step->number].schedule
-                                   : nullptr;
-    rows.emplace_back(step->name, step->origin ? step->origin->line : "", seconds, runs,
-                      schedule ? schedule->flops : 0,
-                      schedule ? cat("kernel ", step->number, ": ", schedule->text()) : "");
-  }
-  return rows;
-}
-
 }  // namespace
 
 void bind_executable(nb::module_& module) {
@@ -111,13 +97,7 @@ void bind_executable(nb::module_& module) {
            "Runs without the GIL. `host` gets a function's number and its arrays' addresses.")
       .def_prop_ro("kernels", [](const Executable& e) { return e.plan().kernels.size(); })
       .def_prop_ro("arena_bytes", [](const Executable& e) { return e.plan().arena_bytes(); })
-      .def("plan_text", [](const Executable& e) { return e.plan().text(); })
-      .def("start_timing",
-           [](Executable& e) {
-             require(e.runner() != nullptr, "the interpreter has no kernels to time");
-             e.runner()->start_timing();
-           })
-      .def("stop_timing", stop_timing);
+      .def("plan_text", [](const Executable& e) { return e.plan().text(); });
 }
 
 }  // namespace tremula

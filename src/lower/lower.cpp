@@ -49,6 +49,7 @@ class Lowering {
  public:
   Lowering(const Program& program, const Target& target) : target_(target) {
     plan_.variables = program.variables;
+    plan_.threads = target.threads;
     storage_.stored = choose_stored(program);
     walk(program.main, [&](Value node) {
       if (node->op == Op::Result) results_[{node->operands[0], node->attrs.id}] = node;
@@ -270,6 +271,10 @@ class Lowering {
     Value first = group.front().value;
     Step step{.name = cat(group.front().defines ? name_of(*first) : "copy", ' ', first->type),
               .origin = first->origin};
+    if (group.front().defines && first->op == Op::Contract) {
+      step.flops = 2;
+      for (int64_t extent : label_extents(*first)) step.flops *= std::max<int64_t>(extent, 1);
+    }
     auto localize = [&](int& buffer) {
       const int64_t number = std::ranges::find(step.buffers, buffer) - step.buffers.begin();
       if (number == std::ssize(step.buffers)) step.buffers.push_back(buffer);

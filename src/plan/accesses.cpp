@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <map>
 
 namespace tremula {
 namespace {
@@ -56,6 +57,25 @@ double Accesses::footprint(const Access& access, const Dims& sizes, double per_r
     }
   }
   return (std::max<double>(run, kLineBytes) + per_run) * repeats;
+}
+
+double Accesses::least_traffic() const {
+  Dims extents;
+  for (const Kernel::Axis& axis : kernel.axes) extents.push_back(axis.extent);
+  std::map<int, double> read;
+  double total = 0;
+  for (const Access& access : all) {
+    const double reach = (access.index->highest() - access.index->lowest() + 1.0) * access.bytes;
+    const double bytes = std::min(footprint(access, extents), reach);
+    if (access.load < 0) {
+      total += bytes;
+    } else {
+      double& most = read[kernel.exprs[access.load].buffer];
+      most = std::max(most, bytes);
+    }
+  }
+  for (const auto& [buffer, bytes] : read) total += bytes;
+  return total;
 }
 
 std::vector<int> Accesses::by_stride(bool reduced) const {

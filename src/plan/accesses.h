@@ -23,6 +23,8 @@ class Accesses {
   double cycles(const Access& access, int axis, int lanes) const;
   /// Cache bytes that it touches in a block of these sizes, plus `per_run` for each contiguous run.
   double footprint(const Access& access, const Dims& sizes, double per_run = 0) const;
+  /// The bytes that it moves if it reads and writes each buffer just once.
+  double least_traffic() const;
   /// The axes of a role, with those that the accesses stride furthest along first.
   std::vector<int> by_stride(bool reduced) const;
   /// The best axis for the stores' lanes among `allowed`.

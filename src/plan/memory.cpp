@@ -20,8 +20,10 @@ struct Lifetime {
 
 class Lifetimes {
  public:
-  explicit Lifetimes(const Plan& plan) : of(plan.buffers.size()) {
+  /// Also numbers the steps.
+  explicit Lifetimes(Plan& plan) : of(plan.buffers.size()) {
     note(plan.steps);
+    plan.step_count = count_;
     for (Lifetime& life : of) {
       for (const auto& [span, parallel] : loops_) {
         const bool starts = span.first <= life.first && life.first <= span.last;
@@ -38,9 +40,10 @@ class Lifetimes {
 
  private:
   /// Steps that may run `together` share one instant.
-  void note(std::span<const Step> steps, bool together = false) {
-    for (const Step& step : steps) {
-      const int64_t start = together ? now_ : ++now_;
+  void note(std::span<Step> steps, bool together = false) {
+    for (Step& step : steps) {
+      step.id = count_++;
+      const int64_t start = step.instant = together ? now_ : ++now_;
       for (int buffer : step.buffers) {
         if (of[buffer].first == kUnused) of[buffer].first = start;
         of[buffer].last = start;
@@ -50,13 +53,16 @@ class Lifetimes {
       for (int leg = 0; leg < std::ssize(step.legs); ++leg) {
         const int first = step.legs[leg].starts_with;
         now_ += first == leg;
-        note(step.steps_of(leg), std::ranges::count(step.legs, first, &Step::Leg::starts_with) > 1);
+        const int64_t begin = leg ? step.legs[leg - 1].end : 0;
+        note(std::span(step.body).subspan(begin, step.legs[leg].end - begin),
+             std::ranges::count(step.legs, first, &Step::Leg::starts_with) > 1);
       }
       loops_.push_back({{start, now_}, step.workers > 0 || step.in_flight > 1});
     }
   }
 
   int64_t now_ = 0;
+  int64_t count_ = 0;
   std::vector<std::pair<Lifetime, bool>> loops_;  // inner ones first
 };
 
@@ -107,6 +113,8 @@ int64_t place(Plan& plan, const std::vector<Lifetime>& lives, Buffer::Kind kind)
 void place_buffers(Plan& plan, const Streaming& streaming) {
   const Lifetimes lifetimes(plan);
   for (size_t b = 0; b < plan.buffers.size(); ++b) {
+    plan.buffers[b].born = lifetimes.of[b].first;
+    plan.buffers[b].dies = lifetimes.of[b].last;
     Buffer::Kind& kind = plan.buffers[b].kind;
     if (kind == Buffer::Kind::Temporary && lifetimes.of[b].is_private) kind = Buffer::Kind::Private;
   }

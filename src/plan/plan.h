@@ -25,6 +25,8 @@ struct Buffer {
   int64_t offset = 0;  // in bytes, in the arena or in a worker's part of it
   std::shared_ptr<const Tensor> constant;
   bool accumulates = false;  // sums over the turns of a loop
+  int64_t born = -1;         // the first and last instant at which it is alive
+  int64_t dies = -1;
 
   int64_t bytes() const;
 };
@@ -73,6 +75,9 @@ struct Step {
 
   std::string name;
   std::shared_ptr<const Origin> origin;
+  double flops = 0;  // of its contraction
+  int64_t id = 0;
+  int64_t instant = 0;  // equal for steps that may run together
 };
 
 inline constexpr int kMaxGroups = 64;
@@ -103,6 +108,8 @@ struct Plan {
   std::vector<ScheduledKernel> kernels;  // all different
   std::vector<Step> steps;
   std::vector<Variable> variables;
+  int threads = 1;
+  int64_t step_count = 0;
   int64_t counters = 0;
 
   int64_t shared_bytes = 0;

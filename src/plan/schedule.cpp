@@ -12,6 +12,7 @@ Schedule choose_schedule(const Kernel& kernel, const Target& target) {
   for (int axis : schedule.kept_order)
     schedule.tasks *= ceil_div(kernel.axes[axis].extent, schedule.block[axis]);
   schedule.threads = static_cast<int>(std::min<int64_t>(schedule.threads, schedule.tasks));
+  schedule.bytes = accesses.least_traffic();
   return schedule;
 }
 

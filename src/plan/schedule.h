@@ -38,7 +38,7 @@ struct Schedule {
 
   int64_t tasks = 1;
   int threads = 1;   // just one, unless it is long enough to pay for waking the others
-  double flops = 0;  // of a contraction
+  double bytes = 0;  // that it has to read and write
 
   std::string text() const;
 };

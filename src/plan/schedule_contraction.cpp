@@ -63,7 +63,7 @@ class ContractionScheduler {
   Schedule run() {
     cycles_ = choose_tile();
     if (cycles_ > kMinSharedCycles) s_.threads = target_.threads;
-    s_.flops = 2 * accesses_.points * accesses_.terms;
+
     s_.storing_order = accesses_.by_stride(false);
     s_.stores_by_block = s_.reducing.axis >= 0 && s_.reducing.axis == s_.storing.axis;
     s_.reduced_order = accesses_.by_stride(true);

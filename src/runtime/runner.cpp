@@ -78,8 +78,8 @@ bool Runner::run_steps(std::span<const Step> steps, Seat seat) {
       if (*static_cast<const bool*>(table[step.buffers[0]])) return false;
     } else if (step.kind == Step::Kind::Loop) {
       run_loop(step, seat);
-    } else if (timing_ && seat.is_caller) {
-      run_timed(step, seat);
+    } else if (recording_) {
+      run_recorded(step, seat);
     } else {
       run_step(step, seat);
     }
@@ -88,26 +88,35 @@ bool Runner::run_steps(std::span<const Step> steps, Seat seat) {
   return true;
 }
 
-void Runner::run_timed(const Step& step, Seat seat) {
-  const Clock::time_point start = Clock::now();
-  run_step(step, seat);
-  const std::chrono::duration<double> taken = Clock::now() - start;
-  auto [entry, is_new] = time_numbers_.try_emplace(&step, times_.size());
-  if (is_new) times_.push_back({&step});
-  times_[entry->second].seconds += taken.count();
-  ++times_[entry->second].runs;
+void Runner::run_recorded(const Step& step, Seat seat) {
+  const double start = recording_->now();
+  const int shares =
+      step.kind == Step::Kind::Kernel ? plan_.kernels[step.number].schedule.threads : 1;
+  if (shares == 1) {
+    run_step(step, seat);
+    recording_->add_span(step, seat.core, start);
+  } else {
+    Pool::instance(seat.pool).run(shares, [&](int share) {
+      const double own_start = recording_->now();
+      run_share(step, views_[seat.view], share);
+      recording_->add_span(step, seat.core + share, own_start);
+    });
+  }
+  recording_->add_run(step, start, seat.alongside);
+}
+
+void Runner::run_share(const Step& step, const View& view, int share) const {
+  const Schedule& schedule = plan_.kernels[step.number].schedule;
+  code_[step.number](view.table.data(), step.buffers.data(), view.counter(0),
+                     share_start(schedule.tasks, schedule.threads, share),
+                     share_start(schedule.tasks, schedule.threads, share + 1));
 }
 
 void Runner::run_step(const Step& step, Seat seat) {
   const View& view = views_[seat.view];
   if (step.kind == Step::Kind::Kernel) {
-    const Schedule& schedule = plan_.kernels[step.number].schedule;
-    const int shares = schedule.threads;
-    auto job = [code = code_[step.number], table = view.table.data(), buffers = step.buffers.data(),
-                counters = view.counter(0), tasks = schedule.tasks, shares](int share) {
-      code(table, buffers, counters, share_start(tasks, shares, share),
-           share_start(tasks, shares, share + 1));
-    };
+    const int shares = plan_.kernels[step.number].schedule.threads;
+    auto job = [&](int share) { run_share(step, view, share); };
     return shares == 1 ? job(0) : Pool::instance(seat.pool).run(shares, job);
   }
   thread_local std::vector<void*> reused;
@@ -145,16 +154,17 @@ void Runner::run_parallel_loop(const Step& loop) {
     const int64_t end = share_start(loop.turns, loop.workers, worker + 1);
     for (int64_t turn = share_start(loop.turns, loop.workers, worker); turn < end; ++turn) {
       *view.counter(loop.number) = turn;
-      run_steps(loop.body, {.view = worker, .is_caller = worker == 0});
+      run_steps(loop.body, {.view = worker, .core = worker, .alongside = loop.workers});
     }
   });
   in_parallel_loop_ = false;
 }
 
 bool Runner::run_staged_loop(const Step& loop) {
+  const int groups = std::ranges::max(loop.legs, {}, &Step::Leg::group).group + 1;
   auto run_leg = [&](int leg, int64_t turn) {
     const int group = loop.legs[leg].group;
-    const Seat seat{turn % loop.in_flight, group + 1, group == 0};
+    const Seat seat{turn % loop.in_flight, group + 1, group * (plan_.threads / groups), groups};
     std::atomic_ref(*views_[seat.view].counter(loop.number)).store(turn, std::memory_order_relaxed);
     run_steps(loop.steps_of(leg), seat);
   };
@@ -168,14 +178,6 @@ void Runner::poll() {
   if (!callbacks_->poll || Clock::now() < next_poll_) return;
   callbacks_->poll();
   next_poll_ = Clock::now() + kPollInterval;
-}
-
-void Runner::start_timing() { timing_ = true; }
-
-std::vector<StepTime> Runner::stop_timing() {
-  timing_ = false;
-  time_numbers_.clear();
-  return std::exchange(times_, {});
 }
 
 }  // namespace tremula

@@ -4,6 +4,7 @@
 
 #include "ir/interpreter.h"
 #include "plan/plan.h"
+#include "runtime/recording.h"
 #include "runtime/state.h"
 
 namespace tremula {
@@ -13,13 +14,6 @@ struct Callbacks {
   HostFunctions host;
   /// Called a few times a second in a long call, between commit points.
   std::function<void()> poll;
-};
-
-/// The time spent in one step of a plan.
-struct StepTime {
-  const Step* step = nullptr;
-  double seconds = 0;
-  int64_t runs = 0;
 };
 
 /// Runs a plan in its arena. After the first run it allocates nothing and looks nothing up.
@@ -33,9 +27,8 @@ class Runner {
   /// Puts the variables in this plan's layouts, adding those that are missing.
   void bind_variables();
 
-  /// From now on, times each step; in a parallel loop, the first worker's.
-  void start_timing();
-  std::vector<StepTime> stop_timing();
+  /// Later runs add to the recording, until it is set to null.
+  void record(std::shared_ptr<Recording> recording) { recording_ = std::move(recording); }
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -53,13 +46,15 @@ class Runner {
   struct Seat {
     int64_t view = 0;
     int pool = 0;
-    bool is_caller = true;
+    int core = 0;
+    int64_t alongside = 1;  // threads that run steps at the same time
   };
 
   void set_address(size_t buffer, void* address);
   /// False if a step left the loop.
   bool run_steps(std::span<const Step> steps, Seat seat);
-  void run_timed(const Step& step, Seat seat);
+  void run_recorded(const Step& step, Seat seat);
+  void run_share(const Step& step, const View& view, int share) const;
   void run_step(const Step& step, Seat seat);
   void run_loop(const Step& loop, Seat seat);
   void run_parallel_loop(const Step& loop);
@@ -77,9 +72,7 @@ class Runner {
   const Callbacks* callbacks_ = nullptr;
   bool in_parallel_loop_ = false;
   Clock::time_point next_poll_;
-  bool timing_ = false;
-  std::vector<StepTime> times_;
-  std::map<const Step*, size_t> time_numbers_;
+  std::shared_ptr<Recording> recording_;
 };
 
 }  // namespace tremula

@@ -23,7 +23,8 @@ class Model(torch.nn.Module):
 hvd.init()
 options = popdist.poptorch.Options()
 options._Popart.set("syntheticDataMode", int(popart.SyntheticDataMode.Off))
-print(__name__, sys.argv[1:], hvd.allreduce(poptorch.inferenceModel(Model(), options)(-torch.ones(1))).item())
+result = poptorch.inferenceModel(Model(), options)(-torch.ones(1))
+print(__name__, sys.argv[1:], hvd.allreduce(result).item())
 """
 
 

@@ -183,3 +183,39 @@ def test_random_numbers_have_their_distribution_and_differ_by_use(draw, mean, de
         (a.mean().item(), a.std().item()), (float(mean), float(deviation)), atol=0.04, rtol=0
     )
     assert torch.corrcoef(torch.stack([a, b]))[0, 1].abs() < 0.03
+
+
+def test_a_transformer_takes_its_masks_as_inputs():
+    model = nn.Transformer(8, 2, 1, 1, 16, dropout=0, batch_first=True).eval()
+    source, target = torch.randn(2, 5, 8), torch.randn(2, 4, 8)
+    executor = poptorch.inferenceModel(model)
+    for mask in (nn.Transformer.generate_square_subsequent_mask(4), torch.randn(4, 4)):
+        masks = {"src_mask": torch.randn(5, 5), "tgt_mask": mask}
+        assert_close(executor(source, target, **masks), model(source, target, **masks))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, i: torch.addmv(x[0], x / 0 * 0, x[1], alpha=0),
+        lambda x, i: torch.bincount(i, minlength=6),
+        lambda x, i: i.bincount(x[0], 4),
+        lambda x, i: torch.bucketize(x[0, 0], x[1].sort().values),
+    ],
+)
+def test_calls_that_the_operator_sweep_lacks(function):
+    arguments = torch.randn(4, 4), torch.tensor([0, 3, 1, 3])
+    assert_close(infer(function, *arguments), function(*arguments))
+
+
+def test_a_value_beyond_the_bins_is_an_error():
+    with pytest.raises(poptorch.Error, match="7"):
+        infer(lambda i: torch.bincount(i, minlength=4), torch.tensor([0, 7]))
+
+
+def test_compiling_under_inference_mode():
+    layer, x = nn.Linear(3, 3), torch.randn(4, 3)
+    with torch.inference_mode():
+        assert_close(
+            infer(nn.Sequential(layer, Function(lambda y: y[torch.arange(2)])), x), layer(x)[:2]
+        )

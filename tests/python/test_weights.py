@@ -11,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import poptorch
-from support import assert_same_state, linear_batch, linear_model
+from support import assert_same_state, infer, linear_batch, linear_model
 
 
 @pytest.fixture
@@ -121,3 +121,22 @@ def test_buffers_persist_in_inference():
     assert model.total.item() == 6
     with pytest.raises(poptorch.Error, match="broadcastBuffers"):
         poptorch.inferenceModel(model, poptorch.Options().replicationFactor(2))(torch.ones(2))
+
+
+@pytest.mark.parametrize("dropped", [False, True])
+def test_weights_come_back_in_the_middle_of_another_capture(dropped):
+    model, (x, y) = linear_model(), linear_batch()
+    reference = copy.deepcopy(model)
+    trainers = [poptorch.trainingModel(m) for m in (model, reference)]
+    for trainer in trainers:
+        trainer(x, y)
+    del trainer
+    trainers.pop().destroy()
+
+    def forward(x):
+        if dropped:
+            trainers.clear()
+        return model.net(x)
+
+    assert_close(infer(forward, x), reference.net(x))
+    assert_same_state(model, reference)

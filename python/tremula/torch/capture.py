@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.modules import transformer
 from torch.nn.modules.batchnorm import _NormBase
 
 import tremula._engine as _engine
@@ -96,12 +97,16 @@ def _portable_operators() -> Iterator[None]:
     """Keeps PyTorch from picking its fused CPU kernels, and from checking values it cannot see."""
     validated = torch.distributions.Distribution._validate_args
     used_mkldnn = torch._C._get_mkldnn_enabled()
+    detect_causal = transformer._detect_is_causal_mask
+    # That a mask is causal is only a hint; the mask is applied either way.
+    transformer._detect_is_causal_mask = lambda mask, is_causal=None, size=None: is_causal is True
     torch.distributions.Distribution.set_default_validate_args(False)
     torch._C._set_mkldnn_enabled(False)
     try:
         with sdpa_kernel(SDPBackend.MATH):
             yield
     finally:
+        transformer._detect_is_causal_mask = detect_causal
         torch._C._set_mkldnn_enabled(used_mkldnn)
         torch.distributions.Distribution.set_default_validate_args(validated)
 
@@ -150,6 +155,7 @@ def _gradients(
     return {name: gradient for name, gradient in zip(weights, found) if gradient is not None}
 
 
+@torch.inference_mode(False)
 def capture(
     module: torch.nn.Module,
     forward: Callable[..., Any],
@@ -180,7 +186,6 @@ def capture(
         active.set(tracer, losses, settings),
         _module_protected(module, forward_line),
         _portable_operators(),
-        torch.inference_mode(False),
         torch.set_grad_enabled(training),
         tracer,
     ):

@@ -12,7 +12,7 @@ from tremula.torch.active import active
 from tremula.torch.concrete import concrete
 from tremula.torch.ctc import ctc_loss
 from tremula.torch.losses import LOSS_FUNCTIONS, LossMarkers
-from tremula.torch.ops.composites import embedding_bag
+from tremula.torch.ops.composites import bincount, embedding_bag
 from tremula.torch.recurrent import RECURRENT_LAYERS
 from tremula.torch.settings import RunSettings
 from tremula.torch.tracer import Tracer
@@ -46,7 +46,12 @@ _INDEX_ARGUMENTS: dict[Any, tuple[int, str]] = {
 }
 
 # Replaced above autograd, which then differentiates the replacement. It may return NotImplemented.
-_REPLACEMENTS = RECURRENT_LAYERS | {F.ctc_loss: ctc_loss, F.embedding_bag: embedding_bag}
+_REPLACEMENTS: dict[Any, Any] = RECURRENT_LAYERS | {
+    F.ctc_loss: ctc_loss,
+    F.embedding_bag: embedding_bag,
+    torch.bincount: bincount,
+    torch.Tensor.bincount: bincount,
+}
 
 _READS_DATA = {torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__}
 

@@ -125,7 +125,9 @@ def _pickled(contents: Any, session: Session) -> bytes:
 class StoredProgram:
     def __init__(self, reader: Reader, unpickle: bool) -> None:
         self._reader, self._description = reader, reader.read_json("program.json")
-        self.extras, self._objects = self._unpickle() if unpickle else (None, [])
+        pickled: Any = self._unpickle() if unpickle else (None, [])
+        self.extras: Any = pickled[0]
+        self._objects: list[Any] = pickled[1]
 
     def variables(self, prefix: str) -> dict[str, torch.Tensor]:
         entries = self._description["variables"].items()

@@ -141,7 +141,7 @@ def _layers(cell: Any) -> Callable[..., Any]:
             for direction in range(1 + both_ways):
                 n = layer * (1 + both_ways) + direction
                 own = [w.to(exact) for w in weights[n * per_direction : (n + 1) * per_direction]]
-                biases = own[2:] or [None, None]
+                biases: list[Any] = own[2:] if has_bias else [None] * 2
                 products = F.linear(x, own[0], biases[0])
                 output, *last = _Recurrence.apply(
                     cell,

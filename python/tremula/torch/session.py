@@ -13,6 +13,7 @@ from tremula import environment
 from tremula.errors import Error, located, strict
 from tremula.inspection import Inspection
 from tremula.log import logger
+from tremula.profiles import ProgramRecording
 from tremula.progress import CompileProgress
 from tremula.torch import structures
 from tremula.torch.capture import MicroBatch, capture, named_tensors, variable_name
@@ -226,6 +227,15 @@ class Session:
         for name, number in zip(("seed", "calls"), state, strict=True):
             wrapped = (number + 2**63) % 2**64 - 2**63
             self.variables("random/").write(name, torch.tensor(wrapped))
+
+    def start_recordings(self) -> list[ProgramRecording]:
+        with self._lock:
+            return [
+                ProgramRecording(
+                    p.executable, [op.name for op in p.micro_batch.host_ops], self._lock
+                )
+                for p in self._programs.values()
+            ]
 
     def inspect(self) -> Inspection:
         fallbacks = {op for program in self._programs.values() for op in program.fallback_ops}

@@ -83,6 +83,22 @@ def searchsorted(
     return below.view(x.shape)
 
 
+@decomposes("bucketize")
+def bucketize(x: Any, table: Tensor, out_int32: bool = False, right: bool = False) -> Tensor:
+    return searchsorted(table, x, out_int32, right)
+
+
+def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    """As on an IPU, `minlength` is the length. A larger value is an error when the program runs."""
+    if not minlength:
+        return NotImplemented
+    if weights is None:
+        weights = torch.ones_like(input, dtype=torch.int64)
+    elif weights.dtype != torch.float32:
+        weights = weights.double()
+    return weights.new_zeros(minlength).index_add(0, input.long(), weights)
+
+
 @decomposes("repeat_interleave.Tensor")
 def repeat_interleave(repeats: Tensor, output_size: int) -> Tensor:
     torch._assert_async(

@@ -21,7 +21,8 @@ def product(call: Call, a: Value, b: Value) -> Value:
 def add_product(
     call: Call, bias: Value, a: Value, b: Value, beta: float = 1, alpha: float = 1
 ) -> Value:
-    scaled = product(call, a, b) * alpha
+    # A zero factor also drops any NaN, as in BLAS.
+    scaled = product(call, a, b) * alpha if alpha else call.operand(0)
     return scaled if beta == 0 else scaled + call.operand(bias) * beta
 
 

@@ -1,0 +1,133 @@
+"""Where a model's time goes, kernel by kernel, against what the machine can do."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import tremula._engine as _engine
+
+
+class Peak(NamedTuple):
+    """What all threads reach together in loops that do nothing else."""
+
+    flops_per_second: float
+    bytes_per_second: float  # from main memory; caches are faster
+
+
+@functools.cache
+def measured_peak() -> Peak:
+    return Peak(*_engine.measure_peak())
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    """One step of a program, over all its runs."""
+
+    name: str
+    """Its main operation and result."""
+    line: str
+    layer: str
+    stage: int
+    backward: bool
+    in_python: bool
+    """True for a fallback operator, or a call to the host."""
+    runs: int
+    seconds: float
+    flops: float
+    """Of its matrix product or convolution, padded taps included; 0 if it has neither."""
+    bytes: float
+    """What it has to read and write, if it touches each tensor once."""
+    schedule: str
+
+    @property
+    def flops_per_second(self) -> float:
+        return self.flops / self.seconds
+
+    @property
+    def bytes_per_second(self) -> float:
+        return self.bytes / self.seconds
+
+    def share_of(self, peak: Peak) -> float:
+        """How near it comes to the limit that binds it. Data in the caches can take it past 1."""
+        return max(
+            self.flops_per_second / peak.flops_per_second,
+            self.bytes_per_second / peak.bytes_per_second,
+        )
+
+
+class ProgramRecording:
+    """The clock readings of one compiled program."""
+
+    def __init__(self, executable: _engine.Executable, host_names: list[str], lock: Any) -> None:
+        """`lock` is held while the program runs."""
+        self._recording = _engine.Recording(executable)
+        self._host_names = host_names
+        self._executable, self._lock = executable, lock
+        _engine.record(executable, self._recording)
+
+    def finish(self) -> dict[int, KernelTime]:
+        with self._lock:
+            _engine.record(self._executable, None)
+        kernels = {}
+        for number, step in self._recording.steps(self._executable).items():
+            host = step.pop("host_function")
+            del step["instant"]
+            step["name"] = self._host_names[host] if host >= 0 else step["name"]
+            step["flops"] *= step["runs"]
+            step["bytes"] *= step["runs"]
+            if step["runs"]:
+                kernels[number] = KernelTime(in_python=host >= 0, **step)
+        return kernels
+
+
+@dataclass
+class Profile:
+    """Filled in when the `with` block ends. Print it for a table."""
+
+    kernels: list[KernelTime] = field(default_factory=list)
+    """The slowest first."""
+
+    @property
+    def peak(self) -> Peak:
+        return measured_peak()
+
+    @property
+    def seconds(self) -> float:
+        return sum(kernel.seconds for kernel in self.kernels)
+
+    def table(self, rows: int = 20) -> str:
+        peak, total = self.peak, self.seconds
+        lines = [
+            f"{total * 1e3:.2f} ms in {len(self.kernels)} kernels. The machine's peak is "
+            f"{peak.flops_per_second / 1e9:.0f} GFLOP/s and "
+            f"{peak.bytes_per_second / 1e9:.0f} GB/s.",
+            " time  us a run  GFLOP/s   GB/s  of peak  kernel",
+        ]
+        for k in self.kernels[:rows]:
+            where = f"{k.layer or k.line}{' (backward)' * k.backward}"
+            lines.append(
+                f"{k.seconds / total:5.1%} {k.seconds / k.runs * 1e6:9.1f} "
+                f"{k.flops_per_second / 1e9:8.0f} {k.bytes_per_second / 1e9:6.0f} "
+                f"{k.share_of(peak):8.0%}  {k.name}  {where}"
+            )
+        return "\n".join(lines)
+
+    __str__ = table
+
+
+@contextlib.contextmanager
+def profile(executor: Any) -> Iterator[Profile]:
+    """Times each kernel of the calls that the block makes to a compiled model."""
+    if not hasattr(type(executor), "_start_recordings"):
+        raise TypeError(
+            "tremula.profile takes the result of poptorch.trainingModel or "
+            f"poptorch.inferenceModel, not a {type(executor).__name__}."
+        )
+    result, recordings = Profile(), executor._start_recordings()
+    try:
+        yield result
+    finally:
+        kernels = [kernel for recording in recordings for kernel in recording.finish().values()]
+        result.kernels = sorted(kernels, key=lambda kernel: -kernel.seconds)

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <vector>
+
+#include "plan/plan.h"
+
+namespace tremula {
+
+/// Clock readings of a running plan. Any thread may add to it.
+class Recording {
+ public:
+  struct Total {
+    std::atomic<double> seconds = 0;
+    std::atomic<int64_t> runs = 0;
+  };
+
+  /// One core's part of one run of a step, in seconds since the recording began.
+  struct Span {
+    int64_t step;
+    int core;
+    double start, end;
+  };
+
+  /// Totals go on after this many spans; the timeline ends.
+  static constexpr int64_t kMaxSpans = 20'000;
+
+  explicit Recording(const Plan& plan) : totals_(plan.step_count), spans_(kMaxSpans) {}
+
+  double now() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }
+
+  /// Where `alongside` threads run steps at once, each counts in part, so totals add up to the
+  /// time on the clock.
+  void add_run(const Step& step, double start, int64_t alongside) {
+    totals_[step.id].seconds += (now() - start) / static_cast<double>(alongside);
+    ++totals_[step.id].runs;
+  }
+
+  void add_span(const Step& step, int core, double start) {
+    if (span_count_.load(std::memory_order_relaxed) >= kMaxSpans) return;
+    if (const int64_t at = span_count_++; at < kMaxSpans)
+      spans_[at] = {step.id, core, start, now()};
+  }
+
+  const Total& total(const Step& step) const { return totals_[step.id]; }
+  std::span<const Span> spans() const {
+    return std::span(spans_).first(std::min(span_count_.load(), kMaxSpans));
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  std::vector<Total> totals_;
+  std::vector<Span> spans_;
+  std::atomic<int64_t> span_count_ = 0;
+  Clock::time_point start_ = Clock::now();
+};
+
+}  // namespace tremula
