@@ -78,6 +78,12 @@ class NameScope(_Scope):
         self.name = name
 
 
+# Programs also open scopes through these operators, which PopTorch registered.
+_operators = torch.library.Library("poptorch", "DEF")
+for _schema in ("push_name_scope(str name) -> ()", "pop_name_scope() -> ()"):
+    _operators.impl(_operators.define(_schema), lambda *_: None, "CompositeImplicitAutograd")
+
+
 class Attribute(_Scope):
     def __init__(self, **kwargs: dict[str, str]) -> None:
         self.attributes = kwargs

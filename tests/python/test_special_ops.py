@@ -236,3 +236,13 @@ def test_autocast_and_strided_groups():
     opts._Popart.set("groupNormStridedChannelGrouping", True)
     order = [0, 2, 1, 3]
     assert_close(infer(nn.GroupNorm(2, 4), x, opts=opts), F.group_norm(x[:, order], 2)[:, order])
+
+
+def test_name_scopes_as_operators():
+    def forward(x):
+        torch.ops.poptorch.push_name_scope("block")
+        x = x + 1
+        torch.ops.poptorch.pop_name_scope()
+        return x
+
+    assert infer(forward, torch.ones(1)) == forward(torch.ones(1)) == 2
