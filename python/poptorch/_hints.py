@@ -78,10 +78,15 @@ class NameScope(_Scope):
         self.name = name
 
 
-# Programs also open scopes through these operators, which PopTorch registered.
+# Programs also call these operators, which PopTorch registered.
 _operators = torch.library.Library("poptorch", "DEF")
 for _schema in ("push_name_scope(str name) -> ()", "pop_name_scope() -> ()"):
     _operators.impl(_operators.define(_schema), lambda *_: None, "CompositeImplicitAutograd")
+_operators.impl(
+    _operators.define("internal_cast(Tensor x, str dtype) -> Tensor"),
+    lambda x, dtype: x.to({"FLOAT": torch.float32, "FLOAT16": torch.float16}[dtype], copy=True),
+    "CompositeImplicitAutograd",
+)
 
 
 class Attribute(_Scope):

@@ -246,3 +246,12 @@ def test_name_scopes_as_operators():
         return x
 
     assert infer(forward, torch.ones(1)) == forward(torch.ones(1)) == 2
+
+
+def test_the_internal_cast_operator():
+    class Cast(nn.Module):
+        def forward(self, x):
+            return torch.ops.poptorch.internal_cast(x, "FLOAT16")
+
+    x = torch.randn(5)
+    assert_close(infer(Cast(), x), x.half())
