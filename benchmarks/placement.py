@@ -6,8 +6,8 @@ import os
 import resource
 
 import torch
+from timing import seconds_per_call
 from torch import nn
-from training import seconds_per_call
 from workloads import Classifier, Tokens
 
 import poptorch

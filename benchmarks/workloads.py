@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+import torchvision
 from torch import nn
 
 Batch = tuple[torch.Tensor, torch.Tensor]
@@ -17,10 +18,13 @@ class Workload:
     accumulation: int = 1
     iterations: int = 1
     vocabulary: int = 0  # if the samples are tokens
+    replicas: int = 1
+    optimizer: str = "AdamW"
+    half: bool = False  # with stochastic rounding; PyTorch runs float32, which is faster for it
 
     @property
     def per_update(self) -> int:
-        return self.micro_batch * self.accumulation
+        return self.micro_batch * self.accumulation * self.replicas
 
     def batch(self) -> Batch:
         shape = (self.per_update * self.iterations, *self.sample)
@@ -51,6 +55,38 @@ class Tokens(nn.Module):
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         states = self.body(self.embed(tokens))
         return self.head((states[0] if isinstance(states, tuple) else states).mean(1))
+
+
+def mnist_cnn() -> nn.Module:
+    return nn.Sequential(
+        *(nn.Conv2d(1, 10, 5), nn.MaxPool2d(2), nn.ReLU(), nn.Conv2d(10, 20, 5), nn.MaxPool2d(2)),
+        *(nn.ReLU(), nn.Flatten(), nn.Linear(320, 256), nn.ReLU(), nn.Linear(256, 10)),
+    )
+
+
+def half_cnn() -> nn.Module:
+    return nn.Sequential(
+        *(nn.Conv2d(1, 5, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(5, 12, 5), nn.ReLU()),
+        *(nn.GroupNorm(3, 12), nn.Flatten(), nn.Linear(41772, 100), nn.ReLU(), nn.Linear(100, 10)),
+    )
+
+
+def mlp() -> nn.Module:
+    return nn.Sequential(
+        nn.Linear(784, 128), nn.GELU(), nn.Linear(128, 128), nn.GELU(), nn.Linear(128, 10)
+    )
+
+
+def bert_mini() -> nn.Module:
+    layers = (
+        nn.TransformerEncoderLayer(256, 4, 1024, activation="gelu", batch_first=True)
+        for _ in range(4)
+    )
+    return Tokens(8192, 256, nn.Sequential(*layers))
+
+
+def lstm() -> nn.Module:
+    return Tokens(1000, 128, nn.LSTM(128, 128, batch_first=True))
 
 
 def perceptron() -> nn.Module:
@@ -99,6 +135,17 @@ def gru() -> nn.Module:
 
 
 WORKLOADS = {
+    "mnist_cnn": Workload(mnist_cnn, (1, 28, 28), 40, accumulation=10, iterations=10),
+    "half_cnn": Workload(half_cnn, (1, 128, 128), 32, iterations=2, optimizer="Adam", half=True),
+    "linear": Workload(
+        lambda: nn.Linear(2048, 2048), (2048,), 2, accumulation=4, replicas=2, optimizer="SGD"
+    ),
+    "mlp": Workload(mlp, (784,), 16, iterations=100),
+    "resnet18": Workload(
+        lambda: torchvision.models.resnet18(num_classes=10), (3, 96, 96), 16, optimizer="SGD"
+    ),
+    "bert_mini": Workload(bert_mini, (128,), 4, accumulation=4, vocabulary=8192),
+    "lstm": Workload(lstm, (64,), 16, iterations=8, vocabulary=1000),
     "perceptron": Workload(perceptron, (300,), 32, iterations=50),
     "small_cnn": Workload(small_cnn, (3, 32, 32), 16, accumulation=8, iterations=5),
     "deep_cnn": Workload(deep_cnn, (3, 32, 32), 32),
