@@ -79,10 +79,11 @@ void bind_executable(nb::module_& module) {
       .def(
           "__init__",
           [](Executable* self, const std::shared_ptr<Program>& program,
-             const std::shared_ptr<State>& state, bool interpret, bool recompute,
+             const std::shared_ptr<State>& state, bool interpret, bool winograd, bool recompute,
              const std::tuple<std::string, std::string, size_t>& cache,
              const std::function<void(std::string_view, double)>& progress) {
-            const CompileOptions options{.recompute = recompute,
+            const CompileOptions options{.winograd = winograd,
+                                         .recompute = recompute,
                                          .cache = std::make_from_tuple<CacheOptions>(cache),
                                          .interpret = interpret,
                                          .progress = [&](std::string_view phase, double done) {
@@ -92,7 +93,8 @@ void bind_executable(nb::module_& module) {
             const nb::gil_scoped_release released;
             new (self) Executable(program, state, options);
           },
-          "program"_a, "state"_a, "interpret"_a, "recompute"_a, "cache"_a, "progress"_a)
+          "program"_a, "state"_a, "interpret"_a, "winograd"_a, "recompute"_a, "cache"_a,
+          "progress"_a)
       .def("run", run, "inputs"_a, "outputs"_a.noconvert(), "host"_a.none(),
            "Runs without the GIL. `host` gets a function's number and its arrays' addresses.")
       .def_prop_ro("kernels", [](const Executable& e) { return e.plan().kernels.size(); })

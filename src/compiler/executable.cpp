@@ -39,6 +39,7 @@ Program optimize(const Program& program, const CompileOptions& options) {
   bool staged = false;
   walk(current.main, [&](Value node) { staged |= node->attrs.in_flight > 0; });
   if (options.tile_samples && !staged) then(tile_samples, options.target);
+  if (options.winograd) then(apply_winograd, options.target);
   then(pad_convolutions, options.target);
   then(simplify);
   then(recompute, options.recompute);

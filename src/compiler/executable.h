@@ -13,6 +13,7 @@ struct CompileOptions {
   /// Folding stops at this many bytes of activations, since people accumulate to save memory.
   int64_t fold_budget_bytes = 128 << 20;
   bool tile_samples = true;
+  bool winograd = true;
   /// Also where the program has no checkpoints.
   bool recompute = false;
   CacheOptions cache;

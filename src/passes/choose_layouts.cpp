@@ -11,6 +11,7 @@
 #include "ir/rewriter.h"
 #include "passes/contraction_cost.h"
 #include "passes/passes.h"
+#include "passes/windows.h"
 
 namespace tremula {
 namespace {
@@ -18,6 +19,8 @@ namespace {
 // A layout spreads to a tensor at most this many times larger: through pooling, not from a bias.
 constexpr int64_t kMaxGrowth = 16;
 constexpr int kNone = -1;
+
+bool is_chooser(const Node& node) { return node.op == Op::Contract && !is_transform(node); }
 
 int last_real_axis(const Dims& shape) {
   int axis = static_cast<int>(shape.size()) - 1;
@@ -124,8 +127,7 @@ class LayoutGraph {
     numbers[node] = number;
     tensors.push_back({node, runs, fixed});
 
-    if (node->op == Op::Contract) {
-      contractions.push_back(number);
+    if (is_chooser(*node)) { contractions.push_back(number);
       tensors[number].contractions.push_back(number);
       for (Value operand : node->operands)
         tensors[resolve(operand, kNone).tensor].contractions.push_back(number);
@@ -174,7 +176,8 @@ class Assignment {
         decide(c, first && c == by_weight[0] ? *first : std::ranges::min(choices.at(c), {}, cost));
       }
     }
-    // What no contraction reached follows its inputs.
+     for (int c : by_weight) settle_broadcast_variables(*graph.tensors[c].node);
+// What no contraction reached follows its inputs.
     for (int t = 0; t < std::ssize(minor); ++t) {
       if (minor[t] == kNone) minor[t] = last_real_axis(graph.tensors[t].node->shape());
       spread({t, minor[t]});
@@ -230,7 +233,22 @@ class Assignment {
       spread({c, axis});
   }
 
-  void spread(Site start) {
+  /// A weight that no lanes run along is best read in order, along its longest reduced axis.
+void settle_broadcast_variables(const Node& contraction) {
+  for (int k = 0; k < 2; ++k) {
+    Value operand = contraction.operands[k];
+    if (view_source(operand)->op != Op::Read) continue;
+    int longest = kNone;
+    for (int a = 0; a < operand->rank(); ++a) {
+      const bool reduced = axis_of_label(contraction, 2, contraction.attrs.subscripts[k][a].label) == kNone;
+      if (reduced && (longest == kNone || operand->shape()[a] >= operand->shape()[longest])) longest = a;
+    }
+    const Site site = graph_->resolve(operand, longest);
+    if (site.axis != kNone && minor[site.tensor] == kNone) spread(site);
+  }
+}
+
+void spread(Site start) {
     minor[start.tensor] = start.axis;
     for (std::deque queue = {start}; !queue.empty(); queue.pop_front()) {
       const auto& tensor = graph_->tensors[queue.front().tensor];
@@ -302,7 +320,7 @@ class LayoutWriter : public Rewriter {
     const int tensor = graph_.numbers.at(node);
     std::vector<Value> operands =
         node->op == Op::Result ? clone(node)->operands : mapped(node->operands);
-    for (int k = 0; node->op == Op::Contract && k < 2; ++k) {
+    for (int k = 0; is_chooser(*node) && k < 2; ++k) {
       const int axis = axis_of_label(*node, k, assignment_.vector_labels.at(tensor));
       if (assignment_.needs_copy(node->operands[k], axis))
         operands[k] = copies_.at(node->operands[k]).at(axis);

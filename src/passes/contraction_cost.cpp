@@ -3,22 +3,9 @@
 #include <algorithm>
 
 #include "ir/ops.h"
+#include "passes/windows.h"
 
 namespace tremula {
-namespace {
-
-/// The share of a window's terms that fall inside the tensor.
-double share_inside(const Subscript& window, const Dims& extents, int64_t extent) {
-  int64_t inside = 0;
-  for_each_index({extents[window.label], extents[window.tap]}, [&](const Dims& index) {
-    const int64_t at = index[0] * window.stride + index[1] * window.dilation - window.padding;
-    inside += at >= 0 && at < extent;
-  });
-  return static_cast<double>(inside) /
-         static_cast<double>(extents[window.label] * extents[window.tap]);
-}
-
-}  // namespace
 
 std::vector<ContractionCosts::Choice> ContractionCosts::choices(const Node& contraction) {
   const Dims extents = label_extents(contraction);

@@ -7,29 +7,10 @@
 #include "ir/rewriter.h"
 #include "passes/contraction_cost.h"
 #include "passes/passes.h"
+#include "passes/windows.h"
 
 namespace tremula {
 namespace {
-
-/// Turns each unstrided window of the result into one of an operand: `dx[p + t] += dy[p] * w[t]`
-/// is `dx[i] += dy[i - t] * w[t]`.
-void move_windows_to_operands(std::vector<Subscripts>& subscripts) {
-  for (Subscript& window : subscripts[2]) {
-    if (!window.is_window() || window.stride != 1) continue;
-    const Subscript position{window.label};
-    const Subscript tap{window.tap};
-    for (int t = 0; t < 2; ++t) {
-      auto found = std::ranges::find(subscripts[t], position);
-      auto has = [&](int tensor, const Subscript& s) {
-        return std::ranges::count(subscripts[tensor], s) > 0;
-      };
-      if (found == subscripts[t].end() || has(t, tap) || has(1 - t, position)) continue;
-      *found = {window.label, window.tap, 1, -window.dilation, -window.padding};
-      window = position;
-      break;
-    }
-  }
-}
 
 class ConvolutionPadder : public Rewriter {
  public:
@@ -39,7 +20,7 @@ class ConvolutionPadder : public Rewriter {
  private:
   Value rewrite(Value node) override {
     Value skipping = clone(node);
-    if (node->op != Op::Contract) return skipping;
+    if (node->op != Op::Contract || is_transform(*node)) return skipping;
     std::vector<Subscripts> subscripts = node->attrs.subscripts;
     move_windows_to_operands(subscripts);
     Value gathering =

@@ -18,6 +18,10 @@ Program fold_batches(const Program& program, int64_t budget_bytes);
 /// parallel loop over tiles of samples.
 Program tile_samples(const Program& program, const Target& target);
 
+/// Trades products of wide float32 convolutions for transforms, where that is faster. It rounds
+/// differently, and a value that is not finite spoils its whole tile.
+Program apply_winograd(const Program& program, const Target& target);
+
 /// Pads a convolution's input in memory where that is faster than skipping taps.
 Program pad_convolutions(const Program& program, const Target& target);
 

@@ -13,6 +13,7 @@ constexpr double kLatency = 4;
 // Loads are not free even when the ports keep up: a vector takes a whole line from the cache.
 constexpr double kVectorLoad = 0.25;
 constexpr double kBroadcast = 0.06;
+constexpr double kNewLine = 0.15;  // for a broadcast that finds its line in no earlier step
 constexpr double kLoopTurn = 0.5;
 constexpr double kGuard = 6;
 constexpr double kTileSetup = 20;
@@ -36,6 +37,7 @@ class Search {
       if (axes[a].reduced && !axes[a].guarded) unguarded_steps *= count;
     }
     if (std::ranges::any_of(axes, &ContractionAxis::guarded)) guard_ = kGuard / unguarded_steps;
+strided_sums_ = std::ranges::all_of(axes, [](const ContractionAxis& a) { return !a.reduced || a.far_apart; });
   }
 
   RegisterTile run() {
@@ -75,10 +77,20 @@ class Search {
     return counts[0] * counts[1] * counts[2] + held + 1 <= registers_;
   }
 
-  double tile_cycles(const Unrolled& unrolled, const Counts& counts) const {
+  /// How many cache lines the broadcasts of each step begin.
+double new_lines(const Unrolled& unrolled, const Counts& counts) const {
+  if (!strided_sums_) return 0;
+  int64_t lines = 1;
+  for (int k = 0; k < 3; ++k) {
+    if (unrolled[k] >= 0 && axes_[unrolled[k]].far_apart) lines *= counts[k];
+  }
+  return static_cast<double>(lines);
+}
+
+double tile_cycles(const Unrolled& unrolled, const Counts& counts) const {
     const auto sums = static_cast<double>(counts[0] * counts[1] * counts[2]);
     double all_loads = 0;
-    double step = kLoopTurn + guard_;
+    double step = kLoopTurn + guard_ + kNewLine * new_lines(unrolled, counts);
     for (auto operand : {&ContractionAxis::in_lhs, &ContractionAxis::in_rhs}) {
       const auto count = static_cast<double>(loads(unrolled, counts, operand));
       all_loads += count;
@@ -137,6 +149,7 @@ class Search {
   double steps_ = 1;
   double results_ = 1;
   double guard_ = 0;
+bool strided_sums_ = false;
   RegisterTile best_{.cycles = std::numeric_limits<double>::infinity()};
 };
 

@@ -57,10 +57,11 @@ class CompiledProgram:
         if logger.isEnabledFor(logging.DEBUG):
             logger.debug("The graph of one micro-batch:\n%s", micro_batch.program.text(False))
         interpret = environment.is_set("TREMULA_INTERPRET")
+        winograd = not environment.is_set("TREMULA_DIRECT_CONVOLUTIONS")
         try:
             step = _engine.build_step(micro_batch.program, self._step_spec(optimizer))
             self.executable = _engine.Executable(
-                step, state, interpret, settings.recompute, _cache(settings), progress
+                step, state, interpret, winograd, settings.recompute, _cache(settings), progress
             )
         except _engine.UserError as error:
             raise as_error(error) from None

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "ir/graph.h"
+
+// What the passes know of a contraction's sliding windows.
+
+namespace tremula {
+
+/// Turns each unstrided window of the result into one of an operand: `dx[p + t] += dy[p] * w[t]`
+/// is `dx[i] += dy[i - t] * w[t]`.
+void move_windows_to_operands(std::vector<Subscripts>& subscripts);
+
+/// The share of a window's terms that fall inside an axis of this extent.
+double share_inside(const Subscript& window, const Dims& extents, int64_t extent);
+
+/// True for a product with a small constant matrix along one axis, as in Winograd's transforms. Its
+/// time goes on memory, so it should follow the layout around it as elementwise ops do.
+bool is_transform(const Node& node);
+
+}  // namespace tremula
