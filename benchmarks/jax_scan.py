@@ -51,7 +51,9 @@ def main() -> None:
     model, batch = Classifier(workload.network()), workload.batch()
     calls = {"jax": in_jax(model, batch, workload.iterations)}
     theirs, ours = seconds_per_call(calls | {"ours": prepared(workload, model, batch)}).values()
-    print(f"mlp: {theirs / ours:.2f} times JAX, which trains {len(batch[0]) / theirs:,.0f} samples/s")
+    print(
+        f"mlp: {theirs / ours:.2f} times JAX, which trains {len(batch[0]) / theirs:,.0f} samples/s"
+    )
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """The layers that take most of the workloads' time, each alone, beside PyTorch's kernels."""
 
 import copy
-import functools
 
 import torch
 from timing import Call, seconds_per_call

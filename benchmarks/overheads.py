@@ -66,7 +66,7 @@ def scaling(name: str) -> list[float]:
             workload, Classifier(workload.network()), workload.batch()
         )
         train()
-    one, *others = seconds_per_call(dict(calls)).values()
+    one, *others = seconds_per_call(calls).values()
     return [one / seconds for seconds in others]
 
 

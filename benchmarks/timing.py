@@ -2,12 +2,12 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 Call = Callable[[], object]
 
 
-def seconds_per_call(calls: dict[str, Call], rounds: int = 5) -> dict[str, float]:
+def seconds_per_call(calls: Mapping[str, Call], rounds: int = 5) -> dict[str, float]:
     """The contenders take turns, so that a noisy machine slows them alike."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):

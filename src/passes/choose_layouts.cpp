@@ -127,7 +127,8 @@ class LayoutGraph {
     numbers[node] = number;
     tensors.push_back({node, runs, fixed});
 
-    if (is_chooser(*node)) { contractions.push_back(number);
+    if (is_chooser(*node)) {
+      contractions.push_back(number);
       tensors[number].contractions.push_back(number);
       for (Value operand : node->operands)
         tensors[resolve(operand, kNone).tensor].contractions.push_back(number);
@@ -176,8 +177,8 @@ class Assignment {
         decide(c, first && c == by_weight[0] ? *first : std::ranges::min(choices.at(c), {}, cost));
       }
     }
-     for (int c : by_weight) settle_broadcast_variables(*graph.tensors[c].node);
-// What no contraction reached follows its inputs.
+    for (int c : by_weight) settle_broadcast_variables(*graph.tensors[c].node);
+    // What no contraction reached follows its inputs.
     for (int t = 0; t < std::ssize(minor); ++t) {
       if (minor[t] == kNone) minor[t] = last_real_axis(graph.tensors[t].node->shape());
       spread({t, minor[t]});
@@ -234,21 +235,23 @@ class Assignment {
   }
 
   /// A weight that no lanes run along is best read in order, along its longest reduced axis.
-void settle_broadcast_variables(const Node& contraction) {
-  for (int k = 0; k < 2; ++k) {
-    Value operand = contraction.operands[k];
-    if (view_source(operand)->op != Op::Read) continue;
-    int longest = kNone;
-    for (int a = 0; a < operand->rank(); ++a) {
-      const bool reduced = axis_of_label(contraction, 2, contraction.attrs.subscripts[k][a].label) == kNone;
-      if (reduced && (longest == kNone || operand->shape()[a] >= operand->shape()[longest])) longest = a;
+  void settle_broadcast_variables(const Node& contraction) {
+    for (int k = 0; k < 2; ++k) {
+      Value operand = contraction.operands[k];
+      if (view_source(operand)->op != Op::Read) continue;
+      int longest = kNone;
+      for (int a = 0; a < operand->rank(); ++a) {
+        const bool reduced =
+            axis_of_label(contraction, 2, contraction.attrs.subscripts[k][a].label) == kNone;
+        if (reduced && (longest == kNone || operand->shape()[a] >= operand->shape()[longest]))
+          longest = a;
+      }
+      const Site site = graph_->resolve(operand, longest);
+      if (site.axis != kNone && minor[site.tensor] == kNone) spread(site);
     }
-    const Site site = graph_->resolve(operand, longest);
-    if (site.axis != kNone && minor[site.tensor] == kNone) spread(site);
   }
-}
 
-void spread(Site start) {
+  void spread(Site start) {
     minor[start.tensor] = start.axis;
     for (std::deque queue = {start}; !queue.empty(); queue.pop_front()) {
       const auto& tensor = graph_->tensors[queue.front().tensor];

@@ -98,7 +98,8 @@ std::vector<Slide> slides_of(const Node& contraction) {
       if (filter < 0 || feature < 0 || filter == feature) continue;
       const int64_t pixels = contraction.operands[image]->shape()[a];
       if (const double share = share_inside(s, extents, pixels); share > 0)
-slides.push_back({s, {image, filter, feature}, pixels, extents[s.tap], extents[s.label], share});
+        slides.push_back(
+            {s, {image, filter, feature}, pixels, extents[s.tap], extents[s.label], share});
     }
   }
   return slides;

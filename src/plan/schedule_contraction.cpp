@@ -107,11 +107,13 @@ class ContractionScheduler {
       const double extra = gathering(a, lanes, reduced) + epilogue / (reduced ? 2 : lanes);
       if (extra >= least) continue;
       for (int b = 0; b < kernel_.rank(); ++b) {
-  axes[b].far_apart = a >= 0 &&  std::ranges::any_of(factors_, [&](const Access& factor) {
-    return !has(factor.axes, a) && std::abs(factor.index->coefficient(b)) * size_of(DType::F32) >= kLineBytes;
-  });
-}
-const RegisterTile tile = best_register_tile(axes, a, target_);
+        axes[b].far_apart =
+            a >= 0 && std::ranges::any_of(factors_, [&](const Access& factor) {
+              return !has(factor.axes, a) &&
+                     std::abs(factor.index->coefficient(b)) * size_of(DType::F32) >= kLineBytes;
+            });
+      }
+      const RegisterTile tile = best_register_tile(axes, a, target_);
       if (tile.cycles + extra >= least) continue;
       least = tile.cycles + extra;
       s_.tile = tile.sizes;

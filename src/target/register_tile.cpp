@@ -37,7 +37,8 @@ class Search {
       if (axes[a].reduced && !axes[a].guarded) unguarded_steps *= count;
     }
     if (std::ranges::any_of(axes, &ContractionAxis::guarded)) guard_ = kGuard / unguarded_steps;
-strided_sums_ = std::ranges::all_of(axes, [](const ContractionAxis& a) { return !a.reduced || a.far_apart; });
+    strided_sums_ = std::ranges::all_of(
+        axes, [](const ContractionAxis& a) { return !a.reduced || a.far_apart; });
   }
 
   RegisterTile run() {
@@ -78,16 +79,16 @@ strided_sums_ = std::ranges::all_of(axes, [](const ContractionAxis& a) { return 
   }
 
   /// How many cache lines the broadcasts of each step begin.
-double new_lines(const Unrolled& unrolled, const Counts& counts) const {
-  if (!strided_sums_) return 0;
-  int64_t lines = 1;
-  for (int k = 0; k < 3; ++k) {
-    if (unrolled[k] >= 0 && axes_[unrolled[k]].far_apart) lines *= counts[k];
+  double new_lines(const Unrolled& unrolled, const Counts& counts) const {
+    if (!strided_sums_) return 0;
+    int64_t lines = 1;
+    for (int k = 0; k < 3; ++k) {
+      if (unrolled[k] >= 0 && axes_[unrolled[k]].far_apart) lines *= counts[k];
+    }
+    return static_cast<double>(lines);
   }
-  return static_cast<double>(lines);
-}
 
-double tile_cycles(const Unrolled& unrolled, const Counts& counts) const {
+  double tile_cycles(const Unrolled& unrolled, const Counts& counts) const {
     const auto sums = static_cast<double>(counts[0] * counts[1] * counts[2]);
     double all_loads = 0;
     double step = kLoopTurn + guard_ + kNewLine * new_lines(unrolled, counts);
@@ -149,7 +150,7 @@ double tile_cycles(const Unrolled& unrolled, const Counts& counts) const {
   double steps_ = 1;
   double results_ = 1;
   double guard_ = 0;
-bool strided_sums_ = false;
+  bool strided_sums_ = false;
   RegisterTile best_{.cycles = std::numeric_limits<double>::infinity()};
 };
 

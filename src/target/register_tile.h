@@ -13,7 +13,7 @@ struct ContractionAxis {
   bool in_lhs = false;
   bool in_rhs = false;
   bool reduced = false;
-  bool guarded = false;  // decides whether a term counts, so a tile cannot span it
+  bool guarded = false;    // decides whether a term counts, so a tile cannot span it
   bool far_apart = false;  // each step is in another cache line of the operand that is broadcast
 
   auto operator<=>(const ContractionAxis&) const = default;

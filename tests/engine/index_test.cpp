@@ -10,7 +10,8 @@ namespace tremula {
 namespace {
 
 int64_t value_at(const Index& index, const Dims& point) {
-  return index.substitute([&](const Index::Atom& atom) { return Index(point[atom.id]); }).constant();
+  return index.substitute([&](const Index::Atom& atom) { return Index(point[atom.id]); })
+      .constant();
 }
 
 TEST(Index, SplittingAndJoiningCancels) {
@@ -28,14 +29,17 @@ TEST(Index, RangesRemoveQuotients) {
 
 TEST(Index, QuotientsRoundDownAndStayInBounds) {
   std::mt19937 random(1);
-  auto between = [&](int low, int high) { return std::uniform_int_distribution(low, high)(random); };
+  auto between = [&](int low, int high) {
+    return std::uniform_int_distribution(low, high)(random);
+  };
   for (int trial = 0; trial < 300; ++trial) {
     const Dims shape = {between(1, 7), between(1, 7)};
     const int a = between(-8, 8);
     const int b = between(-8, 8);
     const int c = between(-20, 20);
     const int divisor = between(1, 12);
-    const Index quotient = (Index::axis(0, shape[0]) * a + Index::axis(1, shape[1]) * b + c) / divisor;
+    const Index quotient =
+        (Index::axis(0, shape[0]) * a + Index::axis(1, shape[1]) * b + c) / divisor;
     for_each_index(shape, [&](const Dims& point) {
       const int64_t expected = (point[0] * a + point[1] * b + c + 1000L * divisor) / divisor - 1000;
       ASSERT_EQ(value_at(quotient, point), expected) << quotient.text();

@@ -34,7 +34,7 @@ def one_step(model, x, y):
     [
         (lambda: nn.Conv2d(64, 64, 3, padding=1), (8, 64, 16, 16)),
         (lambda: nn.Conv2d(70, 90, 3), (5, 70, 21, 17)),
-        (lambda: nn.Conv2d(64, 80, (5, 1), padding=(3, 0)), (6, 64, 19, 14)),
+        (lambda: nn.Conv2d(160, 144, (5, 1), padding=(3, 0)), (6, 160, 19, 14)),
         (lambda: nn.Conv2d(96, 96, (2, 3), padding=(0, 2)), (6, 96, 15, 18)),
         (lambda: nn.Conv2d(128, 192, 3, padding=1, groups=2), (4, 128, 18, 18)),
         (lambda: nn.Conv2d(96, 96, 3, stride=(2, 1), padding=1), (6, 96, 17, 22)),
