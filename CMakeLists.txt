@@ -51,6 +51,7 @@ if(SKBUILD)
   # TensorFlow and Triton bring their own LLVM, which must never meet ours.
   target_link_options(_engine PRIVATE LINKER:--exclude-libs,ALL LINKER:--gc-sections)
   install(TARGETS _engine LIBRARY DESTINATION tremula)
+  install(FILES python/tremula.pth DESTINATION .)
 endif()
 
 if(TREMULA_TESTS)

@@ -37,11 +37,15 @@ def hand_port(
     return call
 
 
-def prepared(workload: Workload, model: torch.nn.Module, batch: Batch) -> "functools.partial[Any]":
+def prepared(
+    workload: Workload, model: torch.nn.Module, batch: Batch, alone: bool = True
+) -> "functools.partial[Any]":
     """A call of the trainer, which is its `func`."""
     options = poptorch.Options().deviceIterations(workload.iterations)
     options.replicationFactor(workload.replicas)
     options.Training.gradientAccumulation(workload.accumulation)
+    if alone:
+        options.Distributed.disable()
     if workload.half:
         model, batch = model.half(), (batch[0].half(), batch[1])
         options.Precision.enableStochasticRounding(True)

@@ -1,17 +1,29 @@
-"""Graphcore's `popdist`, for a job of one process."""
+"""Graphcore's `popdist`: where this process stands in a job that poprun or torchrun started."""
 
+import importlib
+import os
 from collections.abc import Callable, Collection
 from typing import Any
+
+from tremula.environment import place_in_job
 
 _initialized = False
 
 
+def _job() -> Any:
+    """Imported late, since it needs PyTorch."""
+    return importlib.import_module("tremula.torch.job")
+
+
 def init() -> None:
     global _initialized
+    if getNumInstances() > 1:
+        _job().connect(*place_in_job())
     _initialized = True
 
 
 def finalizeBackend() -> None:
+    """The connection lasts until the process ends, since a model may still need it."""
     global _initialized
     _initialized = False
 
@@ -21,23 +33,45 @@ def isBackendInitialized() -> bool:
 
 
 def isPopdistEnvSet() -> bool:
-    return False
+    return "POPDIST_NUM_TOTAL_REPLICAS" in os.environ or getNumInstances() > 1
 
 
 def getNumInstances() -> int:
-    return 1
+    return place_in_job()[1]
 
 
 def getInstanceIndex() -> int:
-    return 0
+    return place_in_job()[0]
+
+
+def getLocalInstanceIndex() -> int:
+    return int(os.environ.get("LOCAL_RANK") or os.environ.get("OMPI_COMM_WORLD_LOCAL_RANK") or 0)
+
+
+def getNumTotalReplicas() -> int:
+    return int(os.environ.get("POPDIST_NUM_TOTAL_REPLICAS") or getNumInstances())
+
+
+def getNumLocalReplicas() -> int:
+    return getNumTotalReplicas() // getNumInstances()
+
+
+def getReplicaIndexOffset() -> int:
+    return getInstanceIndex() * getNumLocalReplicas()
+
+
+def getNumIpusPerReplica() -> int:
+    return int(os.environ.get("POPDIST_NUM_IPUS_PER_REPLICA") or 1)
 
 
 def checkNumIpusPerReplica(expected: int) -> bool:
+    """A replica gets as many virtual IPUs as it uses."""
     return True
 
 
 def synchronize() -> None:
-    """One process has nobody to wait for."""
+    if getNumInstances() > 1:
+        _job().barrier()
 
 
 def execute_on_instances(
@@ -46,7 +80,4 @@ def execute_on_instances(
     return function(*args, **kwargs) if getInstanceIndex() in instances else None
 
 
-# Without a launcher, the job has one replica on one IPU.
-getNumTotalReplicas = getNumLocalReplicas = getNumIpusPerReplica = getNumInstances
-getLocalInstanceIndex = getReplicaIndexOffset = getInstanceIndex
 initializeBackend = init

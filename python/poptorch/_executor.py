@@ -5,6 +5,7 @@ import time
 import types
 import weakref
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -124,8 +125,8 @@ class PoplarExecutor(Timings):
     def _inspect(self) -> Inspection:
         return self._session.inspect() if self._session else Inspection([], 0, 0, 0)
 
-    def _start_recordings(self) -> list[ProgramRecording]:
-        return self._compiled("tremula.profile()").start_recordings()
+    def _recording(self) -> AbstractContextManager[list[ProgramRecording]]:
+        return self._compiled("tremula.profile()").recording()
 
     # Compiling and running.
 
@@ -179,7 +180,9 @@ class PoplarExecutor(Timings):
         session = Session(
             self._model,
             self._forward,
-            run_settings(self._options, self._training, self._model),
+            run_settings(
+                self._options, self._training, self._model, type(self._user_model).__name__
+            ),
             self._optimizer_settings,
         )
         program, tensors = session.program_for(arguments, captured)

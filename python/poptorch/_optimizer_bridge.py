@@ -50,6 +50,7 @@ def _values(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> dict[str
         "bias_correction": getattr(optimizer, "bias_correction", True),
         "max_weight_norm": group.get("max_weight_norm") or optim._DEFAULT_MAX_WEIGHT_NORM,
         "max_grad_norm": getattr(optimizer, "max_grad_norm", None) or math.inf,
+        "max_grad_value": getattr(optimizer, "_max_grad_value", None) or math.inf,
         "velocity_scaling": group.get("velocity_scaling", 1) if combined else 1,
     }
     return {name: float(values.get(name, group.get(name, 0))) for name in _engine.HYPER_NAMES}
@@ -81,6 +82,7 @@ def read_settings(
         ),
         members=tuple(members.items()),
         clip_gradients=values[0]["max_grad_norm"] < math.inf,
+        clamp_gradients=values[0]["max_grad_value"] < math.inf,
         tensorflow_variant=getattr(optimizer, "use_tf_variant", False),
         accumulator_type=dtype("accum_type"),
         first_moment_type=dtype("first_order_momentum_accum_type", "velocity_accum_type"),

@@ -12,6 +12,7 @@ from poptorch import autocasting
 from poptorch._checks import expect, expect_count
 from poptorch._option_group import OptionGroup
 from poptorch.enums import HalfFloatCastingBehavior, MeanReductionStrategy, ReductionType
+from tremula import environment
 from tremula.errors import located
 from tremula.log import logger
 
@@ -134,7 +135,7 @@ class _JitOptions(OptionGroup):
 class _DistributedOptions(OptionGroup):
     def __init__(self) -> None:
         super().__init__(num_distributed_processes=1, distributed_process_id=0, ipuof_configs={})
-        self.setEnvVarNames("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK")
+        self.configureProcessId(*environment.place_in_job())
 
     def configureProcessId(self, process_id: int, num_processes: int) -> _DistributedOptions:
         expect(

@@ -1,6 +1,7 @@
 """Turns Options into the engine's settings, and refuses those that it cannot honour."""
 
 import dataclasses
+import json
 import os
 import secrets
 
@@ -12,8 +13,8 @@ from poptorch._placement import BlockPlacement
 from poptorch._strategies import _PhasedExecution
 from poptorch.enums import Liveness, OutputMode, ReductionType
 from poptorch.options import Options
-from tremula.errors import Error, located
-from tremula.log import logger
+from tremula.errors import Error
+from tremula.report import watch
 from tremula.torch.settings import Anchor, RunSettings
 
 _STREAMED = {
@@ -47,15 +48,22 @@ def _check(options: Options, training: bool) -> None:
             raise Error(
                 f"The back-end option '{key}' contradicts opts.Training. Set it there instead."
             )
-    if training and options.Distributed.numProcesses > 1:
+
+
+def _report_directory(options: Options) -> str | None:
+    """The environment overrules the options."""
+    try:
+        overrides = json.loads(os.environ.get("POPLAR_ENGINE_OPTIONS") or "{}")
+        engine = (options._Popart.options.get("engineOptions") or {}) | overrides
+    except (ValueError, TypeError):
         raise Error(
-            "Training over several processes is not supported. Call opts.Distributed.disable()."
-        )
-    engine_options = os.environ.get("POPLAR_ENGINE_OPTIONS", "") + str(
-        back_end.get("engineOptions")
+            'POPLAR_ENGINE_OPTIONS must be a JSON object, such as {"autoReport.all": "true"}.'
+        ) from None
+    asked = any(
+        key.startswith("autoReport.") and str(value).lower() == "true"
+        for key, value in engine.items()
     )
-    if "autoReport" in engine_options:
-        logger.warning(located("No PopVision report is written. Use tremula.profile."))
+    return os.path.abspath(engine.get("autoReport.directory") or ".") if asked else None
 
 
 def _output_mode(mode: int, period: int, options: Options) -> tuple[str, int]:
@@ -92,7 +100,9 @@ def _streamed(options: Options) -> dict[str, int]:
     return streamed
 
 
-def run_settings(options: Options, training: bool, module: torch.nn.Module) -> RunSettings:
+def run_settings(
+    options: Options, training: bool, module: torch.nn.Module, name: str
+) -> RunSettings:
     _check(options, training)
     back_end, replicas = options._Popart.options, options.replication_factor
     outputs, period = _output_mode(options.output_mode, options.output_return_period, options)
@@ -100,6 +110,10 @@ def run_settings(options: Options, training: bool, module: torch.nn.Module) -> R
         iterations=options.device_iterations,
         accumulation=options.Training.gradient_accumulation,
         replicas=replicas,
+        process=options.Distributed.processId,
+        processes=options.Distributed.numProcesses,
+        report_directory=watch.forced_directory or _report_directory(options),
+        name=options._values.get("model_name", name),
         outputs=outputs,
         period=period,
         anchors=_anchors(options),
@@ -122,6 +136,8 @@ def run_settings(options: Options, training: bool, module: torch.nn.Module) -> R
         show_progress=options.show_compilation_progress_bar,
         placement=BlockPlacement(options, training),
     )
+    if settings.weight_groups and settings.processes > 1:
+        raise Error("Replica groups cannot span processes. Run all replicas in one process.")
     if options.input_group_size == 1:
         return settings
     groups = _replica_groups.numbers(options.input_cgt, options.input_group_size, replicas)

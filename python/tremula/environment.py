@@ -27,3 +27,18 @@ def streaming_directory() -> str:
         return chosen
     Path(cache_directory()).mkdir(parents=True, exist_ok=True)
     return cache_directory()
+
+
+def place_in_job() -> tuple[int, int]:
+    """This process's number and the count of them, from mpirun or torchrun."""
+    prefix = "OMPI_COMM_WORLD_" if "OMPI_COMM_WORLD_SIZE" in os.environ else ""
+    size = os.environ.get(f"{prefix}SIZE" if prefix else "WORLD_SIZE") or 1
+    return int(os.environ.get(f"{prefix}RANK") or 0), int(size)
+
+
+def job_timeout() -> float:
+    """In seconds."""
+    text = os.environ.get("TREMULA_JOB_TIMEOUT") or "600"
+    if not text.isdecimal() or int(text) == 0:
+        raise ValueError(f"TREMULA_JOB_TIMEOUT is '{text}'. Set it to a whole number of seconds.")
+    return int(text)

@@ -5,7 +5,10 @@ from types import FrameType
 
 from tremula.environment import is_set
 
-_PACKAGES = ("tremula", "poptorch", "torch", "contextlib")
+_PACKAGES = {
+    *("tremula", "poptorch", "popdist", "torch", "contextlib"),
+    *("lightning", "pytorch_lightning", "lightning_graphcore", "tremula_hooks"),
+}
 
 
 def is_users(frame: FrameType) -> bool:

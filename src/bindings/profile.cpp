@@ -21,7 +21,7 @@ nb::dict describe(const Step& step, const Plan& plan, const Recording& recording
   row["stage"] = std::max(origin.stage, 0);
   row["backward"] = origin.backward != 0;
   row["host_function"] = step.kind == Step::Kind::HostCall ? step.number : -1;
-  row["instant"] = step.instant;
+
   row["seconds"] = recording.total(step).seconds.load();
   row["runs"] = recording.total(step).runs.load();
   row["flops"] = step.flops;
@@ -73,7 +73,7 @@ void bind_profile(nb::module_& module) {
       [](Executable& executable, std::shared_ptr<Recording> recording) {
         if (!executable.runner())
           throw UserError("The interpreter has no kernels to time. Unset TREMULA_INTERPRET.");
-        executable.runner()->record(std::move(recording));
+        return executable.runner()->record(std::move(recording));
       },
       "executable"_a, "recording"_a.none());
   module.def("temporaries", temporaries);

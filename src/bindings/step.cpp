@@ -25,6 +25,7 @@ void bind_step(nb::module_& module) {
            })
       .def_rw("kind", &OptimizerSpec::kind)
       .def_rw("clip_gradients", &OptimizerSpec::clip_gradients)
+      .def_rw("clamp_gradients", &OptimizerSpec::clamp_gradients)
       .def_rw("tensorflow_variant", &OptimizerSpec::tensorflow_variant)
       .def_rw("stochastic_rounding", &OptimizerSpec::stochastic_rounding)
       .def_rw("automatic_loss_scaling", &OptimizerSpec::automatic_loss_scaling)
@@ -38,6 +39,9 @@ void bind_step(nb::module_& module) {
       .value("Sum", StepSpec::Outputs::Sum)
       .value("EveryN", StepSpec::Outputs::EveryN);
 
+  nb::class_<JobSpec>(module, "JobSpec", "See src/step/step.h.")
+      .def(nb::init<int64_t, int64_t, int64_t, std::vector<Dims>>());
+
   nb::class_<StepSpec>(module, "StepSpec", "See src/step/step.h.")
       .def(nb::init<>())
       .def("add_weight", [](StepSpec& spec, int64_t variable,
@@ -49,6 +53,7 @@ void bind_step(nb::module_& module) {
       .def_rw("exceptions", &StepSpec::exceptions)
       .def_rw("watched", &StepSpec::watched)
       .def_rw("in_flight", &StepSpec::in_flight)
+      .def_rw("job", &StepSpec::job)
       .def_rw("period", &StepSpec::period)
       .def_rw("mean_gradients", &StepSpec::mean_gradients)
       .def_rw("optimizer", &StepSpec::optimizer);

@@ -43,6 +43,7 @@ Program optimize(const Program& program, const CompileOptions& options) {
   then(pad_convolutions, options.target);
   then(simplify);
   then(recompute, options.recompute);
+  then(send_early);
   then(choose_layouts, options.target);
   return current;
 }

@@ -29,6 +29,10 @@ Program pad_convolutions(const Program& program, const Target& target);
 /// checkpoints if there are any, else if `automatic` between its own. `simplify` would undo it.
 Program recompute(const Program& program, bool automatic);
 
+/// Moves each host call that returns nothing up to the contractions and effects that it needs. So
+/// gradients leave for other processes while the backward pass goes on.
+Program send_early(const Program& program);
+
 /// Sets each value's minor axis to suit the contractions, and adds copies where they disagree.
 /// It comes last: the other passes do not keep layouts.
 Program choose_layouts(const Program& program, const Target& target);

@@ -102,7 +102,7 @@ Tiling analyse(const Block& block, const Target& target) {
   Tiling tiling;
   Values inputs;
   for (const auto& node : block.nodes) {
-    if (node->op == Op::Loop || node->op == Op::HostCall) return {.possible = false};
+    if (node->op == Op::Loop) return {.possible = false};
     if ((node->op == Op::Input || node->op == Op::Piece) && node->rank() > 0)
       inputs.push_back(node.get());
   }
@@ -112,8 +112,12 @@ Tiling analyse(const Block& block, const Target& target) {
   for (Value input : inputs) {
     if (input->shape()[0] % tiling.samples == 0) tiling.sample_axis[input] = 0;
   }
+  bool called_host = false;
   for (const auto& node : block.nodes) {
-    if (!tiling.sample_axis.contains(node.get())) {
+    called_host |= node->op == Op::HostCall;
+    if (called_host && has_effect(node.get())) {
+      tiling.places[node.get()] = Place::After;  // which keeps their order
+    } else if (!tiling.sample_axis.contains(node.get())) {
       place_node(tiling, node.get(), ceil_div(tiling.samples, target.lanes()));
     }
   }

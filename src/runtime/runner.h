@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <utility>
 
 #include "ir/interpreter.h"
 #include "plan/plan.h"
@@ -27,8 +28,10 @@ class Runner {
   /// Puts the variables in this plan's layouts, adding those that are missing.
   void bind_variables();
 
-  /// Later runs add to the recording, until it is set to null.
-  void record(std::shared_ptr<Recording> recording) { recording_ = std::move(recording); }
+  /// Later runs add to the recording, unless it is null. Gives the one that it replaces.
+  std::shared_ptr<Recording> record(std::shared_ptr<Recording> recording) {
+    return std::exchange(recording_, std::move(recording));
+  }
 
  private:
   using Clock = std::chrono::steady_clock;

@@ -78,7 +78,7 @@ class Update {
     for (size_t i = 0; i < weights.size(); ++i) {
       weight_ = weights[i];
       b_.origin = sums[i]->origin;
-      store(weight_.variable, updated(read(weight_.variable), gradients[i]));
+      store(weight_.variable, updated(read(weight_.variable), clamped(gradients[i])));
     }
   }
 
@@ -114,6 +114,12 @@ class Update {
     const Term most = hyper(Hyper::MaxGradNorm);
     const Term shrink = most / most.with(Fn::Max, norm);
     for (Term& gradient : gradients) gradient = gradient * shrink;
+  }
+
+  Term clamped(const Term& gradient) {
+    if (!spec_.clamp_gradients) return gradient;
+    const Term most = hyper(Hyper::MaxGradValue);
+    return gradient.with(Fn::Min, most).with(Fn::Max, zero_ - most);
   }
 
   /// An update with an overflow in it is skipped.

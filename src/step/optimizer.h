@@ -12,11 +12,11 @@ namespace tremula {
 // clang-format off
 enum class Hyper : uint8_t {
   LearningRate, Beta1, Beta2, Epsilon, WeightDecay, Dampening, BiasCorrection, MaxWeightNorm,
-  MaxGradNorm, VelocityScaling,
+  MaxGradNorm, VelocityScaling, MaxGradValue,
 };
-inline constexpr std::array<std::string_view, 10> kHyperNames = {
+inline constexpr std::array<std::string_view, 11> kHyperNames = {
   "lr", "beta1", "beta2", "eps", "weight_decay", "dampening", "bias_correction", "max_weight_norm",
-  "max_grad_norm", "velocity_scaling",
+  "max_grad_norm", "velocity_scaling", "max_grad_value",
 };
 // clang-format on
 
@@ -35,7 +35,8 @@ struct OptimizerSpec {
 
   Kind kind = Kind::SGD;
   std::vector<Group> groups;
-  bool clip_gradients = false;
+  bool clip_gradients = false;   // by their joint norm
+  bool clamp_gradients = false;  // element by element
   bool tensorflow_variant = false;
   bool stochastic_rounding = false;
   bool automatic_loss_scaling = false;

@@ -136,7 +136,11 @@ class StepBuilder : public Rewriter {
     const Values all = b_.loop(
         spec_.accumulation, buffers, with_gradients(output_yields(output_count_)),
         [&](Value i, const Values& carried) {
-          const Span own = part(span, i, spec_.accumulation);
+          Span own = part(span, i, spec_.accumulation);
+          // Processes draw the random numbers that further replicas would.
+          own.number =
+              b_.apply(Fn::Add, {b_.apply(Fn::Mul, {own.number, integer(spec_.job.processes)}),
+                                 integer(spec_.job.process)});
           return has_collectives_ ? replicas_in_lockstep(own, carried) : replicas(own, carried);
         },
         0, trains() ? spec_.in_flight : 0);
@@ -144,15 +148,37 @@ class StepBuilder : public Rewriter {
     const auto outputs = all.begin() + std::ssize(buffers_);
     const auto gradients = outputs + output_count_;
     if (trains()) {
-      const auto summed = static_cast<double>(spec_.accumulation * spec_.replicas);
+      const auto summed =
+          static_cast<double>(spec_.accumulation * spec_.replicas * spec_.job.processes);
       b_.origin = nullptr;
-      add_update(b_, spec_.optimizer, spec_.weights, {gradients, all.end()},
+      add_update(b_, spec_.optimizer, spec_.weights, summed_over_job({gradients, all.end()}),
                  spec_.mean_gradients ? 1 / summed : 1, b_.derive_key(update_key_, span.number));
     }
     Values results(outputs, gradients);
     for (int64_t variable : spec_.watched)
       results.push_back(stackable(updated(variable), std::ssize(results)));
     return results;
+  }
+
+  Values summed_over_job(Values gradients) {
+    const JobSpec& job = spec_.job;
+    for (int64_t k = 0; k < std::ssize(job.buckets); ++k) {
+      Values own;
+      for (int64_t weight : job.buckets[k]) own.push_back(gradients.at(weight));
+      b_.add_with_results(Op::HostCall, own, {.id = job.first_function + 2 * k});
+    }
+    for (int64_t k = 0; k < std::ssize(job.buckets); ++k) {
+      Attrs attrs{.id = job.first_function + 2 * k + 1};
+      for (int64_t weight : job.buckets[k]) attrs.results.push_back(gradients[weight]->type);
+      const Values sums = b_.add_with_results(Op::HostCall, {}, attrs);
+      for (size_t i = 0; i < sums.size(); ++i) {
+        Value& gradient = gradients[job.buckets[k][i]];
+        b_.origin = gradient->origin;  // for the update, which takes its origin from here
+        gradient = b_.like(*sums[i], sums[i]->operands, sums[i]->shape());
+      }
+      b_.origin = nullptr;
+    }
+    return gradients;
   }
 
   Value updated(int64_t variable) {

@@ -12,6 +12,16 @@ inline constexpr std::string_view kRandomKey = "random/key";
 /// An i64 variable that stands for the number of the replica that runs the micro-batch.
 inline constexpr std::string_view kReplica = "replica";
 
+/// How the processes of a job add up their gradients. The front end carries them: for bucket k,
+/// host function `first_function + 2k` takes this process's and starts the sum, and the next
+/// function waits for it.
+struct JobSpec {
+  int64_t process = 0;
+  int64_t processes = 1;
+  int64_t first_function = 0;
+  std::vector<Dims> buckets;  // positions in `weights`
+};
+
 struct StepSpec {
   /// Which micro-batches' outputs a call returns. They are concatenated on axis 0.
   enum class Outputs : uint8_t {
@@ -35,6 +45,7 @@ struct StepSpec {
   Dims watched;
   /// Unless 0, the stages run on their own cores, on this many micro-batches at once.
   int64_t in_flight = 0;
+  JobSpec job;
 };
 
 /// Wraps the program of one micro-batch in the loops of a whole call:
@@ -42,6 +53,7 @@ struct StepSpec {
 ///     for each iteration:                  one commit point each
 ///       for each accumulation step:        carries the buffers
 ///         for each replica: micro-batch    gradients are summed
+///       sum the gradients over the job's processes
 ///       update the weights, write the buffers
 ///
 /// Inputs grow along axis 0. Each replica has its own copy of a variable that the micro-batch

@@ -59,19 +59,24 @@ int64_t quota_cores() {
   return quota > 0 && period > 0 ? ceil_div(quota, period) : kMaxThreads;
 }
 
+/// 0 if the variable is not set.
+int count_in(const char* name) {
+  const std::string_view asked = setting(name);
+  int count = 0;
+  const char* end = std::from_chars(asked.begin(), asked.end(), count).ptr;
+  if (asked.empty() || (end == asked.end() && count >= 1 && count <= kMaxThreads)) return count;
+  throw std::invalid_argument(std::string(name) + " is '" + std::string(asked) +
+                              "'. Set it to a whole number from 1 to 1024, or unset it.");
+}
+
 int thread_count() {
-  if (const std::string_view asked = setting("TREMULA_THREADS"); !asked.empty()) {
-    int count = 0;
-    const char* end = std::from_chars(asked.begin(), asked.end(), count).ptr;
-    if (end == asked.end() && count >= 1 && count <= kMaxThreads) return count;
-    throw std::invalid_argument("TREMULA_THREADS is '" + std::string(asked) +
-                                "'. Set it to a whole number from 1 to 1024, or unset it.");
-  }
+  if (const int asked = count_in("TREMULA_THREADS")) return asked;
+  const int sharers = std::max(count_in("LOCAL_WORLD_SIZE"), 1);  // torchrun's on this host
   cpu_set_t allowed;
   const int64_t cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0
                             ? CPU_COUNT(&allowed)
                             : sysconf(_SC_NPROCESSORS_ONLN);
-  return static_cast<int>(std::min(cores, quota_cores()));
+  return std::max(static_cast<int>(std::min(cores, quota_cores())) / sharers, 1);
 }
 
 }  // namespace

@@ -209,7 +209,7 @@ def test_calls_that_the_operator_sweep_lacks(function):
 
 
 def test_a_value_beyond_the_bins_is_an_error():
-    with pytest.raises(poptorch.Error, match="7"):
+    with pytest.raises(poptorch.Error, match="minlength"):
         infer(lambda i: torch.bincount(i, minlength=4), torch.tensor([0, 7]))
 
 

@@ -50,6 +50,11 @@ def mark_loss(loss: torch.Tensor) -> torch.Tensor:
     return active.losses.mark(loss) if active.losses else loss
 
 
+def declare_loss(loss: torch.Tensor) -> None:
+    assert active.losses
+    active.losses.declare(loss)
+
+
 def variable_name(tensor_name: str) -> str:
     return f"model/{tensor_name}"
 

@@ -38,6 +38,10 @@ class LossMarkers:
         self._marked.append((loss.clone(), user_line()))
         return self._marked[-1][0].clone()
 
+    def declare(self, loss: torch.Tensor) -> None:
+        """This is the loss, whatever has been marked."""
+        self._marked = [(loss, user_line())]
+
     def final(self, forward_line: str | None) -> torch.Tensor:
         """The one marked value that flows into no other."""
         if not self._marked:

@@ -3,7 +3,6 @@
 import logging
 import os
 import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,8 +11,10 @@ import tremula._engine as _engine
 from tremula import environment
 from tremula.errors import Error
 from tremula.log import logger
+from tremula.progress import CompileProgress
 from tremula.torch import structures
 from tremula.torch.capture import MicroBatch
+from tremula.torch.gradient_exchange import GradientExchange
 from tremula.torch.settings import Anchor, OptimizerSettings, RunSettings, step_spec
 from tremula.torch.values import TORCH_DTYPES
 
@@ -47,7 +48,8 @@ class CompiledProgram:
         settings: RunSettings,
         optimizer: OptimizerSettings | None,
         state: _engine.State,
-        progress: Callable[[str, float], None],
+        tensors: dict[str, torch.Tensor],
+        progress: CompileProgress,
     ) -> None:
         self.micro_batch, self._settings = micro_batch, settings
         by_name = {anchor.short_name: anchor for anchor in settings.anchors}
@@ -56,6 +58,8 @@ class CompiledProgram:
         ]
         if logger.isEnabledFor(logging.DEBUG):
             logger.debug("The graph of one micro-batch:\n%s", micro_batch.program.text(False))
+        shared = micro_batch.trained if settings.processes > 1 else []
+        self._exchange = GradientExchange([tensors[name] for name, _ in shared])
         interpret = environment.is_set("TREMULA_INTERPRET")
         winograd = not environment.is_set("TREMULA_DIRECT_CONVOLUTIONS")
         try:
@@ -71,7 +75,11 @@ class CompiledProgram:
             raise Error("The program does not fit in memory. Use a smaller micro-batch.") from None
         self._output_types = [(tuple(t.shape), TORCH_DTYPES[t.dtype]) for t in step.outputs]
         host_ops = micro_batch.host_ops
-        self._call_host = (lambda n, *addresses: host_ops[n](*addresses)) if host_ops else None
+        functions: list[tuple[str, Any]] = [(op.name, op) for op in host_ops]
+        functions += self._exchange.functions
+        self.host_names = [name for name, _ in functions]
+        self._call_host = (lambda n, *addresses: functions[n][1](*addresses)) if functions else None
+        self.phase_seconds = progress.seconds
         self.fallback_ops = sorted({host.name for host in host_ops if host.is_fallback})
         self.anchored: dict[str, torch.Tensor] = {}  # from the last call
         self.run_times = 0.0, 0.0
@@ -87,6 +95,9 @@ class CompiledProgram:
             number: _engine.Outputs[mode] for number, mode in enumerate(modes, first)
         }
         spec.watched = [variable for _, variable in micro_batch.watched]
+        spec.job = _engine.JobSpec(
+            settings.process, settings.processes, len(micro_batch.host_ops), self._exchange.buckets
+        )
         spec.in_flight = settings.placement.in_flight(micro_batch.stages)
         return spec
 

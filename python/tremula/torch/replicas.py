@@ -5,10 +5,15 @@ from typing import Any
 import torch
 
 import tremula._engine as _engine
+from tremula.errors import Error
 from tremula.torch.active import active
 
 
 def count() -> int:
+    if active.settings and active.settings.processes > 1:
+        raise Error(
+            "A collective in `forward` cannot span processes. Run all replicas in one process."
+        )
     return active.settings.replicas if active.settings else 1
 
 

@@ -1,9 +1,10 @@
 """A module's state in the engine, and the programs that are compiled over it."""
 
 import collections
+import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -15,7 +16,9 @@ from tremula.inspection import Inspection
 from tremula.log import logger
 from tremula.profiles import ProgramRecording
 from tremula.progress import CompileProgress
-from tremula.torch import structures
+from tremula.report.measurements import Facts
+from tremula.report.watch import Watch
+from tremula.torch import gradient_exchange, structures
 from tremula.torch.capture import MicroBatch, capture, named_tensors, variable_name
 from tremula.torch.program import CompiledProgram, as_error
 from tremula.torch.settings import OptimizerSettings, OptimizerStructure, RunSettings
@@ -84,6 +87,8 @@ class Session:
         self._structure_number = 0
         self.latest: CompiledProgram | None = None
         self.random_state = [settings.seed, 0]
+        self._awaits_peers = optimizer is not None and settings.processes > 1
+        self._watches: dict[CompiledProgram, Watch] = {}
         if optimizer:
             self.set_optimizer(optimizer)
 
@@ -106,6 +111,12 @@ class Session:
 
     def run(self, program: CompiledProgram, tensors: list[torch.Tensor]) -> Any:
         with self._lock:
+            if self._awaits_peers:  # not at compilation, which one process may do alone
+                gradient_exchange.start_equal(self.variables(""), self.settings)
+                self._awaits_peers = False
+            if watch := self._watches.get(program):
+                with watch.call():
+                    return program.run(tensors)
             return program.run(tensors)
 
     def _compile(
@@ -128,11 +139,29 @@ class Session:
                 )
                 self.upload()
             program = CompiledProgram(
-                micro_batch, self.settings, self._optimizer, self._state, progress
+                micro_batch, self.settings, self._optimizer, self._state, self.tensors, progress
             )
         self.compile_seconds += time.perf_counter() - start
         self._captures[signature] = micro_batch
+        if self.settings.report_directory:
+            self._watches[program] = self._watch(program, self.settings.report_directory)
         return program
+
+    def _watch(self, program: CompiledProgram, directory: str) -> Watch:
+        facts = Facts(
+            name=self.settings.name,
+            training=self._optimizer is not None,
+            iterations=self.settings.iterations,
+            exact_stages=self.settings.placement.in_flight(program.micro_batch.stages) > 0,
+            state_bytes=self._state.bytes,
+            phase_seconds=program.phase_seconds,
+            fallbacks=sorted(
+                {(op.name, op.line) for op in program.micro_batch.host_ops if op.is_fallback}
+            ),
+        )
+        return Watch(
+            program.executable, program.host_names, facts, directory, self.settings.process
+        )
 
     def _capture(self, arguments: Arguments, tensors: list[torch.Tensor]) -> MicroBatch:
         if self._captures:
@@ -228,14 +257,17 @@ class Session:
             wrapped = (number + 2**63) % 2**64 - 2**63
             self.variables("random/").write(name, torch.tensor(wrapped))
 
-    def start_recordings(self) -> list[ProgramRecording]:
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[list[ProgramRecording]]:
         with self._lock:
-            return [
-                ProgramRecording(
-                    p.executable, [op.name for op in p.micro_batch.host_ops], self._lock
-                )
-                for p in self._programs.values()
-            ]
+            programs = list(self._programs.values())
+            recordings = [ProgramRecording(p.executable, p.host_names) for p in programs]
+        try:
+            yield recordings
+        finally:
+            with self._lock:
+                for recording in recordings:
+                    recording.stop()
 
     def inspect(self) -> Inspection:
         fallbacks = {op for program in self._programs.values() for op in program.fallback_ops}

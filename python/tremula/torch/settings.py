@@ -39,6 +39,8 @@ class RunSettings:
     iterations: int = 1
     accumulation: int = 1
     replicas: int = 1
+    process: int = 0
+    processes: int = 1
     outputs: str = "All"  # or Final, Sum, EveryN
     period: int = 1
     anchors: tuple[Anchor, ...] = ()
@@ -57,6 +59,8 @@ class RunSettings:
     streamed: dict[str, int] = field(default_factory=dict)  # see Streaming in src/plan/plan.h
     cache_directory: str | None = None
     show_progress: bool = True
+    report_directory: str | None = None
+    name: str = ""  # in that report
     placement: Placement = field(default_factory=Placement)
 
     @property
@@ -86,6 +90,7 @@ class OptimizerStructure:
     groups: tuple[tuple[bool, bool, bool], ...]  # momentum, nesterov, centered
     members: tuple[tuple[str, int], ...]  # each parameter's name and group
     clip_gradients: bool = False
+    clamp_gradients: bool = False
     tensorflow_variant: bool = False
     accumulator_type: torch.dtype = torch.float32
     first_moment_type: torch.dtype = torch.float32
@@ -125,6 +130,7 @@ def step_spec(
     for group in structure.groups:
         update.add_group(*group)
     update.clip_gradients = structure.clip_gradients
+    update.clamp_gradients = structure.clamp_gradients
     update.tensorflow_variant = structure.tensorflow_variant
     update.stochastic_rounding = run.stochastic_rounding
     update.automatic_loss_scaling = run.automatic_loss_scaling

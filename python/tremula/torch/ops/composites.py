@@ -92,6 +92,10 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
     """As on an IPU, `minlength` is the length. A larger value is an error when the program runs."""
     if not minlength:
         return NotImplemented
+    torch._assert_async(
+        (input < minlength).all(),
+        "bincount: a compiled program has fixed shapes, so minlength must exceed every value.",
+    )
     if weights is None:
         weights = torch.ones_like(input, dtype=torch.int64)
     elif weights.dtype != torch.float32:
@@ -191,7 +195,7 @@ def trilinear(a: Tensor, b: Tensor, c: Tensor, *axes: Any) -> Tensor:
 
 @decomposes("_cdist_forward")
 def cdist(a: Tensor, b: Tensor, p: float, compute_mode: int | None = None) -> Tensor:
-    if a.shape[-1] == 0:
+    if a.numel() == 0 or b.numel() == 0:
         return a @ b.mT
     return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, dim=-1)
 
