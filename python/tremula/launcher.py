@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+import tremula_hooks
 from tremula.errors import Error
 from tremula.log import logger
 
@@ -72,10 +73,7 @@ def _stand_in_for_libraries() -> None:
 
 
 def _stand_in_for_packages() -> None:
-    if importlib.util.find_spec("horovod") is None:
-        horovod: Any = types.ModuleType("horovod")
-        horovod.torch = importlib.import_module("tremula.stand_ins.horovod")
-        sys.modules.update({"horovod": horovod, "horovod.torch": horovod.torch})
+    tremula_hooks.stand_in_for_horovod()
     if importlib.util.find_spec("examples_utils") is None:
         sys.modules["examples_utils"] = types.ModuleType("examples_utils")
     # It would build the library with Graphcore's compiler flags first.

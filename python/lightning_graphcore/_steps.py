@@ -1,0 +1,78 @@
+"""One of a LightningModule's steps, as a compiled model."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+import poptorch
+from lightning_graphcore import _deferred
+from tremula.errors import Error
+from tremula.torch import capture, structures
+
+
+def micro_batches(options: poptorch.Options) -> int:
+    """How many different ones a call takes."""
+    return (
+        options.device_iterations
+        * options.Training.gradient_accumulation
+        * options.replication_factor
+        // options.input_group_size
+    )
+
+
+def divides(batch: Any, count: int) -> bool:
+    tensors: list[torch.Tensor] = []
+    structures.flatten(batch, tensors)
+    return all((len(x) if x.dim() else 1) % count == 0 for x in tensors)
+
+
+class _StepModule(torch.nn.Module):
+    def __init__(self, module: Any, name: str) -> None:
+        super().__init__()
+        self.module, self._name = module, name
+
+    def forward(self, arguments: tuple[Any, ...]) -> tuple[Any, list[_deferred.Call]]:
+        with (
+            _deferred.recording(self.module) as calls,
+            self.module.trainer.precision_plugin.forward_context(),
+        ):
+            output = getattr(self.module, self._name)(*arguments)
+        if self._name == "training_step":
+            loss = output.get("loss") if isinstance(output, Mapping) else output
+            if not isinstance(loss, torch.Tensor):
+                raise Error(
+                    "On IPUs, training_step cannot skip a batch. Return the loss, or a dict with "
+                    "the key 'loss'."
+                )
+            capture.declare_loss(loss)
+        return output, calls
+
+
+class CompiledStep:
+    def __init__(
+        self,
+        module: Any,
+        name: str,
+        options: poptorch.Options,
+        optimizer: torch.optim.Optimizer | None = None,
+    ) -> None:
+        self.micro_batches = micro_batches(options)
+        if options.defaultOutputMode():  # so that logs and metrics see every sample
+            options = options.clone().outputMode(poptorch.OutputMode.All)
+        self.executor = poptorch.PoplarExecutor(
+            _StepModule(module, name), options, optimizer is not None, None, optimizer, module
+        )
+
+    def arguments(self, batch: Any, *indices: int) -> tuple[Any, ...]:
+        """The batch's index changes, so it is an input. The loader's is compiled in."""
+        if isinstance(batch, Iterator):
+            raise Error("On IPUs, a step cannot take dataloader_iter. Let it take a batch.")
+        changing = [torch.full([self.micro_batches], index) for index in indices[:1]]
+        return batch, *changing, *indices[1:]
+
+    def __call__(self, batch: Any, *indices: int) -> Any:
+        output, calls = self.executor(self.arguments(batch, *indices))
+        if calls and self.executor.options.output_mode == poptorch.OutputMode.Sum:
+            raise Error("A step's logs and metrics cannot use OutputMode.Sum. Leave the mode out.")
+        return _deferred.replay(calls, output)

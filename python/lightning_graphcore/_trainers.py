@@ -1,0 +1,99 @@
+"""Turns a Trainer's arguments, in any of their spellings, into IPU parts for its own Lightning."""
+
+import functools
+import operator
+from collections.abc import Iterable
+from types import ModuleType
+from typing import Any
+
+from lightning_graphcore.accelerator import IPUAccelerator
+from lightning_graphcore.precision import IPUPrecision
+from lightning_graphcore.strategy import IPUPlugin, IPUStrategy
+
+_NAMED: dict[str, tuple[type, str]] = {
+    "IPUAccelerator": (IPUAccelerator, "accelerators"),
+    "IPUStrategy": (IPUStrategy, "strategies"),
+    "IPUPlugin": (IPUPlugin, "plugins"),
+    "IPUPrecisionPlugin": (IPUPrecision, "plugins"),
+}
+_BASES = {
+    IPUAccelerator: "accelerators.Accelerator",
+    IPUStrategy: "strategies.ParallelStrategy",
+    IPUPrecision: "plugins.Precision",
+}
+
+
+def _base(kind: type, lightning: ModuleType) -> Any:
+    path = next(path for ours, path in _BASES.items() if issubclass(kind, ours))
+    return operator.attrgetter(path)(lightning)
+
+
+@functools.cache
+def _based(kind: type, lightning: ModuleType) -> Any:
+    base = _base(kind, lightning)
+    if kind is IPUPlugin:  # also this Lightning's IPUStrategy
+        base = _based(IPUStrategy, lightning)
+    name, module = kind.__name__, kind.__module__
+    for public_name, (ours, path) in _NAMED.items():
+        if kind is ours:  # pickle finds it there
+            name, module = public_name, f"{lightning.__name__}.{path}"
+    return type(name, (kind, base), {"__module__": module, "_lightning_name": lightning.__name__})
+
+
+def class_named(name: str, lightning: ModuleType) -> Any:
+    return _based(_NAMED[name][0], lightning)
+
+
+def _adopted(part: Any, lightning: ModuleType) -> Any:
+    if not isinstance(part, tuple(_BASES)) or hasattr(part, "_lightning_name"):
+        return part
+    kind: type = type(part)
+    part.__class__ = _based(kind, lightning)
+    _base(type(part), lightning).__init__(part, **getattr(part, "_base_arguments", {}))
+    return part
+
+
+def with_ipu_parts(arguments: dict[str, Any], lightning: Any) -> dict[str, Any]:
+    """The arguments are left as they are unless one asks for IPUs."""
+    arguments = dict(arguments)
+    if ipus := arguments.pop("ipus", None):
+        arguments |= {"devices": ipus, "accelerator": arguments.get("accelerator") or "ipu"}
+    given = arguments.get("plugins") or []
+    plugins = [_adopted(p, lightning) for p in (given if isinstance(given, Iterable) else [given])]
+    accelerator = _adopted(arguments.get("accelerator") or "auto", lightning)
+    strategy = next(
+        (p for p in plugins if isinstance(p, IPUStrategy)),
+        _adopted(arguments.get("strategy") or "auto", lightning),
+    )
+    names_accelerator = accelerator == "ipu" or isinstance(accelerator, IPUAccelerator)
+    names_strategy = strategy == "ipu_strategy" or isinstance(strategy, IPUStrategy)
+    if not names_accelerator and not names_strategy:
+        return arguments
+    if (not names_accelerator and accelerator != "auto") or (
+        not names_strategy and strategy != "auto"
+    ):
+        raise ValueError(
+            f"accelerator={accelerator!r} does not go with strategy={strategy!r}. For IPUs, use "
+            "accelerator='ipu', and an IPUStrategy or no strategy."
+        )
+
+    if isinstance(strategy, str):
+        strategy = _based(IPUStrategy, lightning)()
+    if isinstance(accelerator, str):
+        accelerator = _based(IPUAccelerator, lightning)()
+    strategy._serve_new_trainer(set(arguments))
+    plugins = [p for p in plugins if p is not strategy]
+    precisions = [
+        p
+        for p in (*plugins, _adopted(strategy._precision_plugin, lightning))
+        if isinstance(p, lightning.plugins.Precision)
+    ]
+    if not precisions:
+        plugins.append(_based(IPUPrecision, lightning)(arguments.pop("precision", None) or 32))
+    elif not isinstance(precisions[0], IPUPrecision):
+        raise ValueError(
+            f"{type(precisions[0]).__name__} does not work on IPUs. Use Trainer(precision=...)."
+        )
+    if _adopted(strategy.accelerator, lightning):
+        accelerator = "auto"
+    return arguments | {"accelerator": accelerator, "strategy": strategy, "plugins": plugins}

@@ -1,0 +1,292 @@
+"""Runs a LightningModule's steps as compiled programs."""
+
+import importlib
+import os
+import warnings
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+import popdist
+import poptorch
+from lightning_graphcore import _checkpoints, _loaders
+from lightning_graphcore._steps import CompiledStep, divides
+from tremula.torch import job
+
+if TYPE_CHECKING:
+    _Base = Any  # see __init__.py
+else:
+    _Base = object
+
+_GRADIENT_HOOKS = (
+    *("backward", "on_after_backward", "on_before_optimizer_step"),
+    "configure_gradient_clipping",
+)
+
+
+class IPUStrategy(_Base):
+    """`training_opts` and `inference_opts` overrule the Trainer's devices and accumulation."""
+
+    strategy_name = "ipu_strategy"
+    root_device = torch.device("cpu")
+
+    def __init__(
+        self,
+        accelerator: Any = None,
+        device_iterations: int = 1,
+        autoreport: bool = False,
+        autoreport_dir: str | None = None,
+        parallel_devices: list[torch.device] | None = None,
+        cluster_environment: Any = None,
+        checkpoint_io: Any = None,
+        precision_plugin: Any = None,
+        training_opts: poptorch.Options | None = None,
+        inference_opts: poptorch.Options | None = None,
+    ) -> None:
+        self._base_arguments = {
+            "accelerator": accelerator,
+            "parallel_devices": parallel_devices,
+            "cluster_environment": cluster_environment,
+            "checkpoint_io": checkpoint_io,
+            "precision_plugin": precision_plugin,
+        }
+        if hasattr(self, "_lightning_name"):
+            super().__init__(**self._base_arguments)
+        self.device_iterations = device_iterations
+        self.autoreport, self.autoreport_dir = autoreport, autoreport_dir
+        self._given = {True: training_opts, False: inference_opts}  # by whether they train
+        self._options = dict(self._given)
+        self._trainer_arguments: set[str] = set()  # those that the user gave
+        self._trainer: Any = None  # while it runs
+        self._accumulation = 1
+        self._steps: dict[tuple[Any, ...], CompiledStep] = {}
+        self._training: CompiledStep | None = None
+        self._resumed: dict[str, torch.Tensor] = {}
+
+    def _serve_new_trainer(self, arguments: set[str]) -> None:
+        """Drops the parts and the counts of any earlier one."""
+        super().__init__(**self._base_arguments)
+        self._trainer_arguments, self._options = arguments, dict(self._given)
+
+    # Options.
+
+    @property
+    def training_opts(self) -> poptorch.Options:
+        return self._options_for(True)
+
+    @property
+    def inference_opts(self) -> poptorch.Options:
+        return self._options_for(False)
+
+    @property
+    def replication_factor(self) -> int:
+        """That of the running stage."""
+        if self._trainer is not None:
+            return self._options_for(self._trainer.training).replication_factor
+        known = self._options[True] or self._options[False]
+        return known.replication_factor if known else self._device_count()
+
+    def _device_count(self) -> int:
+        if "devices" not in self._trainer_arguments and popdist.isPopdistEnvSet():
+            return popdist.getNumLocalReplicas()
+        return len(getattr(self, "parallel_devices", None) or [0])
+
+    def _options_for(self, training: bool) -> poptorch.Options:
+        if options := self._options[training]:
+            return options
+        options = poptorch.Options().deviceIterations(self.device_iterations)
+        options.replicationFactor(self._device_count())
+        if training:
+            options.Training.gradientAccumulation(self._accumulation)
+        if training and self._trainer is not None and self._trainer.precision == "16-mixed":
+            options.Training.setAutomaticLossScaling(True)
+        if seed := os.environ.get("PL_GLOBAL_SEED"):
+            options.createOrSet(random_seed=int(seed))  # randomSeed() would also reseed PyTorch
+        self._options[training] = options
+        return options
+
+    def _overrule(self, training: bool, setter: str, value: int, reason: str) -> None:
+        options = self._options[training]
+        if options is None:
+            return
+        accumulates = setter == "gradientAccumulation"
+        was = options.Training.gradient_accumulation if accumulates else options.replication_factor
+        if was != value:
+            name = "training_opts" if training else "inference_opts"
+            warnings.warn(f"{name} has {setter}({was}), but {reason}. Using {value}.", stacklevel=1)
+            options = self._options[training] = options.clone()
+            getattr(options.Training if accumulates else options, setter)(value)
+
+    def _reconcile_options(self) -> None:
+        self._overrule(False, "gradientAccumulation", 1, "inference has no gradients")
+
+    # Setting up and tearing down.
+
+    def _from_lightning(self, module: str) -> Any:
+        return importlib.import_module(f"{self._lightning_name}.{module}")
+
+    def setup(self, trainer: Any) -> None:
+        self._release()
+        self._trainer, self._options = trainer, dict(self._given)
+        # A call accumulates by itself, so for Lightning each batch is a step.
+        self._accumulation, trainer.accumulate_grad_batches = trainer.accumulate_grad_batches, 1
+        # No public hook comes before Lightning rebuilds a loader for prediction.
+        trainer._data_connector._prepare_dataloader = self._prepare_dataloader
+        self._reconcile_options()
+        super().setup(trainer)
+        if trainer.state.fn == "fit":
+            self._check_trainable()
+
+    def _check_trainable(self) -> None:
+        module = self.lightning_module
+        if not module.automatic_optimization or len(self.optimizers) != 1:
+            raise self._from_lightning("utilities.exceptions").MisconfigurationException(
+                "On IPUs the optimizer is part of the compiled step. Use automatic optimization, "
+                "with one optimizer; parameter groups can have their own settings."
+            )
+        for hook in _GRADIENT_HOOKS:
+            if self._from_lightning("utilities.model_helpers").is_overridden(hook, module):
+                warnings.warn(
+                    f"On IPUs gradients stay inside the compiled step, so {hook} cannot see or "
+                    "change them. To clip them, use Trainer(gradient_clip_val=...).",
+                    stacklevel=1,
+                )
+
+    def _release(self) -> None:
+        if self._training:
+            _checkpoints.update_optimizer(self._training.executor, self.optimizers[0])
+            self._resumed = _checkpoints.run_state(self._training.executor)
+        for step in self._steps.values():
+            step.executor.destroy()
+        self._steps, self._training = {}, None
+        if self._trainer is not None:
+            self._trainer.accumulate_grad_batches = self._accumulation
+            del self._trainer._data_connector._prepare_dataloader
+            self._trainer = None
+
+    def teardown(self) -> None:
+        self._release()
+        super().teardown()
+
+    def model_to_device(self) -> None:
+        """A program copies the weights when it is compiled."""
+
+    def _prepare_dataloader(self, loader: Any, shuffle: bool, mode: Any) -> Any:
+        if isinstance(loader, poptorch.DataLoader) or not isinstance(
+            loader, torch.utils.data.DataLoader
+        ):
+            return loader
+        connector, training = self._trainer._data_connector, mode == "train"
+        loader = type(connector)._prepare_dataloader(connector, loader, shuffle, mode)
+        result = _loaders.converted(loader, self._options_for(training), training)
+        if mode == "predict" and result is not loader and result.batch_sampler is not None:
+            wrapper = self._from_lightning("overrides.distributed")._IndexBatchSamplerWrapper
+            vars(result)["batch_sampler"] = wrapper(result.batch_sampler)
+        return result
+
+    # Steps.
+
+    def _compiled(self, name: str, loader_index: tuple[int, ...], whole: bool) -> CompiledStep:
+        """With `whole`, the step does not cut its batch."""
+        key, training = (name, loader_index, whole), name == "training_step"
+        if key not in self._steps:
+            options = self._options_for(training).clone()
+            if whole:
+                options.set(device_iterations=1, replication_factor=1, input_group_size=1)
+                options.outputMode(poptorch.OutputMode.All)
+            if self.autoreport:
+                options.enableProfiling(self.autoreport_dir)
+            optimizer = self.optimizers[0] if training else None
+            self._steps[key] = CompiledStep(self.lightning_module, name, options, optimizer)
+        return self._steps[key]
+
+    def training_step(self, batch: Any, *indices: int) -> Any:
+        step, optimizer = self._compiled("training_step", (), False), self.optimizers[0]
+        step.executor.setOptimizer(optimizer)  # a scheduler may have changed it
+        if self._training is None:
+            step.executor.compile(step.arguments(batch, *indices))
+            _checkpoints.resume(step.executor, optimizer, self._resumed)
+            self._training = step
+        output = step(batch, *indices)
+        if isinstance(output, Mapping):
+            return {**output, "loss": output["loss"].mean()}
+        return output.mean()
+
+    def _infer(self, name: str, batch: Any, *indices: int) -> Any:
+        whole = not divides(batch, _loaders.micro_batches(self.inference_opts))
+        return self._compiled(name, indices[1:], whole)(batch, *indices)
+
+    def validation_step(self, *args: Any) -> Any:
+        return self._infer("validation_step", *args)
+
+    def test_step(self, *args: Any) -> Any:
+        return self._infer("test_step", *args)
+
+    def predict_step(self, *args: Any) -> Any:
+        return self._infer("predict_step", *args)
+
+    # Checkpoints.
+
+    def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
+        optimizer = getattr(optimizer, "optimizer", optimizer)  # Lightning may have wrapped it
+        if self._training:
+            _checkpoints.update_optimizer(self._training.executor, optimizer)
+            self._resumed = _checkpoints.run_state(self._training.executor)
+        return optimizer.state_dict() | {_checkpoints.RUN: self._resumed}
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        state = checkpoint["optimizer_states"][0]
+        _checkpoints.load(self.optimizers[0], state)
+        self._resumed = state.get(_checkpoints.RUN, {})
+
+    # Lightning's ranks are the job's processes. Replicas are inside each.
+
+    @property
+    def global_rank(self) -> int:
+        return popdist.getInstanceIndex()
+
+    @property
+    def local_rank(self) -> int:
+        return popdist.getLocalInstanceIndex()
+
+    @property
+    def world_size(self) -> int:
+        return popdist.getNumInstances()
+
+    @property
+    def is_distributed(self) -> bool:
+        return self.world_size > 1
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, int]:
+        return {"num_replicas": self.world_size, "rank": self.global_rank}
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        how = getattr(reduce_op, "name", reduce_op or "sum").lower().replace("avg", "mean")
+        return job.reduced(tensor, how) if isinstance(tensor, torch.Tensor) else tensor
+
+    def barrier(self, name: str | None = None) -> None:
+        job.barrier()
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        return job.broadcast_object(obj, src)
+
+    def all_gather(self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> Any:
+        return torch.stack(job.gathered(tensor)) if self.is_distributed else tensor
+
+
+class IPUPlugin(IPUStrategy):
+    """The oldest spelling. Values that were given to the Trainer overrule its options."""
+
+    def __init__(self, device_iterations: int = 1, *args: Any, **kwargs: Any) -> None:
+        super().__init__(None, device_iterations, *args, **kwargs)
+
+    def _reconcile_options(self) -> None:
+        super()._reconcile_options()
+        count = self._device_count()
+        for training in (True, False) if "devices" in self._trainer_arguments else ():
+            self._overrule(training, "replicationFactor", count, f"the Trainer has ipus={count}")
+        if "accumulate_grad_batches" in self._trainer_arguments:
+            reason = f"the Trainer has accumulate_grad_batches={self._accumulation}"
+            self._overrule(True, "gradientAccumulation", self._accumulation, reason)

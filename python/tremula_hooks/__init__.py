@@ -1,0 +1,73 @@
+"""Adds the IPU's names to other packages, as those are imported.
+
+`tremula.pth` runs this at each start of Python, so it imports next to nothing.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+# Each package, and the module here whose `extend` takes it.
+_EXTENDED = {"lightning.pytorch": "lightning", "pytorch_lightning": "lightning"}
+
+
+class _Extender:
+    """Stands first among the finders."""
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        if name not in _EXTENDED:
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec: Any = next(filter(None, (f.find_spec(name, path, target) for f in later)), None)
+        if spec is None or spec.loader is None:
+            return spec
+        execute = spec.loader.exec_module
+
+        def execute_and_extend(module: ModuleType) -> None:
+            execute(module)
+            if module.__name__ == name:  # an archive has one loader for all its modules
+                __import__(f"{__name__}.{_EXTENDED[name]}", fromlist=["extend"]).extend(module)
+
+        spec.loader.exec_module = execute_and_extend
+        return spec
+
+
+class _HorovodStandIn:
+    """Stands last, so a real Horovod wins."""
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        from importlib.machinery import ModuleSpec
+
+        is_ours = name == "horovod" or (name == "horovod.torch" and not path)
+        return ModuleSpec(name, self, is_package=True) if is_ours else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        if module.__name__ == "horovod.torch":
+            from tremula.stand_ins import horovod
+
+            vars(module).update({n: x for n, x in vars(horovod).items() if not n.startswith("_")})
+
+
+def _add_once(kind: type, position: int) -> None:
+    if not any(isinstance(finder, kind) for finder in sys.meta_path):
+        sys.meta_path.insert(position, kind())
+
+
+def stand_in_for_horovod() -> None:
+    _add_once(_HorovodStandIn, len(sys.meta_path))
+
+
+def install() -> None:
+    _add_once(_Extender, 0)
+    if "POPDIST_NUM_TOTAL_REPLICAS" in os.environ:  # under poprun
+        stand_in_for_horovod()
