@@ -1,23 +1,64 @@
 """The `tremula` command."""
 
 import argparse
+import sys
 from pathlib import Path
 
-from tremula import launcher
+import tremula
+from tremula import environment
+from tremula.machine import describe_machine
+
+
+def _info() -> None:
+    cache = environment.cache_directory()
+    size = sum(file.stat().st_size for file in Path(cache).glob("*") if file.is_file())
+    facts = {"Tremula": tremula.__version__} | describe_machine()
+    facts["Devices"] = "cpu, as any number of virtual IPUs"
+    facts["Code cache"] = f"{cache} ({size / 1e6:.1f} MB)"
+    for name, value in facts.items():
+        print(f"{name:12} {value}")
+
+
+def _run(script: Path, arguments: list[str]) -> None:
+    from tremula import launcher  # it imports PyTorch, which takes seconds
+
+    launcher.run(script, arguments)
+
+
+def _profile(script: Path, arguments: list[str], directory: Path) -> None:
+    from tremula.report import watch
+
+    watch.forced_directory = str(directory.resolve())
+    try:
+        _run(script, arguments)
+    finally:
+        pages = watch.pages() or ["No profile: the script called no compiled model"]
+        print(*pages, sep="\n", file=sys.stderr)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="tremula")
     commands = parser.add_subparsers(dest="command", required=True)
-    run = commands.add_parser(
-        "run", help="run a script that needs more of Graphcore's SDK", description=launcher.__doc__
+    run = commands.add_parser("run", help="run a script that needs more of Graphcore's SDK")
+    profile = commands.add_parser("profile", help="run a script, and write a page on its speed")
+    profile.add_argument(
+        "-o", "--output", type=Path, default="profile", metavar="DIR", help="default: %(default)s"
     )
-    run.add_argument("script", type=Path)
-    run.add_argument("arguments", nargs=argparse.REMAINDER)
+    for command in (run, profile):
+        command.add_argument("script", type=Path)
+        command.add_argument("arguments", nargs=argparse.REMAINDER)
+    commands.add_parser("info", help="show what Tremula finds on this machine")
     args = parser.parse_args()
+    if args.command == "info":
+        try:
+            return _info()
+        except ValueError as error:
+            sys.exit(str(error))
     if not args.script.is_file():
-        run.error(f"there is no file {args.script}")
-    launcher.run(args.script, args.arguments)
+        commands.choices[args.command].error(f"there is no file {args.script}")
+    if args.command == "profile":
+        return _profile(args.script, args.arguments, args.output)
+    _run(args.script, args.arguments)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 
 import tremula._engine as _engine
 
+# The names of the steps that sum gradients over a job's processes.
+SEND, RECEIVE = "send gradients", "wait for the other processes"
+
 
 class Peak(NamedTuple):
     """What all threads reach together in loops that do nothing else."""
@@ -57,23 +60,35 @@ class KernelTime:
         )
 
 
+class Span(NamedTuple):
+    """One core's part in one run of a step, in seconds."""
+
+    step: int
+    core: int
+    start: float
+    end: float
+
+
 class ProgramRecording:
     """The clock readings of one compiled program."""
 
-    def __init__(self, executable: _engine.Executable, host_names: list[str], lock: Any) -> None:
-        """`lock` is held while the program runs."""
+    def __init__(self, executable: _engine.Executable, host_names: list[str]) -> None:
+        """Neither this nor `stop` may be called while the program runs."""
         self._recording = _engine.Recording(executable)
-        self._host_names = host_names
-        self._executable, self._lock = executable, lock
-        _engine.record(executable, self._recording)
+        self._executable, self._host_names = executable, host_names
+        self._interrupted = _engine.record(executable, self._recording)
 
-    def finish(self) -> dict[int, KernelTime]:
-        with self._lock:
-            _engine.record(self._executable, None)
+    def stop(self) -> None:
+        _engine.record(self._executable, self._interrupted)
+
+    def spans(self) -> list[Span]:
+        return [Span(*row) for row in self._recording.spans()]
+
+    def kernels(self) -> dict[int, KernelTime]:
+        """Those that ran, by the number of their step."""
         kernels = {}
         for number, step in self._recording.steps(self._executable).items():
             host = step.pop("host_function")
-            del step["instant"]
             step["name"] = self._host_names[host] if host >= 0 else step["name"]
             step["flops"] *= step["runs"]
             step["bytes"] *= step["runs"]
@@ -120,14 +135,15 @@ class Profile:
 @contextlib.contextmanager
 def profile(executor: Any) -> Iterator[Profile]:
     """Times each kernel of the calls that the block makes to a compiled model."""
-    if not hasattr(type(executor), "_start_recordings"):
+    if not hasattr(type(executor), "_recording"):
         raise TypeError(
             "tremula.profile takes the result of poptorch.trainingModel or "
             f"poptorch.inferenceModel, not a {type(executor).__name__}."
         )
-    result, recordings = Profile(), executor._start_recordings()
-    try:
-        yield result
-    finally:
-        kernels = [kernel for recording in recordings for kernel in recording.finish().values()]
-        result.kernels = sorted(kernels, key=lambda kernel: -kernel.seconds)
+    result = Profile()
+    with executor._recording() as recordings:
+        try:
+            yield result
+        finally:
+            kernels = [kernel for each in recordings for kernel in each.kernels().values()]
+            result.kernels = sorted(kernels, key=lambda kernel: -kernel.seconds)

@@ -19,6 +19,7 @@ class CompileProgress:
             bar_format="Compiling: {desc:14} {percentage:3.0f}%|{bar}| {elapsed}",
         )
         self._phase = ""
+        self.seconds: dict[str, float] = {}  # of each finished phase
         self._phase_start = time.perf_counter()
 
     def __enter__(self) -> "CompileProgress":
@@ -38,5 +39,6 @@ class CompileProgress:
     def _enter_phase(self, phase: str) -> None:
         now = time.perf_counter()
         if self._phase:
+            self.seconds[self._phase] = now - self._phase_start
             logger.debug("Phase '%s' took %.3f s", self._phase, now - self._phase_start)
         self._phase, self._phase_start = phase, now

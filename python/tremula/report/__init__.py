@@ -1,0 +1,1 @@
+"""The profile as a page and as a trace."""
