@@ -15,6 +15,11 @@ bool is_hero(const Member& member) {
   return member.defines && (op == Op::Reduce || op == Op::Contract || op == Op::Scatter);
 }
 
+bool is_send(const Fusion::Unit& unit) {
+  const Step& step = unit.step;
+  return step.kind == Step::Kind::HostCall && step.operands == std::ssize(step.buffers);
+}
+
 /// Carries a group's indices forward, from its members to a value that is computed from them.
 class Follower {
  public:
@@ -270,13 +275,20 @@ std::vector<Fusion::Unit> Fusion::in_order() {
     return found == before.end() ? -1 : *found;
   };
   // What frees memory goes first: so a weight's gradient follows its layer's backward pass at once.
+  // It overtakes no send, since other processes wait for those.
+  auto next_send = std::ranges::find_if(units_, is_send);
   auto run = [&](int start) {
     for (std::vector pending = {start}; !pending.empty();) {
       const int unit = pending.back();
       pending.pop_back();
       if (done[unit] || first_awaited(unit) >= 0) continue;
-      if (unit != start && (units_[unit].group.empty() || memory_gain(unit, done) <= 0)) continue;
+      if (unit != start && (units_[unit].group.empty() || units_.begin() + unit > next_send ||
+                            memory_gain(unit, done) <= 0)) {
+        continue;
+      }
       done[unit] = true;
+      if (units_.begin() + unit == next_send)
+        next_send = std::find_if(next_send + 1, units_.end(), is_send);
       order.push_back(unit);
       pending.insert(pending.end(), units_[unit].after.rbegin(), units_[unit].after.rend());
       for (int buffer : units_[unit].reads) {
