@@ -17,20 +17,29 @@ _KEPT = (
 
 
 class _Calls(data.Sampler[list[int]]):
-    """Joins each `count` batches. Those that are left over come one by one."""
+    """Joins each `count` batches. Those that are left over, and a short one, come one by one."""
 
     def __init__(self, batches: Any, count: int) -> None:
         self._batches, self._count = batches, count
-        self.sampler = getattr(batches, "sampler", None)  # Lightning tells it the epoch
+        self.sampler: Any = getattr(batches, "sampler", None)  # Lightning tells it the epoch
+
+    def _joined_calls(self) -> int:
+        try:
+            if type(self._batches) is data.BatchSampler:
+                return len(self.sampler) // self._batches.batch_size // self._count
+            return len(self._batches) // self._count
+        except TypeError:  # a sampler need not have a length
+            return 0
 
     def __len__(self) -> int:
-        return sum(divmod(len(self._batches), self._count))
+        return len(self._batches) - self._joined_calls() * (self._count - 1)
 
     def __iter__(self) -> Iterator[list[int]]:
         # A generator, since the sampler that Lightning predicts with restarts at each iter().
-        groups: Any = data.BatchSampler((b for b in self._batches), self._count, drop_last=False)
-        for group in groups:
-            yield from [list(itertools.chain(*group))] if len(group) == self._count else group
+        batches = (batch for batch in self._batches)
+        for _ in range(self._joined_calls()):
+            yield list(itertools.chain(*itertools.islice(batches, self._count)))
+        yield from batches
 
 
 class _TrainingCalls(data.Sampler[list[int]]):

@@ -199,7 +199,7 @@ void evaluate_argsort(const Node& node, Operands in, Tensor& out) {
   });
 }
 
-constexpr std::array kOps = {
+constexpr std::array kComputeOps = {
     OpDef{Op::Elementwise, "elementwise", -1, valid_elementwise, aligned_axes,
           evaluate_elementwise},
     OpDef{Op::Reduce, "reduce", 1, valid_reduce, reduce_axes, evaluate_reduce},
@@ -210,7 +210,7 @@ constexpr std::array kOps = {
 
 }  // namespace
 
-std::span<const OpDef> compute_ops() { return kOps; }
+std::span<const OpDef> compute_ops() { return kComputeOps; }
 
 Dims label_extents(const Node& contraction) {
   Dims extents;

@@ -98,7 +98,7 @@ bool valid_all_gather(const Node& node) {
   return node.rank() > 0 && node.type == Type{x->dtype(), prepend(node.shape()[0], x->shape())};
 }
 
-constexpr std::array kOps = {
+constexpr std::array kControlOps = {
     OpDef{Op::Exit, "exit", 1, valid_exit},
     OpDef{Op::AllGather, "all_gather", 1, valid_all_gather},
     OpDef{Op::Input, "input", 0, always},
@@ -116,7 +116,7 @@ constexpr std::array kOps = {
 
 }  // namespace
 
-std::span<const OpDef> control_ops() { return kOps; }
+std::span<const OpDef> control_ops() { return kControlOps; }
 
 UserError check_failure(const std::string& message, const std::string& where, int64_t value) {
   std::string text = message;

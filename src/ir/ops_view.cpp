@@ -279,7 +279,7 @@ void evaluate_scatter(const Node& node, Operands in, Tensor& out) {
   });
 }
 
-constexpr std::array kOps = {
+constexpr std::array kViewOps = {
     OpDef{Op::Reshape, "reshape", 1, valid_reshape, reshape_axes, evaluate_reshape},
     OpDef{Op::Transpose, "transpose", 1, valid_transpose, transpose_axes, evaluate_transpose},
     OpDef{Op::Broadcast, "broadcast", 1, valid_broadcast, broadcast_axes, evaluate_broadcast},
@@ -294,6 +294,6 @@ constexpr std::array kOps = {
 
 }  // namespace
 
-std::span<const OpDef> view_ops() { return kOps; }
+std::span<const OpDef> view_ops() { return kViewOps; }
 
 }  // namespace tremula

@@ -138,7 +138,7 @@ def test_metrics_and_collected_outputs_follow_each_step():
     want = trainer().validate(reference, loader, verbose=False)
     assert_close(got, want, rtol=1e-5, atol=1e-6)
     assert_close(model.outputs, reference.outputs)
-    model.validation_step = lambda batch, _: 1 - model.accuracy(batch[0][:, :3], batch[1])
+    model.validation_step = lambda batch, batch_idx: 1 - model.accuracy(batch[0][:, :3], batch[1])
     with pytest.raises(poptorch.Error, match=r"torchmetrics.functional.*test_lightning.py"):
         trainer(accelerator="ipu").validate(model, loader)
 

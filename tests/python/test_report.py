@@ -82,14 +82,8 @@ def test_stages_have_their_own_cores(browse, tmp_path, monkeypatch):
     model = nn.Sequential(nn.Linear(64, 64), poptorch.BeginBlock(nn.Linear(64, 64), ipu_id=1))
     poptorch.inferenceModel(model, options(8).enableProfiling("elsewhere"))(torch.randn(64, 64))
     page = browse(tmp_path / "profile.html")
-    rows = [
-        set(
-            page.locator(f".timeline .stage{n}").evaluate_all(
-                "all => all.map(r => r.getAttribute('y'))"
-            )
-        )
-        for n in (0, 1)
-    ]
+    products = [page.locator(f".timeline .stage{n}", has_text="contract") for n in (0, 1)]
+    rows = [{bar.get_attribute("y") for bar in bars.all()} for bars in products]
     assert rows == [{"0"}, {"22"}]
 
 
