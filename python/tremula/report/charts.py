@@ -88,7 +88,7 @@ class Timeline:
     def __init__(self, run: Measurements) -> None:
         spans = sorted((s for s in run.spans if s.step in run.kernels), key=lambda s: s.start)
         origin = spans[0].start if spans else 0
-        spans = [s for s in spans[:_MAX_BARS] if s.start < origin + run.seconds_per_call]
+        spans = [s for s in spans[:_MAX_BARS] if s.start < origin + run.first_call_seconds]
         self.x = Scale(0, max([1e-9, *(s.end - origin for s in spans)]), 56, 1010)
         self.cores = 1 + max((s.core for s in spans), default=0)
         self.stages = sorted({kernel.stage for kernel in run.kernels.values()})

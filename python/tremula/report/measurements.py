@@ -53,6 +53,7 @@ class Measurements:
     temporaries: list[Temporary]
     arena_bytes: int
     calls: int
+    first_call_seconds: float
     recent_calls: list[tuple[float, float]]  # when each began and ended
 
     @property

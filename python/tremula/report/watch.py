@@ -46,8 +46,13 @@ class _Calls:
     def __init__(self, executable: _engine.Executable, host_names: list[str], facts: Facts) -> None:
         self._executable, self._facts = executable, facts
         self.recording = ProgramRecording(executable, host_names)
-        self.count = 0
+        self.count, self._first_seconds = 0, 0.0
         self.recent: collections.deque[tuple[float, float]] = collections.deque(maxlen=1000)
+
+    def add(self, start: float, end: float) -> None:
+        self._first_seconds = self._first_seconds or end - start
+        self.recent.append((start, end))
+        self.count += 1
 
     def measurements(self) -> Measurements:
         return Measurements(
@@ -57,6 +62,7 @@ class _Calls:
             [Temporary(*row) for row in _engine.temporaries(self._executable).values()],
             self._executable.arena_bytes,
             self.count,
+            self._first_seconds,
             list(self.recent),
         )
 
@@ -89,8 +95,7 @@ class Watch:
     def call(self) -> Iterator[None]:
         start = time.perf_counter()
         yield
-        self._calls.recent.append((start, time.perf_counter()))
-        self._calls.count += 1
+        self._calls.add(start, time.perf_counter())
         if self._is_first:
             # That call met cold memory, so it stands only until there is another.
             _publish(self._report, self._key, self._calls)
