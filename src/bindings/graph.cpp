@@ -30,7 +30,7 @@ Scalar to_scalar(nb::handle number, DType dtype) {
 void bind_types(nb::module_& module) {
   nb::enum_<DType> dtype(module, "DType");
   for (int i = 0; i <= static_cast<int>(DType::F64); ++i)
-    dtype.value(name_of(static_cast<DType>(i)).data(), static_cast<DType>(i));
+    dtype.value(std::string(name_of(static_cast<DType>(i))).c_str(), static_cast<DType>(i));
 
   nb::class_<Type>(module, "Type")
       .def(nb::init<DType, Dims>())
