@@ -174,11 +174,11 @@ Reg Evaluator::raw_load(int buffer, DType dtype, const Index& index, Reg guard) 
   return load;
 }
 
-void Evaluator::prefetch(int buffer, DType dtype, const Index& index) {
-  // A read of data, into the second cache level.
-  e_.CreateIntrinsic(
-      llvm::Intrinsic::prefetch, {e_.getPtrTy()},
-      {address(buffer, dtype, index, false), e_.getInt32(0), e_.getInt32(2), e_.getInt32(1)});
+void Evaluator::prefetch(int buffer, DType dtype, const Index& index, int cache_level) {
+  // A read of data. LLVM counts locality down from 3, for the first level.
+  e_.CreateIntrinsic(llvm::Intrinsic::prefetch, {e_.getPtrTy()},
+                     {address(buffer, dtype, index, false), e_.getInt32(0),
+                      e_.getInt32(4 - cache_level), e_.getInt32(1)});
 }
 
 void Evaluator::store(const Store& store, Reg value) {

@@ -36,7 +36,7 @@ class Evaluator {
   Reg raw_load(int buffer, DType dtype, const Index& index, Reg guard = nullptr);
   void store(const Store& store, Reg value);
   /// The index may be out of range.
-  void prefetch(int buffer, DType dtype, const Index& index);
+  void prefetch(int buffer, DType dtype, const Index& index, int cache_level);
 
  private:
   std::pair<int, Dims> key(int expr) const;

@@ -215,7 +215,7 @@ class LoopNest {
       const Expr& expr = kernel_.exprs[store ? store->value : number];
       for (int64_t at = 0; at < s_.tile[axis]; at += kLineBytes / size_of(expr.dtype)) {
         evaluator.prefetch(store ? store->buffer : expr.buffer, expr.dtype,
-                           (store ? store->index : expr.index) + at);
+                           (store ? store->index : expr.index) + at, 2);
       }
     }
   }

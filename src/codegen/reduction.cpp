@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 #include <ranges>
+#include <set>
 
 #include "codegen/arithmetic.h"
 
@@ -106,7 +107,26 @@ Regs TileReduction::join(const Regs& a, const Regs& b) {
   return joined;
 }
 
+void TileReduction::look_ahead(const Regs& point) {
+  Evaluator evaluator(context_, point);
+  for (const auto& [load, elements] : schedule_.lookaheads) {
+    const Expr& factor = context_.kernel.exprs[load];
+    const int64_t per_line = kLineBytes / size_of(factor.dtype);
+    std::set<int64_t> lines;
+    for (const Dims& offset : offsets_) {
+      int64_t at = 0;
+      for (int axis : schedule_.kept_order) at += offset[axis] * factor.index.coefficient(axis);
+      lines.insert(at / per_line);
+    }
+    for (int64_t line : lines) {
+      evaluator.prefetch(factor.buffer, factor.dtype, factor.index + (elements + line * per_line),
+                         1);
+    }
+  }
+}
+
 Regs TileReduction::add_terms(const Regs& point, Regs partial, int64_t lanes_in_use) {
+  look_ahead(point);
   const auto [axis, lanes] = schedule_.reducing;
   Evaluator evaluator(context_, point, schedule_.reducing);
   auto own = partial.begin();

@@ -32,6 +32,7 @@ class TileReduction {
 
   Regs level(size_t depth, Regs point, Regs partial);
   Regs loop_over(size_t depth, const Regs& point, Regs partial);
+  void look_ahead(const Regs& point);
   Regs add_terms(const Regs& point, Regs partial, int64_t lanes_in_use);
   Regs join(const Regs& a, const Regs& b);
   Regs across_lanes(std::vector<Regs> vectors);

@@ -19,6 +19,9 @@ namespace {
 // A layout spreads to a tensor at most this many times larger: through pooling, not from a bias.
 constexpr int64_t kMaxGrowth = 16;
 constexpr int kNone = -1;
+// A half that goes to all lanes takes shuffles, on the ports that multiply; a float takes only a
+// load. So a factor that is used this often is widened beforehand.
+constexpr double kUsesWorthWidening = 128;
 
 bool is_chooser(const Node& node) { return node.op == Op::Contract && !is_transform(node); }
 
@@ -319,6 +322,23 @@ class LayoutWriter : public Rewriter {
     }
   }
 
+  static bool is_worth_widening(const Node& contraction, int k) {
+    const Type& type = contraction.operands[k]->type;
+    double terms = 1;
+    for (int64_t extent : label_extents(contraction)) terms *= std::max<int64_t>(extent, 1);
+    return is_half(type.dtype) && terms >= kUsesWorthWidening * type.elements();
+  }
+
+  /// In the layout that it has.
+  Value widened(Value operand) {
+    Attrs attrs{.fn = Fn::Convert};
+    for (int axis = 0; axis < operand->rank(); ++axis) {
+      const Site site = graph_.resolve(operand, axis);
+      if (site.axis != kNone && site.axis == assignment_.minor[site.tensor]) attrs.minor = axis;
+    }
+    return b_.add(Op::Elementwise, {DType::F32, operand->shape()}, {mapped(operand)}, attrs);
+  }
+
   Value with_layout(Value node) {
     const int tensor = graph_.numbers.at(node);
     std::vector<Value> operands =
@@ -327,6 +347,7 @@ class LayoutWriter : public Rewriter {
       const int axis = axis_of_label(*node, k, assignment_.vector_labels.at(tensor));
       if (assignment_.needs_copy(node->operands[k], axis))
         operands[k] = copies_.at(node->operands[k]).at(axis);
+      if (axis == kNone && is_worth_widening(*node, k)) operands[k] = widened(node->operands[k]);
     }
     Attrs attrs = node->attrs;
     attrs.minor = assignment_.minor[tensor];

@@ -31,6 +31,13 @@ struct Schedule {
   /// What the stores will read (an expression) or write (-1 - its number), if it is likely to be
   /// far from the core. Each tile asks for its part while it accumulates.
   std::vector<int> prefetched;
+  /// A factor whose rows lie too far apart for the hardware to foresee. Each step of the reduction
+  /// asks for what lies this many elements past its own.
+  struct Lookahead {
+    int load;
+    int64_t elements;
+  };
+  std::vector<Lookahead> lookaheads;
   AxisSet unrolled = 0;  // reduced axes
   /// Loads that are contiguous along this axis instead: they are transposed in square tiles.
   int transposed_axis = -1;

@@ -25,6 +25,11 @@ constexpr double kNearCycles = 0.01;  // for a byte from the second level
 constexpr double kTileReads = 2;      // in first-level caches; only one factor has to stay there
 constexpr double kBlockBytes = 0.75;  // in second-level caches
 
+// The hardware does not foresee rows this far apart, so a tile asks for them some steps ahead.
+constexpr int64_t kFarRowBytes = 256;
+constexpr int64_t kStepsAhead = 8;
+constexpr int64_t kMaxLinesAhead = 4;  // each takes the place of a load
+
 /// The load behind a factor of the product, looking through a widening conversion.
 int load_behind(const Kernel& kernel, int e) {
   const Expr& expr = kernel.exprs[e];
@@ -73,7 +78,10 @@ class ContractionScheduler {
     block_reduction();
     order_kept_axes();
     grow_blocks();
-    if (s_.stores_by_block) choose_prefetches();
+    if (s_.stores_by_block) {
+      choose_prefetches();
+      choose_lookaheads();
+    }
     return s_;
   }
 
@@ -227,6 +235,17 @@ class ContractionScheduler {
       if (least >= best) continue;
       best = least;
       s_.block = current;
+    }
+  }
+
+  void choose_lookaheads() {
+    if (s_.reduced_order.empty() || s_.block[s_.reduced_order.back()] < 4 * kStepsAhead) return;
+    for (const Access& factor : factors_) {
+      const int64_t stride = factor.index->coefficient(s_.reduced_order.back());
+      if (std::abs(stride) * factor.bytes >= kFarRowBytes &&
+          accesses_.footprint(factor, s_.tile) <= kMaxLinesAhead * kLineBytes) {
+        s_.lookaheads.push_back({factor.load, kStepsAhead * stride});
+      }
     }
   }
 

@@ -26,6 +26,17 @@ class Slope(nn.Module):
 
 
 @pytest.mark.parametrize("half", HALVES)
+def test_products_with_much_reuse_are_exact_on_whole_numbers(half):
+    def products(a, b, images, filters):
+        return a @ b, a.T[:, :150] @ b.T[:150], b.T @ a.T, F.conv2d(images, filters, padding=1)
+
+    shapes = (170, 40), (40, 190), (9, 3, 12, 12), (5, 3, 3, 3)
+    inputs = [torch.randint(-2, 3, shape).to(half) for shape in shapes]
+    expected = [result.to(half) for result in products(*(x.float() for x in inputs))]
+    assert_close(list(infer(products, *inputs)), expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("half", HALVES)
 @pytest.mark.parametrize(
     ("half_weights", "half_inputs"), [(True, True), (True, False), (False, True)]
 )
