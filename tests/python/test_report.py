@@ -22,7 +22,8 @@ MARKUP = '</title></td><img src=x onerror="alert(1)"><script>alert(2)</script>{{
 @pytest.fixture(scope="module")
 def browse():
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        # Debian's, or else Playwright's own.
+        browser = playwright.chromium.launch(executable_path=shutil.which("/usr/bin/chromium"))
 
         def open_page(path):
             page, complaints = browser.new_context(offline=True).new_page(), []
