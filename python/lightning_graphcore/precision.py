@@ -50,7 +50,6 @@ class IPUPrecision:
     ) -> Any:
         # The closure also updates the weights, so what shapes the update comes first.
         self._after_closure(model, optimizer)
-        optimizer._opt_called = True  # or schedulers warn that they ran too early
         return closure()
 
     def clip_grad_by_norm(self, optimizer: Any, clip_val: float) -> None:

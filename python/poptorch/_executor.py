@@ -147,6 +147,8 @@ class PoplarExecutor(Timings):
     def _synchronise(self) -> None:
         if self._training:
             self._upload_optimizer_state()
+            # The call is its step; without this, PyTorch's schedulers warn that they came first.
+            vars(self._optimizer)["_opt_called"] = True
         elif self._trainer_version() != self._seen_version:
             self.copyWeightsToDevice()
 

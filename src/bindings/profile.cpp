@@ -21,7 +21,6 @@ nb::dict describe(const Step& step, const Plan& plan, const Recording& recording
   row["stage"] = std::max(origin.stage, 0);
   row["backward"] = origin.backward != 0;
   row["host_function"] = step.kind == Step::Kind::HostCall ? step.number : -1;
-
   row["seconds"] = recording.total(step).seconds.load();
   row["runs"] = recording.total(step).runs.load();
   row["flops"] = step.flops;

@@ -166,3 +166,15 @@ def test_dropout_differs_everywhere_and_repeats_with_the_seed():
     assert_close(first.mean(1), torch.ones(8), atol=0.04, rtol=0)
     assert (torch.corrcoef(first) - torch.eye(8)).abs().max() < 5 / 4000**0.5
     assert torch.equal(masks(), first)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, poptorch.optim.SGD])
+def test_a_scheduler_counts_a_call_as_the_optimizers_step(kind, recwarn, log):
+    model = WithLoss(nn.Linear(2, 2))
+    optimizer = kind(model.parameters(), lr=0.1)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    trainer = poptorch.trainingModel(model, optimizer=optimizer)
+    trainer(torch.ones(1, 2), torch.ones(1, 2))
+    schedule.step()
+    trainer.setOptimizer(optimizer)
+    assert [w for w in recwarn if "lr_scheduler" in str(w.message)] == log == []
