@@ -1,8 +1,6 @@
 """Turns Options into the engine's settings, and refuses those that it cannot honour."""
 
 import dataclasses
-import json
-import os
 import secrets
 
 import torch
@@ -13,6 +11,7 @@ from poptorch._placement import BlockPlacement
 from poptorch._strategies import _PhasedExecution
 from poptorch.enums import Liveness, OutputMode, ReductionType
 from poptorch.options import Options
+from tremula import environment
 from tremula.errors import Error
 from tremula.report import watch
 from tremula.torch.settings import Anchor, RunSettings
@@ -51,19 +50,10 @@ def _check(options: Options, training: bool) -> None:
 
 
 def _report_directory(options: Options) -> str | None:
-    """The environment overrules the options."""
     try:
-        overrides = json.loads(os.environ.get("POPLAR_ENGINE_OPTIONS") or "{}")
-        engine = (options._Popart.options.get("engineOptions") or {}) | overrides
-    except (ValueError, TypeError):
-        raise Error(
-            'POPLAR_ENGINE_OPTIONS must be a JSON object, such as {"autoReport.all": "true"}.'
-        ) from None
-    asked = any(
-        key.startswith("autoReport.") and str(value).lower() == "true"
-        for key, value in engine.items()
-    )
-    return os.path.abspath(engine.get("autoReport.directory") or ".") if asked else None
+        return environment.report_directory(options._Popart.options.get("engineOptions") or {})
+    except ValueError as error:
+        raise Error(str(error)) from None
 
 
 def _output_mode(mode: int, period: int, options: Options) -> tuple[str, int]:

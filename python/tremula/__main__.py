@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import tremula
-from tremula import environment
+from tremula import environment, launcher
 from tremula.machine import describe_machine
 
 
@@ -19,18 +19,12 @@ def _info() -> None:
         print(f"{name:12} {value}")
 
 
-def _run(script: Path, arguments: list[str]) -> None:
-    from tremula import launcher  # it imports PyTorch, which takes seconds
-
-    launcher.run(script, arguments)
-
-
 def _profile(script: Path, arguments: list[str], directory: Path) -> None:
     from tremula.report import watch
 
     watch.forced_directory = str(directory.resolve())
     try:
-        _run(script, arguments)
+        launcher.run(script, arguments)
     finally:
         pages = watch.pages() or ["No profile: the script called no compiled model"]
         print(*pages, sep="\n", file=sys.stderr)
@@ -58,7 +52,7 @@ def main() -> None:
         commands.choices[args.command].error(f"there is no file {args.script}")
     if args.command == "profile":
         return _profile(args.script, args.arguments, args.output)
-    _run(args.script, args.arguments)
+    launcher.run(args.script, args.arguments)
 
 
 if __name__ == "__main__":

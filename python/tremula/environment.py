@@ -1,7 +1,9 @@
 """The environment variables that the Python side reads. Each is read when it is needed."""
 
+import json
 import os
 from pathlib import Path
+from typing import Any
 
 
 def is_set(name: str) -> bool:
@@ -27,6 +29,21 @@ def streaming_directory() -> str:
         return chosen
     Path(cache_directory()).mkdir(parents=True, exist_ok=True)
     return cache_directory()
+
+
+def report_directory(engine_options: dict[str, Any]) -> str | None:
+    """Where Poplar's engine options ask for a profile. The environment overrules those given."""
+    try:
+        options = engine_options | json.loads(os.environ.get("POPLAR_ENGINE_OPTIONS") or "{}")
+    except (ValueError, TypeError):
+        raise ValueError(
+            'POPLAR_ENGINE_OPTIONS must be a JSON object, such as {"autoReport.all": "true"}.'
+        ) from None
+    asked = any(
+        key.startswith("autoReport.") and str(value).lower() == "true"
+        for key, value in options.items()
+    )
+    return os.path.abspath(options.get("autoReport.directory") or ".") if asked else None
 
 
 def place_in_job() -> tuple[int, int]:

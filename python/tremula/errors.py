@@ -8,15 +8,23 @@ from tremula.environment import is_set
 _PACKAGES = {
     *("tremula", "poptorch", "popdist", "torch", "contextlib"),
     *("lightning", "pytorch_lightning", "lightning_graphcore", "tremula_hooks"),
+    *("tensorflow", "keras", "tf_keras"),
 }
+_IPU_NAMES = "tensorflow.python.ipu"  # which lies outside TensorFlow's folder
 
 
 def is_users(frame: FrameType) -> bool:
     return frame.f_globals.get("__name__", "").partition(".")[0] not in _PACKAGES
 
 
+def library_folders() -> tuple[str, ...]:
+    """Tells the same of a file's name, by its start."""
+    files = (getattr(sys.modules.get(name), "__file__", None) for name in (*_PACKAGES, _IPU_NAMES))
+    return tuple(file.removesuffix("__init__.py") for file in files if file)
+
+
 def user_line() -> str:
-    """`file:line` of the innermost caller outside Tremula and PyTorch."""
+    """`file:line` of the innermost caller outside Tremula and the frameworks."""
     frame: FrameType | None = sys._getframe(1)
     while frame and not is_users(frame):
         frame = frame.f_back

@@ -1,5 +1,6 @@
 """What became of a model."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,11 +17,20 @@ class Inspection:
     """Its arena, plus the weights, buffers and optimizer state."""
 
 
+# Each gives the executor behind another package's object, or None.
+executor_finders: list[Callable[[Any], Any]] = []
+
+
+def executor_behind(given: Any, caller: str) -> Any:
+    for executor in given, *(find(given) for find in executor_finders):
+        if hasattr(type(executor), "_inspect"):
+            return executor
+    raise TypeError(
+        f"tremula.{caller} takes the result of poptorch.trainingModel, poptorch.inferenceModel or "
+        f"ipu_compiler.compile, or an IPUStrategy that has run, not a {type(given).__name__}."
+    )
+
+
 def inspect(executor: Any) -> Inspection:
-    """Reports on the result of `poptorch.trainingModel` or `poptorch.inferenceModel`."""
-    if not hasattr(type(executor), "_inspect"):
-        raise TypeError(
-            "tremula.inspect takes the result of poptorch.trainingModel or "
-            f"poptorch.inferenceModel, not a {type(executor).__name__}."
-        )
-    return executor._inspect()
+    """Reports on a PopTorch executor, a compiled TensorFlow region, or an IPUStrategy's last."""
+    return executor_behind(executor, "inspect")._inspect()

@@ -1,4 +1,4 @@
-"""Runs a script with stand-ins for Poplar-linked libraries, and for Horovod if that is absent."""
+"""Runs a script with stand-ins for Poplar-linked libraries, Horovod and TensorFlow 1."""
 
 import ctypes
 import importlib
@@ -12,11 +12,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
-
 import tremula_hooks
 from tremula.errors import Error
 from tremula.log import logger
+from tremula.stand_ins import tensorflow_1
 
 _SDK_LIBRARY = re.compile(r"lib(pop\w+|gcl\w*|snap)\.so")
 
@@ -56,9 +55,15 @@ def _forgiving(load: Callable[..., Any]) -> Callable[..., Any]:
     return load_or_stand_in
 
 
+def extend(torch: Any) -> None:
+    torch.ops.load_library = _forgiving(torch.ops.load_library)
+
+
 def _stand_in_for_libraries() -> None:
     ctypes.cdll.LoadLibrary = _forgiving(ctypes.cdll.LoadLibrary)  # type: ignore[method-assign]
-    torch.ops.load_library = _forgiving(torch.ops.load_library)  # type: ignore[method-assign]
+    tremula_hooks.extend_on_import("torch", __name__)
+    if "torch" in sys.modules:
+        extend(sys.modules["torch"])
     real = ctypes.CDLL
 
     class Loader(type):
@@ -84,6 +89,7 @@ def _stand_in_for_packages() -> None:
 def run(script: Path, arguments: list[str]) -> None:
     sys.argv = [str(script), *arguments]
     sys.path[0] = str(script.resolve().parent)
+    tensorflow_1.restore_for(script)
     _stand_in_for_libraries()
     _stand_in_for_packages()
     runpy.run_path(str(script), run_name="__main__")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import tremula._engine as _engine
+from tremula.inspection import executor_behind
 
 # The names of the steps that sum gradients over a job's processes.
 SEND, RECEIVE = "send gradients", "wait for the other processes"
@@ -135,11 +136,7 @@ class Profile:
 @contextlib.contextmanager
 def profile(executor: Any) -> Iterator[Profile]:
     """Times each kernel of the calls that the block makes to a compiled model."""
-    if not hasattr(type(executor), "_recording"):
-        raise TypeError(
-            "tremula.profile takes the result of poptorch.trainingModel or "
-            f"poptorch.inferenceModel, not a {type(executor).__name__}."
-        )
+    executor = executor_behind(executor, "profile")
     result = Profile()
     with executor._recording() as recordings:
         try:

@@ -14,8 +14,12 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-# Each package, and the module here whose `extend` takes it.
-_EXTENDED = {"lightning.pytorch": "lightning", "pytorch_lightning": "lightning"}
+# Each package, and the module whose `extend` takes it.
+_EXTENDED = {
+    "lightning.pytorch": "tremula_hooks.lightning",
+    "pytorch_lightning": "tremula_hooks.lightning",
+}
+_SUPPLIED = ("tensorflow.compiler.plugin", "ipu_sparse_ops.host_utils")
 
 
 class _Extender:
@@ -33,10 +37,21 @@ class _Extender:
         def execute_and_extend(module: ModuleType) -> None:
             execute(module)
             if module.__name__ == name:  # an archive has one loader for all its modules
-                __import__(f"{__name__}.{_EXTENDED[name]}", fromlist=["extend"]).extend(module)
+                __import__(_EXTENDED[name], fromlist=["extend"]).extend(module)
 
         spec.loader.exec_module = execute_and_extend
         return spec
+
+
+class _TensorFlowNames:
+    """Finds the modules that only Graphcore's TensorFlow and its examples' builds had."""
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        if name != "tensorflow.python.ipu" and not name.startswith(_SUPPLIED):
+            return None
+        from tremula_hooks import tensorflow
+
+        return tensorflow.find_spec(name)
 
 
 class _HorovodStandIn:
@@ -67,7 +82,12 @@ def stand_in_for_horovod() -> None:
     _add_once(_HorovodStandIn, len(sys.meta_path))
 
 
+def extend_on_import(package: str, module: str) -> None:
+    _EXTENDED[package] = module
+
+
 def install() -> None:
+    _add_once(_TensorFlowNames, 0)
     _add_once(_Extender, 0)
     if "POPDIST_NUM_TOTAL_REPLICAS" in os.environ:  # under poprun
         stand_in_for_horovod()

@@ -38,8 +38,13 @@ void bind_types(nb::module_& module) {
       .def_ro("shape", &Type::shape);
 
   nb::class_<Subscript>(module, "Subscript")
-      .def(nb::init<int64_t, int64_t, int64_t, int64_t, int64_t>(), "label"_a, "tap"_a = -1,
-           "stride"_a = 1, "dilation"_a = 1, "padding"_a = 0);
+      .def(nb::init<int64_t, int64_t, int64_t, int64_t, int64_t, int64_t>(), "label"_a,
+           "tap"_a = -1, "stride"_a = 1, "dilation"_a = 1, "padding"_a = 0, "indices"_a = 0);
+
+  nb::enum_<Yield>(module, "Yield")
+      .value("Stack", Yield::Stack)
+      .value("Sum", Yield::Sum)
+      .value("Last", Yield::Last);
 
   nb::class_<Node>(module, "Node", "A value. It is valid for as long as its graph lives.")
       .def_prop_ro("dtype", &Node::dtype)
@@ -127,8 +132,9 @@ void bind_graph(nb::module_& module) {
       .def("piece", &Graph::piece, kBorrowed)
       .def(
           "loop",
-          [](Graph& g, int64_t turns, std::vector<Value> carries, const nb::callable& body) {
-            return g.loop(turns, std::move(carries), {},
+          [](Graph& g, int64_t turns, std::vector<Value> carries, std::vector<Yield> yields,
+             const nb::callable& body) {
+            return g.loop(turns, std::move(carries), std::move(yields),
                           [&](Value counter, const std::vector<Value>& carried) {
                             return nb::cast<std::vector<Value>>(
                                 body(nb::cast(counter, nb::rv_policy::reference),
@@ -136,6 +142,7 @@ void bind_graph(nb::module_& module) {
                           });
           },
           kBorrowed)
+      .def("exit", [](Graph& g, Value condition) { g.add(Op::Exit, {}, {condition}); })
       .def(
           "when",
           [](Graph& g, Value condition, std::vector<Value> otherwise, const nb::callable& body) {

@@ -1,6 +1,8 @@
 #include "step/step.h"
 
 #include "bindings/bindings.h"
+#include "compiler/executable.h"
+#include "step/replicate.h"
 
 namespace tremula {
 
@@ -58,6 +60,10 @@ void bind_step(nb::module_& module) {
       .def_rw("mean_gradients", &StepSpec::mean_gradients)
       .def_rw("optimizer", &StepSpec::optimizer);
 
+  module.def("replicate", [](const Program& program, int64_t replicas, const Dims& own_inputs) {
+    Replicated all = replicate(tidy(program), replicas, own_inputs);
+    return std::pair{std::make_shared<Program>(std::move(all.program)), all.own_outputs};
+  });
   module.def("build_step", [](const Program& micro_batch, const StepSpec& spec) {
     return std::make_shared<Program>(build_step(micro_batch, spec));
   });

@@ -25,8 +25,19 @@ int loop_depth(const Block& block) {
 
 }  // namespace
 
-Program optimize(const Program& program, const CompileOptions& options) {
+Program tidy(const Program& program) {
   Program current = simplify(program);
+  while (true) {
+    std::optional<Program> next = untangle_loops(current);
+    if (!next) next = defer_work(current);
+    if (!next) return current;
+    verify(*next);
+    current = simplify(*next);
+  }
+}
+
+Program optimize(const Program& program, const CompileOptions& options) {
+  Program current = tidy(program);
   auto then = [&](auto pass, const auto&... arguments) {
     report(options, "optimize", 0);
     current = pass(current, arguments...);

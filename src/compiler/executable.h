@@ -50,6 +50,8 @@ class Executable {
   std::unique_ptr<Runner> runner_;
 };
 
+/// The first passes, which suit any machine and any number of replicas.
+Program tidy(const Program& program);
 /// All the passes, in order.
 Program optimize(const Program& program, const CompileOptions& options);
 

@@ -174,8 +174,10 @@ Value Builder::reduce(Value x, Dims axes, Reducer reducer) {
              {.reducer = reducer, .axes = std::move(axes)});
 }
 
-Value Builder::contract(Value lhs, Value rhs, std::vector<Subscripts> subscripts, Dims shape) {
-  return add(Op::Contract, {arithmetic_type(lhs->dtype()), std::move(shape)}, {lhs, rhs},
+Value Builder::contract(Value lhs, Value rhs, std::vector<Subscripts> subscripts, Dims shape,
+                        std::vector<Value> indices) {
+  indices.insert(indices.begin(), {lhs, rhs});
+  return add(Op::Contract, {arithmetic_type(lhs->dtype()), std::move(shape)}, std::move(indices),
              {.subscripts = std::move(subscripts)});
 }
 

@@ -45,7 +45,8 @@ class Builder {
   Value piece(Value x, Value counter);
   Value concat(std::vector<Value> parts, int axis);
   Value reduce(Value x, Dims axes, Reducer reducer = Reducer::Sum);
-  Value contract(Value lhs, Value rhs, std::vector<Subscripts> subscripts, Dims shape);
+  Value contract(Value lhs, Value rhs, std::vector<Subscripts> subscripts, Dims shape,
+                 std::vector<Value> indices = {});
 
   /// The key of one of the independent random streams under `key`. Both are i64.
   Value derive_key(Value key, Value stream);

@@ -1,6 +1,7 @@
 #include "ir/graph.h"
 
 #include <algorithm>
+#include <unordered_set>
 
 #include "ir/error.h"
 
@@ -17,6 +18,29 @@ bool has_effect(Value node) {
   if (node->op != Op::Loop) return node->op > Op::Loop;
   return std::ranges::any_of(node->body->nodes,
                              [](auto& inner) { return has_effect(inner.get()); });
+}
+
+bool scatters(Value node) {
+  return node->op == Op::Scatter ||
+         (node->op == Op::Contract &&
+          std::ranges::any_of(node->attrs.subscripts[2], &Subscript::is_lookup));
+}
+
+std::vector<Value> inputs_of(Value node) {
+  std::vector<Value> inputs = node->operands;
+  if (!node->body) return inputs;
+  std::unordered_set<Value> known(inputs.begin(), inputs.end());
+  auto note = [&](const std::vector<Value>& used) {
+    for (Value value : used) {
+      if (known.insert(value).second) inputs.push_back(value);
+    }
+  };
+  for (const auto& inner : node->body->nodes) {
+    note(inputs_of(inner.get()));
+    known.insert(inner.get());
+  }
+  note(node->body->results);
+  return inputs;
 }
 
 Value view_source(Value node) {

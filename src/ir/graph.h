@@ -21,14 +21,17 @@ enum class Op : uint8_t {
 
 /// How one axis of a contraction's tensor is indexed: by `label` alone or, in a convolution, by
 /// `label * stride + tap * dilation - padding`. Terms that fall outside the tensor are left out.
+/// In a sparse product it is `indices[label]`, clamped into range.
 struct Subscript {
   int64_t label = 0;
   int64_t tap = -1;
   int64_t stride = 1;
   int64_t dilation = 1;
   int64_t padding = 0;
+  int64_t indices = 0;  // the number of that operand, from 2
 
   bool is_window() const { return tap >= 0; }
+  bool is_lookup() const { return indices > 0; }
   bool operator==(const Subscript&) const = default;
 };
 using Subscripts = std::vector<Subscript>;
@@ -127,6 +130,10 @@ void walk(const Block& block, const std::function<void(Value)>& visit);
 bool has_effect(Value node);
 /// True for the ops whose every element is an element of their first operand.
 inline bool is_view(Value node) { return node->op >= Op::Reshape && node->op <= Op::Piece; }
+/// True for the ops that join terms into their result at places that data chooses.
+bool scatters(Value node);
+/// Its operands and, if it is a loop, the values of enclosing blocks that its body uses.
+std::vector<Value> inputs_of(Value node);
 /// The value behind any chain of views.
 Value view_source(Value node);
 /// The scalar constant that fills `node`, or null.

@@ -89,14 +89,21 @@ void evaluate_reduce(const Node& node, Operands in, Tensor& out) {
 
 // contract: for every combination of labels, adds lhs[..] * rhs[..] to result[..]. This is matmul
 // and einsum and, with windows on an operand or on the result, a convolution and both gradients.
+// With lookups, whose index vectors are further operands, it is a sparse product and its gradients.
 
 const Dims& shape_at(const Node& node, int tensor) {
   return tensor < 2 ? node.operands[tensor]->shape() : node.shape();
 }
 
+bool valid_lookup(const Node& node, const Subscript& s) {
+  return !s.is_window() && s.indices >= 2 && s.indices < std::ssize(node.operands) &&
+         node.operands[s.indices]->rank() == 1 && !is_float(node.operands[s.indices]->dtype());
+}
+
 bool valid_contract(const Node& node) {
   const auto& subscripts = node.attrs.subscripts;
-  if (subscripts.size() != 3 || node.dtype() == DType::Bool) return false;
+  if (node.operands.size() < 2 || subscripts.size() != 3 || node.dtype() == DType::Bool)
+    return false;
   for (int t = 0; t < 3; ++t) {
     if (subscripts[t].size() != shape_at(node, t).size()) return false;
     if (t < 2 && arithmetic_type(node.operands[t]->dtype()) != node.dtype()) return false;
@@ -104,12 +111,14 @@ bool valid_contract(const Node& node) {
     for (const Subscript& s : subscripts[t]) {
       labels.push_back(s.label);
       if (s.is_window()) labels.push_back(s.tap);
+      if (s.is_lookup() && !valid_lookup(node, s)) return false;
     }
     if (!distinct_axes(labels, 64)) return false;
   }
   const Dims extents = label_extents(node);
   for (int t = 0; t < 3; ++t) {
     auto fits = [&](const Subscript& s, int64_t extent) {
+      if (s.is_lookup()) return extents[s.label] == node.operands[s.indices]->shape()[0];
       if (!s.is_window()) return extents[s.label] == extent;
       return s.stride > 0 && extents[s.label] > 0 && extents[s.tap] > 0;
     };
@@ -119,20 +128,23 @@ bool valid_contract(const Node& node) {
 }
 
 AxisMap contract_axes(const Node& node) {
-  Dims in_windows;
+  Dims whole;
   for (const Subscripts& tensor : node.attrs.subscripts) {
     for (const Subscript& s : tensor) {
-      if (s.is_window()) in_windows.insert(in_windows.end(), {s.label, s.tap});
+      if (s.is_window()) whole.insert(whole.end(), {s.label, s.tap});
+      if (s.is_lookup()) whole.push_back(s.label);
     }
   }
   auto labels = [&](int tensor) {
     Dims result;
     for (const Subscript& s : node.attrs.subscripts[tensor]) {
-      result.push_back(contains(in_windows, s.label) ? AxisMap::kOpaque : s.label);
+      result.push_back(contains(whole, s.label) ? AxisMap::kOpaque : s.label);
     }
     return result;
   };
-  return {{labels(0), labels(1)}, labels(2)};
+  AxisMap map{{labels(0), labels(1)}, labels(2)};
+  map.operands.resize(node.operands.size(), {AxisMap::kOpaque});
+  return map;
 }
 
 void evaluate_contract(const Node& node, Operands in, Tensor& out) {
@@ -147,6 +159,8 @@ void evaluate_contract(const Node& node, Operands in, Tensor& out) {
         const Subscript& s = node.attrs.subscripts[t][a];
         int64_t at = labels[s.label];
         if (s.is_window()) at = at * s.stride + labels[s.tap] * s.dilation - s.padding;
+        if (s.is_lookup())
+          at = std::clamp<int64_t>(in[s.indices]->get(at).integer, 0, shape[a] - 1);
         if (at < 0 || at >= shape[a]) return;
         offsets[t] = offsets[t] * shape[a] + at;
       }
@@ -203,7 +217,7 @@ constexpr std::array kComputeOps = {
     OpDef{Op::Elementwise, "elementwise", -1, valid_elementwise, aligned_axes,
           evaluate_elementwise},
     OpDef{Op::Reduce, "reduce", 1, valid_reduce, reduce_axes, evaluate_reduce},
-    OpDef{Op::Contract, "contract", 2, valid_contract, contract_axes, evaluate_contract},
+    OpDef{Op::Contract, "contract", -1, valid_contract, contract_axes, evaluate_contract},
     OpDef{Op::Scan, "scan", 1, valid_scan, aligned_axes, evaluate_scan},
     OpDef{Op::ArgSort, "argsort", 1, valid_argsort, aligned_axes, evaluate_argsort},
 };
@@ -219,7 +233,9 @@ Dims label_extents(const Node& contraction) {
     for (size_t a = 0; a < subscripts.size(); ++a) {
       const Subscript& s = subscripts[a];
       extents.resize(std::max({std::ssize(extents), s.label + 1, s.tap + 1}));
-      if (!s.is_window()) extents[s.label] = shape_at(contraction, t)[a];
+      if (s.is_window()) continue;
+      extents[s.label] =
+          s.is_lookup() ? contraction.operands[s.indices]->shape()[0] : shape_at(contraction, t)[a];
     }
   }
   return extents;

@@ -95,7 +95,9 @@ class Parser {
     if (peek() != '(') return get(subscript.label);
     Dims fields;
     get(fields, "(", ")");
-    require(fields.size() == 5, "a window is (label,tap,stride,dilation,padding)");
+    if (fields.size() == 2) return void(subscript = {.label = fields[0], .indices = fields[1]});
+    require(fields.size() == 5,
+            "a window is (label,tap,stride,dilation,padding), and a lookup is (label,operand)");
     subscript = {fields[0], fields[1], fields[2], fields[3], fields[4]};
   }
 

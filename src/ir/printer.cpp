@@ -31,6 +31,7 @@ class Printer {
 
   void put(const Subscript& s) {
     if (s.is_window()) return put(Dims{s.label, s.tap, s.stride, s.dilation, s.padding}, "()");
+    if (s.is_lookup()) return put(Dims{s.label, s.indices}, "()");
     put(s.label);
   }
 

@@ -21,7 +21,8 @@ class KernelBuilder {
 
   Kernel build(const Group& group, const std::function<bool(int)>& is_read) {
     Value first = group.front().value;
-    if (group.front().defines && first->op == Op::Scatter) return scatter(group.front());
+    if (group.front().defines && scatters(first))
+      return first->op == Op::Scatter ? scatter(group.front()) : scattered_product(group.front());
     for (int64_t extent : first->shape()) kernel_.axes.push_back({extent});
     for (const Member& member : group) {
       int value = 0;
@@ -165,6 +166,37 @@ class KernelBuilder {
     return std::move(kernel_);
   }
 
+  Index looked_up(const Node& contraction, const Subscript& s, const Index& label, int64_t extent) {
+    return Index::of(Index::Atom::Kind::Data,
+                     element(contraction.operands[s.indices], {label}, kAlways), extent);
+  }
+
+  /// Loops over the entries of the result's index vectors, and adds a product where each points.
+  Kernel scattered_product(const Member& member) {
+    const Node& node = *member.value;
+    const Subscripts& subscripts = node.attrs.subscripts[2];
+    Dims shape = node.shape();
+    for (int a = 0; a < node.rank(); ++a) {
+      const bool looks_up = subscripts[a].is_lookup();
+      if (looks_up) shape[a] = node.operands[subscripts[a].indices]->shape()[0];
+      kernel_.axes.push_back({shape[a], looks_up ? Role::Ordered : Role::Parallel});
+    }
+    Indices index = axes_of(shape);
+    const int sum = contract(node, index);
+    for (int a = 0; a < node.rank(); ++a) {
+      if (subscripts[a].is_lookup())
+        index[a] = looked_up(node, subscripts[a], index[a], node.shape()[a]);
+    }
+    // A single term needs no accumulator.
+    const bool is_single =
+        kernel_.guards.empty() && std::ranges::all_of(kernel_.axes, [](const Kernel::Axis& axis) {
+          return axis.role != Role::Reduced || axis.extent == 1;
+        });
+    kernel_.stores.push_back({member.place.buffer, member.place.address(index),
+                              is_single ? kernel_.exprs[sum].arguments[0] : sum, Reducer::Sum});
+    return std::move(kernel_);
+  }
+
   Index reduced_axis(int64_t extent) {
     kernel_.axes.push_back({extent, Role::Reduced});
     return Index::axis(kernel_.rank() - 1, extent);
@@ -217,6 +249,8 @@ class KernelBuilder {
       Indices at;
       for (const Subscript& s : node.attrs.subscripts[t]) {
         at.push_back(label(s.label));
+        if (s.is_lookup())
+          at.back() = looked_up(node, s, at.back(), operand->shape()[at.size() - 1]);
         if (!s.is_window()) continue;
         at.back() = at.back() * s.stride + label(s.tap) * s.dilation - s.padding;
         guard_terms(inside(at.back(), operand->shape()[at.size() - 1]));

@@ -151,7 +151,7 @@ std::optional<int> Fusion::producer_to_join(Member& member, const Leaves& leaves
   const std::set<int> producers = writers_of(leaves.buffers);
   for (int unit : std::views::reverse(producers)) {
     const Group& group = units_[unit].group;
-    if (group.empty() || group.front().value->op == Op::Scatter) continue;
+    if (group.empty() || scatters(group.front().value)) continue;
     Follower follower(group, storage_);
     std::optional<Indices> index =
         member.defines ? follower.from_operands(member.value) : follower.index_of(member.value);
@@ -185,7 +185,7 @@ void Fusion::add(Member member) {
   const Leaves leaves = leaves_of(member);
   const int buffer = member.place.buffer;
   // A scatter works on the copy of its operand that is already in its buffer.
-  const bool updates = member.defines && member.value->op == Op::Scatter;
+  const bool updates = member.defines && scatters(member.value);
   std::optional<int> unit = producer_to_join(member, leaves);
   if (!unit) unit = sibling_to_join(member, leaves);
   if (unit) {

@@ -167,7 +167,8 @@ class Lowering {
       }
       return;
     }
-    if (node->op == Op::Scatter) fusion.add({node->operands[0], place});
+    if (scatters(node))
+      fusion.add({node->op == Op::Scatter ? node->operands[0] : zeros(node->type), place});
     fusion.add({node, place, true});
   }
 

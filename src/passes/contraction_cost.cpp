@@ -21,6 +21,7 @@ std::vector<ContractionCosts::Choice> ContractionCosts::choices(const Node& cont
     for (size_t a = 0; a < shape.size(); ++a) {
       const Subscript& s = contraction.attrs.subscripts[t][a];
       note(s.label);
+      if (s.is_lookup()) strided.push_back(s.label);
       if (!s.is_window()) continue;
       if (t < 2) note(s.tap);
       if (t == 2 || overhangs(s, extents, shape[a]))

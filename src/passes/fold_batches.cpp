@@ -4,6 +4,7 @@
 // Views convert between the forms, so the choice affects speed only.
 
 #include <algorithm>
+#include <ranges>
 #include <unordered_set>
 
 #include "ir/ops.h"
@@ -35,11 +36,7 @@ struct Dependence {
 
   explicit Dependence(const Node& loop) {
     for (const auto& node : loop.body->nodes) classify(node.get());
-    for (size_t i = 0; i < loop.body->results.size(); ++i) {
-      Value result = loop.body->results[i];
-      ++uses[result];
-      if (sequential.contains(result) && loop.attrs.yields[i] != Yield::Carry) foldable = false;
-    }
+    for (Value result : loop.body->results) ++uses[result];
     // A loop that only feeds pieces to its carries, as folding leaves behind, has nothing to gain.
     if (std::ranges::none_of(varying, [](Value v) { return v->op > Op::Piece; })) foldable = false;
   }
@@ -57,14 +54,17 @@ struct Dependence {
     } else if (node->op == Op::Counter || follows(varying)) {
       varying.insert(node);
       if (node->op == Op::Piece && varying.contains(node->operands[0])) foldable = false;
-      if (node->op == Op::Contract) count_activation(node);
+      if (node->op != Op::Contract) return;
+      count_activation(node);
+      for (Value indices : node->operands | std::views::drop(2))
+        foldable = foldable && !varying.contains(indices);
     }
   }
 
   void count_activation(Value contraction) {
     // A product of two varying values may be a weight's gradient, which folding does not enlarge.
     int64_t bytes = contraction->type.bytes();
-    if (std::ranges::all_of(contraction->operands, [&](Value v) { return varying.contains(v); })) {
+    if (varying.contains(contraction->operands[0]) && varying.contains(contraction->operands[1])) {
       bytes = std::min(bytes, contraction->operands[0]->type.bytes());
     }
     bytes_per_turn += kCopiesOfActivation * bytes / 2;  // half of the contractions are backward
@@ -120,9 +120,15 @@ class BatchFolder : public Rewriter {
         visit(node);
       }
     }
-    Values results = carries.empty() ? carries : run_in_sequence(loop, carries);
+    const Values in_sequence = carries.empty() ? carries : run_in_sequence(loop, carries);
+    auto next_in_sequence = in_sequence.begin() + std::ssize(carries);
+    Values results(in_sequence.begin(), next_in_sequence);
     for (size_t i = carries.size(); i < loop.attrs.yields.size(); ++i) {
       Value old = loop.body->results[i];
+      if (dependence_->sequential.contains(old)) {
+        results.push_back(*next_in_sequence++);
+        continue;
+      }
       switch (loop.attrs.yields[i]) {
         case Yield::Stack: results.push_back(merged(old, 0)); break;
         case Yield::Sum: results.push_back(summed(old)); break;
@@ -137,6 +143,12 @@ class BatchFolder : public Rewriter {
   /// What depends on the carries stays a loop: running statistics become a scan.
   Values run_in_sequence(const Node& loop, const Values& initial) {
     Values needed(loop.body->results.begin(), loop.body->results.begin() + std::ssize(initial));
+    std::vector<Yield> yields;
+    for (size_t i = initial.size(); i < loop.attrs.yields.size(); ++i) {
+      if (!dependence_->sequential.contains(loop.body->results[i])) continue;
+      needed.push_back(loop.body->results[i]);
+      yields.push_back(loop.attrs.yields[i]);
+    }
     const Values next = needed;
     Values steps;
     for (const auto& node : loop.body->nodes) {
@@ -144,7 +156,7 @@ class BatchFolder : public Rewriter {
       steps.push_back(node.get());
       needed.insert(needed.end(), node->operands.begin(), node->operands.end());
     }
-    return b_.loop(factor_, initial, {}, [&](Value counter, const Values& carries) {
+    return b_.loop(factor_, initial, yields, [&](Value counter, const Values& carries) {
       for (Value old : needed) {
         if (varies(old)) map_[old] = b_.reshape(b_.piece(leading(old), counter), old->shape());
       }

@@ -20,7 +20,8 @@ class ConvolutionPadder : public Rewriter {
  private:
   Value rewrite(Value node) override {
     Value skipping = clone(node);
-    if (node->op != Op::Contract || is_transform(*node)) return skipping;
+    if (node->op != Op::Contract || node->operands.size() > 2 || is_transform(*node))
+      return skipping;
     std::vector<Subscripts> subscripts = node->attrs.subscripts;
     move_windows_to_operands(subscripts);
     Value gathering =

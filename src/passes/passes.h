@@ -10,6 +10,14 @@ namespace tremula {
 /// Merges equal nodes, folds scalar constants, drops no-ops and computes before broadcasting.
 Program simplify(const Program& program);
 
+/// Frees loops of the carries that need not be: those that never change, only add up, or are never
+/// read. Drops unused results too. Empty if there are none; another run may find more.
+std::optional<Program> untangle_loops(const Program& program);
+
+/// Moves work to where it runs less often: into the one conditional that needs it, and large
+/// products past a loop that keeps only the last. Empty if nothing moves.
+std::optional<Program> defer_work(const Program& program);
+
 /// Runs several turns of a loop at once, as far as their activations fit in `budget_bytes`.
 /// Only loops with no loop inside are folded, so nests need one run for each level.
 Program fold_batches(const Program& program, int64_t budget_bytes);

@@ -68,8 +68,8 @@ bool worth_summing_inside(const Node& node, int64_t tiles) {
   if (node.op != Op::Contract && (node.op != Op::Reduce || node.attrs.reducer != Reducer::Sum)) {
     return false;
   }
-  return node.type.bytes() * tiles <=
-         node.operands.front()->type.bytes() + node.operands.back()->type.bytes();
+  Value second = node.operands[node.op == Op::Contract];
+  return node.type.bytes() * tiles <= node.operands[0]->type.bytes() + second->type.bytes();
 }
 
 void place_node(Tiling& tiling, Value node, int64_t most_tiles) {

@@ -70,11 +70,16 @@ class ContractionScheduler {
     if (cycles_ > kMinSharedCycles) s_.threads = target_.threads;
 
     s_.storing_order = accesses_.by_stride(false);
-    s_.stores_by_block = s_.reducing.axis >= 0 && s_.reducing.axis == s_.storing.axis;
+    const AxisSet ordered = kernel_.with_role(Kernel::Role::Ordered);
+    s_.stores_by_block = !ordered && s_.reducing.axis >= 0 && s_.reducing.axis == s_.storing.axis;
     s_.reduced_order = accesses_.by_stride(true);
     std::ranges::stable_partition(s_.reduced_order, [&](int a) { return a != s_.reducing.axis; });
     s_.block = s_.tile;
     for (int axis : s_.reduced_order) s_.block[axis] = extent(axis);
+    if (ordered) {
+      block_for_scattering(ordered);
+      return s_;
+    }
     block_reduction();
     order_kept_axes();
     grow_blocks();
@@ -104,7 +109,8 @@ class ContractionScheduler {
     axes.reserve(kernel_.rank());
     for (int a = 0; a < kernel_.rank(); ++a) {
       axes.push_back({extent(a), has(factors_[0].axes, a), has(factors_[1].axes, a),
-                      kernel_.axes[a].role == Kernel::Role::Reduced, has(accesses_.guarded, a)});
+                      kernel_.axes[a].role == Kernel::Role::Reduced,
+                      has(accesses_.guarded | kernel_.with_role(Kernel::Role::Ordered), a)});
     }
     const auto epilogue = static_cast<double>(kernel_.exprs.size() - 4) * accesses_.points / 2;
     double least = std::numeric_limits<double>::infinity();
@@ -148,6 +154,23 @@ class ContractionScheduler {
         operand_bytes(s_.block) / (static_cast<double>(target_.l1_bytes) * kTileReads);
     if (excess <= 1) return;
     s_.block[outer] = block_for(extent(outer), s_.tile[outer], std::ceil(excess));
+  }
+
+  /// A task walks all the entries of a sparse matrix, so that no two tasks add to one place. Only
+  /// the longest other axis is cut, until a task's rows fit in the cache.
+  void block_for_scattering(AxisSet ordered) {
+    s_.kept_order = s_.storing_order;
+    std::ranges::stable_partition(s_.kept_order, [&](int axis) { return has(ordered, axis); });
+    for (int axis : s_.kept_order) s_.block[axis] = extent(axis);
+    const int longest = std::ranges::max(
+        s_.kept_order, {}, [&](int axis) { return has(ordered, axis) ? 0 : extent(axis); });
+    if (has(ordered, longest)) return;
+    const auto rounds = static_cast<int64_t>(accesses_.least_traffic() /
+                                             (kBlockBytes * target_.l2_bytes * s_.threads));
+    const int64_t step = longest == s_.reducing.axis ? s_.reducing.count : 1;
+    s_.tile[longest] = std::min(s_.tile[longest], block_for(extent(longest), step, s_.threads));
+    s_.block[longest] =
+        block_for(extent(longest), s_.tile[longest], s_.threads * std::max<int64_t>(rounds, 1));
   }
 
   /// The innermost loop is the one whose step brings in the fewest new bytes.

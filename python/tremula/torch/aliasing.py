@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from tremula.errors import Error
-from tremula.torch.values import Value, where
+from tremula.values import Value, where
 
 
 class Geometry(NamedTuple):

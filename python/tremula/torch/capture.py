@@ -17,12 +17,13 @@ from tremula.errors import Error
 from tremula.torch import anchors, replicas, structures
 from tremula.torch.active import active
 from tremula.torch.conventions import Conventions
+from tremula.torch.dtypes import TorchGraph
 from tremula.torch.fallback import HostOp, tensors_in
 from tremula.torch.losses import LossMarkers
 from tremula.torch.origins import Origins
 from tremula.torch.settings import RunSettings
 from tremula.torch.tracer import Tracer
-from tremula.torch.values import Graph, Value
+from tremula.values import Graph, Value
 
 
 @dataclass
@@ -169,7 +170,7 @@ def capture(
     training: bool,
 ) -> MicroBatch:
     """`arguments` are those of a whole call; only their shapes and types are used."""
-    graph = Graph(settings.stochastic_rounding)
+    graph = TorchGraph(settings.stochastic_rounding)
     origins = Origins(module, settings.placement.current)
     tracer = Tracer(graph, origins, settings.trap_floating_point)
     code = getattr(module.forward, "__code__", None)

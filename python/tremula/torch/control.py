@@ -7,7 +7,7 @@ import torch
 
 from tremula.errors import Error
 from tremula.torch.active import active
-from tremula.torch.values import Value
+from tremula.values import Value
 
 Tensors = Sequence[torch.Tensor]
 Body = Callable[[Tensors, Tensors], tuple[Tensors, Tensors]]

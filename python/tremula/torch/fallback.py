@@ -10,7 +10,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from tremula.errors import Error
-from tremula.torch.values import HALVES
+from tremula.torch.dtypes import HALVES
 
 
 @dataclass(frozen=True)

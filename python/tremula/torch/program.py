@@ -1,37 +1,27 @@
 """One compiled program: a whole call, for one signature of arguments."""
 
 import logging
-import os
 import time
 from typing import Any
 
 import torch
 
 import tremula._engine as _engine
-from tremula import environment
+from tremula.compiling import compile_program
 from tremula.errors import Error
 from tremula.log import logger
 from tremula.progress import CompileProgress
 from tremula.torch import structures
 from tremula.torch.capture import MicroBatch
+from tremula.torch.dtypes import TORCH_DTYPES
 from tremula.torch.gradient_exchange import GradientExchange
 from tremula.torch.settings import Anchor, OptimizerSettings, RunSettings, step_spec
-from tremula.torch.values import TORCH_DTYPES
-
-_MIN_CACHED_KERNELS = 48  # fewer compile in a few tenths of a second
 
 
 def as_error(error: Exception) -> Error:
     """The engine ends a message with the source line, if it has one."""
     message, _, line = str(error).partition(" (at ")
     return Error(message, line.removesuffix(")") or None)
-
-
-def _cache(settings: RunSettings) -> tuple[str, str, int]:
-    build = os.stat(_engine.__file__)
-    own = settings.cache_directory
-    directory = str(own or environment.cache_directory())
-    return directory, f"{build.st_size} {build.st_mtime_ns}", 0 if own else _MIN_CACHED_KERNELS
 
 
 def _mode_of_anchor(anchor: Anchor, settings: RunSettings) -> str:
@@ -60,12 +50,10 @@ class CompiledProgram:
             logger.debug("The graph of one micro-batch:\n%s", micro_batch.program.text(False))
         shared = micro_batch.trained if settings.processes > 1 else []
         self._exchange = GradientExchange([tensors[name] for name, _ in shared])
-        interpret = environment.is_set("TREMULA_INTERPRET")
-        winograd = not environment.is_set("TREMULA_DIRECT_CONVOLUTIONS")
         try:
             step = _engine.build_step(micro_batch.program, self._step_spec(optimizer))
-            self.executable = _engine.Executable(
-                step, state, interpret, winograd, settings.recompute, _cache(settings), progress
+            self.executable = compile_program(
+                step, state, settings.recompute, settings.cache_directory, progress
             )
         except _engine.UserError as error:
             raise as_error(error) from None

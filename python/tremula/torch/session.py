@@ -20,9 +20,9 @@ from tremula.report.measurements import Facts
 from tremula.report.watch import Watch
 from tremula.torch import gradient_exchange, structures
 from tremula.torch.capture import MicroBatch, capture, named_tensors, variable_name
+from tremula.torch.dtypes import TORCH_DTYPES, engine_dtype
 from tremula.torch.program import CompiledProgram, as_error
 from tremula.torch.settings import OptimizerSettings, OptimizerStructure, RunSettings
-from tremula.torch.values import TORCH_DTYPES, engine_dtype
 from tremula.torch.variables import Variables
 
 Arguments = tuple[Any, ...]

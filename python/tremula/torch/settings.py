@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 import tremula._engine as _engine
-from tremula.torch.values import DTYPES
+from tremula.torch.dtypes import DTYPES
 
 
 class Placement:

@@ -17,9 +17,10 @@ from tremula.log import logger
 from tremula.torch import ops
 from tremula.torch.aliasing import Geometry, Storages
 from tremula.torch.concrete import concrete
+from tremula.torch.dtypes import engine_dtype
 from tremula.torch.fallback import HostOp, tensors_in, written_arguments
 from tremula.torch.origins import Origin, Origins
-from tremula.torch.values import Graph, Value, engine_dtype
+from tremula.values import Graph, Value
 
 aten = torch.ops.aten
 OpOverload = torch._ops.OpOverload
@@ -137,7 +138,9 @@ class Tracer(_python_dispatch.TorchDispatchMode):
                     return fake.as_strided(tensor.shape, tensor.stride(), offset)
             data = tensor.detach().resolve_conj().resolve_neg()
             data = torch.view_as_real(data) if data.is_complex() else data
-            return self.bind(tensor, self.graph.literal(data) if data.numel() else None)
+            return self.bind(
+                tensor, self.graph.literal(data.contiguous()) if data.numel() else None
+            )
 
     def __torch_dispatch__(
         self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None

@@ -6,7 +6,7 @@ import torch
 
 import tremula._engine as _engine
 from tremula.errors import Error
-from tremula.torch.values import TORCH_DTYPES
+from tremula.torch.dtypes import TORCH_DTYPES
 
 
 class Variables:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tremula.torch.ops.registry import Call, lowers
-from tremula.torch.values import Shape, Value, contract
+from tremula.values import Shape, Value, contract
 
 _EQUATIONS = {"mm": "ik kj ij", "bmm": "bik bkj bij", "mv": "ik k i", "dot": "k k "}
 _EQUATIONS |= {"addmm": "ik kj ij", "baddbmm": "bik bkj bij", "addbmm": "bik bkj ij"}

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from tremula.torch.ops.registry import Call, lowers
-from tremula.torch.values import Operand, Value
+from tremula.values import Operand, Value
 
 
 @lowers(

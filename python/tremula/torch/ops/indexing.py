@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from tremula.torch.ops.registry import Call, lowers
-from tremula.torch.values import Operand, Value, common_shape, where
+from tremula.values import Operand, Value, common_shape, where
 
 _REDUCERS = {"sum": "sum", "add": "sum", "mean": "sum", "prod": "product", "multiply": "product"}
 _REDUCERS |= {"amax": "max", "amin": "min"}

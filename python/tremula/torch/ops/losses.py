@@ -3,7 +3,7 @@
 import torch
 
 from tremula.torch.ops.registry import Call, lowers
-from tremula.torch.values import Value, where
+from tremula.values import Value, where
 
 NO_REDUCTION, MEAN, SUM = range(3)
 

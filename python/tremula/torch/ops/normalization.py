@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tremula.torch.ops.registry import Call, lowers
-from tremula.torch.values import Shape, Value
+from tremula.values import Shape, Value
 
 
 def _moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:

@@ -1,69 +1,27 @@
 """Pooling: a reduction over sliding windows, and its transpose."""
 
-import functools
 import math
-import operator
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from tremula.torch.dtypes import lowest
 from tremula.torch.ops.contractions import per_axis
 from tremula.torch.ops.registry import Call, lowers
-from tremula.torch.values import Shape, Value, lowest, where
-
-
-class _Window(NamedTuple):
-    axis: int
-    extent: int  # of the input
-    places: int  # of the window
-    taps: int
-    stride: int
-    padding: int
-    dilation: int
+from tremula.values import Shape, Value, where
+from tremula.windows import Window, fold, unfold
 
 
 def _windows(
     call: Call, x: Shape, y: Shape, taps: Shape, stride: Shape, padding: Any, dilation: Any = 1
-) -> list[_Window]:
+) -> list[Window]:
     count = 3 if "3d" in call.name else 2
     axes = range(len(x) - count, len(x))
     settings = (per_axis(s, count) for s in (taps, stride or taps, padding, dilation))
-    return [_Window(a, x[a], y[a], *rest) for a, *rest in zip(axes, *settings)]
+    return [Window(a, x[a], y[a], *rest) for a, *rest in zip(axes, *settings)]
 
 
-def _unfold(x: Value, windows: list[_Window], fill: float) -> Value:
-    """Appends an axis of taps for each window."""
-    offsets, shape = [0] * x.rank, list(x.shape)
-    for w in windows:
-        offsets[w.axis] = w.padding
-        reach = (w.places - 1) * w.stride + (w.taps - 1) * w.dilation + 1
-        shape[w.axis] = reach
-    if any(offsets) or any(map(operator.gt, shape, x.shape)):
-        x = x.pad(offsets, [1] * x.rank, shape, fill)
-    for w in windows:
-        x = x.window(w.axis, w.taps, w.stride, w.dilation).narrow(w.axis, 0, w.places)
-    return x
-
-
-def _disjoint_runs(x: Value, w: _Window) -> Iterator[Value]:
-    """Lays the last axis's taps along the window's axis, as many at a time as cannot overlap."""
-    run = w.stride if w.dilation == 1 else 1
-    for first in range(0, w.taps, run):
-        taps = x.narrow(-1, first, min(run, w.taps - first)).pad_axis(-1, 0, w.stride)
-        shape = x.with_extent(w.axis, w.places * w.stride)[:-1]
-        laid = taps.move_axis(-1, w.axis + 1).reshape(shape)
-        yield laid.pad_axis(w.axis, first * w.dilation - w.padding, w.extent)
-
-
-def _fold(x: Value, windows: list[_Window]) -> Value:
-    """The transpose of `_unfold`: adds each tap back to where it came from."""
-    for w in reversed(windows):
-        x = functools.reduce(operator.add, _disjoint_runs(x, w))
-    return x
-
-
-def _starts(call: Call, w: _Window, rank: int) -> Value:
+def _starts(call: Call, w: Window, rank: int) -> Value:
     return (call.graph.arange(w.places) * w.stride - w.padding).along(w.axis, rank)
 
 
@@ -78,7 +36,7 @@ def max_pool(
     ceil_mode: bool = False,
 ) -> list[Value]:
     windows = _windows(call, x.shape, call.shape, taps, stride, padding, dilation)
-    unfolded = _unfold(x, windows, lowest(x.dtype))
+    unfolded = unfold(x, windows, lowest(x.dtype))
     axes = range(x.rank, unfolded.rank)
     span = math.prod(w.taps for w in windows)
     winner = unfolded.reduce("argmax", axes).to(torch.uint8 if span <= 256 else torch.int32)
@@ -110,7 +68,7 @@ def max_pool_backward(
     tap_shape = [w.taps for w in windows]
     numbers = call.graph.arange(math.prod(tap_shape), indices.taps.dtype).reshape(tap_shape)
     spread = (*grad.shape, *[1] * len(windows))
-    return _fold(
+    return fold(
         where(indices.taps.reshape(spread).eq(numbers), grad.widened().reshape(spread), 0), windows
     )
 
@@ -175,7 +133,7 @@ def scatter_to_winners(call: Call, grad: Value, x: Value, *rest: Any) -> Value:
 
 
 def _divisors(
-    call: Call, windows: list[_Window], rank: int, with_padding: bool, override: int | None
+    call: Call, windows: list[Window], rank: int, with_padding: bool, override: int | None
 ) -> Value:
     divisor = call.graph.full((), override or 1, torch.int64)
     for w in () if override else windows:
@@ -200,7 +158,7 @@ def average_pool(
     divisor_override: int | None = None,
 ) -> Value:
     windows = _windows(call, x.shape, call.shape, taps, stride, padding)
-    sums = _unfold(x, windows, 0).sum(range(-len(windows), 0))
+    sums = unfold(x, windows, 0).sum(range(-len(windows), 0))
     return sums / _divisors(call, windows, x.rank, count_include_pad, divisor_override)
 
 
@@ -219,4 +177,4 @@ def average_pool_backward(
     windows = _windows(call, x.shape, grad.shape, taps, stride, padding)
     share = grad.widened() / _divisors(call, windows, x.rank, count_include_pad, divisor_override)
     spread = share.reshape((*grad.shape, *[1] * len(windows)))
-    return _fold(spread.broadcast_to((*grad.shape, *(w.taps for w in windows))), windows)
+    return fold(spread.broadcast_to((*grad.shape, *(w.taps for w in windows))), windows)

@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 
+from tremula.torch.dtypes import HALVES
 from tremula.torch.ops.registry import Call, lowers
-from tremula.torch.values import HALVES, Operand, Value
+from tremula.values import Operand, Value
 
 
 @lowers("rand", "rand_like")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tremula.torch.ops.registry import Call, lowers
-from tremula.torch.values import Value, where
+from tremula.values import Value, where
 
 Dims = int | Sequence[int] | None
 

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from tremula.torch.values import Graph, Value, arithmetic_dtype
+from tremula.torch.dtypes import arithmetic_dtype
+from tremula.values import Graph, Value
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

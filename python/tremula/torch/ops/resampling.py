@@ -14,7 +14,7 @@ import torch
 
 from tremula.torch.concrete import concrete
 from tremula.torch.ops.registry import Call, lowers
-from tremula.torch.values import Shape, Value, where
+from tremula.values import Shape, Value, where
 
 aten = torch.ops.aten
 Line = Callable[[torch.Tensor], torch.Tensor]  # the operator on [1, channels, length]
@@ -65,7 +65,7 @@ def _along(x: Value, axis: int, count: int, line: Line, backward: bool) -> Value
             len(weights) == 1 and bool((weights == 1).all()),
             bool((weights == 0).any()),
         )
-        index, factors = x.graph.literal(sources), x.graph.literal(weights)
+        index, factors = (x.graph.literal(t.contiguous()) for t in (sources, weights))
     if only_copies:
         return x.take(axis, index.reshape([count]))
     x = x.widened() if x.dtype.is_floating_point else x.to(torch.float32)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from tremula.torch.ops.registry import Call, lowers
-from tremula.torch.values import Value, concat
+from tremula.values import Value, concat
 
 aten = torch.ops.aten
 

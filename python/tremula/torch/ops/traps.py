@@ -5,7 +5,7 @@ import math
 import torch
 
 from tremula.torch.ops.registry import Call, functional_name, lowers
-from tremula.torch.values import Value
+from tremula.values import Value
 
 _COMPARISONS = ("lt", "le", "gt", "ge")
 

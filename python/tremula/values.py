@@ -1,49 +1,19 @@
-"""IR values with NumPy's manners, in which the operators are lowered."""
+"""IR values with NumPy's manners, in which the front ends lower their operators."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Union
-
-import torch
+from typing import Any, NamedTuple, Union
 
 import tremula._engine as _engine
-from tremula.errors import Error
 
-DTYPES = {
-    torch.bool: _engine.DType.bool,
-    torch.uint8: _engine.DType.u8,
-    torch.int8: _engine.DType.i8,
-    torch.int16: _engine.DType.i16,
-    torch.int32: _engine.DType.i32,
-    torch.int64: _engine.DType.i64,
-    torch.float16: _engine.DType.f16,
-    torch.bfloat16: _engine.DType.bf16,
-    torch.float32: _engine.DType.f32,
-    torch.float64: _engine.DType.f64,
-}
-TORCH_DTYPES = {engine: dtype for dtype, engine in DTYPES.items()}
-HALVES = (torch.float16, torch.bfloat16)
-
+# An element type is whatever the front end calls it; the graph translates.
+DType = Any
 Shape = Sequence[int]
 Operand = Union["Value", float]
 
-
-def engine_dtype(dtype: torch.dtype) -> _engine.DType:
-    if dtype not in DTYPES:
-        raise Error(f"Tensors of {dtype} are not supported. Convert this one to another type.")
-    return DTYPES[dtype]
-
-
-def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if dtype in HALVES else dtype
-
-
-def lowest(dtype: torch.dtype) -> float:
-    if dtype.is_floating_point:
-        return -math.inf
-    return False if dtype == torch.bool else torch.iinfo(dtype).min
+_Kind = _engine.DType
 
 
 def common_shape(shapes: Iterable[Shape]) -> tuple[int, ...]:
@@ -55,7 +25,7 @@ def common_shape(shapes: Iterable[Shape]) -> tuple[int, ...]:
 
 
 class Graph:
-    """The program of one micro-batch, while it is built."""
+    """A program, while it is built. A subclass may have its own names for the element types."""
 
     def __init__(self, stochastic_rounding: bool = False) -> None:
         self.engine = _engine.Graph()
@@ -63,37 +33,47 @@ class Graph:
         self._random_streams = 0
         self._counters: list[Value] = []  # of the loops that are open
 
-    def declare(self, name: str, dtype: torch.dtype, shape: Shape = ()) -> int:
-        return self.engine.declare(name, _engine.Type(engine_dtype(dtype), shape))
+    def engine_dtype(self, dtype: DType) -> _engine.DType:
+        return dtype
 
-    def read(self, name: str, dtype: torch.dtype, shape: Shape = ()) -> Value:
+    def dtype(self, engine_dtype: _engine.DType) -> DType:
+        return engine_dtype
+
+    def declare(self, name: str, dtype: DType, shape: Shape = ()) -> int:
+        return self.engine.declare(name, _engine.Type(self.engine_dtype(dtype), shape))
+
+    def read(self, name: str, dtype: DType, shape: Shape = ()) -> Value:
         return Value(self, self.engine.read(self.declare(name, dtype, shape)))
 
-    def input(self, dtype: torch.dtype, shape: Shape) -> Value:
-        return Value(self, self.engine.input(_engine.Type(engine_dtype(dtype), shape)))
+    def input(self, dtype: DType, shape: Shape) -> Value:
+        return Value(self, self.engine.input(_engine.Type(self.engine_dtype(dtype), shape)))
 
-    def full(self, shape: Shape, number: float, dtype: torch.dtype) -> Value:
-        return Value(self, self.engine.scalar(engine_dtype(dtype), number)).broadcast_to(shape)
+    def full(self, shape: Shape, number: float, dtype: DType) -> Value:
+        return Value(self, self.engine.scalar(self.engine_dtype(dtype), number)).broadcast_to(shape)
 
-    def literal(self, tensor: torch.Tensor) -> Value:
-        return Value(self, self.engine.literal(tensor.contiguous()))
+    def literal(self, dense_array: Any) -> Value:
+        return Value(self, self.engine.literal(dense_array))
 
-    def arange(self, count: int, dtype: torch.dtype = torch.int64) -> Value:
-        counted = torch.int64 if dtype == torch.int64 or count >= 2**31 else torch.int32
-        return Value(self, self.engine.iota(DTYPES[counted], count)).to(dtype)
+    def arange(self, count: int, dtype: DType = None) -> Value:
+        """Of int64 by default."""
+        dtype = self.dtype(_Kind.i64) if dtype is None else dtype
+        is_wide = self.engine_dtype(dtype) == _Kind.i64 or count >= 2**31
+        return Value(self, self.engine.iota(_Kind.i64 if is_wide else _Kind.i32, count)).to(dtype)
 
-    def positions(self, shape: Shape, axis: int, dtype: torch.dtype = torch.int64) -> Value:
+    def positions(self, shape: Shape, axis: int, dtype: DType = None) -> Value:
         """Each element's index along `axis`."""
         return self.arange(shape[axis], dtype).along(axis, len(shape)).broadcast_to(shape)
 
-    def random_bits(self, shape: Shape) -> Value:
-        """int32 noise that differs for each element, use, micro-batch and call."""
+    def random_key(self) -> Value:
+        return self.read(_engine.RANDOM_KEY, self.dtype(_Kind.i64))
+
+    def random_bits(self, shape: Shape, key: Value | None = None) -> Value:
+        """int32 noise that differs for each element, use, turn of a loop and key."""
         self._random_streams += 1
-        stream = self.full((), self._random_streams, torch.int64)
-        key = self.engine.derive_key(self.read(_engine.RANDOM_KEY, torch.int64).node, stream.node)
-        for counter in self._counters:
-            key = self.engine.derive_key(key, counter.node)
-        return Value(self, self.engine.random_bits(key, shape))
+        key = key or self.random_key()
+        for stream in self.full((), self._random_streams, key.dtype), *self._counters:
+            key = key.derive_key(stream)
+        return key.random_bits(shape)
 
     def when(
         self, condition: Value, otherwise: list[Value], body: Callable[[], list[Value]]
@@ -104,9 +84,14 @@ class Graph:
         return [Value(self, x) for x in nodes]
 
     def loop(
-        self, turns: int, carries: list[Value], body: Callable[[Value, list[Value]], list[Value]]
+        self,
+        turns: int,
+        carries: list[Value],
+        body: Callable[[Value, list[Value]], list[Value]],
+        yields: Sequence[_engine.Yield] = (),
     ) -> list[Value]:
-        """`body(counter, carries)` gives the next carries, then values to concatenate on axis 0."""
+        """`body(counter, carries)` gives the next carries, then the values that `yields` describes,
+        then values to concatenate on axis 0."""
 
         def turn(counter: _engine.Node, carried: list[_engine.Node]) -> list[_engine.Node]:
             self._counters.append(Value(self, counter))
@@ -115,15 +100,16 @@ class Graph:
             finally:
                 self._counters.pop()
 
-        return [Value(self, x) for x in self.engine.loop(turns, [x.node for x in carries], turn)]
+        nodes = self.engine.loop(turns, [x.node for x in carries], yields, turn)
+        return [Value(self, x) for x in nodes]
 
     def uniform(self, shape: Shape) -> Value:
         """float32 in [0, 1)."""
-        return (self.random_bits(shape) & 0xFFFFFF).to(torch.float32) * 2.0**-24
+        return self.random_bits(shape).as_fraction()
 
     def positive_uniform(self, shape: Shape) -> Value:
         """In (0, 1), so that its logarithm is finite and not zero."""
-        return ((self.random_bits(shape) & 0x7FFFFF).to(torch.float32) + 0.5) * 2.0**-23
+        return ((self.random_bits(shape) & 0x7FFFFF).to(self.dtype(_Kind.f32)) + 0.5) * 2.0**-23
 
     def normal(self, shape: Shape) -> Value:
         radius = (self.positive_uniform(shape).map("log") * -2).map("sqrt")
@@ -151,13 +137,26 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
     return Value(graph, graph.engine.concat([x.node for x in parts], axis % parts[0].rank))
 
 
+class Lookup(NamedTuple):
+    """The subscript `indices[label]`."""
+
+    label: int
+    indices: Value
+
+
 def contract(a: Value, b: Value, subscripts: Sequence[Sequence[Any]], shape: Shape) -> Value:
-    """A subscript is a label, or (label, tap, stride, dilation, padding). Halves give float32."""
-    typed = [
-        [_engine.Subscript(*s) if isinstance(s, tuple) else _engine.Subscript(s) for s in tensor]
-        for tensor in subscripts
-    ]
-    return Value(a.graph, a.graph.engine.contract(a.node, b.node, typed, shape))
+    """A subscript is a label, a lookup, or (label, tap, stride, dilation, padding). Halves give
+    float32."""
+    indices: list[_engine.Node] = []
+
+    def typed(s: Any) -> _engine.Subscript:
+        if isinstance(s, Lookup):
+            indices.append(s.indices.node)
+            return _engine.Subscript(s.label, indices=len(indices) + 1)
+        return _engine.Subscript(*s) if isinstance(s, tuple) else _engine.Subscript(s)
+
+    tensors = [[typed(s) for s in tensor] for tensor in subscripts]
+    return Value(a.graph, a.graph.engine.contract(a.node, b.node, tensors, shape, indices))
 
 
 def _binary(name: str, swap: bool = False) -> Callable[[Value, Operand], Value]:
@@ -171,7 +170,7 @@ class Value:
         self.graph = graph
         self.node = node
         self.shape: tuple[int, ...] = tuple(node.shape)
-        self.dtype = TORCH_DTYPES[node.dtype]
+        self.dtype = graph.dtype(node.dtype)
         self.rank = len(self.shape)
         # For the indices of a max pooling: the winner's place in its window, which is cheaper.
         self.taps: Value | None = None
@@ -204,23 +203,44 @@ class Value:
     def _call(self, method: str, *arguments: Any) -> Value:
         return Value(self.graph, getattr(self.graph.engine, method)(self.node, *arguments))
 
-    def _retype(self, name: str, dtype: torch.dtype, *more: Value) -> Value:
+    def _retype(self, name: str, dtype: DType, *more: Value) -> Value:
         nodes = [x.node for x in (self, *more)]
-        return Value(self.graph, self.graph.engine.apply(name, nodes, engine_dtype(dtype)))
+        return Value(
+            self.graph, self.graph.engine.apply(name, nodes, self.graph.engine_dtype(dtype))
+        )
 
-    def to(self, dtype: torch.dtype) -> Value:
+    def to(self, dtype: DType) -> Value:
         return self if dtype == self.dtype else self._retype("convert", dtype)
 
+    @property
+    def is_half(self) -> bool:
+        return self.node.dtype in (_Kind.f16, _Kind.bf16)
+
     def widened(self) -> Value:
-        return self.to(arithmetic_dtype(self.dtype))
+        return self.to(self.graph.dtype(_Kind.f32)) if self.is_half else self
 
-    def rounded(self, dtype: torch.dtype) -> Value:
+    def rounded(self, dtype: DType) -> Value:
         """As `to`, but stochastic on the way to a half type if that is switched on."""
-        if self.graph.stochastic_rounding and dtype in HALVES and self.dtype == torch.float32:
-            return self._retype("round_stochastic", dtype, self.graph.random_bits(self.shape))
-        return self.to(dtype)
+        nearest = self.to(dtype)
+        if self.graph.stochastic_rounding and nearest.is_half and self.node.dtype == _Kind.f32:
+            return self.rounded_by(self.graph.random_bits(self.shape), dtype)
+        return nearest
 
-    def bitcast(self, dtype: torch.dtype) -> Value:
+    def rounded_by(self, noise: Value, dtype: DType) -> Value:
+        return self._retype("round_stochastic", dtype, noise)
+
+    def derive_key(self, stream: Value) -> Value:
+        return self._call("derive_key", stream.node)
+
+    def random_bits(self, shape: Shape) -> Value:
+        """Of this key."""
+        return self._call("random_bits", shape)
+
+    def as_fraction(self) -> Value:
+        """Random bits as a float32 in [0, 1)."""
+        return (self & 0xFFFFFF).to(self.graph.dtype(_Kind.f32)) * 2.0**-24
+
+    def bitcast(self, dtype: DType) -> Value:
         return self if dtype == self.dtype else self._retype("bitcast", dtype)
 
     def reshape(self, shape: Shape) -> Value:

@@ -1,0 +1,107 @@
+"""Gives an old script the TensorFlow, Keras and NumPy that it was written for.
+
+Installed packages go on seeing the current TensorFlow.
+"""
+
+import builtins
+import ctypes
+import gc
+import os
+import re
+import sys
+import types
+from pathlib import Path
+from typing import Any
+
+from tremula.errors import is_users
+
+_FIRST_VERSION = re.compile(
+    rb"\bipu_compiler\b|\btf\.(Session|InteractiveSession|placeholder|get_variable|contrib)\b"
+)
+_IMPORT = re.compile(rb"^\s*(?:from|import) +(\w[\w.]*)", re.MULTILINE)
+_SECOND_VERSION = re.compile(rb"\bIPUStrategy")
+
+
+def _own_sources(script: Path) -> bytes:
+    """The script's, and those of the modules beside it that it imports, directly or not."""
+    sources, pending = {}, [script]
+    while pending:
+        file = pending.pop()
+        sources[file] = file.read_bytes()
+        for names in _IMPORT.findall(sources[file]):
+            path = script.parent.joinpath(*names.decode().split("."))
+            found = [path.with_name(f"{path.name}.py"), *path.glob("*.py")]
+            pending += [x for x in found if x.is_file() and x not in sources]
+    return b"\n".join(sources.values())
+
+
+def _restore_numpy() -> None:
+    import numpy as np
+
+    for kind in float, int, bool, object:
+        vars(np).setdefault(kind.__name__, kind)
+    # A built-in type takes no new attributes, but its dictionary does.
+    gc.get_referents(vars(np.ndarray))[0].setdefault("tostring", np.ndarray.tobytes)
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(np.ndarray))
+
+
+class _Contrib:
+    def __init__(self, name: str, **kept: Any) -> None:
+        self._name = name
+        vars(self).update(kept)
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"{self._name}.{name} left TensorFlow with tf.contrib, and Tremula has no stand-in."
+        )
+
+
+def _contrib(tf: Any) -> _Contrib:
+    def xavier(uniform: bool = True, seed: int | None = None, dtype: Any = tf.float32) -> Any:
+        distribution = "uniform" if uniform else "truncated_normal"
+        return tf.variance_scaling_initializer(1.0, "fan_avg", distribution, seed, dtype)
+
+    layers = _Contrib(
+        "tf.contrib.layers", xavier_initializer=xavier, xavier_initializer_conv2d=xavier
+    )
+    return _Contrib("tf.contrib", layers=layers)
+
+
+def _present_first_version() -> None:
+    import tensorflow.compat.v1 as tf
+    import tf_keras
+
+    tf.disable_v2_behavior()
+    tf.contrib = _contrib(tf)
+    private = sys.modules["tensorflow.python"]
+    tf.python = private
+    real_import = builtins.__import__
+
+    def import_for_users(
+        name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+    ) -> Any:
+        if level or name.partition(".")[0] != "tensorflow":
+            return real_import(name, globals, locals, fromlist, level)
+        frame = sys._getframe(1)
+        if not is_users(frame) or re.search("(site|dist)-packages", frame.f_code.co_filename):
+            return real_import(name, globals, locals, fromlist, level)
+        if name.startswith("tensorflow.python.keras") and fromlist:
+            return real_import(name.replace("tensorflow.python.", "tf_", 1), None, None, fromlist)
+        module = real_import(name, globals, locals, fromlist, level)
+        if module is private and "keras" in fromlist:
+            names = {n: getattr(private, n) for n in fromlist if n != "keras"}
+            return types.SimpleNamespace(keras=tf_keras, **names)
+        return tf if module is sys.modules["tensorflow"] else module
+
+    builtins.__import__ = import_for_users
+
+
+def restore_for(script: Path) -> None:
+    sources = _own_sources(script)
+    is_first, is_second = _FIRST_VERSION.search(sources), _SECOND_VERSION.search(sources)
+    if b"tensorflow" not in sources or not (is_first or is_second):
+        return
+    os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")  # TensorFlow reads it as it loads
+    _restore_numpy()
+    if not is_second:
+        _present_first_version()

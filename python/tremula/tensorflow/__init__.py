@@ -1,0 +1,1 @@
+"""Runs regions of a TensorFlow graph on the engine."""

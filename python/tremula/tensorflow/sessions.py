@@ -1,0 +1,71 @@
+"""What a Python callback inside a running graph cannot learn or do by TensorFlow's own means."""
+
+import contextlib
+import functools
+import itertools
+import re
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.client.session import BaseSession
+
+_latest_sessions: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # by graph
+_errors: dict[int, tf.errors.OpError] = {}
+_error_numbers = itertools.count()
+
+
+def running_session(graph: Any) -> Any:
+    return _latest_sessions[graph]()
+
+
+@contextlib.contextmanager
+def restoring_errors() -> Iterator[None]:
+    """TensorFlow keeps only the text of a callback's error. This raises the error itself."""
+    try:
+        yield
+    except tf.errors.OpError as error:
+        found = re.search(r"\[tremula error (\d+)\]", error.message)
+        if not found or int(found[1]) not in _errors:
+            raise
+        original = _errors.pop(int(found[1]))
+        raise original from original.__cause__
+
+
+def call_back(function: Callable[..., Any], inputs: list[Any], dtypes: list[Any], name: str) -> Any:
+    """An operation that calls `function` on NumPy arrays, each time it runs."""
+
+    def guarded(*arrays: Any) -> Any:
+        try:
+            return function(*arrays)
+        except tf.errors.OpError as error:
+            failure = error
+        except ValueError as error:
+            failure = tf.errors.InvalidArgumentError(None, None, str(error))
+        except Exception as error:
+            failure = tf.errors.InternalError(None, None, f"A bug in Tremula: {error!r}")
+            failure.__cause__ = error
+        number = next(_error_numbers)
+        _errors[number] = failure
+        # It is the one kind for which TensorFlow logs no traceback.
+        raise StopIteration(f"{failure.message} [tremula error {number}]")
+
+    with restoring_errors():
+        given = tf.numpy_function(guarded, inputs, dtypes, stateful=True, name=name)
+    return tf.nest.flatten(given) if dtypes else given
+
+
+def _watch_sessions() -> None:
+    run = BaseSession._do_call
+
+    @functools.wraps(run)
+    def watched(session: Any, *arguments: Any) -> Any:
+        _latest_sessions[session.graph] = weakref.ref(session)
+        with restoring_errors():
+            return run(session, *arguments)
+
+    BaseSession._do_call = watched
+
+
+_watch_sessions()

@@ -1,0 +1,50 @@
+"""PyTorch's element types in the engine."""
+
+import math
+
+import torch
+
+import tremula._engine as _engine
+from tremula.errors import Error
+from tremula.values import Graph
+
+DTYPES = {
+    torch.bool: _engine.DType.bool,
+    torch.uint8: _engine.DType.u8,
+    torch.int8: _engine.DType.i8,
+    torch.int16: _engine.DType.i16,
+    torch.int32: _engine.DType.i32,
+    torch.int64: _engine.DType.i64,
+    torch.float16: _engine.DType.f16,
+    torch.bfloat16: _engine.DType.bf16,
+    torch.float32: _engine.DType.f32,
+    torch.float64: _engine.DType.f64,
+}
+TORCH_DTYPES = {engine: dtype for dtype, engine in DTYPES.items()}
+HALVES = (torch.float16, torch.bfloat16)
+
+
+def engine_dtype(dtype: torch.dtype) -> _engine.DType:
+    if dtype not in DTYPES:
+        raise Error(f"Tensors of {dtype} are not supported. Convert this one to another type.")
+    return DTYPES[dtype]
+
+
+def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in HALVES else dtype
+
+
+def lowest(dtype: torch.dtype) -> float:
+    if dtype.is_floating_point:
+        return -math.inf
+    return False if dtype == torch.bool else torch.iinfo(dtype).min
+
+
+class TorchGraph(Graph):
+    """The program of one micro-batch."""
+
+    def engine_dtype(self, dtype: torch.dtype) -> _engine.DType:
+        return engine_dtype(dtype)
+
+    def dtype(self, engine_dtype: _engine.DType) -> torch.dtype:
+        return TORCH_DTYPES[engine_dtype]

@@ -1,0 +1,45 @@
+import subprocess
+import sys
+from pathlib import Path
+
+OLD_SCRIPT = """
+import sys
+sys.modules["torch"] = None  # as if it were not installed
+import numpy as np
+import tensorflow as tf
+from ipu_sparse_ops import host_utils
+from tensorflow.python import ipu, keras
+
+def model(x):
+    x = tf.layers.dense(x, 3, kernel_initializer=tf.contrib.layers.xavier_initializer())
+    x = tf.layers.batch_normalization(keras.layers.Dense(2)(x), training=True)
+    loss = tf.losses.mean_squared_error(np.ones((4, 2), np.float), x)
+    with tf.control_dependencies(tf.get_collection(tf.GraphKeys.UPDATE_OPS)):
+        return loss, tf.train.AdamOptimizer(0.1).minimize(loss)
+
+x = tf.placeholder(tf.float32, [4, 4])
+with ipu.scopes.ipu_scope("/device:IPU:0"):
+    [loss] = ipu.ipu_compiler.compile(model, [x])
+summary = tf.summary.scalar("loss", loss)
+with tf.Session() as session:
+    session.run(tf.global_variables_initializer())
+    losses = [session.run([loss, summary], {x: np.eye(4)})[0] for _ in range(50)]
+    means = session.run([v for v in tf.global_variables() if "moving_mean" in v.name][0])
+print(losses[-1] < losses[0] / 10, means.all(), np.array([65], "u1").tostring())
+print(host_utils.get_sparse_tensor_sizes.__name__)
+"""
+
+
+def run(*arguments, folder):
+    finished = subprocess.run(
+        [sys.executable, *arguments], cwd=folder, capture_output=True, text=True
+    )
+    assert finished.returncode == 0, finished.stderr
+    return finished.stdout.splitlines()
+
+
+def test_a_script_for_tensorflow_1_runs_without_pytorch(tmp_path):
+    (tmp_path / "ipu_sparse_ops").mkdir()
+    (tmp_path / "old.py").write_text(OLD_SCRIPT, "utf-8-sig", newline="\r\n")
+    lines = run("-m", "tremula", "run", "old.py", folder=tmp_path)
+    assert lines == ["True True b'A'", "get_sparse_tensor_sizes"]
