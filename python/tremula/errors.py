@@ -8,7 +8,7 @@ from tremula.environment import is_set
 _PACKAGES = {
     *("tremula", "poptorch", "popdist", "torch", "contextlib"),
     *("lightning", "pytorch_lightning", "lightning_graphcore", "tremula_hooks"),
-    *("tensorflow", "keras", "tf_keras"),
+    *("tensorflow", "keras", "tf_keras", "ipu_sparse_ops"),
 }
 _IPU_NAMES = "tensorflow.python.ipu"  # which lies outside TensorFlow's folder
 

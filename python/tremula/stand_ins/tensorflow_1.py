@@ -67,12 +67,25 @@ def _contrib(tf: Any) -> _Contrib:
     return _Contrib("tf.contrib", layers=layers)
 
 
+def _restore_dataset_statistics(tf: Any) -> None:
+    """TensorFlow no longer gathers them, so their summary is empty."""
+
+    class StatsAggregator:
+        def get_summary(self) -> Any:
+            return tf.constant(b"")
+
+    tf.data.experimental.StatsAggregator = StatsAggregator
+    tf.data.experimental.latency_stats = lambda tag: lambda dataset: dataset
+    tf.data.Options.experimental_stats = types.SimpleNamespace()
+
+
 def _present_first_version() -> None:
     import tensorflow.compat.v1 as tf
     import tf_keras
 
     tf.disable_v2_behavior()
     tf.contrib = _contrib(tf)
+    _restore_dataset_statistics(tf)
     private = sys.modules["tensorflow.python"]
     tf.python = private
     real_import = builtins.__import__

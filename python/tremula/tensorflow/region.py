@@ -82,7 +82,9 @@ class Region:
         captures, outputs = self._graph.external_captures, self._graph.outputs
         values = [_value_of(x) for x in captures]
         dtypes = [x.dtype for x in outputs] + [values[k].dtype for k in self._assigned]
-        given = sessions.call_back(self._run, values, [*dtypes, tf.bool], "ipu_region")
+        # A scalar would arrive as a copy, whose address says nothing.
+        wrapped = [tf.expand_dims(x, 0) for x in values]
+        given = sessions.call_back(self._run, wrapped, [*dtypes, tf.bool], "ipu_region")
         finished = [given[-1]] + [
             tf.raw_ops.AssignVariableOp(resource=captures[k], value=value)
             for k, value in zip(self._assigned, given[len(outputs) :])
@@ -125,8 +127,8 @@ class Region:
         self._compilations += 1
         return program
 
-    def _run(self, *given: Any) -> list[Any]:
-        arguments = [np.asarray(x) for x in given]
+    def _run(self, *given: np.ndarray) -> list[Any]:
+        arguments = [x[0, ...] for x in given]
         with self._lock, contextlib.ExitStack() as stack:
             for queue in sorted(self._sources.queues, key=lambda queue: queue.number):
                 stack.enter_context(queue.in_use())
