@@ -16,7 +16,7 @@ from timing import Call, seconds_per_call
 import tremula
 from tremula.tensorflow import sparse
 
-STEPS = 20
+STEPS = 50
 random = np.random.default_rng(0)
 
 
@@ -143,7 +143,7 @@ def ours(workload: Workload, shows_profile: bool) -> Call:
 
 
 def report(name: str, calls: dict[str, Call]) -> None:
-    seconds = seconds_per_call(calls)
+    seconds = seconds_per_call(calls, rounds=3)
     times = ", ".join(f"{who} {s / STEPS * 1e3:.2f}" for who, s in seconds.items())
     first, *others = seconds.values()
     print(f"{name}: {min(others) / first:.2f} times as fast. ms a step: {times}", flush=True)

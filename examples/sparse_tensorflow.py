@@ -53,12 +53,12 @@ class SparseLayer:
         promise = abs(gradient)
         promise[rows[kept], columns[kept]] = -1
         grown = np.divmod(np.argsort(-promise, axis=None)[:count], self.shape[1])
-        places = [np.append(old[kept], new) for old, new in zip((rows, columns), grown)]
+        rows, columns = np.append(rows[kept], grown[0]), np.append(columns[kept], grown[1])
         for variable, (*_, old) in zip(variables, decoded):
             # A new weight starts at zero, with the usual size of Adam's second moment.
             start = old.mean() if variable is variables[2] else 0
             pattern, new = sparse.encode(
-                *places, np.pad(old[kept], (0, count), constant_values=start)
+                rows, columns, np.pad(old[kept], (0, count), constant_values=start)
             )
             session.run(variable.initializer, {variable.initializer.inputs[1]: new})
         session.run(self.pattern.initializer, {self.pattern.initializer.inputs[1]: pattern})
@@ -67,7 +67,7 @@ class SparseLayer:
 class Network:
     def __init__(self) -> None:
         random = np.random.default_rng(0)
-        self.layers = [SparseLayer(f"layer{k}", *WIDTHS[k : k + 2], random) for k in range(3)]
+        self.layers = [SparseLayer(f"layer{k}", WIDTHS[k], WIDTHS[k + 1], random) for k in range(3)]
         self.rate = tf.placeholder(tf.float32, [])
         self.optimizer = tf.train.AdamOptimizer(self.rate)
         self.gradients = ipu.ipu_outfeed_queue.IPUOutfeedQueue(
@@ -134,8 +134,10 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default="/usr/share/datasets/fashion-mnist")
     args = parser.parse_args()
     tf.disable_eager_execution()
-    (images, labels), test = read_split(args.data, "train"), read_split(args.data, "t10k")
-    order = tf.data.Dataset.range(len(labels)).shuffle(len(labels), seed=0).repeat()
+    data, test = read_split(args.data, "train"), read_split(args.data, "t10k")
+    # As constants, they would make the graph large and slow to prepare.
+    images, labels, unseen = (tf.placeholder(x.dtype, x.shape) for x in (*data, test[0]))
+    order = tf.data.Dataset.range(len(data[1])).shuffle(len(data[1]), seed=0).repeat()
     dataset = order.batch(MICRO_BATCH, drop_remainder=True).map(
         lambda picked: (tf.gather(images, picked), tf.gather(labels, picked))
     )
@@ -146,7 +148,7 @@ def main() -> None:
         loop = network.pipeline if args.pipeline else network.plain_loop
         train = ipu.ipu_compiler.compile(lambda: loop(infeed))
         [guesses] = ipu.ipu_compiler.compile(
-            lambda x: tf.argmax(network.scores(network.first_stage(x, None)[0]), 1), [test[0]]
+            lambda x: tf.argmax(network.scores(network.first_stage(x, None)[0]), 1), [unseen]
         )
     gradients = network.gradients.dequeue()
     config = ipu.config.IPUConfig()
@@ -154,7 +156,10 @@ def main() -> None:
     config.configure_ipu_system()
 
     with tf.Session() as session:
-        session.run([tf.global_variables_initializer(), infeed.initializer])
+        session.run(
+            [tf.global_variables_initializer(), infeed.initializer],
+            {images: data[0], labels: data[1]},
+        )
         for run in range(args.runs):
             remaining = (1 + math.cos(math.pi * run / args.runs)) / 2
             session.run(train, {network.rate: LEARNING_RATE * remaining})
@@ -163,7 +168,7 @@ def main() -> None:
                     layer.prune_and_grow(
                         session, network.optimizer, gradient, MOST_PRUNED * remaining
                     )
-        accuracy = (session.run(guesses) == test[1]).mean()
+        accuracy = (session.run(guesses, {unseen: test[0]}) == test[1]).mean()
     print(f"Test accuracy: {accuracy:.1%}; compilations: {tremula.inspect(train).compilations}")
 
 

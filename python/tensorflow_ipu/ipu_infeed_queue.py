@@ -85,7 +85,7 @@ class IPUIterator:
     """What `iter(dataset)` gives under an IPUStrategy. In a region, `next` reads an infeed."""
 
     def __init__(self, dataset: Any = None, _feed: Any = None) -> None:
-        self._feed = _feed or IPUInfeedQueue(dataset)._feed
+        self._feed: Any = _feed or IPUInfeedQueue(dataset)._feed
         self.element_spec = self._feed.element_spec
 
     def __iter__(self) -> "IPUIterator":

@@ -67,8 +67,16 @@ Reg convert(Emitter& e, Reg x, DType from, DType to) {
     return round_to(e, is_signed(from) ? e.CreateSIToFP(x, type) : e.CreateUIToFP(x, type), to);
   }
   if (is_float(from)) {
-    x = e.CreateIntrinsic(intrinsic::fptosi_sat, {e.register_type(DType::I64, lanes), x->getType()},
-                          {x});
+    // LLVM's own saturating conversion goes lane by lane.
+    llvm::Type* wide = e.register_type(DType::I64, lanes);
+    Reg fits = e.CreateFCmpOLT(e.CreateUnaryIntrinsic(intrinsic::fabs, x), real(x, 0x1p63));
+    Reg whole = e.CreateFPToSI(e.CreateSelect(fits, x, real(x, 0)),
+                               from == DType::F16 ? e.register_type(DType::I32, lanes) : wide);
+    whole =
+        e.CreateSelect(e.CreateFCmpOGE(x, real(x, 0x1p63)),
+                       llvm::ConstantInt::getSigned(wide, INT64_MAX), e.CreateSExt(whole, wide));
+    x = e.CreateSelect(e.CreateFCmpOLE(x, real(x, -0x1p63)),
+                       llvm::ConstantInt::getSigned(wide, INT64_MIN), whole);
   }
   return e.CreateIntCast(x, type, is_signed(from));
 }

@@ -45,6 +45,37 @@ std::function<void(std::span<void* const>)> reference_routine(const Node& node) 
   };
 }
 
+/// The results of inner loops that take a carry from this loop and give it back, with nothing else
+/// looking at either. Copying such in and out would cost as much as a weight update.
+std::set<Value> handed_on(const Block& body) {
+  std::unordered_map<Value, int> uses;
+  for (const auto& node : body.nodes) {
+    if (node->op == Op::Exit) return {};  // which needs the old carries
+    for (Value operand : node->operands) ++uses[operand];
+    if (!node->body) continue;
+    walk(*node->body, [&](Value inner) {
+      for (Value operand : inner->operands) ++uses[operand];
+      if (inner->body) std::ranges::for_each(inner->body->results, [&](Value v) { ++uses[v]; });
+    });
+    for (Value result : node->body->results) ++uses[result];
+  }
+  for (Value result : body.results) ++uses[result];
+  std::set<Value> found;
+  for (const auto& node : body.nodes) {
+    if (node->op != Op::Result || !node->operands[0]->body || node->operands[0]->attrs.in_flight)
+      continue;
+    const std::vector<Value>& initial = node->operands[0]->operands;
+    Value carry = node->attrs.id < std::ssize(initial) ? initial[node->attrs.id] : nullptr;
+    const bool is_own =
+        std::ranges::any_of(body.nodes, [&](auto& own) { return own.get() == carry; });
+    if (is_own && carry->op == Op::Carry && uses[carry] == 1 && uses[node.get()] == 1 &&
+        body.results[carry->attrs.id] == node.get()) {
+      found.insert(node.get());
+    }
+  }
+  return found;
+}
+
 class Lowering {
  public:
   Lowering(const Program& program, const Target& target) : target_(target) {
@@ -70,6 +101,7 @@ class Lowering {
   struct Frame {
     std::vector<Member> yielded;
     std::vector<Member> carried;
+    std::set<Value> handed_on;  // results of inner loops that work in this loop's carries
     Index counter;
     int depth = 0;
     int threads = 1;
@@ -120,7 +152,9 @@ class Lowering {
       fusion.commit(member, [&] { return dense(member.value->type); }, after_effects);
     };
     // After a failure nobody sees a carry, so it need not wait for a later stage's checks.
-    for (const Member& member : frame.carried) commit(member, !frame.legs);
+    for (const Member& member : frame.carried) {
+      if (!frame.handed_on.contains(member.value)) commit(member, !frame.legs);
+    }
     for (const auto& node : block.nodes) {
       if (node->op == Op::Write) commit({node->operands[0], variable(node.get())}, true);
     }
@@ -218,6 +252,7 @@ class Lowering {
                 .depth = outer.depth + 1,
                 .threads = attrs.workers ? 1 : outer.threads,
                 .in_parallel_loop = outer.in_parallel_loop || attrs.workers || attrs.in_flight};
+    if (!attrs.in_flight) frame.handed_on = handed_on(*loop->body);
     std::optional<Legs> legs;
     if (attrs.in_flight) {
       frame.legs = &legs.emplace(*loop->body, outer.threads);
@@ -233,11 +268,14 @@ class Lowering {
       Value yielded = loop->body->results[i];
       const Yield yield = attrs.yields[i];
       if (!result && yield != Yield::Carry) continue;
-      Place place = result ? laid_out(result) : dense(yielded->type);
+      const bool in_place = outer.handed_on.contains(result);
+      Place place = in_place ? outer.carried[loop->operands[i]->attrs.id].place
+                    : result ? laid_out(result)
+                             : dense(yielded->type);
       if (result) storage_.places[result] = place;
       writes.push_back(place.buffer);
       plan_.buffers[place.buffer].accumulates = yield == Yield::Sum;
-      if (yield == Yield::Carry) fusion.add({loop->operands[i], place});
+      if (yield == Yield::Carry && !in_place) fusion.add({loop->operands[i], place});
       if (yield == Yield::Sum) fusion.add({zeros(result->type), place});
       if (yield == Yield::Stack)
         place.base = frame.counter * (yielded->shape()[0] * place.strides[0]);

@@ -266,10 +266,12 @@ class BatchFolder : public Rewriter {
     if (!varies(old) || dependence_->uses.at(old) > 1) return b_.reduce(leading(old), {0});
     const bool scales =
         old->is(Fn::Mul) && !std::ranges::all_of(old->operands, [&](Value v) { return varies(v); });
-    if (is_linear(old) || scales) {
+    const bool masks =
+        old->is(Fn::Select) && !varies(old->operands[0]) && is_splat(old->operands[2], 0);
+    if (is_linear(old) || scales || masks) {
       Values operands;
       for (Value v : old->operands)
-        operands.push_back(scales && !varies(v) ? mapped(v) : summed(v));
+        operands.push_back((scales || masks) && !varies(v) ? mapped(v) : summed(v));
       return b_.like(*old, operands, old->shape());
     }
     if (is_sum(old)) {

@@ -76,7 +76,7 @@ class Generator {
   }
 
   Value derive(Value x) {
-    switch (between(0, 15)) {
+    switch (between(0, 18)) {
       case 0: return b_.transpose(x, shuffled(sequence(x->rank())));
       case 1: return b_.reshape(x, between(0, 2) ? shuffled(x->shape()) : Dims{x->type.elements()});
       case 2: return slice(x);
@@ -91,6 +91,9 @@ class Generator {
       case 11: return convolve(x);
       case 12: return depth_ < 2 ? loop(x) : along_axis(x);
       case 13: return along_axis(x);
+      case 14: return sparse_product(x);
+      case 15: return depth_ < 2 ? conditional(x) : x;
+      case 16: return depth_ < 2 ? loop(x) : x;
       default: return elementwise(x);
     }
   }
@@ -212,6 +215,51 @@ class Generator {
     return contract(x, subscripts, extents);
   }
 
+  /// With `x` as the inputs of a sparse layer: its outputs, or the gradient of its values.
+  Value sparse_product(Value x) {
+    const int64_t block = x->shape().back() <= 16 && x->rank() > 2 ? x->shape().back() : 1;
+    x = b_.reshape(x, {x->shape()[0], x->type.elements() / x->shape()[0] / block, block});
+    const Dims outputs = {x->shape()[0], between(1, 4), block};
+    const Dims values = {extent(), block, block};
+    if (product(outputs) > kMaxElements || product(values) > kMaxElements) return x;
+    const Values indices = {b_.convert(shaped({values[0]}), DType::I32),
+                            b_.convert(shaped({values[0]}), DType::I64)};
+    std::vector<Subscripts> subscripts = {{{0}, {.label = 1, .indices = 2}, {2}},
+                                          {{1}, {3}, {2}},
+                                          {{0}, {.label = 1, .indices = 3}, {3}}};
+    if (between(0, 1)) return wrapped(b_.contract(x, shaped(values), subscripts, outputs, indices));
+    std::swap(subscripts[1], subscripts[2]);
+    return wrapped(b_.contract(x, shaped(outputs), subscripts, values, indices));
+  }
+
+  Value conditional(Value x) {
+    const Values outer = pool_;
+    Value first = b_.reshape(b_.slice_axis(b_.reshape(x, {x->type.elements()}), 0, 0, 1), {});
+    const Values results = b_.when(b_.apply(Fn::Lt, {first, number(1)}), {}, [&] {
+      ++depth_;
+      grow(between(1, 3));
+      --depth_;
+      return Values{pool_.back()};
+    });
+    pool_ = outer;
+    return results[0];
+  }
+
+  /// In each of the forms that the passes treat in their own way.
+  Value next_carry(Value carry) {
+    switch (between(0, 5)) {
+      case 0: return carry;
+      case 1: return shaped(carry->shape());
+      case 2: return b_.apply(Fn::Add, {carry, shaped(carry->shape())});
+      case 3:
+        return b_.loop(2, {carry}, {}, [&](Value, const Values& inner) {
+          return Values{wrapped(b_.apply(Fn::Mul, {inner[0], number(3)}))};
+        })[0];
+      default:
+        return pool_.emplace_back(wrapped(b_.apply(Fn::Add, {carry, shaped(carry->shape())})));
+    }
+  }
+
   Value loop(Value x) {
     int64_t turns = between(2, 4);
     while (x->shape()[0] % turns) --turns;
@@ -223,14 +271,13 @@ class Generator {
       ++depth_;
       pool_.push_back(b_.piece(x, counter));
       grow(between(1, 4));
-      for (Value& carry : carries)
-        carry = wrapped(b_.apply(Fn::Add, {carry, shaped(carry->shape())}));
+      for (Value& carry : carries) carry = next_carry(carry);
       carries.push_back(pool_.back());
       --depth_;
       return carries;
     });
     pool_ = outer;
-    if (!carried.empty()) pool_.push_back(results.front());
+    if (!carried.empty()) pool_.push_back(wrapped(results.front()));
     return wrapped(results.back());
   }
 

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
-from graphs import assert_close, compiled, configure, new_outfeed, start, variable
 from tensorflow.compiler.plugin.poplar.ops import gen_ipu_ops
 from tensorflow.python import ipu
 from tensorflow.python.ipu import utils
 
 import tremula
+from graphs import assert_close, compiled, configure, new_outfeed, start, variable
 
 
 def test_modules_have_both_their_names():
@@ -74,7 +74,7 @@ def test_discarded_branches_and_masks_set_off_no_trap(session):
 
     def harmless():
         safe = tf.div_no_nan(1.0, x), tf.where(x > 0, tf.log(x), x), tf.nn.selu(x), tf.sigmoid(-x)
-        return [*safe, tf.nn.softmax(x + [0, -np.inf, 0])]
+        return [*safe, tf.nn.softmax(x + tf.constant([0, -np.inf, 0]))]
 
     assert_close(*session.run([compiled(harmless), harmless()]))
 

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
-from graphs import compiled, configure, infeed_of, new_outfeed, start, variable
 from tensorflow.python import ipu
+
+from graphs import compiled, configure, infeed_of, new_outfeed, start, variable
 
 errors, repeat = tf.errors, ipu.loops.repeat
 

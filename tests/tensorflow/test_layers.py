@@ -5,6 +5,9 @@ import json
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python import ipu
+
+import tremula
 from graphs import (
     assert_close,
     compiled,
@@ -15,9 +18,6 @@ from graphs import (
     start,
     variable,
 )
-from tensorflow.python import ipu
-
-import tremula
 from tremula.tensorflow import sparse
 
 v1 = tf.compat.v1

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+
 from graphs import assert_close, compiled, numbers
 
 X, Y = numbers(4, 6), numbers(4, 6, seed=1)

@@ -6,10 +6,10 @@ import threading
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
-from graphs import assert_close, compiled, configure, infeed_of, new_outfeed, start, variable
 from tensorflow.python import ipu
 
 import tremula
+from graphs import assert_close, compiled, configure, infeed_of, new_outfeed, start, variable
 
 LAST = ipu.ipu_outfeed_queue.IPUOutfeedMode.LAST
 repeat = ipu.loops.repeat
@@ -39,6 +39,14 @@ def test_only_a_new_shape_compiles_again(session):
     ):
         assert session.run(result[0], {x: values, count: times}).tolist() == values * times
         assert tremula.inspect(result).compilations == compilations
+
+
+def test_earlier_results_stay_as_they_were(session):
+    count = variable("count", np.zeros(100, "f"))
+    [result] = compiled(lambda: count.assign_add(tf.ones(100)))
+    start(session)
+    kept = [(session.run(result)[:1], session.run(count)[:1]) for _ in range(8)]
+    assert np.squeeze(kept).tolist() == [[k, k] for k in range(1, 9)]
 
 
 def test_a_variable_that_decides_a_shape_is_followed(session):

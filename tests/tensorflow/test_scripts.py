@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -43,3 +44,11 @@ def test_a_script_for_tensorflow_1_runs_without_pytorch(tmp_path):
     (tmp_path / "old.py").write_text(OLD_SCRIPT, "utf-8-sig", newline="\r\n")
     lines = run("-m", "tremula", "run", "old.py", folder=tmp_path)
     assert lines == ["True True b'A'", "get_sparse_tensor_sizes"]
+
+
+def test_the_sparse_example_learns_with_one_compilation(tmp_path):
+    example = Path(__file__).parents[2] / "examples/sparse_tensorflow.py"
+    [line] = run(example, "--pipeline", "--runs", "3", folder=tmp_path)
+    accuracy, compilations = re.fullmatch(r".* (.*)%; compilations: (.*)", line).groups()
+    assert float(accuracy) > 80
+    assert compilations == "1"

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from graphs import assert_close, configure, new_outfeed, numbers
 from tensorflow.python import ipu
 
 import tremula
+from graphs import assert_close, configure, new_outfeed, numbers
 
 DATA = tf.data.Dataset.from_tensor_slices((numbers(8, 4, 6), numbers(8, 4, 1)))
 

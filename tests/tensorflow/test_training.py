@@ -3,6 +3,9 @@
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
+from tensorflow.python import ipu
+
+import tremula
 from graphs import (
     assert_close,
     compiled,
@@ -13,9 +16,6 @@ from graphs import (
     start,
     variable,
 )
-from tensorflow.python import ipu
-
-import tremula
 
 IMAGES = numbers(48, 4, 8, 8, 1)
 LABELS = (np.arange(48 * 4).reshape(48, 4) * 7 % 3).astype(np.int32)
@@ -189,7 +189,7 @@ def test_an_update_that_nothing_depends_on_does_not_run(session):
 
 def test_variables_start_from_tensors_and_regularizers_train(session):
     def step():
-        weight = variable("w", tf.ones([3]) * 2, regularizer=tf.nn.l2_loss)
+        variable("w", tf.ones([3]) * 2, regularizer=tf.nn.l2_loss)
         other = tf.Variable(tf.fill([2], 5.0))
         loss = tf.losses.get_regularization_loss() + tf.reduce_sum(other)
         return tf.train.GradientDescentOptimizer(0.25).minimize(loss)

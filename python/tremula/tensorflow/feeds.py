@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import itertools
-import math
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -15,7 +14,9 @@ import tensorflow as tf
 from tremula.errors import located, user_line
 from tremula.tensorflow import sessions, system
 
-_FETCH_BYTES = 1 << 20  # each fetch from TensorFlow has a fixed cost, of a tenth of a millisecond
+# Each fetch from TensorFlow takes a tenth of a millisecond, so small elements are batched first.
+_FETCH_BYTES = 1 << 20
+_MIN_FETCHED = 5  # fewer save less than the copy costs
 _MAX_FETCHED = 256
 _PYTHON_OPS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
 
@@ -63,6 +64,16 @@ def _check_elements(specs: list[Any]) -> None:
             )
 
 
+def _next_in_this_thread(iterator: Any) -> list[tf.Tensor]:
+    """`get_next` would wake another thread, and wait for it."""
+    specs = tf.nest.flatten(iterator.element_spec)
+    return tf.raw_ops.IteratorGetNextSync(
+        iterator=iterator._iterator_resource,
+        output_types=[spec.dtype for spec in specs],
+        output_shapes=[spec.shape for spec in specs],
+    )
+
+
 def can_feed(dataset: Any) -> bool:
     try:
         _check_elements(tf.nest.flatten(dataset.element_spec))
@@ -81,11 +92,13 @@ class Infeed(Feed):
         _check_elements(self.specs)
         self.may_wait = _calls_python(dataset)
         size = sum(spec.shape.num_elements() * spec.dtype.size for spec in self.specs)
-        count = 1 if self.may_wait else min(math.ceil(_FETCH_BYTES / size), _MAX_FETCHED)
+        count = min(_FETCH_BYTES // size, _MAX_FETCHED)
+        self._is_batched = count >= _MIN_FETCHED and not self.may_wait
         options = tf.data.Options()
         if dataset._options_attr.threading.private_threadpool_size is None:
             options.threading.private_threadpool_size = 0  # the session's may all be waiting for it
-        self.dataset = dataset.batch(count).prefetch(max(depth or 0, 4)).with_options(options)
+        dataset = dataset.batch(count) if self._is_batched else dataset
+        self.dataset = dataset.prefetch(max(depth or 0, 4)).with_options(options)
         self._fetch: Callable[[], list[np.ndarray]] | None = None
         self._waiting: list[np.ndarray] = []
         self._taken = 0
@@ -100,7 +113,7 @@ class Infeed(Feed):
 
         def fetch() -> list[np.ndarray]:
             with tf.__internal__.eager_context.eager_mode():
-                return [x._numpy() for x in tf.nest.flatten(iterator.get_next())]
+                return [x._numpy() for x in _next_in_this_thread(iterator)]
 
         self.restart(fetch)
 
@@ -108,7 +121,7 @@ class Infeed(Feed):
         """The iterator lives in the user's session, with any tables that the dataset needs."""
         graph = tf.compat.v1.get_default_graph()
         iterator = tf.compat.v1.data.make_initializable_iterator(self.dataset)
-        wanted = tf.nest.flatten(iterator.get_next())
+        wanted = _next_in_this_thread(iterator)
         in_this_thread = tf.compat.v1.RunOptions(inter_op_thread_pool=-1)
 
         def start() -> None:
@@ -136,7 +149,7 @@ class Infeed(Feed):
                 raise self._not_started()
             if not self._waiting or not len(self._waiting[0]):
                 try:
-                    self._waiting = self._fetch()
+                    self._waiting = [x if self._is_batched else x[None] for x in self._fetch()]
                 except tf.errors.OutOfRangeError:
                     cause = (
                         f"The infeed's dataset ended after {self._taken} elements, but the program "

@@ -1,7 +1,10 @@
 """One compiled form of a region: for one signature of arguments, and one configuration."""
 
+import collections
 import contextlib
+import ctypes
 import math
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -26,10 +29,26 @@ _ALIGNMENT = 64  # TensorFlow adopts such an array without copying it
 _RANDOM_INPUTS = 2
 
 
-def _aligned(shape: Sequence[int], dtype: np.dtype[Any]) -> np.ndarray:
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+class _ResultMemory:
+    """Uses a result's memory again once nobody holds it, since fresh pages are slow to touch."""
+
+    def __init__(self, shape: Sequence[int], dtype: np.dtype[Any]) -> None:
+        self._shape, self._dtype = shape, dtype
+        self._lent: collections.deque[tuple[bytearray, weakref.ref[np.ndarray]]]
+        self._lent = collections.deque(maxlen=3)
+
+    def take(self) -> np.ndarray:
+        """Views of the array keep it alive, since it is the last array among their bases."""
+        free = next((k for k, (_, array) in enumerate(self._lent) if array() is None), None)
+        if free is None:
+            memory = bytearray(math.prod(self._shape) * self._dtype.itemsize + _ALIGNMENT)
+        else:
+            memory = self._lent[free][0]
+            del self._lent[free]
+        offset = -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % _ALIGNMENT
+        array = np.ndarray(self._shape, self._dtype, memory, offset)
+        self._lent.append((memory, weakref.ref(array)))
+        return array
 
 
 class Program:
@@ -60,13 +79,17 @@ class Program:
         self.own_results: set[int] = set()
         if replicas > 1:
             program = self._replicate(program)
+        self._memories = [
+            _ResultMemory((replicas, *x.shape) if k in self.own_results else x.shape, x.numpy_dtype)
+            for k, x in enumerate(self._results)
+        ]
         cache = system.poplar_flag("executable_cache_path")
         self.executable = compile_program(program, state, self._settings.recompute, cache, progress)
         self._watch = self._make_watch(progress, state)
 
     def _import(self, importer: Importer, lowered: Lowered) -> _engine.Program:
         self._inputs: list[int] = []  # the argument that each is
-        values = []
+        values: list[Any] = []
         for parameter, argument in zip(lowered.entry.parameters, lowered.parameters):
             if parameter.size and argument >= 0:
                 self._inputs.append(argument)
@@ -117,12 +140,7 @@ class Program:
         system.reports[:] = [*system.reports[-99:], Profile(kernels).table()]
 
     def empty_results(self) -> list[np.ndarray]:
-        return [
-            _aligned(
-                (self._replicas, *x.shape) if k in self.own_results else x.shape, x.numpy_dtype
-            )
-            for k, x in enumerate(self._results)
-        ]
+        return [memory.take() for memory in self._memories]
 
     def run(
         self, random_inputs: list[np.ndarray], arguments: Sequence[np.ndarray]

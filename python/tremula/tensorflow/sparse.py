@@ -16,6 +16,7 @@ from tremula.tensorflow.markers import mark
 __all__ = ["decode", "encode", "matmul"]
 
 _BASE = 2048
+_PATCH = 48
 
 
 def encode(
@@ -37,8 +38,11 @@ def encode(
     if min(rows.min(), columns.min()) < 0 or max(rows.max(), columns.max()) >= _BASE**2:
         raise ValueError(located(f"A block's row and column must be from 0 to {_BASE**2 - 1}."))
     blocks = np.reshape(values, (count, -1))
-    # Single elements go along diagonals, so that no sum waits for the one before it.
-    order = np.lexsort((rows, columns - rows if blocks.shape[1] == 1 else columns))
+    order = np.lexsort((rows, columns))
+    if blocks.shape[1] == 1:
+        # In patches, whose rows and columns stay in the nearest cache; and within each along the
+        # diagonals, so that no sum waits for the one before it.
+        order = np.lexsort((rows, columns - rows, rows // _PATCH, columns // _PATCH))
     places = np.zeros((2, capacity), np.int64)
     places[0, count:] = -1
     places[:, :count] = rows[order], columns[order]

@@ -1,5 +1,6 @@
 """The virtual IPUs of this process: how they are configured, and their random state."""
 
+import functools
 import os
 import secrets
 import shlex
@@ -68,10 +69,12 @@ random_states: dict[int, RandomState] = {}  # by device
 reports: list[str] = []  # that profiling has made, and nobody has read
 
 
+@functools.cache
+def _parsed_flags(text: str) -> dict[str, str]:
+    pairs = (word.removeprefix("--").partition("=")[::2] for word in shlex.split(text))
+    return {name: value or "true" for name, value in pairs if value.lower() not in ("false", "0")}
+
+
 def poplar_flag(name: str) -> str | None:
     """From TF_POPLAR_FLAGS; None if it is absent or false."""
-    for word in shlex.split(os.environ.get("TF_POPLAR_FLAGS", "")):
-        key, _, value = word.partition("=")
-        if key == f"--{name}" and value.lower() not in ("false", "0"):
-            return value or "true"
-    return None
+    return _parsed_flags(os.environ.get("TF_POPLAR_FLAGS", "")).get(name)

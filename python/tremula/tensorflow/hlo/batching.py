@@ -92,8 +92,9 @@ class FeedBatcher:
         # A generator may be waiting for what the last turn sent.
         if not is_one_update and any(feed_of(op).may_wait for op in own):
             return 1
-        sizes = (n * x.size * x.numpy_dtype.itemsize for op, n in own.items() for x in _arrays(op))
-        most = min(_BATCH_BYTES // (sum(sizes) * self._importer.replicas), _MAX_TURNS)
+        growing = [op for op in own if not feed_of(op).keeps_only_last]
+        size = sum(own[op] * x.size * x.numpy_dtype.itemsize for op in growing for x in _arrays(op))
+        most = min(_BATCH_BYTES // max(size * self._importer.replicas, 1), _MAX_TURNS)
         return next((k for k in range(min(most, turns), 1, -1) if turns % k == 0), 1)
 
     def loop(

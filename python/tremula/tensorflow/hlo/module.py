@@ -225,7 +225,8 @@ class _Reader:
             for result, *choices in zip(conditional.results, *(b.results for b in branches))
         ]
         differs = [a is b for a, b in zip(given, conditional.results)]
-        for holder in conditional, *branches:
+        holders: list[Instruction | Computation] = [conditional, *branches]
+        for holder in holders:
             holder.results = [x for x, kept in zip(holder.results, differs) if kept]
         return given
 
