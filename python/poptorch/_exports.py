@@ -5,11 +5,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import tremula._engine as _engine
+
 from poptorch import optim
 from poptorch._checks import expect
 from poptorch.options import Options
 from tremula import archive
 from tremula.errors import Error, located
+from tremula.log import logger
 from tremula.torch import export
 from tremula.torch.capture import MicroBatch
 from tremula.torch.encoding import decode, encode
@@ -19,6 +22,7 @@ if TYPE_CHECKING:
 
 FileName = str | os.PathLike[str]
 _COUNTS = ("device_iterations", "gradient_accumulation", "replication_factor")
+_FOLD_BUDGET = 128 << 20
 
 
 def _path(filename: FileName) -> Path:
@@ -119,6 +123,19 @@ def load(
             return executor
     except archive.NewerFormat as error:
         raise AssertionError(located(error.message)) from None
+
+
+def to_stablehlo(filename: FileName) -> str:
+    """The program of one whole call."""
+    try:
+        program = load(filename)._compiled("export").latest
+    except AssertionError as error:
+        raise Error(str(error)) from None
+    assert program
+    if program.host_names:
+        calls = ", ".join(dict.fromkeys(program.host_names))
+        logger.warning(f"The program calls the host for {calls}, which other tools cannot do.")
+    return str(_engine.to_stablehlo(program.step, _FOLD_BUDGET, "tremula_host_call", 1, True).text)
 
 
 def _bearing_on_graph(options: Options) -> dict[str, Any]:

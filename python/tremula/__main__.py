@@ -5,7 +5,8 @@ import sys
 from pathlib import Path
 
 import tremula
-from tremula import environment, launcher
+from tremula import devices, environment, launcher
+from tremula.errors import Error
 from tremula.machine import describe_machine
 
 
@@ -13,7 +14,8 @@ def _info() -> None:
     cache = environment.cache_directory()
     size = sum(file.stat().st_size for file in Path(cache).glob("*") if file.is_file())
     facts = {"Tremula": tremula.__version__} | describe_machine()
-    facts["Devices"] = "cpu, as any number of virtual IPUs"
+    gpus = [f"cuda ({gpu.device_kind})" for gpu in devices.usable_gpus()]
+    facts["Devices"] = ", ".join([*gpus, "cpu, as any number of virtual IPUs"])
     facts["Code cache"] = f"{cache} ({size / 1e6:.1f} MB)"
     for name, value in facts.items():
         print(f"{name:12} {value}")
@@ -30,6 +32,15 @@ def _profile(script: Path, arguments: list[str], directory: Path) -> None:
         print(*pages, sep="\n", file=sys.stderr)
 
 
+def _export(archive: Path, output: Path) -> None:
+    from poptorch._exports import to_stablehlo  # it imports PyTorch, which takes seconds
+
+    try:
+        output.write_text(to_stablehlo(archive))
+    except (Error, OSError) as error:
+        sys.exit(getattr(error, "message", str(error)))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="tremula")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -41,6 +52,10 @@ def main() -> None:
     for command in (run, profile):
         command.add_argument("script", type=Path)
         command.add_argument("arguments", nargs=argparse.REMAINDER)
+    export = commands.add_parser("export", help="write an exported model's program for other tools")
+    export.add_argument("--stablehlo", action="store_true", required=True, help="as StableHLO text")
+    export.add_argument("archive", type=Path, help="from compileAndExport or save; it is unpickled")
+    export.add_argument("-o", "--output", type=Path, help="default: the archive's name, with .mlir")
     commands.add_parser("info", help="show what Tremula finds on this machine")
     args = parser.parse_args()
     if args.command == "info":
@@ -48,6 +63,8 @@ def main() -> None:
             return _info()
         except ValueError as error:
             sys.exit(str(error))
+    if args.command == "export":
+        return _export(args.archive, args.output or args.archive.with_suffix(".mlir"))
     if not args.script.is_file():
         commands.choices[args.command].error(f"there is no file {args.script}")
     if args.command == "profile":

@@ -1,6 +1,7 @@
 """Compiles a program, with the settings that the environment gives."""
 
 import os
+from typing import Any
 
 import tremula._engine as _engine
 from tremula import environment
@@ -17,11 +18,19 @@ def _cache(own: str | None) -> tuple[str, str, int]:
 
 def compile_program(
     program: _engine.Program,
-    state: _engine.State,
+    state: Any,
     recompute: bool,
     cache_directory: str | None,
     progress: CompileProgress,
-) -> _engine.Executable:
+    replicas: int,
+    inputs_are_batches: bool,
+) -> Any:
+    """For the device that the state is on."""
+    if not isinstance(state, _engine.State):
+        from tremula.xla.executable import XlaExecutable
+
+        progress("generate code")
+        return XlaExecutable(program, state, replicas, inputs_are_batches)
     interpret = environment.is_set("TREMULA_INTERPRET")
     winograd = not environment.is_set("TREMULA_DIRECT_CONVOLUTIONS")
     cache = _cache(cache_directory)

@@ -17,6 +17,14 @@ def exact_placement() -> bool:
     return placement == "exact"
 
 
+def device() -> str:
+    """Empty if Tremula is to choose."""
+    name = os.environ.get("TREMULA_DEVICE", "")
+    if name not in ("", "cpu", "cuda", "xla-cpu"):
+        raise ValueError(f"TREMULA_DEVICE is '{name}'. Set it to 'cpu', 'cuda' or 'xla-cpu'.")
+    return name
+
+
 def cache_directory() -> str:
     return os.path.join(
         os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tremula"

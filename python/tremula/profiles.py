@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import tremula._engine as _engine
+from tremula.errors import Error
 from tremula.inspection import executor_behind
 
 # The names of the steps that sum gradients over a job's processes.
@@ -75,6 +76,8 @@ class ProgramRecording:
 
     def __init__(self, executable: _engine.Executable, host_names: list[str]) -> None:
         """Neither this nor `stop` may be called while the program runs."""
+        if not isinstance(executable, _engine.Executable):
+            raise Error("Only the CPU engine has profiling. Set TREMULA_DEVICE=cpu.")
         self._recording = _engine.Recording(executable)
         self._executable, self._host_names = executable, host_names
         self._interrupted = _engine.record(executable, self._recording)

@@ -26,6 +26,7 @@ Type type_of(const Array& array);
 void bind_graph(nb::module_& module);
 void bind_step(nb::module_& module);
 void bind_executable(nb::module_& module);
+void bind_stablehlo(nb::module_& module);
 void bind_profile(nb::module_& module);
 
 }  // namespace tremula

@@ -61,6 +61,14 @@ void bind_types(nb::module_& module) {
 
   nb::class_<Program>(module, "Program")
       .def_ro("inputs", &Program::inputs)
+      .def_prop_ro("variables",
+                   [](const Program& program) {
+                     std::vector<std::pair<std::string, Type>> all;
+                     all.reserve(program.variables.size());
+                     for (const auto& [name, type] : program.variables)
+                       all.emplace_back(name, type);
+                     return all;
+                   })
       .def_prop_ro("outputs",
                    [](const Program& program) {
                      std::vector<Type> types;

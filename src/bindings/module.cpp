@@ -32,5 +32,6 @@ NB_MODULE(_engine, module) {  // NOLINT(performance-unnecessary-value-param)
   tremula::bind_graph(module);
   tremula::bind_step(module);
   tremula::bind_executable(module);
+  tremula::bind_stablehlo(module);
   tremula::bind_profile(module);
 }

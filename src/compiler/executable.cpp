@@ -36,17 +36,23 @@ Program tidy(const Program& program) {
   }
 }
 
-Program optimize(const Program& program, const CompileOptions& options) {
+Program fold(const Program& program, const CompileOptions& options) {
   Program current = tidy(program);
+  for (int level = loop_depth(current.main); level > 0; --level) {
+    report(options, "optimize", 0);
+    current = simplify(fold_batches(current, options.fold_budget_bytes));
+    verify(current);
+  }
+  return current;
+}
+
+Program optimize(const Program& program, const CompileOptions& options) {
+  Program current = fold(program, options);
   auto then = [&](auto pass, const auto&... arguments) {
     report(options, "optimize", 0);
     current = pass(current, arguments...);
     verify(current);
   };
-  for (int level = loop_depth(current.main); level > 0; --level) {
-    then(fold_batches, options.fold_budget_bytes);
-    then(simplify);
-  }
   bool staged = false;
   walk(current.main, [&](Value node) { staged |= node->attrs.in_flight > 0; });
   if (options.tile_samples && !staged) then(tile_samples, options.target);

@@ -52,6 +52,8 @@ class Executable {
 
 /// The first passes, which suit any machine and any number of replicas.
 Program tidy(const Program& program);
+/// Those, and folding: as far as another compiler's input goes.
+Program fold(const Program& program, const CompileOptions& options);
 /// All the passes, in order.
 Program optimize(const Program& program, const CompileOptions& options);
 

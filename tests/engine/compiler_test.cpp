@@ -3,7 +3,9 @@
 #include <gtest/gtest.h>
 
 #include <cstdlib>
+#include <iostream>
 
+#include "ir/text.h"
 #include "random_program.h"
 #include "step/step.h"
 #include "support.h"
@@ -26,6 +28,15 @@ TEST(Compiler, RandomPrograms) {
     SCOPED_TRACE(cat("program ", seed));
     expect_compiled_equals_interpreted(random_program(seed),
                                        {.target = targets[seed % targets.size()]});
+  }
+}
+
+// For tests/python/test_stablehlo.py, which runs it by name.
+TEST(Compiler, DISABLED_PrintRandomPrograms) {
+  for (unsigned seed = 0; seed < 1000; ++seed) {
+    const std::string text = to_text(random_program(seed));
+    EXPECT_EQ(to_text(parse(text)), text);
+    std::cout << "<program>" << text << "</program>";
   }
 }
 

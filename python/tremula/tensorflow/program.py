@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 import tremula._engine as _engine
-from tremula import environment
+from tremula import devices, environment
 from tremula.compiling import compile_program
 from tremula.errors import located
 from tremula.profiles import Profile, ProgramRecording
@@ -51,6 +51,18 @@ class _ResultMemory:
         return array
 
 
+def _report_directory() -> str:
+    return (
+        watch.forced_directory
+        or environment.report_directory({})
+        or system.settings.report_directory
+    )
+
+
+def new_state() -> Any:
+    return devices.new_state({"profiling": system.settings.profiling or _report_directory()}, {})
+
+
 class Program:
     """Arguments and results that differ between replicas are *own*, and have an axis 0 for them."""
 
@@ -84,7 +96,15 @@ class Program:
             for k, x in enumerate(self._results)
         ]
         cache = system.poplar_flag("executable_cache_path")
-        self.executable = compile_program(program, state, self._settings.recompute, cache, progress)
+        self.executable = compile_program(
+            program,
+            state,
+            self._settings.recompute,
+            cache,
+            progress,
+            replicas,
+            inputs_are_batches=False,
+        )
         self._watch = self._make_watch(progress, state)
 
     def _import(self, importer: Importer, lowered: Lowered) -> _engine.Program:
@@ -119,11 +139,7 @@ class Program:
             self.own_arguments |= diverging
 
     def _make_watch(self, progress: CompileProgress, state: _engine.State) -> watch.Watch | None:
-        directory = (
-            watch.forced_directory
-            or environment.report_directory({})
-            or self._settings.report_directory
-        )
+        directory = _report_directory()
         if not directory:
             return None
         facts = Facts("region", bool(self.written), 1, False, state.bytes, progress.seconds, [])

@@ -10,7 +10,6 @@ import tensorflow as tf
 from tensorflow.python.framework import auto_control_deps_utils
 from tensorflow.python.ops import handle_data_util
 
-import tremula._engine as _engine
 import tremula.tensorflow.hlo  # noqa: F401
 from tremula import inspection
 from tremula.errors import located, user_line
@@ -19,7 +18,7 @@ from tremula.progress import CompileProgress
 from tremula.tensorflow import replicas, sessions, system, tracing
 from tremula.tensorflow.feeds import Outfeed
 from tremula.tensorflow.lowering import Lowerer
-from tremula.tensorflow.program import Program, explaining_failures
+from tremula.tensorflow.program import Program, explaining_failures, new_state
 from tremula.tensorflow.sources import Sources, note, notes_of
 
 
@@ -70,7 +69,7 @@ class Region:
         }
         only_read = auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph)
         self._assigned = [k for k in self._copies if k not in only_read]
-        self._state = _engine.State("", {})
+        self._state: Any = None  # until the first run, when the configuration is known
         self._constants: set[int] = set()  # the arguments whose values a program depends on
         self._programs: dict[Any, list[Program]] = {}
         self._compilations = 0
@@ -120,6 +119,7 @@ class Region:
                 return program
         with CompileProgress(show_bar=True) as progress, explaining_failures(self._line):
             progress("capture")
+            self._state = self._state or new_state()
             lowered = self._lowerer.lower(arguments)
             program = Program(lowered, self._sources, count, own, self._state, progress)
         self._constants.update(lowered.constants)
@@ -162,7 +162,7 @@ class Region:
             fallback_ops=[],
             compilations=self._compilations,
             kernels=executable.kernels if executable else 0,
-            memory_bytes=self._state.bytes + (executable.arena_bytes if executable else 0),
+            memory_bytes=self._state.bytes + executable.arena_bytes if executable else 0,
         )
 
     @contextlib.contextmanager

@@ -11,6 +11,8 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.client.session import BaseSession
 
+from tremula.errors import Error
+
 _latest_sessions: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # by graph
 _errors: dict[int, tf.errors.OpError] = {}
 _error_numbers = itertools.count()
@@ -43,6 +45,8 @@ def call_back(function: Callable[..., Any], inputs: list[Any], dtypes: list[Any]
             failure = error
         except ValueError as error:
             failure = tf.errors.InvalidArgumentError(None, None, str(error))
+        except Error as error:
+            failure = tf.errors.FailedPreconditionError(None, None, error.message)
         except Exception as error:
             failure = tf.errors.InternalError(None, None, f"A bug in Tremula: {error!r}")
             failure.__cause__ = error

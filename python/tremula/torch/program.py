@@ -51,9 +51,15 @@ class CompiledProgram:
         shared = micro_batch.trained if settings.processes > 1 else []
         self._exchange = GradientExchange([tensors[name] for name, _ in shared])
         try:
-            step = _engine.build_step(micro_batch.program, self._step_spec(optimizer))
+            step = self.step = _engine.build_step(micro_batch.program, self._step_spec(optimizer))
             self.executable = compile_program(
-                step, state, settings.recompute, settings.cache_directory, progress
+                step,
+                state,
+                settings.recompute,
+                settings.cache_directory,
+                progress,
+                settings.replicas,
+                inputs_are_batches=True,
             )
         except _engine.UserError as error:
             raise as_error(error) from None

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import tremula._engine as _engine
-from tremula import environment
+from tremula import devices, environment
 from tremula.errors import Error, located, strict
 from tremula.inspection import Inspection
 from tremula.log import logger
@@ -70,8 +70,13 @@ class Session:
         optimizer: OptimizerSettings | None,
     ) -> None:
         self._module, self._forward, self.settings = module, forward, settings
-        self._state = _engine.State(
-            environment.streaming_directory() if settings.streamed else "", settings.streamed
+        self._state = devices.new_state(
+            {
+                "off-chip storage": settings.streamed,
+                "TREMULA_PLACEMENT=exact": environment.exact_placement(),
+                "profiling": settings.report_directory,
+            },
+            settings.streamed,
         )
         self.compile_seconds = 0.0
         self._lock = threading.RLock()  # the engine runs without the GIL

@@ -1,0 +1,63 @@
+"""Chooses where a model's state lives, and so where its programs run."""
+
+import importlib.util
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import tremula._engine as _engine
+from tremula import environment
+from tremula.errors import Error
+from tremula.log import logger
+
+_EXTRAS = {"cuda": "tremula[cuda]", "xla-cpu": "tremula[xla]"}
+
+
+def _has_cuda_extra() -> bool:
+    return any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13))
+
+
+def _xla_devices(name: str) -> list[Any]:
+    if not importlib.util.find_spec("jax") or (name == "cuda" and not _has_cuda_extra()):
+        raise Error(f"TREMULA_DEVICE={name} needs XLA. Install the extra {_EXTRAS[name]}.")
+    # Otherwise it takes most of the GPU's memory at once, which PyTorch may want too.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    import jax
+
+    try:
+        return list(jax.local_devices(backend=name.removeprefix("xla-")))
+    except RuntimeError as error:
+        raise Error(
+            f"TREMULA_DEVICE={name} found no usable GPU ({error}). Install NVIDIA's driver, or use "
+            "TREMULA_DEVICE=cpu."
+        ) from None
+
+
+def usable_gpus() -> list[Any]:
+    if not _has_cuda_extra():
+        return []
+    try:
+        return _xla_devices("cuda")
+    except Error as error:
+        logger.info(error.message)
+        return []
+
+
+def new_state(cpu_only: Mapping[str, object], streamed: dict[str, int]) -> Any:
+    """An engine's state, or XLA's. `cpu_only` says, by name, which of the CPU engine's own features
+    are asked for."""
+    wanted = environment.device()
+    cpu_only = {**cpu_only, "TREMULA_INTERPRET": environment.is_set("TREMULA_INTERPRET")}
+    needs = " and ".join(name for name, is_asked in cpu_only.items() if is_asked)
+    devices = usable_gpus() if not wanted else [] if wanted == "cpu" else _xla_devices(wanted)
+    if devices and needs:
+        if wanted:
+            raise Error(f"TREMULA_DEVICE={wanted} lacks {needs}. Do without, or set it to cpu.")
+        logger.warning(f"The GPU is not used, since only the CPU has {needs}.")
+    elif devices:
+        from tremula.xla.state import XlaState
+
+        logger.info(f"Running on {wanted or 'cuda'}: {len(devices)} x {devices[0].device_kind}")
+        return XlaState(devices)
+    logger.info("Running on cpu")
+    return _engine.State(environment.streaming_directory() if streamed else "", streamed)

@@ -1,0 +1,1 @@
+"""Runs programs as StableHLO, through the PJRT client of jaxlib."""

@@ -1,0 +1,138 @@
+"""A whole call as one executable of XLA's. It mirrors the engine's Executable."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import compiler
+from jax.interpreters import mlir
+from jaxlib import xla_client
+from jaxlib.mlir import ir
+
+import tremula._engine as _engine
+from tremula.log import logger
+from tremula.xla.arrays import numpy_dtype, view
+from tremula.xla.state import XlaState
+
+# For each device. A GPU needs larger batches than a CPU to be busy, and has the memory for them.
+_FOLD_BUDGETS = {"cpu": 128 << 20, "gpu": 1 << 30}
+_HOST_FAILED = -1
+_XLA_OPTIONS = {
+    "xla_allow_excess_precision": False,  # a cast must round, also if it is cast back at once
+    "xla_cpu_use_fusion_emitters": False,  # they crash on the `and` of two narrowed integers
+}
+
+
+def _explained(error: Exception) -> Exception:
+    first_line = str(error).partition("\n")[0]
+    if "RESOURCE_EXHAUSTED" in first_line:
+        return _engine.UserError(
+            f"The device is out of memory: {first_line} Use a smaller micro-batch, or "
+            "TREMULA_DEVICE=cpu. The host's weights are as they were."
+        )
+    return _engine.UserError(f"XLA failed: {first_line} TREMULA_DEVICE=cpu does without it.")
+
+
+class XlaExecutable:
+    def __init__(
+        self, program: _engine.Program, state: XlaState, replicas: int, inputs_are_batches: bool
+    ) -> None:
+        self._state, self._variables = state, program.variables
+        count = max(n for n in range(1, len(state.devices) + 1) if replicas % n == 0)
+        devices, platform = state.devices[:count], state.devices[0].platform
+        logger.info(f"{replicas} replica(s) run on {count} device(s)")
+        self._sharding = jax.NamedSharding(jax.sharding.Mesh(devices, "replicas"), jax.P())
+        self._module = _engine.to_stablehlo(
+            program,
+            _FOLD_BUDGETS[platform] * count,
+            f"xla_ffi_python_{platform}_callback",
+            count,
+            inputs_are_batches,
+        )
+        self._written = [self._variables[number][0] for number in self._module.written]
+        self._call = _Call()
+        self._loaded = self._compile(devices)
+        for name, kind in self._variables:
+            state.declare(name, kind)
+
+    def _compile(self, devices: list[Any]) -> Any:
+        options = compiler.get_compile_options(
+            num_replicas=1,
+            num_partitions=len(devices),
+            device_assignment=np.array([[device.id for device in devices]]),
+            env_options_overrides=_XLA_OPTIONS,
+        )
+        options.executable_build_options.use_shardy_partitioner = True
+        callbacks = [functools.partial(self._call.to_host, *c) for c in self._module.host_calls]
+        module = ir.Module.parse(self._module.text, mlir.make_ir_context())
+        try:
+            return devices[0].client.compile_and_load(
+                module, xla_client.DeviceList(tuple(devices)), options, callbacks
+            )
+        except jax.errors.JaxRuntimeError as error:
+            raise _explained(error) from error
+
+    def run(self, inputs: Sequence[Any], outputs: Sequence[Any], host: Any) -> None:
+        self._call.host, self._call.error = host, None
+        before = dict(self._state.arrays)  # what the host wrote survives a donation
+        try:
+            with jax.enable_x64():
+                # These only start the transfers; the device waits for each as it needs it.
+                arguments = jax.device_put([view(x) for x in inputs], self._sharding)
+                arguments += [self._state.placed(*v, self._sharding) for v in self._variables]
+                parts = self._loaded.execute_sharded(
+                    arguments
+                ).disassemble_into_single_device_arrays()
+                *results, code, culprit = parts
+                wanted = [first for first, *_ in (code, culprit, *results[: len(outputs)])]
+                for array in wanted:
+                    array.copy_to_host_async()
+                code, culprit, *values = map(np.asarray, wanted)
+                for name, copies in zip(self._written, results[len(outputs) :]):
+                    self._state.arrays[name] = jax.make_array_from_single_device_arrays(
+                        copies[0].shape, self._sharding, copies
+                    )
+        except jax.errors.JaxRuntimeError as error:
+            self._state.arrays = before
+            raise _explained(error) from error
+        if self._call.error:
+            raise self._call.error
+        if code:
+            self._module.raise_failure(int(code), int(culprit))
+        for output, value in zip(outputs, values):
+            np.copyto(view(output), value)
+
+    @property
+    def compiled_text(self) -> str:
+        return str(self._loaded.hlo_modules()[0].to_string())
+
+    @property
+    def kernels(self) -> int:
+        kinds = "fusion", "custom-call", "dot", "convolution"
+        return sum(map(self.compiled_text.count, (f" {kind}(" for kind in kinds)))
+
+    @property
+    def arena_bytes(self) -> int:
+        return int(self._loaded.get_compiled_memory_stats().temp_size_in_bytes)
+
+
+class _Call:
+    """The host's side of the call that is running."""
+
+    host: Callable[..., None]
+    error: BaseException | None = None
+
+    def to_host(
+        self, function: int, types: list[_engine.Type], code: np.ndarray, *operands: np.ndarray
+    ) -> tuple[np.ndarray, ...]:
+        """An exception would make XLA drop the donated variables, so it waits here."""
+        results = [np.zeros(kind.shape, numpy_dtype(kind.dtype)) for kind in types]
+        if code == 0:
+            copies = [np.array(x, order="C") for x in operands]  # which the host may write to
+            try:
+                self.host(function, *([x.ctypes.data for x in xs] for xs in (copies, results)))
+            except BaseException as error:
+                self.error, code = error, np.array(_HOST_FAILED, np.int64)
+        return (code, *results)

@@ -1,0 +1,121 @@
+"""The IR as StableHLO, run by XLA, against the interpreter."""
+
+import functools
+import re
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tremula._engine as engine
+
+from tremula import devices
+from tremula.values import Graph, apply
+from tremula.xla.arrays import numpy_dtype
+from tremula.xla.executable import XlaExecutable
+
+ROOT = Path(__file__).parents[2]
+DType = engine.DType
+
+
+@pytest.fixture(autouse=True)
+def _on_xla(monkeypatch):
+    if devices.environment.device() != "cuda":
+        monkeypatch.setenv("TREMULA_DEVICE", "xla-cpu")
+
+
+def both(program, inputs):
+    """The outputs and variables after two calls: XLA's, and the interpreter's."""
+    reference, state = engine.State("", {}), devices.new_state({}, {})
+    interpreter = engine.Executable(
+        program, reference, True, False, False, ("", "", 0), lambda *_: None
+    )
+    outcomes = []
+    for executable, kept in (
+        (XlaExecutable(program, state, 1, False), state),
+        (interpreter, reference),
+    ):
+        arrays = [np.empty(t.shape, numpy_dtype(t.dtype)) for t in program.outputs]
+        for _ in range(2):
+            executable.run(inputs, arrays, None)
+        for name, kind in program.variables:
+            arrays.append(np.empty(kind.shape, numpy_dtype(kind.dtype)))
+            kept.read_into(name, arrays[-1])
+        outcomes.append(arrays)
+    return zip(*outcomes)
+
+
+@functools.cache
+def random_programs():
+    command = ["--gtest_also_run_disabled_tests", "--gtest_filter=*PrintRandomPrograms"]
+    printed = subprocess.check_output([ROOT / "build/engine_tests", *command], text=True)
+    return re.findall("<program>(.*?)</program>", printed, re.DOTALL)
+
+
+SLICES, PER_SLICE = 4, 25
+
+
+@pytest.mark.parametrize("number", range(SLICES))
+def test_random_programs(number):
+    random = np.random.default_rng(number)
+    for text in random_programs()[number * PER_SLICE :][:PER_SLICE]:
+        program = engine.Program.parse(text)
+        inputs = [random.integers(-3, 5, t.shape).astype("f") for t in program.inputs]
+        for actual, expected in both(program, inputs):
+            np.testing.assert_array_equal(actual, expected, text)
+
+
+def test_those_programs_have_every_op():
+    tables = "".join(file.read_text() for file in (ROOT / "src/ir").glob("ops_*.cpp"))
+    ops = set(re.findall(r'OpDef\{Op::\w+, "(\w+)"', tables))
+    used = set(
+        re.findall(
+            r"^\s*(?:%\w+ = )?(\w+)", "".join(random_programs()[: SLICES * PER_SLICE]), re.MULTILINE
+        )
+    )
+    # The tests below and in test_devices.py have these; a step leaves no all_gather.
+    assert ops - used <= {"elementwise", "iota", "check", "host_call", "all_gather"}
+    assert len(ops) > 20
+
+
+FLOATS = [0, -0.0, 0.3, -0.7, 1, -1, 2.5, -3.5, 17.25, 1e-6, 6e4, np.inf, -np.inf, np.nan]
+WHOLES = [0, 1, -1, 2, -7, 5, 8, 31, 32, 64, 100, 127, -128]
+
+
+def functions(signatures):
+    table = (ROOT / "src/ir/functions.cpp").read_text()
+    return [(f, int(n)) for f, n in re.findall(rf'FnDef\{{"(\w+)", (\d), (?:{signatures})', table)]
+
+
+@pytest.mark.parametrize("dtype", DType, ids=lambda dtype: dtype.name)
+def test_every_function_and_conversion(dtype):
+    is_float = "f" in dtype.name
+    graph, numbers = Graph(), np.array(FLOATS if is_float else WHOLES)
+    inputs = [x.ravel() for x in np.meshgrid(numbers, numbers)]
+    a, b = (graph.input(DType.f64 if is_float else DType.i64, x.shape).to(dtype) for x in inputs)
+    known = functions("Any|Compare|" + ("Float" if is_float else "Integer"))
+    if dtype == DType.bool:
+        known = [(f, n) for f, n in known if not re.match("neg|abs|add|sub|mul|div|rem|shift", f)]
+    results = {name: apply(name, *[a, b][:arity]) for name, arity in known}
+    results |= {f"to {other.name}": a.to(other) for other in DType}
+    results |= {"select": apply("select", a < b, a, b), "argsort": a.argsort(0)}
+    results |= {r: a.reshape([len(numbers), -1]).reduce(r, [1]) for r in ("max", "min", "argmax")}
+    bits = graph.full((), 0x0123456789ABCDEF, DType.i64).random_bits(a.shape)
+    results["random"] = bits
+    if dtype == DType.f32:
+        scaled = a * (graph.arange(a.size, dtype) * 0.0137)
+        results |= {half.name: scaled.rounded_by(bits, half) for half in (DType.f16, DType.bf16)}
+        results["bitcast"] = bits.bitcast(dtype).bitcast(DType.i32)
+    plain = [x.widened() for x in results.values()]
+    program = graph.engine.finish([x.node for x in plain])
+    for (name, value), (actual, expected) in zip(results.items(), both(program, inputs)):
+        is_exact = name in ("f16", "bf16") or actual.dtype.kind != "f"
+        tolerance = (
+            0
+            if is_exact
+            else {"f16": 1e-3, "bf16": 8e-3, "f32": 1e-5, "f64": 1e-12}[value.dtype.name]
+        )
+        if is_exact:
+            np.testing.assert_array_equal(actual, expected, name)
+        else:
+            np.testing.assert_allclose(actual, expected, tolerance, tolerance, err_msg=name)
