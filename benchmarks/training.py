@@ -3,6 +3,7 @@
 import argparse
 import copy
 import functools
+import os
 from typing import Any
 
 import torch
@@ -21,18 +22,23 @@ def hand_port(
     compiled: bool = False,
 ) -> Call:
     """With every fair advantage: merged micro-batches and a fused optimizer."""
-    model, (inputs, labels) = copy.deepcopy(model), batch
+    on_gpu = os.environ.get("TREMULA_DEVICE") == "cuda"
+    device = "cuda" if on_gpu else "cpu"
+    model, (inputs, labels) = copy.deepcopy(model).to(device), batch
     if channels_last:
         model = model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         inputs = inputs.contiguous(memory_format=torch.channels_last)
     optimizer = getattr(torch.optim, workload.optimizer)(model.parameters(), lr=1e-4, fused=True)
-    forward = torch.compile(model, dynamic=False) if compiled else model
+    mode = "reduce-overhead" if on_gpu else None  # CUDA graphs
+    forward = torch.compile(model, dynamic=False, mode=mode) if compiled else model
 
     def call() -> None:
-        for part in zip(inputs.split(workload.per_update), labels.split(workload.per_update)):
+        for part in zip(*(x.to(device).split(workload.per_update) for x in (inputs, labels))):
             optimizer.zero_grad()
             forward(*part).backward()
             optimizer.step()
+        if on_gpu:
+            torch.cuda.synchronize()
 
     return call
 
@@ -67,7 +73,8 @@ def measure(name: str, with_compile: bool) -> None:
         raise SystemExit(f"{name} is not native: {fallbacks}")
     seconds = seconds_per_call(calls | {"tremula": train})
     ours, best = seconds["tremula"], min(calls, key=seconds.__getitem__)
-    print(f"| {name} | {len(batch[0]) / ours:,.0f} | {seconds[best] / ours:.2f} | {best} |")
+    ratios = f"{seconds[best] / ours:.2f} | {best} | {seconds['eager'] / ours:.2f}"
+    print(f"| {name} | {len(batch[0]) / ours:,.0f} | {ratios} |")
 
 
 def main() -> None:
@@ -75,8 +82,8 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
     args = parser.parse_args()
-    print("| Model | Samples/s | Times the best PyTorch | Which is | ")
-    print("|---|---|---|---|")
+    print("| Model | Samples/s | Times the best PyTorch | Which is | Times eager |")
+    print("|---|---|---|---|---|")
     for name in args.only:
         torch.manual_seed(0)
         measure(name, not args.no_compile)

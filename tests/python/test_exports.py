@@ -102,6 +102,7 @@ def test_a_failed_save_leaves_the_old_file(saved):
     assert os.listdir(path.parent) == [path.name]
 
 
+@pytest.mark.engine_only
 def test_the_cache_has_a_file_for_each_program_and_survives_damage(tmp_path):
     def run(function):
         return infer(function, torch.ones(3), opts=options().enableExecutableCaching(tmp_path))

@@ -67,6 +67,7 @@ def test_recurrent_layers(kind, settings, counts, size):
     trains(net, (6, 5), counts, size)
 
 
+@pytest.mark.engine_only
 def test_a_longer_sequence_needs_no_more_kernels():
     def kernels(length):
         return tremula.inspect(

@@ -77,6 +77,7 @@ def test_optimizers(name, make, counts):
 @pytest.mark.parametrize(
     "setting", ["TREMULA_INTERPRET=1", "TREMULA_THREADS=1", "TREMULA_THREADS=5"]
 )
+@pytest.mark.engine_only
 def test_interpreter_and_thread_counts(monkeypatch, setting):
     monkeypatch.setenv(*setting.split("="))
     for make in (cnn, batch_norm_cnn):

@@ -130,6 +130,7 @@ def test_compile_only_modes(session):
     assert session.run(weight) == 1
 
 
+@pytest.mark.engine_only
 def test_profiling(session, tmp_path):
     x = tf.placeholder_with_default(tf.ones([8, 8]), [8, 8])
     result, trace = compiled(lambda: x @ x), gen_ipu_ops.ipu_event_trace()

@@ -102,6 +102,7 @@ def test_a_pattern_outside_the_matrix_is_refused(session):
 @pytest.mark.parametrize(
     ("count", "replicas", "pooling"), [(1, 1, "NONE"), (2, 1, "SUM"), (2, 2, "MAX")]
 )
+@pytest.mark.engine_only
 def test_the_dense_gradient_is_computed_only_on_request(count, replicas, pooling, session):
     configure(replicas)
     p, data = Pattern(64, 32, 4, 9), numbers(8 * replicas, 2, 64)
