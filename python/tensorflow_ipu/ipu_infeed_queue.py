@@ -89,6 +89,10 @@ class IPUIterator:
         self.element_spec = self._feed.element_spec
 
     def __iter__(self) -> "IPUIterator":
+        if not tf.executing_eagerly():  # Python's loop would never end
+            raise TypeError(
+                located("An infeed has no end to loop to. Call next() in a loop over tf.range.")
+            )
         return self
 
     def get_next(self) -> Any:

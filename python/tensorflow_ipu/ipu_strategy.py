@@ -37,7 +37,11 @@ def _make_iterators_infeeds() -> None:
         is_infeed = (
             _scope.strategy and _scope.strategy._has_iterators and is_users(sys._getframe(1))
         )
-        return IPUIterator(dataset) if is_infeed and can_feed(dataset) else stock(dataset)
+        return (
+            IPUIterator(dataset)
+            if is_infeed and tf.executing_eagerly() and can_feed(dataset)
+            else stock(dataset)
+        )
 
     tf.data.Dataset.__iter__ = iterate
 
@@ -82,6 +86,13 @@ class IPUStrategy:
         return self._functions[fn]
 
     def _plugged_in(self, position: int, argument: Any) -> Any:
+        if isinstance(argument, (tf.data.Iterator, tf.data.Dataset)):
+            raise TypeError(
+                located(
+                    "A region reads only infeeds. Pass `iter(dataset)`, made under the strategy's "
+                    "scope, of a dataset of numbers with known shapes (drop_remainder=True)."
+                )
+            )
         if not isinstance(argument, IPUIterator):
             return argument
         infeed = argument._feed

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -99,6 +99,19 @@ class ProgramRecording:
             if step["runs"]:
                 kernels[number] = KernelTime(in_python=host >= 0, **step)
         return kernels
+
+
+@contextlib.contextmanager
+def recording(programs: Iterable[Any], lock: Any) -> Iterator[list[ProgramRecording]]:
+    """`lock` is held while any of the programs runs, or their collection changes."""
+    with lock:
+        recordings = [ProgramRecording(p.executable, p.host_names) for p in programs]
+    try:
+        yield recordings
+    finally:
+        with lock:
+            for each in recordings:
+                each.stop()
 
 
 @dataclass

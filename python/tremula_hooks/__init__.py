@@ -84,6 +84,7 @@ def stand_in_for_horovod() -> None:
 
 def extend_on_import(package: str, module: str) -> None:
     _EXTENDED[package] = module
+    _add_once(_Extender, 0)
 
 
 def install() -> None:

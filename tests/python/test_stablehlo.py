@@ -10,8 +10,8 @@ import pytest
 import tremula._engine as engine
 
 from tremula import devices
+from tremula.arrays import numpy_dtype
 from tremula.values import Graph, apply
-from tremula.xla.arrays import numpy_dtype
 from tremula.xla.executable import XlaExecutable
 
 ROOT = Path(__file__).parents[2]

@@ -5,6 +5,7 @@ from tensorflow.compiler.plugin.poplar.ops import gen_ipu_ops
 from tensorflow.python import ipu
 from tensorflow.python.ipu import utils
 
+import popdist.tensorflow
 import tremula
 from graphs import assert_close, compiled, configure, new_outfeed, start, variable
 
@@ -13,10 +14,18 @@ def test_modules_have_both_their_names():
     import tensorflow.python.ipu.ops.rand_ops as long_name
     import tensorflow.python.ipu.rand_ops as short_name
     from tensorflow.python.ipu import horovod
+    from tensorflow.python.ipu.autoshard import automatic_sharding
 
     assert long_name is short_name is ipu.rand_ops
     with pytest.raises(NotImplementedError, match=r"horovod\.init"):
         horovod.init()
+    with pytest.raises(NotImplementedError, match="automatic_sharding"):
+        automatic_sharding(2)
+
+
+def test_popdist_selects_the_ipus(monkeypatch):
+    monkeypatch.setenv("POPDIST_NUM_TOTAL_REPLICAS", "3")
+    assert popdist.tensorflow.set_ipu_config(ipu.config.IPUConfig(), 2).auto_select_ipus == 6
 
 
 def test_setters_change_in_place_reset_scalars_and_add_to_dictionaries():

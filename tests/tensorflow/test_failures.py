@@ -30,6 +30,28 @@ def test_a_dry_infeed_leaves_the_variables_of_the_last_run(session):
     assert session.run(total) == 6
 
 
+def test_a_failed_run_leaves_no_gradients_in_the_accumulator(session):
+    # A generator's elements come one at a time, so the second run fails in its middle.
+    ones = tf.data.Dataset.from_generator(
+        lambda: [1.0, 1.0, 50.0], output_signature=tf.TensorSpec([])
+    )
+    infeed, weight = ipu.ipu_infeed_queue.IPUInfeedQueue(ones), variable("w", 0.0)
+    optimizer = ipu.optimizers.GradientAccumulationOptimizer(
+        tf.train.GradientDescentOptimizer(1), 4
+    )
+    region = compiled(lambda: repeat(2, lambda x: optimizer.minimize(weight * x), [], infeed))
+    start(session, infeed)
+    session.run(region)
+    with pytest.raises(errors.OutOfRangeError):
+        session.run(region)
+    weights = []
+    for _ in range(3):
+        session.run(infeed.initializer)
+        session.run(region)
+        weights.append(session.run(weight))
+    assert weights == [-4, -4, -8]
+
+
 def test_an_error_in_the_dataset_comes_through(session):
     dataset = tf.data.Dataset.range(3).map(lambda x: 6 // x)
     infeed = ipu.ipu_infeed_queue.IPUInfeedQueue(dataset)

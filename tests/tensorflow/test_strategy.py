@@ -68,6 +68,20 @@ def test_results_replicas_and_a_dry_iterator():
     assert total.numpy() == 10
 
 
+def test_iterators_that_cannot_be_infeeds():
+    strategy = ipu.ipu_strategy.IPUStrategy()
+
+    @tf.function
+    def exhaust(iterator):
+        for _ in iterator:
+            pass
+
+    with pytest.raises(TypeError, match="under the strategy's scope"):
+        strategy.run(exhaust, [iter(DATA)])
+    with strategy.scope(), pytest.raises(TypeError, match="no end"):
+        strategy.run(exhaust, [iter(DATA)])
+
+
 def test_keras_dropout_draws_anew():
     strategy, dropout = ipu.ipu_strategy.IPUStrategy(), tf.keras.layers.Dropout(0.5)
     drop = tf.function(lambda x: dropout(x, training=True))

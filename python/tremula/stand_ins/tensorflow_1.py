@@ -5,11 +5,13 @@ Installed packages go on seeing the current TensorFlow.
 
 import builtins
 import ctypes
+import functools
 import gc
 import os
 import re
 import sys
 import types
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +37,7 @@ def _own_sources(script: Path) -> bytes:
     return b"\n".join(sources.values())
 
 
+@functools.cache
 def _restore_numpy() -> None:
     import numpy as np
 
@@ -79,42 +82,45 @@ def _restore_dataset_statistics(tf: Any) -> None:
     tf.data.Options.experimental_stats = types.SimpleNamespace()
 
 
-def _present_first_version() -> None:
+@functools.cache
+def _first_version() -> Any:
     import tensorflow.compat.v1 as tf
-    import tf_keras
 
     tf.disable_v2_behavior()
-    tf.contrib = _contrib(tf)
+    tf.contrib, tf.python = _contrib(tf), sys.modules["tensorflow.python"]
     _restore_dataset_statistics(tf)
-    private = sys.modules["tensorflow.python"]
-    tf.python = private
-    real_import = builtins.__import__
+    return tf
 
-    def import_for_users(
-        name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
-    ) -> Any:
-        if level or name.partition(".")[0] != "tensorflow":
-            return real_import(name, globals, locals, fromlist, level)
-        frame = sys._getframe(1)
-        if not is_users(frame) or re.search("(site|dist)-packages", frame.f_code.co_filename):
-            return real_import(name, globals, locals, fromlist, level)
-        if name.startswith("tensorflow.python.keras") and fromlist:
-            return real_import(name.replace("tensorflow.python.", "tf_", 1), None, None, fromlist)
-        module = real_import(name, globals, locals, fromlist, level)
-        if module is private and "keras" in fromlist:
-            names = {n: getattr(private, n) for n in fromlist if n != "keras"}
-            return types.SimpleNamespace(keras=tf_keras, **names)
-        return tf if module is sys.modules["tensorflow"] else module
 
-    builtins.__import__ = import_for_users
+def _import_as_of_old(real_import: Callable[..., Any], name: str, fromlist: Any) -> Any:
+    tf = _first_version()
+    if name.startswith("tensorflow.python.keras") and fromlist:
+        return real_import(name.replace("tensorflow.python.", "tf_", 1), None, None, fromlist)
+    module = real_import(name, None, None, fromlist)
+    if module is tf.python and "keras" in fromlist:
+        names = {n: getattr(module, n) for n in fromlist if n != "keras"}
+        return types.SimpleNamespace(keras=real_import("tf_keras"), **names)
+    return tf if module is sys.modules["tensorflow"] else module
 
 
 def restore_for(script: Path) -> None:
+    """Nothing is loaded until the script imports TensorFlow, which it may never do."""
     sources = _own_sources(script)
     is_first, is_second = _FIRST_VERSION.search(sources), _SECOND_VERSION.search(sources)
     if b"tensorflow" not in sources or not (is_first or is_second):
         return
     os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")  # TensorFlow reads it as it loads
-    _restore_numpy()
-    if not is_second:
-        _present_first_version()
+    real_import = builtins.__import__
+
+    def watched_import(
+        name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+    ) -> Any:
+        if not level and name.partition(".")[0] == "tensorflow":
+            _restore_numpy()
+            frame = sys._getframe(1)
+            is_installed = re.search("(site|dist)-packages", frame.f_code.co_filename)
+            if not is_second and is_users(frame) and not is_installed:
+                return _import_as_of_old(real_import, name, fromlist)
+        return real_import(name, globals, locals, fromlist, level)
+
+    builtins.__import__ = watched_import

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.ops import gen_dataset_ops
 
 from tremula.errors import located, user_line
 from tremula.tensorflow import sessions, system
@@ -64,13 +65,12 @@ def _check_elements(specs: list[Any]) -> None:
             )
 
 
-def _next_in_this_thread(iterator: Any) -> list[tf.Tensor]:
+def _reader(iterator: Any) -> Callable[[], list[tf.Tensor]]:
     """`get_next` would wake another thread, and wait for it."""
     specs = tf.nest.flatten(iterator.element_spec)
-    return tf.raw_ops.IteratorGetNextSync(
-        iterator=iterator._iterator_resource,
-        output_types=[spec.dtype for spec in specs],
-        output_shapes=[spec.shape for spec in specs],
+    types, shapes = [s.dtype.as_datatype_enum for s in specs], [s.shape.as_list() for s in specs]
+    return lambda: gen_dataset_ops.iterator_get_next_sync(
+        iterator._iterator_resource, types, shapes
     )
 
 
@@ -109,11 +109,11 @@ class Infeed(Feed):
             self._fetch, self._waiting, self._taken = fetch, [], 0
 
     def start_eagerly(self) -> None:
-        iterator = iter(self.dataset)
+        read = _reader(iter(self.dataset))
 
         def fetch() -> list[np.ndarray]:
             with tf.__internal__.eager_context.eager_mode():
-                return [x._numpy() for x in _next_in_this_thread(iterator)]
+                return [x._numpy() for x in read()]
 
         self.restart(fetch)
 
@@ -121,7 +121,7 @@ class Infeed(Feed):
         """The iterator lives in the user's session, with any tables that the dataset needs."""
         graph = tf.compat.v1.get_default_graph()
         iterator = tf.compat.v1.data.make_initializable_iterator(self.dataset)
-        wanted = _next_in_this_thread(iterator)
+        wanted = _reader(iterator)()
         in_this_thread = tf.compat.v1.RunOptions(inter_op_thread_pool=-1)
 
         def start() -> None:

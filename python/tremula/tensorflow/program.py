@@ -13,6 +13,7 @@ import tensorflow as tf
 
 import tremula._engine as _engine
 from tremula import devices, environment
+from tremula.arrays import numpy_dtype
 from tremula.compiling import compile_program
 from tremula.errors import located
 from tremula.profiles import Profile, ProgramRecording
@@ -83,7 +84,7 @@ class Program:
         self._settings = system.settings
         importer = Importer(self._settings, replicas, sources)
         program = self._import(importer, lowered)
-        self._traps = importer.traps
+        self._traps, self._state = importer.traps, state
         self.host_names = [name for name, _ in importer.feeds.host_functions]
         self._host_functions = [function for _, function in importer.feeds.host_functions]
         self.arguments = set(self._inputs)
@@ -155,6 +156,21 @@ class Program:
         kernels = sorted(recording.kernels().values(), key=lambda kernel: -kernel.seconds)
         system.reports[:] = [*system.reports[-99:], Profile(kernels).table()]
 
+    @contextlib.contextmanager
+    def _keeping_accumulators_on_failure(self) -> Iterator[None]:
+        """So they stay in step with TensorFlow's variables."""
+        saved = {
+            name: np.empty(t.shape, numpy_dtype(t.dtype)) for name, t in self._state.variables()
+        }
+        for name, array in saved.items():
+            self._state.read_into(name, array)
+        try:
+            yield
+        except BaseException:
+            for name, array in saved.items():
+                self._state.write(name, array)
+            raise
+
     def empty_results(self) -> list[np.ndarray]:
         return [memory.take() for memory in self._memories]
 
@@ -168,7 +184,7 @@ class Program:
         if self._watch or self._settings.profiling:
             observer = self._watch.call() if self._watch else self._profiling()
         try:
-            with observer:
+            with observer, self._keeping_accumulators_on_failure():
                 self.executable.run(
                     inputs, outputs, lambda n, *places: self._host_functions[n](*places)
                 )

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from tensorflow.python.ops import handle_data_util
 import tremula.tensorflow.hlo  # noqa: F401
 from tremula import inspection
 from tremula.errors import located, user_line
-from tremula.profiles import ProgramRecording
+from tremula.profiles import ProgramRecording, recording
 from tremula.progress import CompileProgress
 from tremula.tensorflow import replicas, sessions, system, tracing
 from tremula.tensorflow.feeds import Outfeed
@@ -165,17 +165,8 @@ class Region:
             memory_bytes=self._state.bytes + executable.arena_bytes if executable else 0,
         )
 
-    @contextlib.contextmanager
-    def _recording(self) -> Iterator[list[ProgramRecording]]:
-        with self._lock:
-            programs = [program for alike in self._programs.values() for program in alike]
-            recordings = [ProgramRecording(p.executable, p.host_names) for p in programs]
-        try:
-            yield recordings
-        finally:
-            with self._lock:
-                for recording in recordings:
-                    recording.stop()
+    def _recording(self) -> contextlib.AbstractContextManager[list[ProgramRecording]]:
+        return recording((p for alike in self._programs.values() for p in alike), self._lock)
 
 
 def compile_region(computation: Callable[[], Any]) -> Any:

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from tremula import devices, environment
 from tremula.errors import Error, located, strict
 from tremula.inspection import Inspection
 from tremula.log import logger
-from tremula.profiles import ProgramRecording
+from tremula.profiles import ProgramRecording, recording
 from tremula.progress import CompileProgress
 from tremula.report.measurements import Facts
 from tremula.report.watch import Watch
@@ -262,17 +262,8 @@ class Session:
             wrapped = (number + 2**63) % 2**64 - 2**63
             self.variables("random/").write(name, torch.tensor(wrapped))
 
-    @contextlib.contextmanager
-    def recording(self) -> Iterator[list[ProgramRecording]]:
-        with self._lock:
-            programs = list(self._programs.values())
-            recordings = [ProgramRecording(p.executable, p.host_names) for p in programs]
-        try:
-            yield recordings
-        finally:
-            with self._lock:
-                for recording in recordings:
-                    recording.stop()
+    def recording(self) -> contextlib.AbstractContextManager[list[ProgramRecording]]:
+        return recording(self._programs.values(), self._lock)
 
     def inspect(self) -> Inspection:
         fallbacks = {op for program in self._programs.values() for op in program.fallback_ops}

@@ -12,8 +12,8 @@ from jaxlib import xla_client
 from jaxlib.mlir import ir
 
 import tremula._engine as _engine
+from tremula.arrays import numpy_dtype, view
 from tremula.log import logger
-from tremula.xla.arrays import numpy_dtype, view
 from tremula.xla.state import XlaState
 
 # For each device. A GPU needs larger batches than a CPU to be busy, and has the memory for them.
@@ -81,7 +81,7 @@ class XlaExecutable:
             with jax.enable_x64():
                 # These only start the transfers; the device waits for each as it needs it.
                 arguments = jax.device_put([view(x) for x in inputs], self._sharding)
-                arguments += [self._state.placed(*v, self._sharding) for v in self._variables]
+                arguments += [self._state.placed(n, t, self._sharding) for n, t in self._variables]
                 parts = self._loaded.execute_sharded(
                     arguments
                 ).disassemble_into_single_device_arrays()

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 import tremula._engine as _engine
-from tremula.xla.arrays import numpy_dtype, view
+from tremula.arrays import numpy_dtype, view
 
 
 def _spelled(kind: _engine.Type) -> str:

@@ -22,4 +22,4 @@ def view(array: Any) -> np.ndarray:
     kind, address = _engine.describe(array)
     dtype = numpy_dtype(kind.dtype)
     memory = (ctypes.c_byte * (math.prod(kind.shape) * dtype.itemsize)).from_address(address)
-    return np.frombuffer(memory, dtype).reshape(kind.shape)
+    return np.frombuffer(memoryview(memory), dtype).reshape(kind.shape)
