@@ -103,6 +103,12 @@ def _import_as_of_old(real_import: Callable[..., Any], name: str, fromlist: Any)
     return tf if module is sys.modules["tensorflow"] else module
 
 
+def _is_the_scripts(frame: types.FrameType) -> bool:
+    """TensorFlow also runs generated code, which has no file."""
+    file = frame.f_code.co_filename
+    return is_users(frame) and os.path.isfile(file) and not re.search("(site|dist)-packages", file)
+
+
 def restore_for(script: Path) -> None:
     """Nothing is loaded until the script imports TensorFlow, which it may never do."""
     sources = _own_sources(script)
@@ -117,9 +123,7 @@ def restore_for(script: Path) -> None:
     ) -> Any:
         if not level and name.partition(".")[0] == "tensorflow":
             _restore_numpy()
-            frame = sys._getframe(1)
-            is_installed = re.search("(site|dist)-packages", frame.f_code.co_filename)
-            if not is_second and is_users(frame) and not is_installed:
+            if not is_second and _is_the_scripts(sys._getframe(1)):
                 return _import_as_of_old(real_import, name, fromlist)
         return real_import(name, globals, locals, fromlist, level)
 
