@@ -6,7 +6,7 @@ import collections
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tremula._engine import DType, Type, Yield
+from tremula._engine import Type, Yield
 from tremula.tensorflow import feeds
 from tremula.tensorflow.hlo.counting import count_turns
 from tremula.tensorflow.hlo.module import Computation, Instruction
@@ -157,7 +157,7 @@ class FeedBatcher:
                     x.piece(counter).reshape([-1, *array.shape])
                     for x, array in zip(values, _arrays(op))
                 ]
-            results = body(counter.to(DType.i64), carried)
+            results = body(counter, carried)
             return results + [x for op in outgoing for x in self._in_transit[op]]
 
         results = self._importer.loop(turns, carries, turn, [*yields, *gathering])
