@@ -57,7 +57,7 @@ endif()
 
 if(TREMULA_TESTS)
   find_package(GTest REQUIRED)
-  file(GLOB sources CONFIGURE_DEPENDS tests/engine/*.cpp)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS tests/engine/*.cpp)
   add_executable(engine_tests ${sources})
   llvm_map_components_to_libnames(arm_back_end AArch64CodeGen)
   target_link_libraries(engine_tests PRIVATE tremula_compiler llvm_jit ${arm_back_end} GTest::gtest_main)

@@ -22,7 +22,7 @@ from tremula.errors import Error, located
 from tremula.inspection import Inspection
 from tremula.log import logger
 from tremula.profiles import ProgramRecording
-from tremula.torch import anchors
+from tremula.torch import anchors, locks
 from tremula.torch.capture import MicroBatch
 from tremula.torch.concrete import concrete
 from tremula.torch.program import CompiledProgram
@@ -135,14 +135,16 @@ class PoplarExecutor(Timings):
             self._expect_device()
         session, program, tensors = self._prepare(self._forward.bind(args, kwargs))
         start = time.perf_counter()
-        if not self._attached:
-            self.attachToDevice()
-        self._synchronise()
-        try:
-            return session.run(program, tensors)
-        finally:
-            self._host_is_stale = self._training  # a failed call may have finished some updates
-            self._call_times = start, time.perf_counter()
+        with session.lock:
+            if not self._attached:
+                self.attachToDevice()
+            self._synchronise()
+            try:
+                self._host_is_stale = self._training  # for a signal handler that saves the model
+                return session.run(program, tensors)
+            finally:
+                self._host_is_stale = self._training  # a failed call may have finished some updates
+                self._call_times = start, time.perf_counter()
 
     def _synchronise(self) -> None:
         if self._training:
@@ -165,8 +167,15 @@ class PoplarExecutor(Timings):
     def _prepare(
         self, arguments: tuple[Any, ...], captured: MicroBatch | None = None
     ) -> tuple[Session, CompiledProgram, list[torch.Tensor]]:
-        if self._session:
-            return self._session, *self._session.program_for(arguments)
+        if not self._session:
+            with locks.compiling:
+                if not self._session:  # another thread may have come first
+                    return self._start_session(arguments, captured)
+        return self._session, *self._session.program_for(arguments)
+
+    def _start_session(
+        self, arguments: tuple[Any, ...], captured: MicroBatch | None
+    ) -> tuple[Session, CompiledProgram, list[torch.Tensor]]:
         self._refresh_host()
         if self._optimizer:
             self._track_weights()  # the module may have changed since it was wrapped
@@ -179,6 +188,7 @@ class PoplarExecutor(Timings):
                     f"updatableNamedBuffers names '{name}', but the model's buffers are "
                     f"{list(buffers)}."
                 )
+        version = self._trainer_version()
         session = Session(
             self._model,
             self._forward,
@@ -188,8 +198,8 @@ class PoplarExecutor(Timings):
             self._optimizer_settings,
         )
         program, tensors = session.program_for(arguments, captured)
-        self._session, self._seen_version = session, self._trainer_version()
         self._attached = self._options.connection_type != ConnectionType.Never
+        self._seen_version, self._session = version, session
         return session, program, tensors
 
     def _compiled(self, action: str) -> Session:
@@ -234,7 +244,8 @@ class PoplarExecutor(Timings):
         self, filename: _exports.FileName, export_model: bool = True, save_rng_state: bool = True
     ) -> None:
         """Writes the program and all state for `poptorch.load`; see docs/exports.md."""
-        _exports.save(self, filename, export_model, save_rng_state)
+        with self._compiled("save()").lock:
+            _exports.save(self, filename, export_model, save_rng_state)
 
     def compileAndExport(
         self, filename: _exports.FileName, *args: Any, export_model: bool = True, **kwargs: Any
@@ -314,10 +325,10 @@ class PoplarExecutor(Timings):
 
     def copyWeightsToHost(self) -> None:
         session = self._compiled("copyWeightsToHost()")
-        self._host_is_stale = False
-        with concrete():  # a model that is being captured may use these weights
+        with session.lock, concrete():  # a model that is being captured may use these weights
             session.download()
-        self._host_version += 1
+            self._host_is_stale = False
+            self._host_version += 1
 
     def copyWeightsToHostIfNeeded(self) -> bool:
         stale = self._host_is_stale
@@ -328,10 +339,12 @@ class PoplarExecutor(Timings):
     def copyWeightsToDevice(self) -> None:
         """Overwrites the device's weights, and with them any training not yet fetched."""
         session = self._compiled("copyWeightsToDevice()")
-        self._host_is_stale = False
-        self._refresh_host()
-        session.upload()
-        self._seen_version = self._trainer_version()
+        with session.lock:
+            self._host_is_stale = False
+            self._refresh_host()
+            version = self._trainer_version()
+            session.upload()
+            self._seen_version = version
 
     def copyNamedBuffersToDevice(self) -> None:
         session = self._compiled("copyNamedBuffersToDevice()")
@@ -386,7 +399,8 @@ class PoplarExecutor(Timings):
         offline = self._options.connection_type == ConnectionType.Never
         if self._session is None or self._optimizer_settings is None or offline:
             return None
-        return _optimizer_bridge.download_state(self._session, self._optimizer_settings)
+        with self._session.lock:
+            return _optimizer_bridge.download_state(self._session, self._optimizer_settings)
 
     def _upload_optimizer_state(self) -> None:
         optimizer = self._optimizer

@@ -1,7 +1,8 @@
 """Saving an executor to a file, and loading it."""
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,6 @@ from tremula import archive
 from tremula.errors import Error, located
 from tremula.log import logger
 from tremula.torch import export
-from tremula.torch.capture import MicroBatch
 from tremula.torch.encoding import decode, encode
 
 if TYPE_CHECKING:
@@ -59,25 +59,28 @@ def importPoptorchMetadataFromFile(filename: FileName) -> dict[str, Any]:
         return decode(reader.read_json("executor.json"), _refuse)
 
 
+def _read_settings(reader: archive.Reader) -> tuple[bool, Options]:
+    """Whether the export trains, and its options."""
+    description = decode(reader.read_json("executor.json"), _refuse)
+    return description["training"], Options._from_description(description["options"])
+
+
 def load_executable(executor: "PoplarExecutor", filename: FileName) -> None:
     with archive.reading(_path(filename)) as reader:
         stored = export.StoredProgram(reader, unpickle=False)
-        description = decode(reader.read_json("executor.json"), _refuse)
-        theirs, ours = (
-            Options._from_description(description["options"]).toDict(),
-            executor.options.toDict(),
-        )
-        for name, saved, own in [
-            ("training", description["training"], executor._training),
-            *((n, theirs[n], ours[n]) for n in _COUNTS),
-        ]:
-            if saved != own:
-                raise Error(
-                    f"{filename} was exported with {name}={saved}, but this model has {own}. Make "
-                    "them equal."
-                )
-        session = executor._prepare(stored.arguments())[0]
-        session.restore(stored.variables("random/"))
+        training, options = _read_settings(reader)
+        arguments, random_state = stored.arguments(), stored.variables("random/")
+    theirs, ours = options.toDict(), executor.options.toDict()
+    for name, saved, own in [
+        ("training", training, executor._training),
+        *((n, theirs[n], ours[n]) for n in _COUNTS),
+    ]:
+        if saved != own:
+            raise Error(
+                f"{filename} was exported with {name}={saved}, but this model has {own}. Make "
+                "them equal."
+            )
+    executor._prepare(arguments)[0].restore(random_state)
 
 
 def load(
@@ -88,41 +91,47 @@ def load(
 
     try:
         with archive.reading(_path(filename)) as reader:
-            expect(
-                export.PICKLE in reader,
-                f"{filename} was saved without its model. Wrap the model, and call its "
-                "loadExecutable().",
-            )
-            stored = export.StoredProgram(reader, unpickle=True)
-            description = decode(reader.read_json("executor.json"), _refuse)
-            options = Options._from_description(description["options"])._online()
-            micro_batch: MicroBatch | None = stored.micro_batch()
-            if edit_opts_fn:
-                before = _bearing_on_graph(options)
-                edit_opts_fn(options)
-                if _bearing_on_graph(options) != before:
-                    micro_batch = None  # so the module is captured again
-            extras = stored.extras
-            executor = PoplarExecutor(
-                extras["module"],
-                options,
-                description["training"],
-                None,
-                extras["optimizer"],
-                extras["user_module"],
-                loss=extras["loss"],
-            )
-            session = executor._prepare(stored.arguments(), micro_batch)[0]
-            for prefix in (
-                "random/",
-                "optimizer/",
-                "loss_scale",
-                *(["model/"] if micro_batch else []),
-            ):
-                session.restore(stored.variables(prefix))
-            return executor
+            if has_model := export.PICKLE in reader:
+                stored = export.StoredProgram(reader, unpickle=True)
+                training, options = _read_settings(reader)
+                micro_batch = stored.micro_batch()
+                weights = stored.variables("model/")
+                state = stored.variables("random/", "optimizer/", "loss_scale")
     except archive.NewerFormat as error:
         raise AssertionError(located(error.message)) from None
+    expect(
+        has_model,
+        f"{filename} was saved without its model. Wrap the model, and call its loadExecutable().",
+    )
+    with _blaming_edits(filename):
+        options, extras = options._online(), stored.extras
+        before = _bearing_on_graph(options)
+    if edit_opts_fn:
+        edit_opts_fn(options)
+    graph_holds = _bearing_on_graph(options) == before  # else the module is captured again
+    with _blaming_edits(filename) if graph_holds else contextlib.nullcontext():
+        executor = PoplarExecutor(
+            extras["module"],
+            options,
+            training,
+            optimizer=extras["optimizer"],
+            user_model=extras["user_module"],
+            loss=extras["loss"],
+        )
+        session = executor._prepare(micro_batch.arguments, micro_batch if graph_holds else None)[0]
+        session.restore(state | weights if graph_holds else state)
+    return executor
+
+
+@contextlib.contextmanager
+def _blaming_edits(filename: FileName) -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        raise Error(
+            f"The parts of {filename} do not fit together ({error!r}), though its checksums hold. "
+            "If it was edited, export the model again."
+        ) from error
 
 
 def to_stablehlo(filename: FileName) -> str:

@@ -4,7 +4,6 @@ import ast
 import functools
 import json
 import os
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -72,13 +71,18 @@ def _evaluate(node: ast.expr, scope: Any) -> Any:
     return ast.literal_eval(node)
 
 
-def apply_file(options: OptionGroup, path: str | os.PathLike[str]) -> None:
+def read_lines(path: str | os.PathLike[str]) -> list[str]:
+    with open(path, "rb") as file:
+        data = file.read(_MAX_BYTES + 1)
+    if len(data) > _MAX_BYTES:
+        raise ConfigFileError(f"{path} is larger than 1 MiB, so it is not a file of options.")
     try:
-        if Path(path).stat().st_size > _MAX_BYTES:
-            raise ConfigFileError(f"{path} is larger than 1 MiB, so it is not a file of options.")
-        lines = Path(path).read_text(encoding="utf-8-sig").splitlines()
+        return data.decode("utf-8-sig").splitlines()
     except UnicodeError as error:
         raise ConfigFileError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
+
+
+def apply_lines(options: OptionGroup, lines: list[str], path: str | os.PathLike[str]) -> None:
     for number, line in enumerate(map(str.strip, lines), 1):
         if not line or line.startswith("#"):
             continue

@@ -135,8 +135,9 @@ class Options(OptionGroup):
     def loadFromFile(self, filepath: str | os.PathLike[str]) -> Options:
         """Applies a setter call from each line, such as `deviceIterations(4)`; all or none."""
         self.checkIsFrozen()
+        lines = _option_files.read_lines(filepath)
         for options in (self.clone(), self):
-            _option_files.apply_file(options, filepath)
+            _option_files.apply_lines(options, lines, filepath)
         return self
 
     def from_json(self, string: str) -> Options:

@@ -77,6 +77,8 @@ class Reader:
         return name in self._checksums
 
     def read(self, name: str) -> bytes:
+        if name not in self:
+            raise ValueError(f"{name} has no checksum")
         return self._archive.read(name)
 
     def read_json(self, name: str) -> Any:
@@ -85,17 +87,16 @@ class Reader:
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[Reader]:
-    """Checks the whole file first."""
-    with contextlib.ExitStack() as stack:
-        try:
-            reader = Reader(stack.enter_context(zipfile.ZipFile(path)))
-        except NewerFormat:
-            raise
-        except OSError as error:
-            raise Error(f"Cannot read {path}: {error.strerror or error}.") from error
-        except Exception as error:  # zipfile and json raise many kinds
-            raise Error(
-                f"{path} is damaged, or is not an export from Tremula ({error}). Export the model "
-                "again; files from Graphcore's SDK hold IPU code, and cannot be read."
-            ) from error
-        yield reader
+    """Checks the whole file first. The block should only read it: a failure counts as damage."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            yield Reader(archive)
+    except (Error, MemoryError):
+        raise
+    except OSError as error:
+        raise Error(f"Cannot read {path}: {error.strerror or error}.") from error
+    except Exception as error:  # zipfile, json and pickle raise many kinds
+        raise Error(
+            f"{path} is damaged, or is not an export from Tremula ({error}). Export the model "
+            "again; files from Graphcore's SDK hold IPU code, and cannot be read."
+        ) from error

@@ -28,5 +28,6 @@ void bind_step(nb::module_& module);
 void bind_executable(nb::module_& module);
 void bind_stablehlo(nb::module_& module);
 void bind_profile(nb::module_& module);
+void bind_ctrl_c(nb::module_& module);
 
 }  // namespace tremula

@@ -36,7 +36,8 @@ std::vector<void*> checked_data(const std::vector<Array>& arrays, size_t count, 
 }
 
 void run(Executable& executable, const std::vector<Array>& inputs,
-         const std::vector<Array>& outputs, const HostFunction& host) {
+         const std::vector<Array>& outputs, const HostFunction& host,
+         const std::function<void()>& poll) {
   const Program& program = executable.program();
   const auto& results = program.main.results;
   const auto in = checked_data(inputs, program.inputs.size(),
@@ -46,7 +47,7 @@ void run(Executable& executable, const std::vector<Array>& inputs,
   const Callbacks callbacks{[&](int64_t id, auto operands, auto given) {
                               host(id, as_numbers(operands), as_numbers(given));
                             },
-                            check_signals};
+                            poll ? poll : check_signals};
   const nb::gil_scoped_release released;
   executable.run(in, out, callbacks);
 }
@@ -95,8 +96,10 @@ void bind_executable(nb::module_& module) {
           },
           "program"_a, "state"_a, "interpret"_a, "winograd"_a, "recompute"_a, "cache"_a,
           "progress"_a)
-      .def("run", run, "inputs"_a, "outputs"_a.noconvert(), "host"_a.none(),
-           "Runs without the GIL. `host` gets a function's number and its arrays' addresses.")
+      .def(
+          "run", run, "inputs"_a, "outputs"_a.noconvert(), "host"_a.none(), "poll"_a = nb::none(),
+          "Runs without the GIL. `host` gets a function's number and its arrays' addresses. `poll` "
+          "is called now and then, in place of the signal handlers.")
       .def_prop_ro("kernels", [](const Executable& e) { return e.plan().kernels.size(); })
       .def_prop_ro("arena_bytes", [](const Executable& e) { return e.plan().arena_bytes(); })
       .def("plan_text", [](const Executable& e) { return e.plan().text(); });

@@ -3,6 +3,7 @@
 #include "bindings/bindings.h"
 #include "ir/builder.h"
 #include "ir/interpreter.h"
+#include "ir/limits.h"
 #include "ir/ops.h"
 #include "ir/text.h"
 
@@ -11,12 +12,20 @@ namespace {
 
 using namespace nb::literals;
 
-/// A builder that keeps its program alive.
+/// A builder that keeps its program alive, and within the limits.
 struct Graph : Builder {
   explicit Graph(std::shared_ptr<Program> owned = std::make_shared<Program>())
       : Builder(*owned), program(std::move(owned)) {}
 
   std::shared_ptr<Program> program;
+
+ private:
+  Value append(Node node) override {
+    check_limits(node, ++count_, depth());
+    return Builder::append(std::move(node));
+  }
+
+  int64_t count_ = 0;
 };
 
 Scalar to_scalar(nb::handle number, DType dtype) {
@@ -49,15 +58,15 @@ void bind_types(nb::module_& module) {
   nb::class_<Node>(module, "Node", "A value. It is valid for as long as its graph lives.")
       .def_prop_ro("dtype", &Node::dtype)
       .def_prop_ro("shape", &Node::shape)
+      .def_prop_ro("is_constant", is_constant)
       .def(
           "evaluate_into",
           [](Value node, const Array& out) {
             const std::optional<Tensor> tensor = evaluate_constant(node);
-            require(type_of(out) == node->type, "the array is not ", node->type);
-            if (tensor) std::memcpy(out.data(), tensor->data(), node->type.bytes());
-            return tensor.has_value();
+            require(tensor && type_of(out) == node->type, "expected a constant ", type_of(out));
+            std::memcpy(out.data(), tensor->data(), node->type.bytes());
           },
-          "out"_a.noconvert(), "Fills the array, if the value depends on constants alone.");
+          "out"_a.noconvert());
 
   nb::class_<Program>(module, "Program")
       .def_ro("inputs", &Program::inputs)

@@ -34,4 +34,5 @@ NB_MODULE(_engine, module) {  // NOLINT(performance-unnecessary-value-param)
   tremula::bind_executable(module);
   tremula::bind_stablehlo(module);
   tremula::bind_profile(module);
+  tremula::bind_ctrl_c(module);
 }

@@ -32,7 +32,7 @@ orc::JITTargetMachineBuilder describe(const Target& target) {
 
 void define_references(orc::LLJIT& jit) {
   orc::SymbolMap symbols;
-  for (int number = 0; number <= static_cast<int>(Fn::RoundStochastic); ++number) {
+  for (int number = 0; number < kFnCount; ++number) {
     const auto fn = static_cast<Fn>(number);
     if (!definition(fn).real) continue;
     symbols[jit.mangleAndIntern(reference_symbol(fn))] = {

@@ -39,18 +39,23 @@ void optimize(llvm::Module& module, llvm::TargetMachine& machine) {
 }
 
 /// LLVM 19's x86 back end turns `select(<1, 0, ...>, a / b, 0)` into a division of two such
-/// selects, which leaves 0 / 0 in the other lanes. It cannot, if the mask comes from memory.
+/// selects, which leaves 0 / 0 in the other lanes. It also loads the half of a vector that
+/// `and(mask, <1, 1, 0, 0>)` rules out. It can do neither, if the constant comes from memory.
 void hide_constant_masks(llvm::Function& function) {
   for (llvm::Instruction& instruction : llvm::instructions(function)) {
-    auto* select = llvm::dyn_cast<llvm::SelectInst>(&instruction);
-    auto* mask = select ? llvm::dyn_cast<llvm::Constant>(select->getCondition()) : nullptr;
-    if (!mask || !mask->getType()->isVectorTy()) continue;
-    llvm::IRBuilder<> entry(&*function.getEntryBlock().getFirstInsertionPt());
-    auto* wide =
-        llvm::cast<llvm::Constant>(entry.CreateSExt(mask, mask->getType()->getWithNewBitWidth(32)));
-    auto* hidden = new llvm::GlobalVariable(*function.getParent(), wide->getType(), false,
-                                            llvm::GlobalValue::PrivateLinkage, wide);
-    select->setCondition(entry.CreateIsNeg(entry.CreateLoad(wide->getType(), hidden)));
+    const unsigned opcode = instruction.getOpcode();
+    if (opcode != llvm::Instruction::Select && opcode != llvm::Instruction::And) continue;
+    for (llvm::Use& operand : instruction.operands()) {
+      auto* mask = llvm::dyn_cast<llvm::Constant>(operand);
+      if (!mask || !mask->getType()->isVectorTy() || !mask->getType()->isIntOrIntVectorTy(1))
+        continue;
+      llvm::IRBuilder<> entry(&*function.getEntryBlock().getFirstInsertionPt());
+      auto* wide = llvm::cast<llvm::Constant>(
+          entry.CreateSExt(mask, mask->getType()->getWithNewBitWidth(32)));
+      auto* hidden = new llvm::GlobalVariable(*function.getParent(), wide->getType(), false,
+                                              llvm::GlobalValue::PrivateLinkage, wide);
+      operand.set(entry.CreateIsNeg(entry.CreateLoad(wide->getType(), hidden)));
+    }
   }
 }
 

@@ -4,6 +4,8 @@
 #include <cstring>
 
 #include "codegen/machine_code.h"
+#include "compiler/memory_need.h"
+#include "ir/error.h"
 #include "ir/verifier.h"
 #include "lower/lower.h"
 #include "passes/passes.h"
@@ -13,6 +15,12 @@ namespace {
 
 void report(const CompileOptions& options, std::string_view phase, double done) {
   if (options.progress) options.progress(phase, done);
+}
+
+void verify_after(std::string_view pass, const Program& program) try {
+  verify(program);
+} catch (const InternalError& error) {
+  throw InternalError(cat("after ", pass, ": ", error.what()));
 }
 
 int loop_depth(const Block& block) {
@@ -31,7 +39,7 @@ Program tidy(const Program& program) {
     std::optional<Program> next = untangle_loops(current);
     if (!next) next = defer_work(current);
     if (!next) return current;
-    verify(*next);
+    verify_after("tidying", *next);
     current = simplify(*next);
   }
 }
@@ -41,27 +49,27 @@ Program fold(const Program& program, const CompileOptions& options) {
   for (int level = loop_depth(current.main); level > 0; --level) {
     report(options, "optimize", 0);
     current = simplify(fold_batches(current, options.fold_budget_bytes));
-    verify(current);
+    verify_after("fold_batches", current);
   }
   return current;
 }
 
 Program optimize(const Program& program, const CompileOptions& options) {
   Program current = fold(program, options);
-  auto then = [&](auto pass, const auto&... arguments) {
+  auto then = [&](std::string_view name, auto pass, const auto&... arguments) {
     report(options, "optimize", 0);
     current = pass(current, arguments...);
-    verify(current);
+    verify_after(name, current);
   };
   bool staged = false;
   walk(current.main, [&](Value node) { staged |= node->attrs.in_flight > 0; });
-  if (options.tile_samples && !staged) then(tile_samples, options.target);
-  if (options.winograd) then(apply_winograd, options.target);
-  then(pad_convolutions, options.target);
-  then(simplify);
-  then(recompute, options.recompute);
-  then(send_early);
-  then(choose_layouts, options.target);
+  if (options.tile_samples && !staged) then("tile_samples", tile_samples, options.target);
+  if (options.winograd) then("apply_winograd", apply_winograd, options.target);
+  then("pad_convolutions", pad_convolutions, options.target);
+  then("simplify", simplify);
+  then("recompute", recompute, options.recompute);
+  then("send_early", send_early);
+  then("choose_layouts", choose_layouts, options.target);
   return current;
 }
 
@@ -79,6 +87,9 @@ Executable::Executable(std::shared_ptr<const Program> program, std::shared_ptr<S
   report(options, "plan", 0);
   plan_ = lower(optimized, options.target);
   place_buffers(plan_, state_->streaming());
+  check_memory(plan_);
+  check_that_it_fits(plan_, *state_);
+  plan_pauses(plan_);
   report(options, "generate code", 0);
   code_ = std::make_unique<MachineCode>(plan_, options.target, options.cache, [&](double done) {
     report(options, "generate code", done);

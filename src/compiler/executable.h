@@ -38,6 +38,7 @@ class Executable {
   const Plan& plan() const { return plan_; }
   /// Null when interpreting.
   Runner* runner() const { return runner_.get(); }
+  const MachineCode* code() const { return code_.get(); }
 
  private:
   void run_interpreter(std::span<void* const> inputs, std::span<void* const> outputs,

@@ -215,13 +215,13 @@ std::vector<Value> Builder::add_with_results(Op op, std::vector<Value> operands,
 
 namespace {
 
-/// Points a builder at another block until it ends, also if a front end's callback throws.
+/// Sets a builder's field until it ends, also if a front end's callback throws.
+template <class Field>
 struct Diversion {
-  Diversion(Block*& current, Block* other)
-      : current(current), saved(std::exchange(current, other)) {}
+  Diversion(Field& current, Field other) : current(current), saved(std::exchange(current, other)) {}
   ~Diversion() { current = saved; }
-  Block*& current;
-  Block* saved;
+  Field& current;
+  Field saved;
 };
 
 }  // namespace
@@ -229,6 +229,7 @@ struct Diversion {
 std::unique_ptr<Block> Builder::nested(const std::function<std::vector<Value>()>& fill) {
   auto body = std::make_unique<Block>();
   const Diversion diversion(block_, body.get());
+  const Diversion deeper(depth_, depth_ + 1);
   body->results = fill();
   return body;
 }

@@ -73,10 +73,13 @@ class Builder {
 
  protected:
   virtual Value append(Node node);
+  /// How many bodies are being built.
+  int depth() const { return depth_; }
 
  private:
   Program& program_;
   Block* block_;
+  int depth_ = 0;
 };
 
 }  // namespace tremula

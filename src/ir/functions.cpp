@@ -75,7 +75,7 @@ const std::array kFunctions = {
     FnDef{"random_bits", 2, Special, 18},
     FnDef{"round_stochastic", 2, Special, 10},
 };
-static_assert(std::tuple_size_v<decltype(kFunctions)> == static_cast<int>(Fn::RoundStochastic) + 1);
+static_assert(std::tuple_size_v<decltype(kFunctions)> == kFnCount);
 
 #undef REAL
 #undef INTEGER

@@ -20,6 +20,7 @@ enum class Fn : uint8_t {
   RandomBits, RoundStochastic,
 };
 // clang-format on
+inline constexpr int kFnCount = static_cast<int>(Fn::RoundStochastic) + 1;
 
 /// Which element types a function takes and gives.
 enum class Signature : uint8_t {

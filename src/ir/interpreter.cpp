@@ -1,8 +1,10 @@
 #include "ir/interpreter.h"
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "ir/error.h"
 #include "ir/ops.h"
@@ -116,15 +118,24 @@ class Interpreter {
   std::unordered_map<Value, std::vector<Tensor>> results_;
 };
 
-/// Appends the nodes that `node` needs, operands first. False if one of them is not constant.
-bool collect_constant(Value node, Values& seen, std::vector<Value>& order) {
-  if (!seen.try_emplace(node).second) return true;
-  if (!definition(node->op).evaluate) return false;
-  for (Value operand : node->operands) {
-    if (!collect_constant(operand, seen, order)) return false;
+/// The nodes that `node` needs, operands first. Empty if one of them is not constant.
+std::vector<Value> constant_sources(Value node) {
+  std::vector<Value> order;
+  std::unordered_set<Value> done;
+  for (std::vector pending = {node}; !pending.empty();) {
+    Value next = pending.back();
+    if (!definition(next->op).evaluate) return {};
+    const auto awaited =
+        std::ranges::find_if(next->operands, [&](Value x) { return !done.contains(x); });
+    if (awaited != next->operands.end()) {
+      pending.push_back(*awaited);
+      continue;
+    }
+    done.insert(next);
+    order.push_back(next);
+    pending.pop_back();
   }
-  order.push_back(node);
-  return true;
+  return order;
 }
 
 }  // namespace
@@ -134,10 +145,12 @@ std::vector<Tensor> interpret(const Program& program, std::span<const Tensor> in
   return *Interpreter(inputs, variables, host).run(program.main, 0, {});
 }
 
+bool is_constant(Value node) { return !constant_sources(node).empty(); }
+
 std::optional<Tensor> evaluate_constant(Value node) {
+  const std::vector<Value> order = constant_sources(node);
+  if (order.empty()) return std::nullopt;
   Values values;
-  std::vector<Value> order;
-  if (!collect_constant(node, values, order)) return std::nullopt;
   for (Value needed : order) values[needed] = evaluate(*needed, values);
   return values.at(node);
 }

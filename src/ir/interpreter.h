@@ -14,7 +14,9 @@ using HostFunctions = std::function<void(int64_t id, std::span<void* const> oper
 std::vector<Tensor> interpret(const Program& program, std::span<const Tensor> inputs,
                               std::vector<Tensor>& variables, const HostFunctions& host = {});
 
-/// The value of `node` if it depends on constants alone.
+/// True if `node` depends on constants alone.
+bool is_constant(Value node);
+/// Its value, if so.
 std::optional<Tensor> evaluate_constant(Value node);
 
 /// The first turn of `share`, when a loop's turns are dealt out in `shares` contiguous shares.

@@ -3,6 +3,7 @@
 #include <charconv>
 #include <map>
 
+#include "ir/limits.h"
 #include "ir/ops.h"
 #include "ir/text.h"
 #include "ir/verifier.h"
@@ -23,7 +24,7 @@ class Parser {
         get(variable.name);
         get(variable.type);
       }
-      parse_block(program.main);
+      parse_block(program.main, 0);
       require(peek() == '\0', "unexpected text after the program");
     } catch (const InternalError& error) {
       const auto line = std::ranges::count(text_.substr(0, at_), '\n') + 1;
@@ -74,6 +75,9 @@ class Parser {
   void get(Type& type) {
     type.dtype = dtype_named(word());
     get(type.shape);
+    check_limits(type);
+    require(std::ranges::all_of(type.shape, [](int64_t n) { return n > 0; }),
+            "an extent is not positive");
   }
 
   void get(std::string& text) {
@@ -117,8 +121,7 @@ class Parser {
   }
 
   void parse_literal(Node& node) {
-    require(node.type.elements() > 0 && node.type.elements() < std::ssize(text_),
-            "the literal is cut short");
+    require(node.type.elements() < std::ssize(text_), "the literal is cut short");
     auto tensor = std::make_shared<Tensor>(node.type);
     for (int64_t i = 0, count = node.type.elements(); i < count; ++i) {
       expect(i ? "," : "[");
@@ -143,7 +146,7 @@ class Parser {
     return text_.substr(start, at_ - start).find('=') != std::string_view::npos;
   }
 
-  void parse_block(Block& block) {
+  void parse_block(Block& block, int depth) {
     while (!accept("yield")) {
       require(peek() == '%', "expected a node or 'yield'");
       const std::string_view result = word();
@@ -161,10 +164,13 @@ class Parser {
       while (parse_attribute(node, origin)) {
       }
       if (origin != Origin{}) node.origin = std::make_shared<Origin>(origin);
-      if (accept("{")) {
+      const bool has_body = accept("{");
+      check_limits(node, ++count_, depth + has_body);
+      if (has_body) {
         node.body = std::make_unique<Block>();
-        parse_block(*node.body);
+        parse_block(*node.body, depth + 1);
         expect("}");
+        check_limits(node, count_, depth);
       }
       verify(node);
       values_[result] = &node;
@@ -174,6 +180,7 @@ class Parser {
 
   std::string_view text_;
   size_t at_ = 0;
+  int64_t count_ = 0;  // of nodes
   std::map<std::string_view, Value> values_;
 };
 

@@ -71,7 +71,8 @@ Scalar fit(Scalar value, DType dtype) {
 
 Scalar convert(Scalar value, DType from, DType to) {
   if (is_float(from) == is_float(to)) return fit(value, to);
-  if (is_float(to)) return fit({.real = static_cast<double>(value.integer)}, to);
+  if (to == DType::F64) return {.real = static_cast<double>(value.integer)};
+  if (is_float(to)) return fit({.real = static_cast<float>(value.integer)}, to);
   if (to == DType::Bool) return {.integer = value.real != 0};
   if (std::isnan(value.real)) return {};
   if (value.real >= 0x1p63) return fit({.integer = std::numeric_limits<int64_t>::max()}, to);

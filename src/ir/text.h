@@ -18,7 +18,8 @@ namespace tremula {
 /// Attributes at their defaults are left out. A loop's body follows it in braces.
 std::string to_text(const Program& program, bool with_literals = true);
 
-/// Parses and verifies. Throws InternalError, naming the line, on malformed text.
+/// Parses and verifies. Throws InternalError, naming the line, on malformed text, and UserError
+/// past a limit.
 Program parse(std::string_view text);
 
 inline constexpr std::array<std::string_view, 4> kYieldNames = {"carry", "stack", "sum", "last"};

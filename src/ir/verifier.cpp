@@ -10,6 +10,9 @@ namespace {
 class Verifier {
  public:
   explicit Verifier(const Program& program) : program_(program), writer_(program.variables.size()) {
+    std::unordered_set<std::string_view> names;
+    for (const Variable& variable : program.variables)
+      require(names.insert(variable.name).second, "variable ", variable.name, " is declared twice");
     note_writers(program.main);
     check(program.main, nullptr);
   }

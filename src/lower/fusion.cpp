@@ -7,6 +7,7 @@ namespace tremula {
 namespace {
 
 constexpr size_t kMaxMembers = 16;
+constexpr int kMaxCost = 2000;  // LLVM's time grows faster than a kernel's length
 // Up to this size, a strided store costs less than a kernel of its own.
 constexpr int64_t kSmall = 256;
 
@@ -74,6 +75,7 @@ Fusion::Leaves Fusion::leaves_of(const Member& member) const {
     if (!seen.insert(value).second) continue;
     if (!storage_.stored.contains(value)) {
       pending.insert(pending.end(), value->operands.begin(), value->operands.end());
+      if (value->op == Op::Elementwise) leaves.cost += definition(value->attrs.fn).cost;
       continue;
     }
     const int buffer = storage_.places.at(value).buffer;
@@ -121,6 +123,7 @@ void Fusion::join(int unit, Member member, const Leaves& leaves) {
     readers_[buffer].insert(unit);
   }
   for (int writer : writers_of(leaves.buffers)) order(writer, unit);
+  units_[unit].cost += leaves.cost;
   units_[unit].group.push_back(std::move(member));
 }
 
@@ -139,6 +142,7 @@ bool Fusion::can_join(int unit, const Member& member, const Leaves& leaves) cons
     return !m.defines && leaves.buffers.contains(m.place.buffer);
   };
   if (units_[unit].leg < leg || group.size() >= kMaxMembers ||
+      (leaves.cost && units_[unit].cost + leaves.cost > kMaxCost) ||
       std::ranges::any_of(group, is_read_back))
     return false;
   const bool same_layout = member.place.address(member.index).coefficient(minor_axis(group)) == 1;

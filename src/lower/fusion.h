@@ -23,6 +23,7 @@ class Fusion {
     std::set<int> after;
     int number = 0;
     int leg = 0;  // in a staged loop
+    int cost = 0;
   };
 
   Fusion(const Storage& storage, const std::vector<Buffer>& buffers)
@@ -44,6 +45,7 @@ class Fusion {
   struct Leaves {
     std::set<int> buffers;
     std::set<int> streams;  // those of the member's full size
+    int cost = 0;           // instructions between the member and them
   };
 
   Leaves leaves_of(const Member& member) const;

@@ -9,8 +9,18 @@ namespace {
 
 // Repeating up to this many instructions is cheaper than a trip through memory.
 constexpr int kMaxRepeatedCost = 5;
-// Bounds a kernel's code, and the depth of the recursion that builds it.
+// Bounds a kernel's code. Values with several uses and views slip past it, so the depth of the
+// recursion that builds a kernel has its own bound.
 constexpr int kMaxInlinedNodes = 120;
+constexpr int kMaxDepth = 2 * kMaxInlinedNodes;
+
+/// A reshape that regroups axes can double the length of an index, so few may follow each other.
+int depth_of(Value node) {
+  auto long_axes = [](Dims shape) { return std::erase(shape, 1), shape; };
+  const bool regroups =
+      node->op == Op::Reshape && long_axes(node->shape()) != long_axes(node->operands[0]->shape());
+  return regroups ? kMaxDepth / 8 : 1;
+}
 
 bool can_inline(Value node) {
   return is_view(node) || node->op == Op::Pad || node->op == Op::Gather ||
@@ -31,6 +41,7 @@ struct Facts {
   int streams = 0;  // full-size tensors that it reads
   // From its users:
   Value kernel = nullptr;  // the node in whose index space it is evaluated
+  int depth = 0;           // below that node
   bool several_kernels = false;
   bool wanted_in_memory = false;
 
@@ -103,15 +114,17 @@ class Chooser {
       Value node = owned.get();
       if (node->body) decide(*node->body, node);
       const Facts facts = facts_[node];
-      const bool inlined = is_view(node) || is_free(node) ||
-                           (can_inline(node) && !facts.wanted_in_memory &&
-                            (!facts.several_kernels || facts.cheap()));
+      const bool worth_it = is_view(node) || (can_inline(node) && !facts.wanted_in_memory &&
+                                              (!facts.several_kernels || facts.cheap()));
+      const bool inlined = is_free(node) || (worth_it && facts.depth < kMaxDepth);
       if (!inlined && node->op < Op::Loop) stored.insert(node);
       const bool same_indices = inlined && node->op == Op::Elementwise;
       for (size_t k = 0; k < node->operands.size(); ++k) {
         use(node->operands[k], block, same_indices ? facts.kernel : node,
             inlined && facts.several_kernels,
             needs_memory(*node, k) || (is_view(node) && facts.wanted_in_memory));
+        int& depth = facts_[node->operands[k]].depth;
+        if (inlined) depth = std::max(depth, facts.depth + depth_of(node));
       }
     }
   }

@@ -67,6 +67,7 @@ class Recomputer : public Rewriter {
 
  private:
   Values rewrite_block(const Block& block) override {
+    const size_t known = regions_.size();
     Values forward;
     for (const auto& node : block.nodes) {
       const bool computes = node->op > Op::Result && node->op < Op::Loop;
@@ -76,7 +77,11 @@ class Recomputer : public Rewriter {
     if (marked || (automatic_ && !forward.empty())) {
       note_regions(forward, marked ? marked_cuts(forward) : automatic_cuts(forward));
     }
-    return Rewriter::rewrite_block(block);
+    // What is computed again inside a loop would be out of reach after it.
+    const size_t outer = std::exchange(first_own_region_, known);
+    Values results = Rewriter::rewrite_block(block);
+    first_own_region_ = outer;
+    return results;
   }
 
   /// The last region is left out, since backward needs it at once.
@@ -106,7 +111,9 @@ class Recomputer : public Rewriter {
 
   Value again(Value old) {
     const auto region = region_of_.find(old);
-    if (region == region_of_.end() || kept_.contains(view_source(old))) return mapped(old);
+    if (region == region_of_.end() || region->second < first_own_region_ ||
+        kept_.contains(view_source(old)))
+      return mapped(old);
     for (Value node : std::exchange(regions_[region->second], {})) {
       if (kept_.contains(node) || !map_.contains(node)) continue;
       Values operands;
@@ -119,6 +126,7 @@ class Recomputer : public Rewriter {
 
   bool automatic_;
   std::vector<Values> regions_;  // emptied once they are recomputed
+  size_t first_own_region_ = 0;  // of the block that is being rewritten
   std::unordered_map<Value, size_t> region_of_;
   std::unordered_set<Value> kept_;
   std::unordered_map<Value, Value> copies_;

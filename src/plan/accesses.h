@@ -42,9 +42,6 @@ class Accesses {
 std::optional<Schedule> schedule_contraction(const Accesses& accesses, const Target& target);
 Schedule schedule_loops(const Accesses& accesses, const Target& target);
 
-/// Waking another thread and waiting for it takes about a microsecond.
-inline constexpr double kMinSharedCycles = 8000;
-
 /// The block size that cuts an axis into `pieces` nearly equal runs of whole tiles.
 inline int64_t block_for(int64_t extent, int64_t tile, int64_t pieces) {
   return ceil_div(ceil_div(extent, tile), pieces) * tile;

@@ -70,6 +70,12 @@ struct Step {
   int64_t in_flight = 0;
   std::span<const Step> steps_of(int leg) const;
 
+  /// How often the runner looks whether to stop: before it and, for a kernel, evenly within it. A
+  /// loop with any pauses has one for each turn.
+  int64_t pauses = 0;
+  std::vector<int32_t> saves;  // variables to put back if the plan stops before their commit ends
+  bool ends_commit = false;
+
   std::vector<int32_t> fetches;   // buffers to start bringing in from streaming memory, before it
   std::vector<int32_t> releases;  // and to let go of, after it
 
@@ -124,6 +130,9 @@ struct Plan {
 
 /// Gives each temporary buffer an offset. Those whose lifetimes do not meet share memory.
 void place_buffers(Plan& plan, const Streaming& streaming = {});
+/// Throws InternalError if the offsets let one buffer overwrite another that is still needed.
+void check_memory(const Plan& plan);
+void plan_pauses(Plan& plan);
 
 // Parts of `place_buffers`.
 void plan_streaming(Plan& plan, const Streaming& streaming);

@@ -67,7 +67,7 @@ class ContractionScheduler {
 
   Schedule run() {
     cycles_ = choose_tile();
-    if (cycles_ > kMinSharedCycles) s_.threads = target_.threads;
+    if (cycles_ > target_.min_shared_cycles) s_.threads = target_.threads;
 
     s_.storing_order = accesses_.by_stride(false);
     const AxisSet ordered = kernel_.with_role(Kernel::Role::Ordered);

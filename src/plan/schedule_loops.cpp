@@ -17,6 +17,7 @@ constexpr int64_t kIndependentSums = 4;  // hide the latency of an addition
 constexpr double kMaxUnrolledTerms = 9;  // a 3x3 pooling window
 constexpr double kTermsPerBlock = 256;   // summing in two levels keeps long sums accurate
 constexpr double kLightTerm = 24;        // instructions; heavier terms hide latency themselves
+constexpr double kMaxTaskCycles = 1e8;   // Ctrl-C waits for the end of a task
 
 class LoopScheduler {
  public:
@@ -41,10 +42,11 @@ class LoopScheduler {
     s_.tile = Dims(kernel_.rank(), 1);
     for (const Kernel::Axis& axis : kernel_.axes) s_.block.push_back(axis.extent);
     const double cycles = choose_lanes();
-    if (cycles > kMinSharedCycles) s_.threads = target_.threads;
+    if (cycles > target_.min_shared_cycles) s_.threads = target_.threads;
     s_.storing_order = s_.kept_order;
     if (sums_) tile_reductions();
-    if (s_.threads > 1) split_among_threads();
+    const auto rounds = static_cast<int64_t>(cycles / s_.threads / kMaxTaskCycles) + 1;
+    if (s_.threads * rounds > 1) split_into_tasks(s_.threads * rounds);
     if (sums_) {
       block_reductions();
     } else if (s_.transposed_axis < 0) {
@@ -135,12 +137,12 @@ class LoopScheduler {
   }
 
   /// Cuts the outermost axes, so that a thread's share is contiguous in memory.
-  void split_among_threads() {
+  void split_into_tasks(int64_t wanted) {
     int64_t tasks = 1;
     for (int axis : s_.kept_order) {
       if (kernel_.axes[axis].role == Role::Ordered) continue;
       const int64_t tiles = ceil_div(extent(axis), s_.tile[axis]);
-      const int64_t pieces = target_.threads / std::gcd<int64_t>(tasks, target_.threads);
+      const int64_t pieces = wanted / std::gcd(tasks, wanted);
       if (balance(tiles, pieces) >= 0.9) {
         s_.block[axis] = block_for(extent(axis), s_.tile[axis], pieces);
         return;

@@ -66,13 +66,20 @@ void Runner::run(std::span<void* const> inputs, std::span<void* const> outputs,
   }
   callbacks_ = &callbacks;
   next_poll_ = Clock::now() + kPollInterval;
-  in_parallel_loop_ = false;
-  run_steps(plan_.steps, {});
+  caller_ = std::this_thread::get_id();
+  try {
+    run_steps(plan_.steps, {});
+  } catch (...) {
+    state_.undo_commit();
+    throw;
+  }
 }
 
 bool Runner::run_steps(std::span<const Step> steps, Seat seat) {
   const std::vector<void*>& table = views_[seat.view].table;
   for (const Step& step : steps) {
+    if (step.pauses) poll();
+    for (int b : step.saves) state_.save(table[b], plan_.buffers[b].bytes());
     for (int b : step.fetches) Memory::fetch(table[b], plan_.buffers[b].bytes());
     if (step.kind == Step::Kind::Exit) {
       if (*static_cast<const bool*>(table[step.buffers[0]])) return false;
@@ -83,6 +90,7 @@ bool Runner::run_steps(std::span<const Step> steps, Seat seat) {
     } else {
       run_step(step, seat);
     }
+    if (step.ends_commit) state_.end_commit();
     for (int b : step.releases) Memory::release(table[b], plan_.buffers[b].bytes());
   }
   return true;
@@ -90,35 +98,40 @@ bool Runner::run_steps(std::span<const Step> steps, Seat seat) {
 
 void Runner::run_recorded(const Step& step, Seat seat) {
   const double start = recording_->now();
-  const int shares =
-      step.kind == Step::Kind::Kernel ? plan_.kernels[step.number].schedule.threads : 1;
-  if (shares == 1) {
-    run_step(step, seat);
-    recording_->add_span(step, seat.core, start);
-  } else {
-    Pool::instance(seat.pool).run(shares, [&](int share) {
-      const double own_start = recording_->now();
-      run_share(step, views_[seat.view], share);
-      recording_->add_span(step, seat.core + share, own_start);
-    });
-  }
+  run_step(step, seat);
+  if (step.kind != Step::Kind::Kernel) recording_->add_span(step, seat.core, start);
   recording_->add_run(step, start, seat.alongside);
 }
 
-void Runner::run_share(const Step& step, const View& view, int share) const {
+void Runner::run_kernel(const Step& step, Seat seat) {
+  auto job = [&](int share) {
+    const double start = recording_ ? recording_->now() : 0;
+    run_share(step, views_[seat.view], share);
+    if (recording_) recording_->add_span(step, seat.core + share, start);
+  };
+  const int shares = plan_.kernels[step.number].schedule.threads;
+  shares == 1 ? job(0) : Pool::instance(seat.pool).run(shares, job);
+  if (step.pauses > 1) throw_if_stopped();
+}
+
+void Runner::run_share(const Step& step, const View& view, int share) {
   const Schedule& schedule = plan_.kernels[step.number].schedule;
-  code_[step.number](view.table.data(), step.buffers.data(), view.counter(0),
-                     share_start(schedule.tasks, schedule.threads, share),
-                     share_start(schedule.tasks, schedule.threads, share + 1));
+  int64_t begin = share_start(schedule.tasks, schedule.threads, share);
+  const int64_t end = share_start(schedule.tasks, schedule.threads, share + 1);
+  auto run_until = [&](int64_t until) {
+    code_[step.number](view.table.data(), step.buffers.data(), view.counter(0),
+                       std::exchange(begin, until), until);
+  };
+  for (int64_t parts = std::min(step.pauses, end - begin); parts > 1; --parts) {
+    run_until(begin + (end - begin) / parts);
+    if (should_stop()) return;
+  }
+  run_until(end);
 }
 
 void Runner::run_step(const Step& step, Seat seat) {
+  if (step.kind == Step::Kind::Kernel) return run_kernel(step, seat);
   const View& view = views_[seat.view];
-  if (step.kind == Step::Kind::Kernel) {
-    const int shares = plan_.kernels[step.number].schedule.threads;
-    auto job = [&](int share) { run_share(step, view, share); };
-    return shares == 1 ? job(0) : Pool::instance(seat.pool).run(shares, job);
-  }
   thread_local std::vector<void*> reused;
   std::vector<void*> addresses = std::move(reused);  // a host function may run another program
   addresses.clear();
@@ -140,24 +153,24 @@ void Runner::run_loop(const Step& loop, Seat seat) {
     if (run_staged_loop(loop)) return;
   }
   for (int64_t turn = 0; turn < loop.turns; ++turn) {
-    if (!in_parallel_loop_) poll();
+    if (loop.pauses) poll();
     *views_[seat.view].counter(loop.number) = turn;
     if (!run_steps(loop.body, seat)) return;
   }
 }
 
 void Runner::run_parallel_loop(const Step& loop) {
-  in_parallel_loop_ = true;
   Pool::instance().run(static_cast<int>(loop.workers), [&](int worker) {
     const View& view = views_[worker];
     *view.counter(loop.number + 1) = worker;
     const int64_t end = share_start(loop.turns, loop.workers, worker + 1);
     for (int64_t turn = share_start(loop.turns, loop.workers, worker); turn < end; ++turn) {
+      if (loop.pauses && should_stop()) return;
       *view.counter(loop.number) = turn;
       run_steps(loop.body, {.view = worker, .core = worker, .alongside = loop.workers});
     }
   });
-  in_parallel_loop_ = false;
+  throw_if_stopped();
 }
 
 bool Runner::run_staged_loop(const Step& loop) {
@@ -168,16 +181,32 @@ bool Runner::run_staged_loop(const Step& loop) {
     std::atomic_ref(*views_[seat.view].counter(loop.number)).store(turn, std::memory_order_relaxed);
     run_steps(loop.steps_of(leg), seat);
   };
-  in_parallel_loop_ = true;
-  const bool ran = run_pipeline(loop, run_leg, [&] { poll(); });
-  in_parallel_loop_ = false;
-  return ran;
+  return run_pipeline(loop, run_leg, [&] {
+    if (loop.pauses) poll();
+  });
 }
 
 void Runner::poll() {
   if (!callbacks_->poll || Clock::now() < next_poll_) return;
   callbacks_->poll();
   next_poll_ = Clock::now() + kPollInterval;
+}
+
+bool Runner::should_stop() {
+  if (stopping_ || std::this_thread::get_id() != caller_) return stopping_;
+  try {
+    poll();
+  } catch (...) {
+    reason_to_stop_ = std::current_exception();
+    stopping_ = true;
+  }
+  return stopping_;
+}
+
+void Runner::throw_if_stopped() {
+  if (!stopping_) return;
+  stopping_ = false;
+  std::rethrow_exception(std::exchange(reason_to_stop_, nullptr));
 }
 
 }  // namespace tremula

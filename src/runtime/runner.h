@@ -1,6 +1,8 @@
 #pragma once
 
+#include <atomic>
 #include <chrono>
+#include <thread>
 #include <utility>
 
 #include "ir/interpreter.h"
@@ -13,7 +15,7 @@ namespace tremula {
 /// What a running program calls back, always on the calling thread. Either may throw.
 struct Callbacks {
   HostFunctions host;
-  /// Called a few times a second in a long call, between commit points.
+  /// Called a few times a second in a long call, when the state shows whole commits only.
   std::function<void()> poll;
 };
 
@@ -57,12 +59,16 @@ class Runner {
   /// False if a step left the loop.
   bool run_steps(std::span<const Step> steps, Seat seat);
   void run_recorded(const Step& step, Seat seat);
-  void run_share(const Step& step, const View& view, int share) const;
+  void run_kernel(const Step& step, Seat seat);
+  void run_share(const Step& step, const View& view, int share);
   void run_step(const Step& step, Seat seat);
   void run_loop(const Step& loop, Seat seat);
   void run_parallel_loop(const Step& loop);
   bool run_staged_loop(const Step& loop);
   void poll();
+  /// For a share of the pool's work, on any thread. `throw_if_stopped` follows the work.
+  bool should_stop();
+  void throw_if_stopped();
 
   const Plan& plan_;
   std::vector<KernelCode> code_;
@@ -73,7 +79,9 @@ class Runner {
   std::vector<View> views_;
   std::vector<size_t> arguments_;  // the buffers that are inputs or outputs
   const Callbacks* callbacks_ = nullptr;
-  bool in_parallel_loop_ = false;
+  std::thread::id caller_;
+  std::atomic<bool> stopping_ = false;
+  std::exception_ptr reason_to_stop_;
   Clock::time_point next_poll_;
   std::shared_ptr<Recording> recording_;
 };

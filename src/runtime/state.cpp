@@ -7,9 +7,12 @@
 
 #include "ir/error.h"
 #include "plan/plan.h"
+#include "target/free_memory.h"
 
 namespace tremula {
 namespace {
+
+constexpr int64_t kBytesWorthAsking = 4 << 20;  // asking the system takes as long as filling 1 MiB
 
 /// Halves the longest axis until a block is small, so both sides stay in cache whatever the
 /// layouts.
@@ -72,9 +75,16 @@ void State::check_owner() const {
 
 State::Entry State::allocate(const Variable& variable, const Dims& strides) const {
   const int64_t bytes = Buffer{.type = variable.type, .strides = strides}.bytes();
-  return {
-      variable.type, strides,
-      streaming_.covers(variable) ? Memory::streamed(bytes, streaming_.directory) : Memory(bytes)};
+  if (streaming_.covers(variable))
+    return {variable.type, strides, Memory::streamed(bytes, streaming_.directory)};
+  // Weights arrive before there is a plan to refuse.
+  if (bytes >= kBytesWorthAsking && bytes > free_memory_bytes()) {
+    throw UserError(cat("There is no memory left for the device's copy of ", variable.name, " (",
+                        variable.type, ", ", bytes_text(bytes), "), after ",
+                        bytes_text(this->bytes()),
+                        " of other variables. Use a smaller model, float16, or off-chip storage."));
+  }
+  return {variable.type, strides, Memory(bytes)};
 }
 
 void State::release(const std::string& name) const {
@@ -107,7 +117,9 @@ void State::write(const std::string& name, const Type& type, const void* data) {
 
 void State::read(const std::string& name, const Type& type, void* data) const {
   const Entry& entry = find(name, type);
-  copy(type, entry.memory.data(), entry.strides, data, row_major_strides(type.shape));
+  const auto old = saved_.find(entry.memory.data());
+  copy(type, old == saved_.end() ? entry.memory.data() : old->second.data(), entry.strides, data,
+       row_major_strides(type.shape));
   release(name);
 }
 
@@ -121,6 +133,16 @@ std::byte* State::arrange(const Variable& variable, const Dims& strides) {
   release(variable.name);
   ++arrangement_;
   return memory.data();
+}
+
+void State::save(void* address, int64_t bytes) {
+  const auto* first = static_cast<const std::byte*>(address);
+  saved_.try_emplace(address, first, first + bytes);
+}
+
+void State::undo_commit() {
+  for (const auto& [address, bytes] : saved_) std::memcpy(address, bytes.data(), bytes.size());
+  end_commit();
 }
 
 std::vector<Variable> State::variables() const {

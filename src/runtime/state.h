@@ -23,6 +23,7 @@ class State {
   /// Throws UserError unless there is such a variable of this type.
   void read(const std::string& name, const Type& type, void* data) const;
   std::vector<Variable> variables() const;
+  bool holds(const std::string& name) const { return entries_.contains(name); }
   /// Leaves out what is streamed.
   int64_t bytes() const;
 
@@ -30,6 +31,11 @@ class State {
   std::byte* arrange(const Variable& variable, const Dims& strides);
   /// Changes whenever a variable moves.
   int64_t arrangement() const { return arrangement_; }
+
+  /// Before a kernel overwrites a variable. Until the commit ends, `read` gives the old value.
+  void save(void* address, int64_t bytes);
+  void end_commit() { saved_.clear(); }
+  void undo_commit();
 
  private:
   struct Entry {
@@ -46,6 +52,7 @@ class State {
   Streaming streaming_;
   int owner_;  // process
   std::map<std::string, Entry> entries_;
+  std::map<void*, std::vector<std::byte>> saved_;
   int64_t arrangement_ = 0;
 };
 

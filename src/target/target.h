@@ -15,6 +15,8 @@ struct Target {
   int64_t l1_bytes = 32 << 10;
   int64_t l2_bytes = 512 << 10;
   int threads = 1;
+  /// A shorter kernel stays on one thread: waking another and waiting for it takes a microsecond.
+  double min_shared_cycles = 8000;
 
   /// This machine, as far as TREMULA_THREADS and TREMULA_VECTORS allow.
   static Target host();

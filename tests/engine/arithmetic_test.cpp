@@ -48,7 +48,7 @@ TEST(Arithmetic, EveryFunctionInEveryType) {
     Builder b(program);
     const Values operands = {b.input({dtype, {kCount}}), b.input({dtype, {kCount}})};
     Values& results = program.main.results;
-    for (int f = 0; f <= static_cast<int>(Fn::RoundStochastic); ++f) {
+    for (int f = 0; f < kFnCount; ++f) {
       const auto fn = static_cast<Fn>(f);
       const int arity = definition(fn).arity;
       for (int to = 0; arity < 3 && to <= static_cast<int>(DType::F64); ++to) {

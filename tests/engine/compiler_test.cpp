@@ -2,11 +2,7 @@
 
 #include <gtest/gtest.h>
 
-#include <cstdlib>
-#include <iostream>
-
 #include "ir/text.h"
-#include "random_program.h"
 #include "step/step.h"
 #include "support.h"
 
@@ -15,28 +11,7 @@ namespace {
 
 void expect_right_everywhere(const Program& program, double tolerance = 0) {
   for (const Target& target : test_targets()) {
-    expect_compiled_equals_interpreted(program, {.target = target}, tolerance);
-  }
-}
-
-// For a longer hunt: --gtest_filter='*RandomPrograms' --gtest_shuffle --gtest_repeat=100
-TEST(Compiler, RandomPrograms) {
-  const unsigned first =
-      GTEST_FLAG_GET(shuffle) * testing::UnitTest::GetInstance()->random_seed() * 1000;
-  const std::vector<Target> targets = test_targets();
-  for (unsigned seed = first; seed < first + 240 && !HasFailure(); ++seed) {
-    SCOPED_TRACE(cat("program ", seed));
-    expect_compiled_equals_interpreted(random_program(seed),
-                                       {.target = targets[seed % targets.size()]});
-  }
-}
-
-// For tests/python/test_stablehlo.py, which runs it by name.
-TEST(Compiler, DISABLED_PrintRandomPrograms) {
-  for (unsigned seed = 0; seed < 1000; ++seed) {
-    const std::string text = to_text(random_program(seed));
-    EXPECT_EQ(to_text(parse(text)), text);
-    std::cout << "<program>" << text << "</program>";
+    EXPECT_NO_THROW(check_against_interpreter(program, {.target = target}, tolerance));
   }
 }
 
@@ -106,9 +81,9 @@ TEST(Compiler, TrainingStepsFoldedTiledAndPlain) {
           .weights = {{0, 0}},
           .optimizer = {
               .kind = kind, .groups = {{.momentum = true}}, .clip_gradients = turn % 2 == 0}};
-      expect_compiled_equals_interpreted(
+      EXPECT_NO_THROW(check_against_interpreter(
           build_step(layer(turn % 2 ? 3 : 16, turn % 5 < 2), spec),
-          {.target = test_targets()[turn % 2], .fold_budget_bytes = budget}, 1e-3);
+          {.target = test_targets()[turn % 2], .fold_budget_bytes = budget}, 1e-3));
       ++turn;
     }
   }

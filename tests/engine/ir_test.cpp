@@ -1,8 +1,8 @@
 #include <gtest/gtest.h>
 
+#include "fuzz/random_program.h"
 #include "ir/interpreter.h"
 #include "ir/text.h"
-#include "random_program.h"
 #include "support.h"
 
 namespace tremula {

@@ -6,8 +6,8 @@
 #include <llvm/Support/Endian.h>
 
 #include "codegen/object_code.h"
+#include "fuzz/random_program.h"
 #include "lower/lower.h"
-#include "random_program.h"
 #include "support.h"
 
 namespace tremula {

@@ -1,10 +1,9 @@
 #include "support.h"
 
-#include <gtest/gtest.h>
-
 #include <cmath>
+#include <cstring>
 
-#include "ir/text.h"
+#include "fuzz/guard_pages.h"
 
 namespace tremula {
 namespace {
@@ -16,16 +15,46 @@ std::vector<void*> addresses(Tensors& tensors) {
   return pointers;
 }
 
-testing::AssertionResult agree(const Tensor& got, const Tensor& wanted, double tolerance) {
+void require_equal(const Tensor& got, const Tensor& wanted, double tolerance, size_t number) {
+  if (got == wanted) return;
   const std::vector<double> a = elements_of(got);
   const std::vector<double> b = elements_of(wanted);
-  for (size_t i = 0; i < a.size(); ++i) {
-    if (a[i] == b[i] || (std::isnan(a[i]) && std::isnan(b[i]))) continue;
-    if (std::abs(a[i] - b[i]) <= tolerance * (1 + std::abs(b[i]))) continue;
-    return testing::AssertionFailure()
-           << "element " << i << " of " << cat(got.type()) << " is " << a[i] << ", not " << b[i];
+  require(a.size() == b.size(), "result ", number, " is ", got.type(), ", not ", wanted.type());
+  for (int64_t i = 0; i < std::ssize(a); ++i) {
+    const bool close =
+        a[i] == b[i] || (std::isnan(a[i]) && std::isnan(b[i])) ||
+        (std::isfinite(b[i]) && std::abs(a[i] - b[i]) <= tolerance * (1 + std::abs(b[i])));
+    require(close && got.get(i).integer == wanted.get(i).integer, "element ", i, " of result ",
+            number, ", ", got.type(), ", is ", a[i], ", not ", b[i]);
   }
-  return testing::AssertionSuccess();
+}
+
+/// The variables after a call and, unless a check fails, its outputs and host functions' operands.
+Tensors observe(Executable& executable, const State& state, const Tensors& inputs) {
+  std::map<int64_t, Value> calls;
+  walk(executable.program().main, [&](Value node) {
+    if (node->op == Op::HostCall) calls[node->attrs.id] = node;
+  });
+  Tensors seen;
+  std::mt19937 random(2);
+  auto host = [&](int64_t id, std::span<void* const> operands, std::span<void* const> results) {
+    for (size_t i = 0; i < operands.size(); ++i)
+      seen.emplace_back(calls.at(id)->operands[i]->type, operands[i]);
+    for (size_t i = 0; i < results.size(); ++i) {
+      const Tensor given = small_numbers(calls.at(id)->attrs.results[i], random);
+      std::memcpy(results[i], given.data(), given.type().bytes());
+    }
+  };
+  try {
+    const Tensors outputs = call(executable, inputs, {host});
+    seen.insert(seen.begin(), outputs.begin(), outputs.end());
+    seen.push_back(tensor_of(DType::Bool, {true}));
+  } catch (const UserError&) {
+    seen.clear();
+  }
+  for (const auto& [name, type] : executable.program().variables)
+    state.read(name, type, seen.emplace_back(type).data());
+  return seen;
 }
 
 }  // namespace
@@ -76,8 +105,8 @@ std::vector<Target> test_targets() {
   return targets;
 }
 
-void expect_compiled_equals_interpreted(const Program& program, const CompileOptions& options,
-                                        double tolerance) {
+void check_against_interpreter(const Program& program, const CompileOptions& options,
+                               double tolerance) {
   std::mt19937 random(1);
   const auto state = std::make_shared<State>();
   const auto reference_state = std::make_shared<State>();
@@ -95,18 +124,13 @@ void expect_compiled_equals_interpreted(const Program& program, const CompileOpt
   for (int turn = 0; turn < 2; ++turn) {
     Tensors inputs;
     for (const Type& type : program.inputs) inputs.push_back(small_numbers(type, random));
-    Tensors got = call(compiled, inputs);
-    Tensors wanted = call(reference, inputs);
-    for (const auto& [name, type] : program.variables) {
-      state->read(name, type, got.emplace_back(type).data());
-      reference_state->read(name, type, wanted.emplace_back(type).data());
-    }
-    for (size_t i = 0; i < got.size(); ++i) {
-      ASSERT_TRUE(agree(got[i], wanted[i], tolerance))
-          << "in result " << i << " of\n"
-          << to_text(program) << compiled.plan().text();
-    }
+    const Tensors got = observe(compiled, *state, inputs);
+    const Tensors wanted = observe(reference, *reference_state, inputs);
+    if (tolerance == kAnyValues) break;
+    require(got.size() == wanted.size(), "the checks or host calls differ");
+    for (size_t i = 0; i < got.size(); ++i) require_equal(got[i], wanted[i], tolerance, i);
   }
+  run_kernels_between_guard_pages(compiled);
 }
 
 int count_nodes(const Program& program, Op op) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <limits>
 #include <random>
 #include <vector>
 
@@ -29,9 +30,12 @@ Tensors call(Executable& executable, Tensors inputs, const Callbacks& callbacks 
 /// small that every kernel is blocked, and narrower vectors.
 std::vector<Target> test_targets();
 
-/// Runs both twice on small numbers, and compares outputs and variables.
-void expect_compiled_equals_interpreted(const Program& program, const CompileOptions& options,
-                                        double tolerance = 0);
+inline constexpr double kAnyValues = std::numeric_limits<double>::infinity();
+
+/// Runs both twice on small numbers, and compares outputs, variables, what host functions got and
+/// whether a check failed. Then runs the kernels between guard pages. Throws InternalError.
+void check_against_interpreter(const Program& program, const CompileOptions& options,
+                               double tolerance = 0);
 
 int count_nodes(const Program& program, Op op);
 

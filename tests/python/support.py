@@ -74,8 +74,10 @@ class EagerTrainer:
         for number, piece in enumerate(pieces):
             buffers = self.buffers[number % len(self.buffers)]
             outputs = torch.func.functional_call(self.model, buffers, piece)
-            outputs[-1].sum().backward()
             results.append(pytree.tree_map(torch.detach, outputs))
+            if not self.optimizer:
+                continue
+            outputs[-1].sum().backward()
             if (number + 1) % self.per_update == 0:
                 for parameter in (p for p in self.model.parameters() if p.grad is not None):
                     parameter.grad *= self.scale

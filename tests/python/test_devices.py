@@ -2,6 +2,7 @@
 
 import copy
 import os
+import signal
 import subprocess
 import sys
 
@@ -81,6 +82,23 @@ def test_a_failure_keeps_the_last_finished_update(fault, replicas, on):
     trainer = trainer_for(model, options(4, 1, replicas))
     with pytest.raises(poptorch.Error, match="too large" if fault == "host" else "9"):
         trainer(ids)
+    assert_close(trainer.state_dict(), reference.state_dict())
+
+
+def test_ctrl_c_waits_for_the_end_of_the_call(on):
+    def interrupt(x):
+        if x.any():
+            os.kill(os.getpid(), signal.SIGINT)
+        return x
+
+    on(XLA)
+    model, data = linear_model(), linear_batch()
+    reference = trainer_for(copy.deepcopy(model), options())
+    reference(*data)
+    model.loss = lambda out, y: nn.functional.mse_loss(out, poptorch.CPU(interrupt, "press")(y))
+    trainer = trainer_for(model, options())
+    with pytest.raises(KeyboardInterrupt):
+        trainer(*data)
     assert_close(trainer.state_dict(), reference.state_dict())
 
 

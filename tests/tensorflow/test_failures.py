@@ -1,5 +1,9 @@
 """Each failure is TensorFlow's fitting error, with its cause and the user's line."""
 
+import os
+import signal
+import threading
+
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
@@ -50,6 +54,24 @@ def test_a_failed_run_leaves_no_gradients_in_the_accumulator(session):
         session.run(region)
         weights.append(session.run(weight))
     assert weights == [-4, -4, -8]
+
+
+@pytest.mark.engine_only
+def test_ctrl_c_stops_a_run_and_leaves_the_variables_of_the_last(session):
+    total, turns = variable("total", np.int64(0)), tf.placeholder(tf.int64, [])
+    region = compiled(
+        lambda n: tf.while_loop(
+            lambda i: i < n, lambda i: i + 1 + 0 * total.assign_add(1), [n * 0]
+        ),
+        [turns],
+    )
+    start(session)
+    session.run(region, {turns: 3})
+    threading.Timer(1, os.kill, [os.getpid(), signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        session.run(region, {turns: 2**40})
+    session.run(region, {turns: 4})
+    assert session.run(total) == 7
 
 
 def test_an_error_in_the_dataset_comes_through(session):

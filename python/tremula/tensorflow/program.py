@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 import tremula._engine as _engine
-from tremula import devices, environment
+from tremula import ctrl_c, devices, environment
 from tremula.arrays import numpy_dtype
 from tremula.compiling import compile_program
 from tremula.errors import located
@@ -183,10 +183,16 @@ class Program:
         observer: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         if self._watch or self._settings.profiling:
             observer = self._watch.call() if self._watch else self._profiling()
+        is_interrupted = ctrl_c.watch()
+
+        def poll() -> None:
+            if is_interrupted():
+                raise tf.errors.CancelledError(None, None, "Ctrl-C stopped the region.")
+
         try:
             with observer, self._keeping_accumulators_on_failure():
                 self.executable.run(
-                    inputs, outputs, lambda n, *places: self._host_functions[n](*places)
+                    inputs, outputs, lambda n, *places: self._host_functions[n](*places), poll
                 )
         except _engine.UserError as error:
             cause = str(error)

@@ -33,6 +33,11 @@ def restoring_errors() -> Iterator[None]:
             raise
         original = _errors.pop(int(found[1]))
         raise original from original.__cause__
+    except RuntimeError as error:
+        # Python raised it while TensorFlow was making the error of a region that Ctrl-C stopped.
+        if "REPLACED BY KeyboardInterrupt" in str(error):
+            raise KeyboardInterrupt from None
+        raise
 
 
 def call_back(function: Callable[..., Any], inputs: list[Any], dtypes: list[Any], name: str) -> Any:

@@ -129,12 +129,12 @@ class StoredProgram:
         self.extras: Any = pickled[0]
         self._objects: list[Any] = pickled[1]
 
-    def variables(self, prefix: str) -> dict[str, torch.Tensor]:
+    def variables(self, *prefixes: str) -> dict[str, torch.Tensor]:
         entries = self._description["variables"].items()
         return {
             name: _read_tensor(self._reader, entry)
             for name, entry in entries
-            if name.startswith(prefix)
+            if name.startswith(prefixes)
         }
 
     def _unpickle(self) -> Any:

@@ -8,20 +8,14 @@ import torch
 
 import tremula._engine as _engine
 from tremula.compiling import compile_program
-from tremula.errors import Error
 from tremula.log import logger
 from tremula.progress import CompileProgress
 from tremula.torch import structures
 from tremula.torch.capture import MicroBatch
 from tremula.torch.dtypes import TORCH_DTYPES
+from tremula.torch.failures import as_error
 from tremula.torch.gradient_exchange import GradientExchange
 from tremula.torch.settings import Anchor, OptimizerSettings, RunSettings, step_spec
-
-
-def as_error(error: Exception) -> Error:
-    """The engine ends a message with the source line, if it has one."""
-    message, _, line = str(error).partition(" (at ")
-    return Error(message, line.removesuffix(")") or None)
 
 
 def _mode_of_anchor(anchor: Anchor, settings: RunSettings) -> str:
@@ -50,23 +44,16 @@ class CompiledProgram:
             logger.debug("The graph of one micro-batch:\n%s", micro_batch.program.text(False))
         shared = micro_batch.trained if settings.processes > 1 else []
         self._exchange = GradientExchange([tensors[name] for name, _ in shared])
-        try:
-            step = self.step = _engine.build_step(micro_batch.program, self._step_spec(optimizer))
-            self.executable = compile_program(
-                step,
-                state,
-                settings.recompute,
-                settings.cache_directory,
-                progress,
-                settings.replicas,
-                inputs_are_batches=True,
-            )
-        except _engine.UserError as error:
-            raise as_error(error) from None
-        except _engine.InternalError as error:
-            raise Error(f"The compiler failed, which is a bug in Tremula: {error}") from error
-        except MemoryError:
-            raise Error("The program does not fit in memory. Use a smaller micro-batch.") from None
+        step = self.step = _engine.build_step(micro_batch.program, self._step_spec(optimizer))
+        self.executable = compile_program(
+            step,
+            state,
+            settings.recompute,
+            settings.cache_directory,
+            progress,
+            settings.replicas,
+            inputs_are_batches=True,
+        )
         self._output_types = [(tuple(t.shape), TORCH_DTYPES[t.dtype]) for t in step.outputs]
         host_ops = micro_batch.host_ops
         functions: list[tuple[str, Any]] = [(op.name, op) for op in host_ops]

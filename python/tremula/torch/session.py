@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import threading
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -18,10 +17,11 @@ from tremula.profiles import ProgramRecording, recording
 from tremula.progress import CompileProgress
 from tremula.report.measurements import Facts
 from tremula.report.watch import Watch
-from tremula.torch import gradient_exchange, structures
+from tremula.torch import gradient_exchange, locks, structures
 from tremula.torch.capture import MicroBatch, capture, named_tensors, variable_name
 from tremula.torch.dtypes import TORCH_DTYPES, engine_dtype
-from tremula.torch.program import CompiledProgram, as_error
+from tremula.torch.failures import explaining_failures
+from tremula.torch.program import CompiledProgram
 from tremula.torch.settings import OptimizerSettings, OptimizerStructure, RunSettings
 from tremula.torch.variables import Variables
 
@@ -79,7 +79,8 @@ class Session:
             settings.streamed,
         )
         self.compile_seconds = 0.0
-        self._lock = threading.RLock()  # the engine runs without the GIL
+        self.lock = locks.lock_for(self)  # the engine runs without the GIL
+        self._is_running = False
         self.tensors: dict[str, torch.Tensor] = {}
         self._per_replica: set[str] = set()
         self._captures: dict[Any, MicroBatch] = {}  # by signature
@@ -102,27 +103,43 @@ class Session:
     ) -> tuple[CompiledProgram, list[torch.Tensor]]:
         """The program, compiled now if need be, and its inputs."""
         tensors: list[torch.Tensor] = []
-        signature = structures.flatten(arguments, tensors)
-        key = signature, self._structure_number
-        with self._lock:
-            program = self._programs.get(key)
-            if program is None:
-                _check_inputs(tensors, self.settings)
-                program = self._programs[key] = self._compile(
-                    arguments, signature, tensors, captured
-                )
-            self.latest = program
+        try:
+            signature = structures.flatten(arguments, tensors)
+        except RecursionError:
+            raise Error("An argument is nested too deeply, or holds itself. Flatten it.") from None
+        program = self._programs.get((signature, self._structure_number))
+        if program is None:
+            with locks.compiling, self.lock:
+                self._refuse_if_running()
+                key = signature, self._structure_number
+                if key not in self._programs:  # another thread may have come first
+                    _check_inputs(tensors, self.settings)
+                    self._programs[key] = self._compile(arguments, signature, tensors, captured)
+                program = self._programs[key]
+        self.latest = program
         return program, tensors
 
+    def _refuse_if_running(self) -> None:
+        if self._is_running:
+            raise Error(
+                "The model was called from inside its own call, by a CPU op or a signal handler. "
+                "Call it afterwards, or wrap the module a second time."
+            )
+
     def run(self, program: CompiledProgram, tensors: list[torch.Tensor]) -> Any:
-        with self._lock:
+        with self.lock:
+            self._refuse_if_running()
             if self._awaits_peers:  # not at compilation, which one process may do alone
                 gradient_exchange.start_equal(self.variables(""), self.settings)
                 self._awaits_peers = False
-            if watch := self._watches.get(program):
-                with watch.call():
-                    return program.run(tensors)
-            return program.run(tensors)
+            try:
+                self._is_running = True
+                if watch := self._watches.get(program):
+                    with watch.call():
+                        return program.run(tensors)
+                return program.run(tensors)
+            finally:
+                self._is_running = False
 
     def _compile(
         self,
@@ -132,7 +149,7 @@ class Session:
         captured: MicroBatch | None,
     ) -> CompiledProgram:
         start = time.perf_counter()
-        with CompileProgress(self.settings.show_progress) as progress:
+        with CompileProgress(self.settings.show_progress) as progress, explaining_failures():
             progress("capture")
             micro_batch = (
                 captured or self._captures.get(signature) or self._capture(arguments, tensors)
@@ -199,7 +216,7 @@ class Session:
 
     def upload(self, names: Iterable[str] | None = None) -> None:
         """Copies parameters and buffers from the module to the engine."""
-        with self._lock:
+        with self.lock, locks.copying, explaining_failures():
             held = dict(self._state.variables()) if self._programs else {}
             for name in self.tensors if names is None else names:
                 data = _plain(self.tensors[name])
@@ -214,10 +231,7 @@ class Session:
                         f"'{name}' has changed its type or shape since compiling. Call destroy() "
                         "first."
                     )
-                try:
-                    self._state.write(variable_name(name), data.contiguous())
-                except _engine.UserError as error:
-                    raise as_error(error) from None
+                self._state.write(variable_name(name), data.contiguous())
 
     def restore(self, values: dict[str, torch.Tensor]) -> None:
         variables = self.variables("")
@@ -227,16 +241,17 @@ class Session:
     def download(self) -> None:
         """Copies them back, into the module's own tensors. Buffers are the first replica's."""
         variables = self.variables("model/")
-        for name, tensor in self.tensors.items():
-            data = variables.read(name)
-            _plain(tensor).copy_(data[0] if name in self._per_replica else data)
+        with self.lock, locks.copying:
+            for name, tensor in self.tensors.items():
+                data = variables.read(name)
+                _plain(tensor).copy_(data[0] if name in self._per_replica else data)
 
     def variables(self, prefix: str) -> Variables:
-        return Variables(self._state, self._lock, prefix)
+        return Variables(self._state, self.lock, prefix)
 
     def set_optimizer(self, optimizer: OptimizerSettings) -> None:
         """Takes effect from the next call. New values need no compilation."""
-        with self._lock:
+        with self.lock:
             old, self._optimizer = self._optimizer, optimizer
             self._structure_number = self._structures.setdefault(
                 optimizer.structure, len(self._structures)
@@ -263,7 +278,7 @@ class Session:
             self.variables("random/").write(name, torch.tensor(wrapped))
 
     def recording(self) -> contextlib.AbstractContextManager[list[ProgramRecording]]:
-        return recording(self._programs.values(), self._lock)
+        return recording(self._programs.values(), self.lock)
 
     def inspect(self) -> Inspection:
         fallbacks = {op for program in self._programs.values() for op in program.fallback_ops}

@@ -110,11 +110,13 @@ class Tracer(_python_dispatch.TorchDispatchMode):
     def constant_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """The tensor's data, if it depends on no input, weight or random number."""
         with concrete():
+            value = self.value_of(tensor) if tensor.numel() else None
+            if value is not None and not value.node.is_constant:
+                return None
             data = torch.empty(tensor.shape, dtype=tensor.dtype)
-            if data.numel() == 0:
-                return data
-            target = torch.view_as_real(data) if data.is_complex() else data
-            return data if self.value_of(tensor).node.evaluate_into(target) else None
+            if value is not None:
+                value.node.evaluate_into(torch.view_as_real(data) if data.is_complex() else data)
+            return data
 
     def data_of(self, tensor: torch.Tensor) -> torch.Tensor:
         data = self.constant_of(tensor)

@@ -7,6 +7,7 @@ import torch
 import tremula._engine as _engine
 from tremula.errors import Error
 from tremula.torch.dtypes import TORCH_DTYPES
+from tremula.torch.failures import explaining_failures
 
 
 class Variables:
@@ -22,7 +23,7 @@ class Variables:
     def read(self, name: str) -> torch.Tensor:
         kind = self.types[name]
         data = torch.empty(kind.shape, dtype=TORCH_DTYPES[kind.dtype], device="cpu")
-        with self._lock:
+        with self._lock, explaining_failures():
             self._state.read_into(self._prefix + name, data)
         return data
 
@@ -33,5 +34,5 @@ class Variables:
                     f"'{self._prefix}{name}' has shape {kind.shape}, not {list(data.shape)}."
                 )
             data = data.to(TORCH_DTYPES[kind.dtype])
-        with self._lock:
+        with self._lock, explaining_failures():
             self._state.write(self._prefix + name, data.detach().contiguous())

@@ -12,6 +12,7 @@ from jaxlib import xla_client
 from jaxlib.mlir import ir
 
 import tremula._engine as _engine
+from tremula import ctrl_c
 from tremula.arrays import numpy_dtype, view
 from tremula.log import logger
 from tremula.xla.state import XlaState
@@ -74,7 +75,11 @@ class XlaExecutable:
         except jax.errors.JaxRuntimeError as error:
             raise _explained(error) from error
 
-    def run(self, inputs: Sequence[Any], outputs: Sequence[Any], host: Any) -> None:
+    @ctrl_c.postponed()  # or the variables that the call was given would be lost
+    def run(
+        self, inputs: Sequence[Any], outputs: Sequence[Any], host: Any, poll: Any = None
+    ) -> None:
+        """XLA cannot stop a call, so `poll` is never asked."""
         self._call.host, self._call.error = host, None
         before = dict(self._state.arrays)  # what the host wrote survives a donation
         try:

@@ -1,0 +1,54 @@
+#include "compiler/memory_need.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "ir/error.h"
+#include "target/free_memory.h"
+
+namespace tremula {
+namespace {
+
+constexpr size_t kTensorsNamed = 3;
+
+UserError too_large(const Plan& plan, int64_t needed, int64_t available) {
+  std::map<int, std::string> lines;  // where each buffer is first written
+  for_each_step(plan.steps, [&](const Step& step) {
+    for (int buffer : plan.written_by(step))
+      lines.try_emplace(buffer, step.origin ? step.origin->line : "");
+  });
+  std::vector<std::pair<int, std::string>> largest(lines.begin(), lines.end());
+  std::ranges::stable_sort(largest, std::greater<>(),
+                           [&](const auto& entry) { return plan.buffers[entry.first].bytes(); });
+  std::string list;
+  for (const auto& [number, line] : largest | std::views::take(kTensorsNamed)) {
+    const Buffer& buffer = plan.buffers[number];
+    list += cat("\n  ", bytes_text(buffer.bytes()), ' ', buffer.type);
+    if (buffer.kind == Buffer::Kind::Variable) {
+      list += cat(" in ", plan.variables[buffer.number].name);
+    } else if (!line.empty()) {
+      list += cat(" from ", line);
+    }
+  }
+  return UserError{
+      cat("The program needs ", bytes_text(needed), " of memory, but ", bytes_text(available),
+          " is free. Its largest tensors are", list,
+          "\nUse a smaller micro-batch with more gradient accumulation, recomputation, "
+          "or off-chip storage.")};
+}
+
+}  // namespace
+
+void check_that_it_fits(const Plan& plan, const State& state) {
+  int64_t needed = plan.arena_bytes();
+  for (const Buffer& buffer : plan.buffers) {
+    const bool is_new = buffer.kind == Buffer::Kind::Variable &&
+                        !state.holds(plan.variables[buffer.number].name) &&
+                        !state.streaming().covers(plan.variables[buffer.number]);
+    if (is_new || buffer.kind == Buffer::Kind::Output) needed += buffer.bytes();
+  }
+  if (const int64_t available = free_memory_bytes(); needed > available)
+    throw too_large(plan, needed, available);
+}
+
+}  // namespace tremula

@@ -1,0 +1,169 @@
+// Quick slices by default. FUZZ_CASES=first:end runs others; scripts/fuzz runs many.
+
+#include <gtest/gtest.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <iostream>
+#include <ranges>
+
+#include "../support.h"
+#include "ir/ops.h"
+#include "ir/text.h"
+#include "random_options.h"
+#include "random_program.h"
+#include "shrink.h"
+
+namespace tremula {
+namespace {
+
+auto cases(unsigned quick) {
+  unsigned first = 0;
+  unsigned end = quick;
+  char colon = 0;
+  if (const char* asked = std::getenv("FUZZ_CASES"))
+    std::istringstream(asked) >> first >> colon >> end;
+  return std::views::iota(first, end);
+}
+
+/// In a child process, so that a crash or a hang is a failure like any other.
+bool fails_in_child(const std::function<void()>& test, bool quietly = false) {
+  std::fflush(nullptr);
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(60);
+    if (quietly) close(STDERR_FILENO);
+    try {
+      test();
+    } catch (const std::exception& error) {
+      std::cerr << error.what() << '\n';
+      _exit(1);
+    }
+    _exit(0);
+  }
+  int status = 0;
+  waitpid(child, &status, 0);
+  if (WIFSIGNALED(status) && !quietly) std::cerr << strsignal(WTERMSIG(status)) << '\n';
+  return status != 0;
+}
+
+bool fails(const Program& program, const CompileOptions& options, bool quietly = true) {
+  return fails_in_child([&] { check_against_interpreter(program, options); }, quietly);
+}
+
+TEST(Fuzz, CompiledProgramsEqualInterpretedOnes) {
+  for (unsigned seed : cases(300)) {
+    Choices choices(seed);
+    const CompileOptions options = random_options(choices);
+    Program program = random_program(choices);
+    if (!fails(program, options, false)) continue;
+    program = shrunk(std::move(program), [&](const Program& p) { return fails(p, options); });
+    ADD_FAILURE() << "case " << seed << ", shrunk, for a file in found/:\n"
+                  << to_text(options) << '\n'
+                  << to_text(program);
+    fails(program, options, false);
+  }
+}
+
+namespace fs = std::filesystem;
+using Found = testing::TestWithParam<fs::path>;
+
+TEST_P(Found, EqualsTheInterpreter) {
+  std::ifstream file(GetParam());
+  std::string options;
+  std::getline(file, options);
+  check_against_interpreter(parse(cat(file.rdbuf())), parse_options(options));
+}
+
+INSTANTIATE_TEST_SUITE_P(Fuzz, Found,
+                         testing::ValuesIn(std::vector<fs::path>(
+                             fs::directory_iterator(fs::path(__FILE__).replace_filename("found")),
+                             {})),
+                         [](const auto& file) { return file.param.stem().string(); });
+
+TEST(Fuzz, AFailureShrinksToAFewLines) {
+  auto sorts = [](const Program& program) { return count_nodes(program, Op::ArgSort) > 0; };
+  for (unsigned seed = 0; seed < 50; ++seed) {
+    if (!sorts(random_program(seed))) continue;
+    const std::string text = to_text(shrunk(random_program(seed), sorts));
+    EXPECT_LE(std::ranges::count(text, '\n'), 8) << text;
+  }
+}
+
+std::string damaged(std::string text, Choices& choices) {
+  auto place = [&] { return static_cast<size_t>(choices.between(0, std::ssize(text))); };
+  auto word_at = [&](size_t at, const char* letters) {
+    const size_t start = std::min(text.find_first_of(letters, at), text.size());
+    return std::pair(start, text.find_first_not_of(letters, start) - start);
+  };
+  for (int64_t edits = choices.between(1, 3); edits > 0; --edits) {
+    const int64_t kind = choices.between(0, 9);
+    const size_t at = place();
+    const auto [start, length] =
+        word_at(at, kind < 5 ? "-0123456789" : "abcdefghijklmnopqrstuvwxyz_");
+    if (kind < 5) {
+      text.replace(start, length,
+                   choices.among({"0", "1", "2", "3", "5", "-1", "64", "4294967296", "nan",
+                                  "9223372036854775807", "-9223372036854775808"}));
+    } else if (kind < 7) {
+      const auto [other, size] = word_at(place(), "abcdefghijklmnopqrstuvwxyz_");
+      text.replace(start, length, text.substr(other, size));
+    } else if (kind == 7) {
+      text.insert(std::min(text.find('\n', at), text.size()),
+                  choices.among({" workers=2", " minor=0", " in_flight=2", " axes=[9]", " id=1",
+                                 " reducer=argmax", " ipu=99999", " {yield ()}", " limit=1"}));
+    } else {
+      text.replace(at, choices.between(0, 30), kind == 8 ? text.substr(place(), 40) : "");
+    }
+  }
+  return text;
+}
+
+/// Too much for the interpreter, in a quick test.
+bool is_large(const Program& program) {
+  bool large = false;
+  for (const Type& type : program.inputs) large |= type.elements() > 50'000;
+  for (const Variable& variable : program.variables) large |= variable.type.elements() > 50'000;
+  walk(program.main, [&](Value node) {
+    large |= node->type.elements() > 50'000 || (node->body && node->attrs.limit > 64);
+    for (const Type& type : node->attrs.results) large |= type.elements() > 50'000;
+  });
+  return large;
+}
+
+TEST(Fuzz, DamagedTextIsRefusedOrRuns) {
+  for (unsigned seed : cases(60)) {
+    Choices choices(seed);
+    const std::string whole = to_text(random_program(choices));
+    for (int attempt = 0; attempt < 20; ++attempt) {
+      const std::string text = damaged(whole, choices);
+      auto refused_or_runs = [&] {
+        std::optional<Program> program;
+        try {
+          program = parse(text);
+        } catch (const InternalError&) {
+          return;
+        } catch (const UserError&) {
+          return;
+        }
+        require(to_text(parse(to_text(*program))) == to_text(*program), "it does not read back");
+        // The damage may have made its sums inexact.
+        if (!is_large(*program)) check_against_interpreter(*program, {}, kAnyValues);
+      };
+      EXPECT_FALSE(fails_in_child(refused_or_runs)) << "case " << seed << '\n' << text;
+    }
+  }
+}
+
+// For tests/python/test_stablehlo.py, which runs it by name.
+TEST(Fuzz, DISABLED_PrintRandomPrograms) {
+  for (unsigned seed : cases(100))
+    std::cout << "<program>" << to_text(random_program(seed, Palette::Portable)) << "</program>";
+}
+
+}  // namespace
+}  // namespace tremula

@@ -1,0 +1,58 @@
+#include "random_options.h"
+
+#include "ir/error.h"
+
+namespace tremula {
+namespace {
+
+using Vectors = Target::Vectors;
+
+void for_each_setting(auto& options, const auto& visit) {
+  visit("l1_bytes", options.target.l1_bytes);
+  visit("l2_bytes", options.target.l2_bytes);
+  visit("threads", options.target.threads);
+  visit("min_shared_cycles", options.target.min_shared_cycles);
+  visit("fold_budget_bytes", options.fold_budget_bytes);
+  visit("tile_samples", options.tile_samples);
+  visit("recompute", options.recompute);
+}
+
+}  // namespace
+
+CompileOptions random_options(Choices& choices) {
+  const Vectors widest = Target::host().vectors;
+  const Vectors narrower = widest == Vectors::Avx512 ? Vectors::Avx2 : widest;
+  return {.target = {.vectors = choices.among({widest, widest, narrower, Vectors::Portable}),
+                     .l1_bytes = choices.among({32 << 10, 4 << 10, 1 << 10}),
+                     .l2_bytes = choices.among({1 << 20, 64 << 10, 8 << 10}),
+                     .threads = choices.among({1, 2, 2, 3, 4, 7}),
+                     .min_shared_cycles = choices.among({8000., 100., 0.})},
+          .fold_budget_bytes = choices.among({0, 128 << 20, 128 << 20, 20 << 10, 2 << 10}),
+          .tile_samples = choices.among({false, true, true}),
+          .winograd = false,  // which rounds
+          .recompute = choices.one_in(3)};
+}
+
+std::string to_text(const CompileOptions& options) {
+  std::string text = cat(options.target.vectors_name());
+  for_each_setting(options,
+                   [&](const char* name, auto value) { text += cat(' ', name, ' ', value); });
+  return text;
+}
+
+CompileOptions parse_options(const std::string& text) {
+  CompileOptions options{.target = Target::host(), .winograd = false};
+  std::istringstream words(text);
+  std::string word;
+  words >> word;
+  if (word == "avx2" && options.target.vectors == Vectors::Avx512)
+    options.target.vectors = Vectors::Avx2;
+  if (word == Target{.vectors = Vectors::Portable}.vectors_name())
+    options.target.vectors = Vectors::Portable;
+  for_each_setting(options, [&](const char* name, auto& value) {
+    require(words >> word >> value && word == name, "expected ", name, " in ", text);
+  });
+  return options;
+}
+
+}  // namespace tremula
