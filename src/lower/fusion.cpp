@@ -8,6 +8,7 @@ namespace {
 
 constexpr size_t kMaxMembers = 16;
 constexpr int kMaxCost = 2000;  // LLVM's time grows faster than a kernel's length
+constexpr int kMaxQuotients = 32;  // each reshape between two members can double them
 // Up to this size, a strided store costs less than a kernel of its own.
 constexpr int64_t kSmall = 256;
 
@@ -145,8 +146,11 @@ bool Fusion::can_join(int unit, const Member& member, const Leaves& leaves) cons
       (leaves.cost && units_[unit].cost + leaves.cost > kMaxCost) ||
       std::ranges::any_of(group, is_read_back))
     return false;
-  const bool same_layout = member.place.address(member.index).coefficient(minor_axis(group)) == 1;
-  return (same_layout || member.value->type.elements() <= kSmall) &&
+  const Index address = member.place.address(member.index);
+  int levels = 0;
+  address.for_each_level([&](const Index&, int64_t) { ++levels; });
+  const bool same_layout = address.coefficient(minor_axis(group)) == 1;
+  return (same_layout || member.value->type.elements() <= kSmall) && levels <= kMaxQuotients &&
          !reaches(unit, writers_of(leaves.buffers));
 }
 

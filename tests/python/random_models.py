@@ -11,8 +11,8 @@ from torch.nn import functional as F
 import poptorch
 from support import Function, WithLoss, options
 
-SIZES = (1, 2, 3, 4, 5, 7, 8, 12, 16, 17, 32, 33)
-MOST_ELEMENTS = 5000  # of one sample
+SIZES = (1, 2, 3, 4, 5, 7, 8, 12, 16, 17, 32, 33, 64, 100)
+MOST_ELEMENTS = 8000  # of one sample
 
 POINTWISE = (
     *(nn.ReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.ELU, nn.LeakyReLU, nn.Softplus),
@@ -296,5 +296,8 @@ def random_case(seed):
         environment["TREMULA_VECTORS"] = "avx2"
     model = WithLoss(net, loss) if training else WithLoss(net, loss).eval()
     optimizer = _optimizer(r) if training else None
+    if r.random() < 0.15:
+        model.double()
+        batches = [[x.double() if x.is_floating_point() else x for x in data] for data in batches]
     blocks = {start: ipu for ipu, start in enumerate(starts, 1)}
     return Case(model, batches, optimizer, counts, mean, opts, environment, blocks)

@@ -3,11 +3,14 @@
 import concurrent.futures
 import contextlib
 import copy
+import gc
 import multiprocessing
 import os
+import re
 import resource
 import signal
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -320,6 +323,33 @@ def test_a_fork_during_another_threads_call():
     caller.join()
     assert exit_code(process) == 0
     assert call.model.updates() == 1
+
+
+def resident_kibibytes():
+    gc.collect()
+    return int(re.findall(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def test_resident_memory_stays_flat():
+    def start():
+        layers = nn.Conv2d(1, 8, 3), nn.BatchNorm2d(8), nn.Dropout(), nn.Flatten(), nn.Linear(32, 3)
+        model = WithLoss(nn.Sequential(*layers), nn.CrossEntropyLoss())
+        call = poptorch.trainingModel(model, options(1, 2), poptorch.optim.Adam(model.parameters()))
+        call(*data)
+        return call
+
+    def growth(repeated, times):
+        for _ in range(times // 5):  # to fill the allocators' pools
+            repeated()
+        before = resident_kibibytes()
+        for _ in range(times):
+            repeated()
+        return resident_kibibytes() - before
+
+    data = torch.randn(8, 1, 4, 4), torch.randint(3, (8,))
+    call = start()
+    assert growth(lambda: call(*data), 100_000) < 1024
+    assert growth(lambda: start().destroy(), 200) < 4096
 
 
 def test_a_seeded_run_gives_the_same_bits(monkeypatch):
