@@ -1,9 +1,12 @@
-"""The first call, a trivial call, peak memory and scaling with threads, each in a fresh process."""
+"""The first call, a trivial call, peak memory, threads and Ctrl-C, each in a fresh process."""
 
 import concurrent.futures
+import contextlib
+import dataclasses
 import multiprocessing
 import os
 import re
+import signal
 import tempfile
 import time
 import timeit
@@ -70,6 +73,23 @@ def scaling(name: str) -> list[float]:
     return [one / seconds for seconds in others]
 
 
+def longest_wait_for_ctrl_c(name: str) -> float:
+    """Of twenty presses, at different moments of a call that takes seconds."""
+    workload = WORKLOADS[name]
+    longer = dataclasses.replace(workload, iterations=50 * workload.iterations)
+    train = prepared(longer, Classifier(longer.network()), longer.batch())
+    train()
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    waits = []
+    for delay in (n / 41 for n in range(1, 21)):
+        signal.setitimer(signal.ITIMER_REAL, delay)
+        pressed = time.perf_counter() + delay
+        with contextlib.suppress(KeyboardInterrupt):
+            train()
+        waits.append(time.perf_counter() - pressed)
+    return max(waits)
+
+
 def main() -> None:
     for name in WORKLOADS:
         with tempfile.TemporaryDirectory() as cache:
@@ -84,6 +104,7 @@ def main() -> None:
             f"{name}: peak {ours:.0f} MB, eager {eager:.0f} MB; scaling",
             *map("{:.2f}".format, speeds),
         )
+        print(f"{name}: Ctrl-C within {in_fresh_process(longest_wait_for_ctrl_c, name):.2f} s")
 
 
 if __name__ == "__main__":

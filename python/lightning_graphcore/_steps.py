@@ -8,7 +8,8 @@ import torch
 import poptorch
 from lightning_graphcore import _deferred
 from tremula.errors import Error
-from tremula.torch import capture, structures
+from tremula.torch import structures
+from tremula.torch.capture.micro_batch import declare_loss
 
 
 def micro_batches(options: poptorch.Options) -> int:
@@ -45,7 +46,7 @@ class _StepModule(torch.nn.Module):
                     "On IPUs, training_step cannot skip a batch. Return the loss, or a dict with "
                     "the key 'loss'."
                 )
-            capture.declare_loss(loss)
+            declare_loss(loss)
         return output, calls
 
 

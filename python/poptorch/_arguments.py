@@ -8,7 +8,7 @@ import torch
 
 from poptorch._placement import active
 from tremula.errors import Error, located
-from tremula.torch.capture import mark_loss
+from tremula.torch.capture.micro_batch import mark_loss
 from tremula.torch.fallback import tensors_in
 
 _OMITTED = ...  # in place of an argument that was left out

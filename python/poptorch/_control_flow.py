@@ -7,10 +7,10 @@ import torch
 
 from poptorch._checks import expect
 from tremula.errors import Error, located, strict
-from tremula.torch import control
-from tremula.torch.active import active
-from tremula.torch.concrete import concrete
-from tremula.torch.printing import Print
+from tremula.torch.capture import control
+from tremula.torch.capture.active import active
+from tremula.torch.capture.concrete import concrete
+from tremula.torch.capture.printing import Print
 
 Tensors = list[torch.Tensor]
 

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from tremula.custom_ops import registered
 from tremula.errors import Error, located
-from tremula.torch import replicas
+from tremula.torch.capture import replicas
 
 attributes_lists: list[dict[str, Any]] = []  # those of each call, in order
 

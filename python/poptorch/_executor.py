@@ -22,11 +22,12 @@ from tremula.errors import Error, located
 from tremula.inspection import Inspection
 from tremula.log import logger
 from tremula.profiles import ProgramRecording
-from tremula.torch import anchors, locks
-from tremula.torch.capture import MicroBatch
-from tremula.torch.concrete import concrete
-from tremula.torch.program import CompiledProgram
-from tremula.torch.session import Session
+from tremula.torch.capture import anchors
+from tremula.torch.capture.concrete import concrete
+from tremula.torch.capture.micro_batch import MicroBatch
+from tremula.torch.run import locks
+from tremula.torch.run.program import CompiledProgram
+from tremula.torch.run.session import Session
 from tremula.torch.settings import OptimizerSettings
 
 

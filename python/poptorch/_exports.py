@@ -14,8 +14,8 @@ from poptorch.options import Options
 from tremula import archive
 from tremula.errors import Error, located
 from tremula.log import logger
-from tremula.torch import export
-from tremula.torch.encoding import decode, encode
+from tremula.torch.run import export
+from tremula.torch.run.encoding import decode, encode
 
 if TYPE_CHECKING:
     from poptorch._executor import PoplarExecutor

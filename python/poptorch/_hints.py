@@ -14,7 +14,7 @@ from poptorch.enums import (
     OverlapMode,
 )
 from tremula.errors import Error, located, strict
-from tremula.torch.active import active as capture
+from tremula.torch.capture.active import active as capture
 from tremula.torch.fallback import tensors_in
 
 

@@ -25,9 +25,8 @@ _METADATA = {
     *(torch.Tensor.numel, torch.Tensor.size, torch.Tensor.dim, torch.Tensor.__hash__),
 }
 
-_trainers: weakref.WeakValueDictionary[int, Any] = (
-    weakref.WeakValueDictionary()
-)  # by id of what they track
+# By the id of what they track.
+_trainers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def trainer_of(tracked: object) -> Any:

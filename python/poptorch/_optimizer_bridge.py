@@ -11,7 +11,7 @@ from poptorch import optim
 from poptorch._checks import expect
 from tremula.errors import located
 from tremula.log import logger
-from tremula.torch.session import Session
+from tremula.torch.run.session import Session
 from tremula.torch.settings import OptimizerSettings, OptimizerStructure
 
 # AdamW derives from Adam, so it comes first.
@@ -106,9 +106,8 @@ def warn_of_surprises(optimizer: torch.optim.Optimizer, module: torch.nn.Module)
         logger.warning(
             located(
                 f"The optimizer does not hold {', '.join(missing)}, which will be trained with its "
-                "default "
-                "settings. Build the optimizer after the model is complete, or set requires_grad "
-                "to False."
+                "default settings. Build the optimizer after the model is complete, or set "
+                "requires_grad to False."
             )
         )
 

@@ -11,7 +11,9 @@ from torch.utils.hooks import RemovableHandle
 
 from poptorch._checks import expect
 from tremula.errors import Error
-from tremula.torch import capture, session, structures
+from tremula.torch import structures
+from tremula.torch.capture.micro_batch import is_capturing
+from tremula.torch.run import session
 
 
 def ipuHardwareIsAvailable(num_ipus: int = 1) -> bool:
@@ -25,7 +27,7 @@ def ipuHardwareVersion() -> int:
 
 def isRunningOnIpu() -> bool:
     """True inside a `forward` that is being compiled."""
-    return capture.is_capturing()
+    return is_capturing()
 
 
 class ICustomArgParser(abc.ABC):

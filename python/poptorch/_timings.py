@@ -7,7 +7,7 @@ from tremula.errors import Error
 
 if TYPE_CHECKING:
     from poptorch.options import Options
-    from tremula.torch.session import Session
+    from tremula.torch.run.session import Session
 
 Latency = tuple[float, float, float]  # least, most and mean, in seconds
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from poptorch._optimizer_bridge import kind_of
-from tremula.torch.session import Session
+from tremula.torch.run.session import Session
 
 _ADAM_KEYS = {"first": "exp_avg", "second": "exp_avg_sq"}
 _KEYS = {

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from poptorch._checks import expect
-from tremula.torch.active import active
+from tremula.torch.capture.active import active
 
 _FUNCTION_OF_LAYER = {
     nn.Linear: F.linear,

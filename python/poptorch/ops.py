@@ -26,8 +26,8 @@ from poptorch._tensor_ops import (
     fps,
     nearest,
 )
-from tremula.torch.active import active
-from tremula.torch.capture import mark_loss
+from tremula.torch.capture.active import active
+from tremula.torch.capture.micro_batch import mark_loss
 
 __all__ = [
     "CPU",

@@ -68,7 +68,7 @@ class _HorovodStandIn:
 
     def exec_module(self, module: ModuleType) -> None:
         if module.__name__ == "horovod.torch":
-            from tremula.stand_ins import horovod
+            from tremula.command import horovod
 
             vars(module).update({n: x for n, x in vars(horovod).items() if not n.startswith("_")})
 

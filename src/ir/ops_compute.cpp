@@ -218,8 +218,8 @@ constexpr std::array kComputeOps = {
           evaluate_elementwise},
     OpDef{Op::Reduce, "reduce", 1, valid_reduce, reduce_axes, evaluate_reduce},
     OpDef{Op::Contract, "contract", -1, valid_contract, contract_axes, evaluate_contract},
-    OpDef{Op::Scan, "scan", 1, valid_scan, aligned_axes, evaluate_scan},
-    OpDef{Op::ArgSort, "argsort", 1, valid_argsort, aligned_axes, evaluate_argsort},
+    OpDef{Op::Scan, "scan", 1, valid_scan, aligned_axes, evaluate_scan, true},
+    OpDef{Op::ArgSort, "argsort", 1, valid_argsort, aligned_axes, evaluate_argsort, true},
 };
 
 }  // namespace

@@ -1,7 +1,6 @@
 #include "lower/lower.h"
 
 #include <algorithm>
-#include <array>
 #include <cstring>
 #include <ranges>
 
@@ -37,11 +36,18 @@ Dims strides_for(const Type& type, int64_t minor, bool spread_rows) {
 /// Runs the op's reference evaluation on dense buffers: the operands, then any result.
 std::function<void(std::span<void* const>)> reference_routine(const Node& node) {
   auto copy = std::make_shared<const Node>(Node{node.op, node.type, {}, node.attrs, node.origin});
-  return [copy, operand_type = node.operands[0]->type](std::span<void* const> buffers) {
-    const Tensor operand(operand_type, buffers[0]);
+  std::vector<Type> types(node.operands.size());
+  std::ranges::transform(node.operands, types.begin(), &Node::type);
+  return [copy, types](std::span<void* const> buffers) {
+    std::vector<Tensor> tensors;
+    tensors.reserve(types.size());
+    std::vector<const Tensor*> operands(types.size());
+    for (size_t i = 0; i < types.size(); ++i)
+      operands[i] = &tensors.emplace_back(types[i], buffers[i]);
     Tensor result(copy->type);
-    definition(copy->op).evaluate(*copy, std::array{&operand}, result);
-    if (buffers.size() > 1) std::memcpy(buffers[1], result.data(), copy->type.bytes());
+    definition(copy->op).evaluate(*copy, operands, result);
+    if (buffers.size() > types.size())
+      std::memcpy(buffers.back(), result.data(), copy->type.bytes());
   };
 }
 
@@ -178,7 +184,7 @@ class Lowering {
     if (node->op == Op::Counter) storage_.counters[node] = frame.counter;
     if (node->op == Op::Loop) return lower_loop(node, frame, fusion);
     if (node->op == Op::HostCall || node->op == Op::Check || node->op == Op::Exit ||
-        node->op == Op::Scan || node->op == Op::ArgSort) {
+        definition(node->op).is_routine) {
       return lower_call(node, fusion);
     }
     if (!storage_.stored.contains(node) || node->op == Op::Result) return;

@@ -125,8 +125,7 @@ class LayoutGraph {
       if (shared != number) return;
     }
     const bool from_host = node->op == Op::Result && node->operands[0]->op == Op::HostCall;
-    const bool fixed =
-        node->op <= Op::Iota || from_host || node->op == Op::Scan || node->op == Op::ArgSort;
+    const bool fixed = node->op <= Op::Iota || from_host || definition(node->op).is_routine;
     numbers[node] = number;
     tensors.push_back({node, runs, fixed});
 

@@ -1,5 +1,5 @@
-// Sparse training, for one, asks in every step for a dense gradient that it looks at once in
-// thousands.
+// Moves work to where it runs less often. Sparse training, for one, asks in every step for a dense
+// gradient that it looks at once in thousands.
 
 #include <algorithm>
 #include <ranges>

@@ -9,8 +9,7 @@
 namespace tremula {
 namespace {
 
-// In scalar instructions. A pause reads the clock, and the second takes a tenth of a second at
-// most.
+// Work is counted in scalar instructions. A pause reads the clock.
 constexpr double kWorkWorthAPause = 1e7;
 constexpr double kMostWorkUnbroken = 2e8;
 

@@ -27,7 +27,7 @@ from support import (
     linear_model,
     options,
 )
-from tremula.torch.variables import Variables
+from tremula.torch.run.variables import Variables
 
 FOREVER = 10**9
 

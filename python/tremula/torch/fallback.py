@@ -66,9 +66,8 @@ class HostOp:
             dtype = torch.float32 if spec.dtype in HALVES and not self.is_users else spec.dtype
             if 0 in spec.shape:
                 return torch.empty(spec.shape, dtype=dtype)
-            return spec.at(next(addresses)).to(
-                dtype, copy=True
-            )  # the function may keep or change it
+            # A copy, since the function may keep or change it.
+            return spec.at(next(addresses)).to(dtype, copy=True)
 
         args, kwargs = pytree.tree_map_only(TensorSpec, argument, (self.args, self.kwargs))
         try:

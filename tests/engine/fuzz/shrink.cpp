@@ -74,8 +74,8 @@ class Cutter : public Rewriter {
 };
 
 std::optional<Program> attempt(const Program& program, Value victim, Cut cut) try {
-  if ((cut == Cut::Inline && !victim->body) ||
-      (cut <= Cut::Bypass && cut != Cut::Remove && victim->op >= Op::Loop))
+  const bool needs_value = cut == Cut::EndHere || cut == Cut::Bypass;
+  if (needs_value ? victim->op >= Op::Loop : cut == Cut::Inline && !victim->body)
     return std::nullopt;
   const Program edited = Cutter(program, victim, cut).run();
   verify(edited);

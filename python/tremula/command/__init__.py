@@ -1,0 +1,1 @@
+"""The `tremula` command, and what it supplies to the scripts that it runs."""

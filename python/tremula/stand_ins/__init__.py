@@ -1,1 +1,0 @@
-"""Modules that `tremula run` supplies under other names."""

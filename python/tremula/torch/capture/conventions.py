@@ -1,0 +1,161 @@
+"""What IPU programs expect of PyTorch's functions, applied before they reach the dispatcher."""
+
+from typing import Any
+
+import torch
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from tremula.errors import Error
+from tremula.torch.capture.active import active
+from tremula.torch.capture.concrete import concrete
+from tremula.torch.capture.ctc import ctc_loss
+from tremula.torch.capture.losses import LOSS_FUNCTIONS, LossMarkers
+from tremula.torch.capture.ops.composites import bincount, embedding_bag
+from tremula.torch.capture.recurrent import RECURRENT_LAYERS
+from tremula.torch.capture.tracer import Tracer
+from tremula.torch.settings import RunSettings
+
+# These cast their weights to the type of their first argument.
+_LAYERS = {
+    *(F.linear, F.bilinear, F.prelu, F.multi_head_attention_forward),
+    *(F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
+    *(F.layer_norm, F.group_norm, F.rms_norm),
+    *(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu),
+    *(torch.lstm_cell, torch.gru_cell, torch.rnn_tanh_cell, torch.rnn_relu_cell),
+}
+# These also update running statistics, which must keep their own type and identity.
+_NORMS_WITH_STATISTICS = {F.batch_norm, F.instance_norm}
+
+# The argument, by position and name, that PyTorch wants as int64 and an IPU took as int32.
+_INDEX_ARGUMENTS: dict[Any, tuple[int, str]] = {
+    F.cross_entropy: (1, "target"),
+    F.nll_loss: (1, "target"),
+    F.multi_margin_loss: (1, "target"),
+    F.one_hot: (0, "tensor"),
+    torch.take: (1, "index"),
+    torch.Tensor.take: (1, "index"),
+    torch.take_along_dim: (1, "indices"),
+} | {
+    getattr(owner, name + suffix): (2, "index")
+    for name in ("gather", "scatter", "scatter_add", "scatter_reduce", "index_fill", "index_copy")
+    for owner in (torch, torch.Tensor)
+    for suffix in ("", "_")
+    if hasattr(owner, name + suffix)
+}
+
+# Replaced above autograd, which then differentiates the replacement. It may return NotImplemented.
+_REPLACEMENTS: dict[Any, Any] = RECURRENT_LAYERS | {
+    F.ctc_loss: ctc_loss,
+    F.embedding_bag: embedding_bag,
+    torch.bincount: bincount,
+    torch.Tensor.bincount: bincount,
+}
+
+_READS_DATA = {torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__}
+
+
+def _is_ipu(value: Any) -> bool:
+    return isinstance(value, str | torch.device) and str(value).partition(":")[0] == "ipu"
+
+
+def _cast_floats(structure: Any, dtype: torch.dtype) -> Any:
+    def cast(x: torch.Tensor) -> torch.Tensor:
+        return x.to(dtype) if x.is_floating_point() and x.dtype != dtype else x
+
+    return pytree.tree_map_only(torch.Tensor, cast, structure)
+
+
+def _widen_index(args: list[Any], kwargs: dict[str, Any], position: int, name: str) -> None:
+    holder: Any = args if position < len(args) else kwargs
+    key = position if holder is args else name
+    if (holder is args or name in kwargs) and getattr(holder[key], "dtype", None) == torch.int32:
+        holder[key] = holder[key].long()
+
+
+def _autocast(args: list[Any], rule: str) -> list[Any]:
+    dtypes = {x.dtype for x in pytree.tree_leaves(args) if isinstance(x, torch.Tensor)}
+    if rule in ("promote", "demote") and not dtypes >= {torch.float16, torch.float32}:
+        return args
+    return _cast_floats(args, torch.float16 if rule in ("fp16", "demote") else torch.float32)
+
+
+def _strided_group_norm(
+    x: torch.Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> torch.Tensor:
+    """Channel c is in group c % num_groups."""
+    grouped = x.unflatten(1, (-1, num_groups)).transpose(1, 2)
+    y = (
+        F.group_norm(grouped.flatten(1, 2), num_groups, eps=eps)
+        .view(grouped.shape)
+        .transpose(1, 2)
+        .flatten(1, 2)
+    )
+    shape = [-1, *[1] * (x.dim() - 2)]
+    y = y if weight is None else y * weight.to(y.dtype).view(shape)
+    return y if bias is None else y + bias.to(y.dtype).view(shape)
+
+
+def _call(function: Any, args: Any, kwargs: Any) -> Any:
+    replacement = _REPLACEMENTS.get(function)
+    result = replacement(*args, **kwargs) if replacement else NotImplemented
+    return function(*args, **kwargs) if result is NotImplemented else result
+
+
+class Conventions(TorchFunctionMode):
+    def __init__(self, tracer: Tracer, losses: LossMarkers, settings: RunSettings) -> None:
+        super().__init__()
+        self._tracer = tracer
+        self._losses = losses
+        self._settings = settings
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        args, kwargs = list(args), dict(kwargs or {})
+        # A fake tensor that is really on device "ipu" aborts the process under autograd.
+        if _is_ipu(kwargs.get("device")):
+            kwargs["device"] = "cpu"
+        if active.autocasting and (rule := self._settings.cast_rules.get(function)):
+            args = (
+                _autocast(args[:1], rule) + args[1:]
+                if function in _NORMS_WITH_STATISTICS
+                else _autocast(args, rule)
+            )
+        if function is F.group_norm and self._settings.strided_group_norm:
+            return _strided_group_norm(*args, **kwargs)
+        if function is torch.Tensor.to:
+            args = ["cpu" if _is_ipu(x) else x for x in args]
+        elif function is torch.Tensor.ipu:  # type: ignore[attr-defined]
+            return args[0]
+        elif function in _READS_DATA:
+            data = self._tracer.data_of(args[0])
+            with concrete():
+                return function(data, *args[1:], **kwargs)
+        elif function == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
+            raise Error("`forward` cannot assign to .data. Write in place instead, with .copy_().")
+        elif (
+            function in (torch.tensor_split, torch.Tensor.tensor_split)
+            and args[1:2]
+            and torch.is_tensor(args[1])
+        ):
+            places = self._tracer.data_of(args[1])
+            with concrete():
+                args[1] = places.tolist()
+        elif function in _LAYERS and args:
+            args, kwargs = _cast_floats((args, kwargs), args[0].dtype)
+        elif function in _NORMS_WITH_STATISTICS:
+            for name in ("weight", "bias"):
+                kwargs[name] = _cast_floats(kwargs.get(name), args[0].dtype)
+        elif function in _INDEX_ARGUMENTS:
+            _widen_index(args, kwargs, *_INDEX_ARGUMENTS[function])
+        if function not in LOSS_FUNCTIONS:
+            return _call(function, args, kwargs)
+        # As in arithmetic, a half prediction and a float target meet as float.
+        dtypes = {
+            x.dtype for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)
+        }
+        if torch.float32 in dtypes and torch.float64 not in dtypes:
+            args, kwargs = _cast_floats((args, kwargs), torch.float32)
+        return self._losses.mark(_call(function, args, kwargs))

@@ -1,0 +1,24 @@
+"""Lowerings of ATen operators to the IR. To add one, write a function under `@lowers` here."""
+
+from tremula.torch.capture.ops import (  # noqa: F401 (importing a family registers it)
+    composites,
+    contractions,
+    creation,
+    indexing,
+    linear_algebra,
+    losses,
+    normalization,
+    pointwise,
+    pooling,
+    random,
+    reductions,
+    resampling,
+    shapes,
+    special,
+)
+from tremula.torch.capture.ops.decompositions import find_decomposition
+from tremula.torch.capture.ops.registry import Call, find_lowering
+from tremula.torch.capture.ops.shapes import COPYING_VIEWS
+from tremula.torch.capture.ops.traps import trap_floating_point
+
+__all__ = ["COPYING_VIEWS", "Call", "find_decomposition", "find_lowering", "trap_floating_point"]

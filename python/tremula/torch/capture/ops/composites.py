@@ -1,0 +1,289 @@
+"""Operators written in other PyTorch operators, where PyTorch has no decomposition that serves."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import decomposition_table
+from torch.nn import functional as F
+
+from tremula.torch.capture.control import Tensors, scan
+from tremula.torch.capture.ops.decompositions import decomposes
+
+aten = torch.ops.aten
+
+
+def pull_back(function: Callable[..., Tensor], gradient: Tensor, *sources: Tensor) -> Any:
+    """The gradients of `function(*sources)`. Its forward part merges with the real forward pass."""
+    autograd = torch._C.DispatchKey.AutogradFunctionality  # is off, this deep in the dispatcher
+    with torch._C._SetExcludeDispatchKeyGuard(autograd, False), torch.enable_grad():
+        leaves = [x.detach().requires_grad_() for x in sources]
+        found = torch.autograd.grad(function(*leaves), leaves, gradient, materialize_grads=True)
+    return found if len(found) > 1 else found[0]
+
+
+@decomposes("softshrink_backward", "hardshrink_backward")
+def shrink_backward(gradient: Tensor, x: Tensor, threshold: float) -> Tensor:
+    return gradient.masked_fill(x.abs() <= threshold, 0)
+
+
+@decomposes("angle")
+def angle(x: Tensor) -> Tensor:
+    return (
+        NotImplemented if x.is_complex() else torch.where(x.isnan(), x, (x < 0).double() * math.pi)
+    )
+
+
+@decomposes("special_spherical_bessel_j0")
+def spherical_bessel(x: Tensor) -> Tensor:
+    return torch.where(x == 0, 1, (x.sin() / x).masked_fill(x.isinf(), 0))
+
+
+@decomposes("linspace")
+def linspace(start: Any, end: Any, steps: int, **options: Any) -> Tensor:
+    if (dtype := options.get("dtype")) and not dtype.is_floating_point and not dtype.is_complex:
+        start, end = (x.to(dtype) if isinstance(x, Tensor) else int(x) for x in (start, end))
+    return decomposition_table[aten.linspace.default](start, end, steps, **options)
+
+
+@decomposes("logcumsumexp", "_logcumsumexp")
+def logcumsumexp(x: Tensor, dim: int) -> Tensor:
+    if x.dim() == 0 or x.is_complex():
+        return NotImplemented if x.dim() else x.clone()
+
+    def step(total: Tensors, row: Tensors) -> tuple[Tensors, Tensors]:
+        return ([torch.logaddexp(*total, *row)],) * 2
+
+    rows = x.movedim(dim, 0).to(torch.promote_types(x.dtype, torch.float32))
+    return scan(step, [torch.full_like(rows[0], -math.inf)], [rows])[1][0].movedim(0, dim)
+
+
+# Searching and counting.
+
+
+@decomposes("searchsorted")
+def searchsorted(
+    table: Tensor,
+    x: Any,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Tensor | None = None,
+) -> Tensor:
+    x, count = torch.as_tensor(x), table.shape[-1]
+    table = table if sorter is None else table.gather(-1, sorter)
+    keys = x.flatten() if table.dim() == 1 else x
+    below = torch.zeros_like(keys, dtype=torch.int64)
+    for bit in reversed(range(count.bit_length())):
+        further = (below + 2**bit).clamp(max=count)
+        entry = table.gather(-1, further - 1)
+        below = below.where(entry > keys if right or side == "right" else entry >= keys, further)
+    return below.view(x.shape)
+
+
+@decomposes("bucketize")
+def bucketize(x: Any, table: Tensor, out_int32: bool = False, right: bool = False) -> Tensor:
+    return searchsorted(table, x, out_int32, right)
+
+
+def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    """As on an IPU, `minlength` is the length. A larger value is an error when the program runs."""
+    if not minlength:
+        return NotImplemented
+    torch._assert_async(
+        (input < minlength).all(),
+        "bincount: a compiled program has fixed shapes, so minlength must exceed every value.",
+    )
+    if weights is None:
+        weights = torch.ones_like(input, dtype=torch.int64)
+    elif weights.dtype != torch.float32:
+        weights = weights.double()
+    return weights.new_zeros(minlength).index_add(0, input.long(), weights)
+
+
+@decomposes("repeat_interleave.Tensor")
+def repeat_interleave(repeats: Tensor, output_size: int) -> Tensor:
+    torch._assert_async(
+        (repeats >= 0).all() & (repeats.sum() == output_size),
+        "repeat_interleave: the repeats do not add up to output_size.",
+    )
+    return searchsorted(repeats.cumsum(0), torch.arange(output_size), right=True)
+
+
+@decomposes("nonzero_static")
+def nonzero_static(x: Tensor, size: int, fill_value: int = -1) -> Tensor:
+    positions = searchsorted((x != 0).flatten().cumsum(0), torch.arange(size), right=True)
+    places = [positions // math.prod(x.shape[a + 1 :]) % max(n, 1) for a, n in enumerate(x.shape)]
+    return torch.stack(places, 1).masked_fill(positions[:, None] >= x.numel(), fill_value)
+
+
+@decomposes("histc")
+def histc(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+    x = x.flatten().to(torch.promote_types(x.dtype, torch.float32))
+    low, high = (
+        (x.min(), x.max()) if min == max and len(x) else (x.new_full((), min), x.new_full((), max))
+    )
+    low, high = low - (low == high).to(x.dtype), high + (low == high).to(x.dtype)
+    slots = ((x - low) * bins / (high - low)).long().clamp(0, bins - 1)
+    return x.new_zeros(bins).scatter_add(0, slots, ((x >= low) & (x <= high)).to(x.dtype))
+
+
+@decomposes("mode")
+def mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    """The least of the commonest values, at its last place."""
+    values, places = torch.atleast_1d(x.movedim(dim, -1)).sort(stable=True)
+    steps = torch.arange(values.shape[-1])
+    run_starts = steps.where(values != values.roll(1, -1), 0).cummax(-1).values
+    best = (steps - run_starts).argmax(-1, keepdim=True)
+    return values.gather(-1, best), places.gather(-1, best)
+
+
+# Writing through masks and flat indices.
+
+
+@decomposes("masked_scatter")
+def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    x, mask = torch.broadcast_tensors(x, mask)
+    torch._assert_async(
+        mask.sum() <= source.numel(),
+        "The mask selects more elements than there are values to write.",
+    )
+    taken = (mask.flatten().cumsum(0) - 1).clamp(0, max(source.numel() - 1, 0))
+    return source.flatten()[taken].view(x.shape).where(mask, x) if source.numel() else x.clone()
+
+
+@decomposes("masked_scatter_backward")
+def masked_scatter_backward(gradient: Tensor, mask: Tensor, shape: list[int]) -> Tensor:
+    return pull_back(
+        lambda source: masked_scatter(gradient, mask, source), gradient, gradient.new_zeros(shape)
+    )
+
+
+@decomposes("put")
+def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    return (
+        x.flatten().index_put((index.flatten(),), source.flatten(), accumulate)
+        if index.numel()
+        else x.clone()
+    )
+
+
+@decomposes("as_strided_scatter")
+def as_strided_scatter(
+    x: Tensor, source: Tensor, size: Any, stride: Any, storage_offset: int | None = None
+) -> Tensor:
+    if x.storage_offset() or not x.is_contiguous():
+        return NotImplemented
+    x = x.clone()
+    x.as_strided(size, stride, storage_offset).copy_(source)
+    return x
+
+
+# Layers and losses.
+
+
+@decomposes("_trilinear")
+def trilinear(a: Tensor, b: Tensor, c: Tensor, *axes: Any) -> Tensor:
+    """`axes` are those that each factor lacks, then those that are summed."""
+    labels = range(a.dim() + len(axes[0]))
+    of_a, of_b, of_c, kept = ([n for n in labels if n not in lacking] for lacking in axes[:4])
+    between = [n for n in labels if n in of_a + of_b and n in of_c + kept]
+    return torch.einsum(torch.einsum(a, of_a, b, of_b, between), between, c, of_c, kept)
+
+
+@decomposes("_cdist_forward")
+def cdist(a: Tensor, b: Tensor, p: float, compute_mode: int | None = None) -> Tensor:
+    if a.numel() == 0 or b.numel() == 0:
+        return a @ b.mT
+    return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, dim=-1)
+
+
+@decomposes("_cdist_backward")
+def cdist_backward(gradient: Tensor, a: Tensor, b: Tensor, p: float, distances: Tensor) -> Tensor:
+    a = a.expand(*gradient.shape[:-2], -1, -1)
+    return pull_back(lambda x: cdist(x, b, p), gradient, a) if p else torch.zeros_like(a)
+
+
+@decomposes("_pdist_forward")
+def pdist(x: Tensor, p: float = 2) -> Tensor:
+    first, second = torch.triu_indices(len(x), len(x), 1)
+    return torch.linalg.vector_norm(x[first] - x[second], p, dim=-1)
+
+
+@decomposes("_pdist_backward")
+def pdist_backward(gradient: Tensor, x: Tensor, p: float, distances: Tensor) -> Tensor:
+    return (
+        pull_back(lambda x: pdist(x, p), gradient, x) if p and len(x) > 1 else torch.zeros_like(x)
+    )
+
+
+@decomposes("grid_sampler_2d_backward")
+def grid_sampler_backward(gradient: Tensor, image: Tensor, grid: Tensor, *settings: Any) -> Any:
+    sample = decomposition_table[aten.grid_sampler_2d.default]
+    return pull_back(lambda *both: sample(*both, *settings[:3]), gradient, image, grid)
+
+
+@decomposes("_weight_norm_interface_backward")
+def weight_norm_backward(gradient: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int) -> Any:
+    return pull_back(lambda v, g: v * (g / torch.norm_except_dim(v, 2, dim)), gradient, v, g)
+
+
+@decomposes("multi_margin_loss_backward")
+def multi_margin_backward(gradient: Tensor, x: Tensor, *rest: Any) -> Tensor:
+    loss = decomposition_table[aten.multi_margin_loss.default]
+    return pull_back(lambda x: loss(x, *rest).view(gradient.shape), gradient, x)
+
+
+@decomposes("multilabel_margin_loss_backward")
+def multilabel_margin_backward(
+    gradient: Tensor, x: Tensor, target: Tensor, reduction: int, is_target: Tensor
+) -> Tensor:
+    loss = decomposition_table[aten.multilabel_margin_loss_forward.default]
+    return pull_back(lambda x: loss(x, target, reduction)[0].view(gradient.shape), gradient, x)
+
+
+def embedding_bag(
+    input: Tensor,
+    weight: Tensor,
+    offsets: Tensor | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2,
+    scale_grad_by_freq: bool = False,
+    mode: str = "mean",
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> Tensor:
+    """Stands in for F.embedding_bag, above autograd."""
+    if (
+        max_norm is not None
+        or scale_grad_by_freq
+        or input.is_floating_point()
+        or (offsets is None) != (input.dim() == 2)
+    ):
+        return NotImplemented
+    rows = F.embedding(input.flatten(), weight).to(torch.promote_types(weight.dtype, torch.float32))
+    if per_sample_weights is not None:
+        rows = rows * per_sample_weights.reshape(-1, 1)
+    places = torch.arange(len(rows))
+    if offsets is None:
+        count, bags = len(input), places // input.shape[1]
+    else:
+        count, bags = (
+            len(offsets) - include_last_offset,
+            torch.searchsorted(offsets.long(), places, right=True) - 1,
+        )
+    if padding_idx is not None:  # to a spare bag
+        bags = bags.masked_fill(input.flatten() == padding_idx % len(weight), count)
+    empty = rows.new_zeros(count + 1, rows.shape[1])
+    if mode == "max":
+        return empty.scatter_reduce(
+            0, bags[:, None].expand_as(rows), rows, "amax", include_self=False
+        )[:count].to(weight.dtype)
+    sums = empty.index_add(0, bags, rows)
+    if mode == "mean":
+        sums = sums / empty[:, :1].index_add(0, bags, torch.ones_like(rows[:, :1])).clamp(min=1)
+    return sums[:count].to(weight.dtype)

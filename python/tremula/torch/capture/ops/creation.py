@@ -1,0 +1,40 @@
+"""Operators that make a tensor from nothing but its shape."""
+
+from typing import Any
+
+import torch
+
+from tremula.torch.capture.ops.registry import Call, lowers
+from tremula.values import Operand, Value
+
+
+@lowers(
+    *("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"),
+    *("zeros", "zeros_like", "new_zeros", "zero", "_efficientzerotensor"),
+    *("prims::empty_strided", "prims::empty_permuted"),
+    takes_empty=True,
+)
+def zeros(call: Call, *_: Any) -> Value:
+    return call.operand(0)
+
+
+@lowers("ones", "ones_like", "new_ones", takes_empty=True)
+def ones(call: Call, *_: Any) -> Value:
+    return call.operand(1)
+
+
+@lowers("full", "full_like", "new_full", "fill", "scalar_tensor", "prims::fill", takes_empty=True)
+def full(call: Call, *args: Operand) -> Value:
+    return call.operand(args[-1], call.dtype)
+
+
+@lowers("arange")
+def arange(call: Call, *bounds: float, step: float = 1) -> Value:
+    start = bounds[0] if len(bounds) > 1 else 0
+    return iota(call, call.shape[0], start, bounds[2] if len(bounds) > 2 else step)
+
+
+@lowers("prims::iota")
+def iota(call: Call, length: int, start: float, step: float) -> Value:
+    exact = torch.int64 if isinstance(start + step, int) else torch.float64
+    return call.graph.arange(length, exact) * step + start

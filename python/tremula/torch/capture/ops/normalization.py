@@ -1,0 +1,170 @@
+"""Batch, layer and group normalisation. Instance normalisation reaches here as the first."""
+
+from collections.abc import Sequence
+
+from tremula.torch.capture.ops.registry import Call, lowers
+from tremula.values import Shape, Value
+
+
+def _moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
+    # Two passes, since the mean of squares loses a small variance under a large mean.
+    mean = x.mean(axes, keep=True)
+    centred = x - mean
+    return mean, (centred * centred).mean(axes, keep=True)
+
+
+def _inverse_deviation(variance: Value, eps: float) -> Value:
+    return 1 / (variance + eps).map("sqrt")
+
+
+def _affine(y: Value, weight: Value | None, bias: Value | None, shape: Shape) -> Value:
+    y = y if weight is None else y * weight.to(y.dtype).reshape(shape)
+    return y if bias is None else y + bias.to(y.dtype).reshape(shape)
+
+
+def _input_gradient(grad: Value, normal: Value, scale: Value, axes: Sequence[int]) -> Value:
+    return (
+        grad - grad.mean(axes, keep=True) - normal * (grad * normal).mean(axes, keep=True)
+    ) * scale
+
+
+def _channel_shape(x: Value) -> list[int]:
+    return [1, x.shape[1], *[1] * (x.rank - 2)]
+
+
+@lowers("native_batch_norm", "_native_batch_norm_legit.default")
+def batch_norm(
+    call: Call,
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    running_mean: Value | None,
+    running_var: Value | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> list[Value]:
+    x, shape = x.widened(), _channel_shape(x)
+    if training or running_mean is None or running_var is None:
+        mean, variance = _moments(x, [0, *range(2, x.rank)])
+        count = x.size // x.shape[1]
+        updates = [(running_mean, mean), (running_var, variance * (count / max(count - 1, 1)))]
+        for tensor, (old, new) in zip(call.args[3:5], updates):
+            if old is not None:
+                blend = (
+                    old.widened() * (1 - momentum)
+                    + new.to(old.widened().dtype).reshape(old.shape) * momentum
+                )
+                call.assign(tensor, blend.rounded(old.dtype))
+    else:
+        mean, variance = (s.to(x.dtype).reshape(shape) for s in (running_mean, running_var))
+    scale = _inverse_deviation(variance, eps)
+    return [
+        _affine((x - mean) * _affine(scale, weight, None, shape), None, bias, shape),
+        mean,
+        scale,
+    ]
+
+
+@lowers("native_batch_norm_backward", takes_empty=True)
+def batch_norm_backward(
+    call: Call,
+    grad: Value,
+    x: Value,
+    weight: Value | None,
+    running_mean: Value,
+    running_var: Value,
+    mean: Value,
+    scale: Value,
+    training: bool,
+    eps: float,
+    wanted: list[bool],
+) -> list[Value]:
+    grad, x, shape, axes = grad.widened(), x.widened(), _channel_shape(x), [0, *range(2, x.rank)]
+    if not training:
+        mean, scale = running_mean, _inverse_deviation(running_var.widened(), eps)
+    mean, scale = (s.to(x.dtype).reshape(shape) for s in (mean, scale))
+    normal = (x - mean) * scale
+    factor = _affine(scale, weight, None, shape)
+    to_input = _input_gradient(grad, normal, factor, axes) if training else grad * factor
+    return [to_input, (grad * normal).sum(axes), grad.sum(axes)]
+
+
+@lowers("native_layer_norm")
+def layer_norm(
+    call: Call, x: Value, shape: Shape, weight: Value | None, bias: Value | None, eps: float
+) -> list[Value]:
+    x = x.widened()
+    mean, variance = _moments(x, range(-len(shape), 0))
+    scale = _inverse_deviation(variance, eps)
+    return [_affine((x - mean) * scale, weight, bias, shape), mean, scale]
+
+
+@lowers("native_layer_norm_backward")
+def layer_norm_backward(
+    call: Call,
+    grad: Value,
+    x: Value,
+    shape: Shape,
+    mean: Value,
+    scale: Value,
+    weight: Value | None,
+    bias: Value | None,
+    wanted: list[bool],
+) -> list[Value]:
+    grad, scale, outer = grad.widened(), scale.widened(), range(x.rank - len(shape))
+    normal = (x.widened() - mean.widened()) * scale
+    to_input = _input_gradient(
+        _affine(grad, weight, None, shape), normal, scale, range(-len(shape), 0)
+    )
+    return [to_input, (grad * normal).sum(outer), grad.sum(outer)]
+
+
+def _grouped(x: Value, groups: int) -> Value:
+    return x.widened().reshape([x.shape[0], groups, -1, *x.shape[2:]])
+
+
+@lowers("native_group_norm")
+def group_norm(
+    call: Call,
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    samples: int,
+    channels: int,
+    pixels: int,
+    groups: int,
+    eps: float,
+) -> list[Value]:
+    grouped = _grouped(x, groups)
+    mean, variance = _moments(grouped, range(2, grouped.rank))
+    scale = _inverse_deviation(variance, eps)
+    return [
+        _affine(((grouped - mean) * scale).reshape(x.shape), weight, bias, _channel_shape(x)),
+        mean,
+        scale,
+    ]
+
+
+@lowers("native_group_norm_backward")
+def group_norm_backward(
+    call: Call,
+    grad: Value,
+    x: Value,
+    mean: Value,
+    scale: Value,
+    weight: Value | None,
+    samples: int,
+    channels: int,
+    pixels: int,
+    groups: int,
+    wanted: list[bool],
+) -> list[Value]:
+    grad, grouped, axes = grad.widened(), _grouped(x, groups), [0, *range(2, x.rank)]
+    mean, scale = (
+        s.widened().reshape([samples, groups, *[1] * (x.rank - 1)]) for s in (mean, scale)
+    )
+    normal = (grouped - mean) * scale
+    weighted = _grouped(_affine(grad, weight, None, _channel_shape(x)), groups)
+    to_input = _input_gradient(weighted, normal, scale, range(2, grouped.rank))
+    return [to_input, (grad * normal.reshape(x.shape)).sum(axes), grad.sum(axes)]

@@ -1,0 +1,297 @@
+"""Elementwise operators. Most others decompose into these."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tremula.torch.capture.ops.registry import Call, lowers
+from tremula.torch.dtypes import arithmetic_dtype
+from tremula.values import Operand, Value, apply, where
+
+_ROOT_HALF = math.sqrt(0.5)
+_GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+
+
+def formula(*names: str) -> Callable[[Callable[..., Value]], Callable[..., Value]]:
+    """Lowers by a function of the operands, which arrive in the result's arithmetic type."""
+
+    def register(function: Callable[..., Value]) -> Callable[..., Value]:
+        @lowers(*names)
+        def lowering(call: Call, *args: Any, **options: Any) -> Value:
+            # Booleans add and multiply as small integers.
+            dtype = torch.uint8 if call.dtype == torch.bool else None
+            has_value = any(isinstance(x, Value) for x in args)
+            operands = [
+                call.operand(x, dtype) if isinstance(x, Value) or not has_value else x for x in args
+            ]
+            result = function(*operands, **options)
+            return result if result is NotImplemented else result.rounded(call.dtype)
+
+        return function
+
+    return register
+
+
+def _register_direct(name: str, function: str) -> None:
+    formula(name, f"prims::{name}")(lambda *operands: apply(function, *operands))
+
+
+for _name in (
+    *("neg", "abs", "mul", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "erfc", "lgamma"),
+    *(
+        "sin",
+        "cos",
+        "tan",
+        "asin",
+        "acos",
+        "atan",
+        "sinh",
+        "cosh",
+        "asinh",
+        "acosh",
+        "atanh",
+        "atan2",
+    ),
+):
+    _register_direct(_name, _name)
+_register_direct("fmod", "rem")
+
+
+@lowers(
+    "floor",
+    "ceil",
+    "trunc",
+    "round.default",
+    "round.out",
+    "prims::floor",
+    "prims::ceil",
+    "prims::trunc",
+    "prims::round",
+)
+def to_whole(call: Call, x: Value) -> Value:
+    return x.map(call.name) if x.dtype.is_floating_point else x
+
+
+@formula("add", "prims::add")
+def add(a: Value, b: Operand, alpha: float = 1) -> Value:
+    return a + b * alpha
+
+
+@formula("sub", "prims::sub")
+def sub(a: Value, b: Operand, alpha: float = 1) -> Value:
+    return a - b * alpha
+
+
+@formula("rsub")
+def rsub(a: Value, b: Operand, alpha: float = 1) -> Value:
+    return b - a * alpha
+
+
+def _needs_floor(remainder: Value, b: Operand) -> Value:
+    return remainder.ne(0) & (remainder < 0).ne(b < 0)
+
+
+@formula("remainder", "prims::remainder")
+def remainder(a: Operand, b: Operand) -> Value:
+    truncated = apply("rem", a, b)
+    return where(_needs_floor(truncated, b), truncated + b, truncated)
+
+
+@formula("floor_divide")
+def floor_divide(a: Value, b: Operand) -> Value:
+    truncated = apply("rem", a, b)
+    quotient = (a - truncated) / b - _needs_floor(truncated, b).to(a.dtype)
+    if not a.dtype.is_floating_point:
+        return quotient
+    return where(truncated.ne(truncated), a / b, quotient.map("round"))
+
+
+@formula("div", "prims::div")
+def div(a: Value, b: Operand, rounding_mode: str | None = None) -> Value:
+    if rounding_mode == "floor":
+        return floor_divide(a, b)
+    if (
+        not isinstance(b, Value)
+        and a.dtype.is_floating_point
+        and not rounding_mode
+        and abs(math.frexp(b)[0]) == 0.5
+    ):
+        return a * (1 / b)  # exact for a power of two
+    quotient = apply("div", a, b)
+    return quotient.map("trunc") if rounding_mode and quotient.dtype.is_floating_point else quotient
+
+
+def _whole_power(base: Any, exponent: Any) -> Value:
+    """By squaring, so that it wraps as integers do."""
+    like = base if isinstance(base, Value) else exponent
+    base, exponent = (
+        x if isinstance(x, Value) else like.graph.full((), x, like.dtype) for x in (base, exponent)
+    )
+    result = where((exponent < 0) & base.map("abs").ne(1), 0, like.graph.full((), 1, like.dtype))
+    for bit in range(8 * like.dtype.itemsize):
+        result = where((apply("shift_right", exponent, bit) & 1).ne(0), result * base, result)
+        base *= base
+    return result
+
+
+@formula("pow", "prims::pow")
+def power(base: Operand, exponent: Operand) -> Value:
+    if isinstance(base, Value) and not isinstance(exponent, Value):
+        if exponent in (0.5, -0.5):
+            return base.map("sqrt") if exponent > 0 else 1 / base.map("sqrt")
+        if exponent in range(-4 if base.dtype.is_floating_point else 0, 9):
+            product = base.graph.full(base.shape, 1, base.dtype)
+            for _ in range(abs(int(exponent))):
+                product *= base
+            return 1 / product if exponent < 0 else product
+    if not any(isinstance(x, Value) and x.dtype.is_floating_point for x in (base, exponent)):
+        return _whole_power(base, exponent)
+    return apply("pow", base, exponent)
+
+
+formula("reciprocal", "prims::reciprocal")(lambda x: 1 / x)
+formula("rsqrt", "prims::rsqrt")(lambda x: 1 / x.map("sqrt"))
+formula("log2", "prims::log2")(lambda x: x.map("log") * (1 / math.log(2)))
+formula("log10", "prims::log10")(lambda x: x.map("log") * (1 / math.log(10)))
+formula("exp2", "prims::exp2")(lambda x: apply("pow", 2.0, x))
+formula("sign", "sgn", "prims::sign")(lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype))
+formula("sigmoid_backward")(lambda grad, y: grad * (1 - y) * y)
+formula("tanh_backward")(lambda grad, y: grad * (1 - y * y))
+formula("fmax", "prims::fmax")(lambda a, b: where(a.ne(a) | (b > a), b, a))
+formula("fmin", "prims::fmin")(lambda a, b: where(a.ne(a) | (b < a), b, a))
+
+
+@formula("sigmoid")
+def sigmoid(x: Value) -> Value:
+    return 1 / (1 + (-x).map("exp"))
+
+
+@formula("hypot", "prims::hypot")
+def hypot(a: Value, b: Value) -> Value:
+    a, b = a.to(torch.float64), b.to(torch.float64)
+    return (a * a + b * b).map("sqrt")
+
+
+def _gelu_gate(x: Value, approximate: str) -> Value:
+    if approximate == "tanh":
+        return (_GELU_SCALE * (x + _GELU_CUBIC * x * x * x)).map("tanh")
+    return (x * _ROOT_HALF).map("erf")
+
+
+@formula("gelu")
+def gelu(x: Value, approximate: str = "none") -> Value:
+    return 0.5 * x * (1 + _gelu_gate(x, approximate))
+
+
+@formula("gelu_backward")
+def gelu_backward(grad: Value, x: Value, approximate: str = "none") -> Value:
+    gate = _gelu_gate(x, approximate)
+    if approximate == "tanh":
+        slope = (1 - gate * gate) * (_GELU_SCALE * (1 + 3 * _GELU_CUBIC * x * x))
+    else:
+        slope = (-0.5 * x * x).map("exp") * _GELU_SCALE
+    return grad * (0.5 * (1 + gate + x * slope))
+
+
+# What only selects among its operands is exact, so it stays in their type.
+
+
+@lowers("relu")
+def relu(call: Call, x: Value) -> Value:
+    return where(x < 0, 0, x)
+
+
+@lowers("threshold_backward")
+def threshold_backward(call: Call, grad: Value, x: Value, threshold: float) -> Value:
+    return where(x <= threshold, 0, grad)
+
+
+@lowers("clamp")
+def clamp(call: Call, x: Value, low: Operand | None = None, high: Operand | None = None) -> Value:
+    x = x.to(call.dtype)
+    x = x if low is None else x.at_least(call.operand(low, call.dtype))
+    return x if high is None else x.at_most(call.operand(high, call.dtype))
+
+
+@lowers("maximum", "clamp_min", "prims::maximum")
+def maximum(call: Call, a: Operand, b: Operand) -> Value:
+    return clamp(call, call.operand(a, call.dtype), b)
+
+
+@lowers("minimum", "clamp_max", "prims::minimum")
+def minimum(call: Call, a: Operand, b: Operand) -> Value:
+    return clamp(call, call.operand(a, call.dtype), None, b)
+
+
+@lowers("where.self", "where.self_out", "prims::where")
+def select(call: Call, condition: Value, yes: Operand, no: Operand) -> Value:
+    return where(
+        condition.to(torch.bool), call.operand(yes, call.dtype), call.operand(no, call.dtype)
+    )
+
+
+@lowers("masked_fill")
+def masked_fill(call: Call, x: Value, mask: Value, value: Operand) -> Value:
+    return select(call, mask, value, x)
+
+
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+
+
+@lowers(*_COMPARISONS, *(f"prims::{name}" for name in _COMPARISONS))
+def compare(call: Call, a: Operand, b: Operand) -> Value:
+    dtype = torch.result_type(*call.args[:2])
+    if dtype != torch.int64 and not dtype.is_floating_point and not isinstance(b, Value | bool):
+        dtype = torch.int64  # the number may be out of the tensor's range
+    a, b = call.operand(a, dtype), call.operand(b, dtype)
+    return apply("l" + call.name[1], b, a) if call.name[0] == "g" else apply(call.name, a, b)
+
+
+_BITWISE = {f"bitwise_{name}": name for name in ("and", "or", "xor", "not")} | {
+    "bitwise_left_shift": "shift_left",
+    "bitwise_right_shift": "shift_right",
+    "__lshift__": "shift_left",
+    "__rshift__": "shift_right",
+}
+
+
+@lowers(*_BITWISE, *(f"prims::{name}" for name in _BITWISE))
+def bitwise(call: Call, *operands: Operand) -> Value:
+    return apply(_BITWISE[call.name], *(call.operand(x) for x in operands))
+
+
+@lowers("logical_and", "logical_or", "logical_xor", "logical_not")
+def logical(call: Call, *operands: Value) -> Value:
+    return apply(call.name.removeprefix("logical_"), *(x.to(torch.bool) for x in operands))
+
+
+@lowers("isnan")
+def isnan(call: Call, x: Value) -> Value:
+    return x.ne(x)
+
+
+@lowers("prims::isfinite")
+def isfinite(call: Call, x: Value) -> Value:
+    return x.map("abs") < math.inf
+
+
+@lowers("signbit", "prims::signbit")
+def signbit(call: Call, x: Value) -> Value:
+    if not x.dtype.is_floating_point:
+        return x.to(torch.int64) < 0
+    return x.widened().bitcast(torch.int64 if x.dtype == torch.float64 else torch.int32) < 0
+
+
+@lowers("_to_copy", "prims::convert_element_type")
+def cast(call: Call, x: Value, *_: Any) -> Value:
+    return x.rounded(call.dtype)
+
+
+@lowers("copy", "prims::copy_to")
+def copy(call: Call, target: Value, source: Operand, non_blocking: bool = False) -> Value:
+    if not isinstance(source, Value):
+        return call.operand(source, arithmetic_dtype(call.dtype))
+    # The source may have extra leading axes of one.
+    return source.reshape(source.shape[max(source.rank - target.rank, 0) :]).rounded(call.dtype)

@@ -1,0 +1,68 @@
+"""Operators that copy elements to new places. True views need no lowering: see aliasing.py."""
+
+import itertools
+from typing import Any
+
+import torch
+
+from tremula.torch.capture.ops.registry import Call, lowers
+from tremula.values import Value, concat
+
+aten = torch.ops.aten
+
+# RNN cells write in place to the parts of an unsafe split, and never read the whole again. The
+# other two only set a flag on a view, which strides cannot express.
+COPYING_VIEWS = (aten.unsafe_split, aten.unsafe_split_with_sizes, aten._conj, aten._neg_view)
+
+
+@lowers("clone", "lift_fresh_copy", "prims::clone")
+def clone(call: Call, x: Value) -> Value:
+    return x
+
+
+@lowers("unsafe_split", "unsafe_split_with_sizes")
+def split(call: Call, x: Value, sizes: Any, dim: int = 0) -> list[Value]:
+    counts = [part.shape[dim] for part in call.outputs]
+    return [x.narrow(dim, end - n, n) for n, end in zip(counts, itertools.accumulate(counts))]
+
+
+@lowers("cat", "prims::cat", takes_empty=True)
+def cat(call: Call, parts: list[Value | None], dim: int = 0) -> Value:
+    return concat([x.to(call.dtype) for x in parts if x is not None], dim)
+
+
+@lowers("stack")
+def stack(call: Call, parts: list[Value], dim: int = 0) -> Value:
+    return concat([x.to(call.dtype).unsqueeze(dim) for x in parts], dim)
+
+
+@lowers("flip", "prims::rev")
+def flip(call: Call, x: Value, dims: list[int]) -> Value:
+    for dim in dims if x.rank else ():
+        x = x.narrow(dim, x.shape[dim] - 1, x.shape[dim], -1)
+    return x
+
+
+@lowers("repeat")
+def repeat(call: Call, x: Value, repeats: list[int]) -> Value:
+    shape = (1,) * (len(repeats) - x.rank) + x.shape
+    spread = x.reshape([n for extent in shape for n in (1, extent)])
+    return spread.broadcast_to([n for pair in zip(repeats, shape) for n in pair])
+
+
+@lowers("constant_pad_nd")
+def constant_pad(call: Call, x: Value, padding: list[int], value: float = 0) -> Value:
+    offsets = [0] * (x.rank - len(padding) // 2) + padding[::2][::-1]
+    return x.pad(offsets, [1] * x.rank, call.shape, value)
+
+
+@lowers("slice_backward")
+def slice_backward(
+    call: Call, grad: Value, shape: list[int], dim: int, start: int, end: int, step: int
+) -> Value:
+    return grad.pad_axis(dim, range(shape[dim])[start:end:step].start, shape[dim], step)
+
+
+@lowers("select_backward")
+def select_backward(call: Call, grad: Value, shape: list[int], dim: int, index: int) -> Value:
+    return grad.unsqueeze(dim).pad_axis(dim, index % shape[dim], shape[dim])

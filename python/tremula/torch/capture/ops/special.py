@@ -1,0 +1,132 @@
+"""The special functions that probability distributions use, as series in double precision."""
+
+import math
+
+import torch
+
+from tremula.torch.capture.ops.registry import Call, lowers
+from tremula.values import Operand, Value, apply, where
+
+# B(2), B(4), ...
+_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
+_SHIFT = 10  # from here on, the asymptotic series converge to double precision
+
+
+def _cotangent(x: Value) -> Value:
+    """pi * cot(pi * x)"""
+    return math.pi / ((x - x.map("round")) * math.pi).map("tan")
+
+
+def _is_pole(x: Value) -> Value:
+    return (x <= 0) & x.eq(x.map("floor"))
+
+
+@lowers("digamma", "prims::digamma")
+def digamma(call: Call, x: Value) -> Value:
+    x = x.to(torch.float64)
+    positive = where(x < 0, 1 - x, x)
+    far = positive + _SHIFT
+    result, power = far.map("log") - 0.5 / far, 1 / (far * far)
+    for k, bernoulli in enumerate(_BERNOULLI, 1):
+        result, power = result - power * (bernoulli / (2 * k)), power / (far * far)
+    for k in range(_SHIFT):
+        result -= 1 / (positive + k)
+    at_pole = where(x < 0, math.nan, -1 / x)
+    return where(_is_pole(x), at_pole, where(x < 0, result - _cotangent(x), result))
+
+
+def _hurwitz(s: Value, q: Value) -> Value:
+    """The sum of (q + k) ** -s over k >= 0, for positive q, by Euler and Maclaurin's formula."""
+    far = q + _SHIFT
+    edge = apply("pow", far, -s)
+    result, term = edge * (far / (s - 1) + 0.5), edge * s / far
+    for k, bernoulli in enumerate(_BERNOULLI, 1):
+        result += term * (bernoulli / math.factorial(2 * k))
+        term *= (s + (2 * k - 1)) * (s + 2 * k) / (far * far)
+    for k in range(_SHIFT):
+        result += apply("pow", q + k, -s)
+    return result
+
+
+def _zeta(s: Value, q: Value) -> Value:
+    # For negative q, the terms below zero are those of two positive series, mirrored.
+    fraction = q - q.map("floor")
+    mirrored = (_hurwitz(s, 1 - fraction) - _hurwitz(s, 1 - q)) * apply("pow", -1.0, s)
+    result = _hurwitz(s, where(q < 0, fraction, q)) + where(q < 0, mirrored, 0)
+    return where(s < 1, math.nan, where(s.eq(1) | _is_pole(q), math.inf, result))
+
+
+@lowers("special_zeta", "prims::zeta")
+def zeta(call: Call, s: Operand, q: Operand) -> Value:
+    return _zeta(call.operand(s, torch.float64), call.operand(q, torch.float64))
+
+
+@lowers("polygamma.default", "polygamma.out")
+def polygamma(call: Call, order: int, x: Value) -> Value:
+    if call.in_place:
+        return NotImplemented
+    if order == 0:
+        return digamma(call, x)
+    return zeta(call, order + 1, x) * ((-1) ** (order + 1) * float(math.factorial(order)))
+
+
+def _scaled_erfc(x: Value) -> Value:
+    series = 1 / (2 * x * x)
+    tail = (1 - series * (1 - 3 * series * (1 - 5 * series * (1 - 7 * series)))) / (
+        x * math.sqrt(math.pi)
+    )
+    return where(x > 25, tail, (x * x).map("exp") * x.map("erfc"))
+
+
+@lowers("special_erfcx", "prims::erfcx")
+def erfcx(call: Call, x: Value) -> Value:
+    return _scaled_erfc(x.to(torch.float64))
+
+
+def _inverse_erfc(tail: Value) -> Value:
+    """For 0 <= tail <= 1: Winitzki's approximation, then Newton's steps on the logarithm."""
+    log = (tail * (2 - tail)).map("log")
+    middle = 2 / (math.pi * 0.147) + log / 2
+    x = ((middle * middle - log / 0.147).map("sqrt") - middle).at_least(0).map("sqrt")
+    for _ in range(3):
+        scaled = _scaled_erfc(x)
+        x += (scaled.map("log") - x * x - tail.map("log")) * scaled * (math.sqrt(math.pi) / 2)
+    return where(tail.eq(0), math.inf, x)
+
+
+@lowers("erfinv", "prims::erf_inv")
+def erfinv(call: Call, y: Value) -> Value:
+    y = y.to(torch.float64)
+    x = _inverse_erfc(1 - y.map("abs"))
+    near_zero = y * (math.sqrt(math.pi) / 2) * (1 + math.pi / 12 * y * y)
+    return where(y.map("abs") < 1e-4, near_zero, where(y < 0, -x, x))
+
+
+@lowers("special_ndtri", "prims::ndtri")
+def ndtri(call: Call, p: Value) -> Value:
+    p = p.to(torch.float64)
+    x = _inverse_erfc(2 * p.at_most(1 - p)) * math.sqrt(2)
+    return where(p < 0.5, -x, x)
+
+
+@lowers(
+    "i0",
+    "special_i1",
+    "special_i0e",
+    "special_i1e",
+    *(f"special_modified_bessel_i{n}" for n in "01"),
+)
+def modified_bessel(call: Call, x: Value) -> Value:
+    order, x = int("1" in call.name), x.to(torch.float64)
+    size = x.map("abs")
+    series = asymptote = x.graph.full((), 1, torch.float64)
+    for k in range(40, 0, -1):
+        series = 1 + series * (x * x) * (1 / (4 * k * (k + order)))
+    for k in range(16, 0, -1):
+        asymptote = 1 + asymptote / size * (((2 * k - 1) ** 2 - 4 * order) / (8 * k))
+    if order:
+        series, asymptote = series * x / 2, where(x < 0, -asymptote, asymptote)
+    scaled = where(
+        size < 20, series * (-size).map("exp"), asymptote / (2 * math.pi * size).map("sqrt")
+    )
+    return scaled if call.name.endswith("e") else scaled * size.map("exp")

@@ -1,0 +1,363 @@
+"""Records each ATen call as IR, while PyTorch works out shapes on fake tensors."""
+
+import collections
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._subclasses import fake_tensor
+from torch.utils import _python_dispatch
+from torch.utils import _pytree as pytree
+
+import tremula._engine as _engine
+from tremula.errors import Error, located
+from tremula.log import logger
+from tremula.torch.capture import ops
+from tremula.torch.capture.aliasing import Geometry, Storages
+from tremula.torch.capture.concrete import concrete
+from tremula.torch.capture.origins import Origin, Origins
+from tremula.torch.dtypes import engine_dtype
+from tremula.torch.fallback import HostOp, tensors_in, written_arguments
+from tremula.values import Graph, Value
+
+aten = torch.ops.aten
+OpOverload = torch._ops.OpOverload
+
+_NO_DATA = (
+    "The value of a computed tensor is needed in Python, by .item(), int(), bool(), an `if` or "
+    "the like. But `forward` runs only once, to compile it, when there are no values yet. Use "
+    "tensor operations such as torch.where, or return the tensor and read it outside."
+)
+
+
+def _map_tensors(change: Callable[[torch.Tensor], Any], structure: Any) -> Any:
+    """Quicker than pytree, for the shapes that ATen's arguments have."""
+    if isinstance(structure, torch.Tensor):
+        return change(structure)
+    if isinstance(structure, list | tuple):
+        return [_map_tensors(change, item) for item in structure]
+    if isinstance(structure, dict):
+        return {key: _map_tensors(change, item) for key, item in structure.items()}
+    return structure
+
+
+def require_dense(tensor: torch.Tensor) -> None:
+    if tensor.layout != torch.strided:
+        raise Error(
+            "Sparse tensors are not supported. Use .to_dense(), or sparse=False in a layer."
+        )
+
+
+@functools.cache
+def _only_aliases(op: OpOverload) -> bool:
+    if op.overloadpacket in (aten._conj, aten._neg_view, aten.resize_, aten.resize_as_):
+        return False
+    return op.is_view or torch.Tag.inplace_view in op.tags or op is aten._unsafe_view.default
+
+
+@functools.cache
+def _is_composite(op: OpOverload) -> bool:
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    return op.has_kernel_for_dispatch_key(key)
+
+
+class Tracer(_python_dispatch.TorchDispatchMode):
+    """Real tensors may take part, so the module is captured as it is. They are never changed."""
+
+    def __init__(self, graph: Graph, origins: Origins, trap_floating_point: bool) -> None:
+        super().__init__()
+        self.graph = graph
+        self.origins = origins
+        self.host_ops: list[HostOp] = []
+        self.calls: collections.Counter[str] = collections.Counter()  # by operator
+        self._trap_floating_point = trap_floating_point
+        self._fake_mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+        self.storages = Storages()
+        self._stand_ins: dict[int, list[tuple[torch.Tensor, torch.Tensor]]] = {}  # by storage
+        self._origin: Origin | None = None  # set while a call is being recorded
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or PyTorch would import Dynamo, which takes seconds
+
+    def blank_like(self, like: Value | torch.Tensor) -> torch.Tensor:
+        """A fake tensor that has no value yet."""
+        with concrete(), self._fake_mode:
+            return torch.empty(like.shape, dtype=like.dtype)
+
+    def tensor_for(self, value: Value) -> torch.Tensor:
+        fake = self.blank_like(value)
+        self.storages.write(fake, value)
+        return fake
+
+    def bind(self, real: torch.Tensor, value: Value | None) -> torch.Tensor:
+        """From now on the real tensor, and any view of it, stands for the value."""
+        with concrete():
+            shape, strides, key = real.shape, real.stride(), real.untyped_storage()._cdata
+            with self._fake_mode:
+                fake = torch.empty_strided(shape, strides, dtype=real.dtype)
+            if value is not None:
+                self.storages.define_everywhere(fake, value)
+        self._stand_ins.setdefault(key, []).append((real, fake))
+        return fake
+
+    def value_of(self, tensor: torch.Tensor) -> Value:
+        with torch._C.DisableTorchFunction():
+            return self.storages.read(self._fake(tensor))
+
+    def constant_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """The tensor's data, if it depends on no input, weight or random number."""
+        with concrete():
+            value = self.value_of(tensor) if tensor.numel() else None
+            if value is not None and not value.node.is_constant:
+                return None
+            data = torch.empty(tensor.shape, dtype=tensor.dtype)
+            if value is not None:
+                value.node.evaluate_into(torch.view_as_real(data) if data.is_complex() else data)
+            return data
+
+    def data_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        data = self.constant_of(tensor)
+        if data is None:
+            raise Error(_NO_DATA)
+        return data
+
+    def _fake(self, tensor: torch.Tensor) -> torch.Tensor:
+        if isinstance(tensor, fake_tensor.FakeTensor):
+            return tensor
+        require_dense(tensor)
+        known = self._stand_ins.get(tensor.untyped_storage()._cdata, [])
+        for real, fake in known:
+            if real is tensor:
+                return fake
+        with concrete():
+            for real, fake in known:
+                offset = tensor.storage_offset() - real.storage_offset()
+                last = offset + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride()))
+                if real.dtype == tensor.dtype and 0 <= offset <= last < real.numel():
+                    return fake.as_strided(tensor.shape, tensor.stride(), offset)
+            data = tensor.detach().resolve_conj().resolve_neg()
+            data = torch.view_as_real(data) if data.is_complex() else data
+            return self.bind(
+                tensor, self.graph.literal(data.contiguous()) if data.numel() else None
+            )
+
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if op is torch.ops.prim.device.default:
+            return torch.device("cpu")
+        if op.namespace == "profiler":
+            return op(*args, **(kwargs or {}))
+        originals: dict[int, torch.Tensor] = {}
+
+        def fake(tensor: torch.Tensor) -> torch.Tensor:
+            stand_in = self._fake(tensor)
+            originals[id(stand_in)] = tensor
+            return stand_in
+
+        with torch._C.DisableTorchFunction():
+            result = self._dispatch(op, _map_tensors(fake, args), _map_tensors(fake, kwargs or {}))
+        # An in-place operator gives back the very tensor that it got.
+        return originals.get(id(result), result) if op._schema.is_mutable else result
+
+    def _dispatch(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        if op is aten.lift_fresh.default:
+            return args[0]
+        if _is_composite(op) and not ops.find_lowering(op):
+            with self:
+                return op.decompose(*args, **kwargs)
+        if _only_aliases(op) and not ops.find_lowering(op):
+            return self._infer(op, args, kwargs)
+        if torch.Tag.data_dependent_output in op.tags:
+            data = _map_tensors(self.data_of, args)
+            with concrete():
+                return op(*data, **kwargs)
+        if self._origin is not None:
+            return self._record(op, args, kwargs)
+        self.calls[op.overloadpacket.__name__] += 1
+        self._origin = self.origins.current()
+        self.graph.engine.set_origin(*self._origin)
+        try:
+            result = self._record(op, args, kwargs)
+            if self._trap_floating_point:
+                ops.trap_floating_point(op, self._operands(args), self._operands(result))
+            return result
+        finally:
+            self._origin = None
+
+    def _operands(self, structure: Any) -> list[Value]:
+        return [self.storages.read(x) for x in tensors_in(structure) if x.numel()]
+
+    def _infer(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        # A shape error is raised to the user, so PyTorch need not log it as well.
+        fake_log = logging.getLogger(fake_tensor.__name__)
+        was_disabled, fake_log.disabled = fake_log.disabled, True
+        try:
+            with self._fake_mode:
+                return op(*args, **kwargs)
+        finally:
+            fake_log.disabled = was_disabled
+
+    def _record(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        try:
+            result = self._infer(op, args, kwargs)
+        except (fake_tensor.DynamicOutputShapeException, fake_tensor.DataDependentOutputException):
+            return self._with_dynamic_shape(op, args, kwargs)
+        except (fake_tensor.UnsupportedOperatorException, NotImplementedError):
+            result = self._infer_by_running(op, args, kwargs)
+        result = self._unaliased(op, args, result)
+        _map_tensors(require_dense, result)
+        outputs = list(result) if isinstance(result, list | tuple) else [result]
+        if result is None:
+            outputs = written_arguments(op, args, kwargs)
+        if outputs and all(isinstance(x, torch.Tensor) and x.numel() == 0 for x in outputs):
+            return result
+        values = self._lowered(op, args, kwargs, outputs)
+        if values is None:
+            values = self._decomposed(op, args, kwargs, outputs)
+        if values is None:
+            values = self._precomputed(op, args, kwargs)
+        if values is None:
+            self._fall_back(op, args, kwargs, result)
+            return result
+        for output, value in zip(outputs, values):
+            if output is not None and output.numel():
+                self._assign(output, value)
+        return result
+
+    def _unaliased(self, op: OpOverload, args: Any, result: Any) -> Any:
+        """Gives new storage to the results of the few views that are lowered as copies."""
+        if op.overloadpacket not in ops.COPYING_VIEWS:
+            return result
+        with self._fake_mode:
+            return _map_tensors(lambda x: torch.empty(x.shape, dtype=x.dtype), result)
+
+    def _assign(self, tensor: torch.Tensor, value: Value | None) -> None:
+        shape = Geometry.of(tensor).shape
+        dtype = tensor.dtype.to_real() if tensor.dtype.is_complex else tensor.dtype
+        value = self.graph.full((), 0, dtype) if value is None else value.to(dtype)
+        same_size = value.size == tensor.numel() * (2 if tensor.dtype.is_complex else 1)
+        self.storages.write(
+            tensor, value.reshape(shape) if same_size else value.broadcast_to(shape)
+        )
+
+    def _lowered(self, op: OpOverload, args: Any, kwargs: Any, outputs: list[Any]) -> Any:
+        lowering = ops.find_lowering(op)
+        if lowering is None:
+            return None
+        call = ops.Call(self.graph, op, args, kwargs, outputs, self._assign)
+        tensors: list[torch.Tensor] = []
+        _map_tensors(tensors.append, (args, call.options))
+        if any(x is not None and x.is_complex() for x in tensors + outputs):
+            return None
+        if not lowering.takes_empty and any(x.numel() == 0 for x in tensors):
+            return None
+
+        def read(tensor: torch.Tensor) -> Value | None:
+            return self.storages.read(tensor) if tensor.numel() else None
+
+        values = lowering.function(
+            call, *_map_tensors(read, args), **_map_tensors(read, call.options)
+        )
+        if values is NotImplemented:
+            return None
+        return [values] if isinstance(values, Value) else values
+
+    def _decomposed(
+        self, op: OpOverload, args: Any, kwargs: Any, outputs: list[Any]
+    ) -> list[Value | None] | None:
+        decomposition = ops.find_decomposition(op)
+        if decomposition is None:
+            return None
+        with self:
+            result = decomposition(*args, **kwargs)
+        if result is NotImplemented:
+            return None
+        if result is None:  # it has done its writing itself
+            return []
+        parts = result if isinstance(result, list | tuple) else [result]
+        for part, output in zip(parts, outputs):
+            # A few of PyTorch's give something else for a result that only backward uses.
+            if part is not None and output is not None and part.numel() > output.numel() > 0:
+                return None
+        return self._values(parts)
+
+    def _values(self, parts: Any) -> list[Value | None]:
+        return [self.value_of(x) if x is not None and x.numel() else None for x in parts]
+
+    def _precomputed(self, op: OpOverload, args: Any, kwargs: Any) -> list[Value | None] | None:
+        """An operator on constants or empty tensors runs now, and needs no fallback."""
+        draws = torch.Tag.nondeterministic_seeded in op.tags
+        if op.namespace not in ("aten", "prims") or op._schema.is_mutable or draws:
+            return None
+        if any(self.constant_of(x) is None for x in tensors_in((args, kwargs))):
+            return None
+        args, kwargs = _map_tensors(self.data_of, (args, kwargs))
+        with concrete():
+            result = op(*args, **kwargs)
+        return self._values(result if isinstance(result, list | tuple) else [result])
+
+    def _fall_back(self, op: OpOverload, args: Any, kwargs: Any, result: Any) -> None:
+        line = self._origin.line if self._origin else ""
+        if all(earlier.function is not op for earlier in self.host_ops):
+            logger.warning(
+                located(f"{op} has no native lowering, so PyTorch runs it, more slowly.", line)
+            )
+        leaves = [x if isinstance(x, torch.Tensor) else None for x in pytree.tree_leaves(result)]
+        self.call_host(str(op), op, args, kwargs, leaves + written_arguments(op, args, kwargs))
+
+    def call_host(
+        self, name: str, function: Any, args: Any, kwargs: Any, results: list[Any]
+    ) -> None:
+        """Has the program call `function`, and gives the fake `results` their values."""
+        origin = self._origin or self.origins.current()
+        self.graph.engine.set_origin(*origin)
+        filled = [x for x in results if x is not None and x.numel()]
+        types = [
+            _engine.Type(
+                engine_dtype(x.dtype.to_real() if x.is_complex() else x.dtype), Geometry.of(x).shape
+            )
+            for x in filled
+        ]
+        operands = [self.value_of(x).node for x in tensors_in((args, kwargs)) if x.numel()]
+        nodes = self.graph.engine.host_call(len(self.host_ops), name, operands, types)
+        self.host_ops.append(HostOp(name, function, args, kwargs, results, origin.line))
+        for tensor, node in zip(filled, nodes):
+            self.storages.write(tensor, Value(self.graph, node))
+
+    def _infer_by_running(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        """For an operator with no shape rule: what it makes of zeros."""
+        with concrete():
+            zeros = _map_tensors(lambda x: torch.zeros(x.shape, dtype=x.dtype), (args, kwargs))
+            result = op(*zeros[0], **zeros[1])
+            with self._fake_mode:
+                return pytree.tree_map_only(
+                    torch.Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype), result
+                )
+
+    def _with_dynamic_shape(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        """The result's shape depends on data, which is fine if that data is constant."""
+
+        def constant(tensor: torch.Tensor) -> torch.Tensor:
+            data = self.constant_of(tensor)
+            if data is None:
+                raise Error(
+                    f"The shape of the result of {op} depends on the data, but a compiled program "
+                    "has fixed shapes. Keep the shape and mask instead, with torch.where."
+                )
+            return data
+
+        if op is aten.index.Tensor:
+            positions: list[Any] = []
+            for index in args[1]:
+                is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
+                with concrete():
+                    positions += constant(index).nonzero().t().clone() if is_mask else [index]
+            return self._record(op, [args[0], _map_tensors(self._fake, positions)], {})
+        data = _map_tensors(constant, (args, kwargs))
+        with concrete():
+            result = op(*data[0], **data[1])
+        return pytree.tree_map_only(torch.Tensor, self._fake, result)

@@ -1,0 +1,203 @@
+"""Writes a session's latest program and its state to an archive, and reads them back."""
+
+import io
+import pickle
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+
+import tremula._engine as _engine
+from tremula.archive import Reader, Writer
+from tremula.errors import Error
+from tremula.torch.capture import printing
+from tremula.torch.capture.micro_batch import MicroBatch, variable_name
+from tremula.torch.fallback import HostOp, TensorSpec
+from tremula.torch.run.encoding import decode, encode, placeholder, torch_name
+from tremula.torch.run.session import Session
+
+PICKLE = "module.pickle"
+
+
+def _add_tensor(writer: Writer, tensor: torch.Tensor) -> dict[str, Any]:
+    member = f"tensors/{len(writer.checksums)}"
+    writer.add(member, tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+    return {"member": member, "dtype": torch_name(tensor.dtype), "shape": list(tensor.shape)}
+
+
+def _read_tensor(reader: Reader, entry: dict[str, Any]) -> torch.Tensor:
+    dtype, data = getattr(torch, entry["dtype"]), bytearray(reader.read(entry["member"]))
+    return (torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)).view(
+        entry["shape"]
+    )
+
+
+def _host_function(name: str) -> Any:
+    if name == printing.NAME:
+        return printing.print_now
+    try:
+        namespace, packet, overload = name.split(".")
+        return getattr(getattr(getattr(torch.ops, namespace), packet), overload)
+    except AttributeError:
+        raise Error(
+            f"The export uses the operator {name}. Import the package that defines it first."
+        ) from None
+
+
+def write_program(writer: Writer, session: Session, extras: Any, with_random_state: bool) -> None:
+    """`extras`, unless None, is pickled: the module, and what goes with it."""
+    assert session.latest
+    micro_batch, objects = session.latest.micro_batch, []
+
+    def number(value: Any) -> int:
+        objects.append(value)
+        return len(objects) - 1
+
+    arguments = encode(micro_batch.arguments, number)
+    if objects and extras is None:
+        raise Error(
+            f"An argument is a {type(objects[0]).__name__}, which can only be saved along with the "
+            "module. Use export_model=True, or pass tensors, tuples, lists and dicts."
+        )
+    variables = session.variables("")
+    names = [
+        name for name in variables.types if with_random_state or not name.startswith("random/")
+    ]
+    writer.add("graph.txt", micro_batch.program.text().encode())
+    description = {
+        "arguments": arguments,
+        "returned": encode(micro_batch.returned, number),
+        "constant_outputs": [
+            None if x is None else _add_tensor(writer, x) for x in micro_batch.constant_outputs
+        ],
+        "written_inputs": micro_batch.written_inputs,
+        "written_variables": micro_batch.written_variables,
+        "anchored": micro_batch.anchored,
+        "watched": micro_batch.watched,
+        "trained": micro_batch.trained,
+        "stages": micro_batch.stages,
+        "host_ops": [
+            {
+                "name": op.name,
+                "callable": number(op.function) if op.is_users else None,
+                "call": encode((op.args, op.kwargs, op.results), number),
+                "line": op.line,
+            }
+            for op in micro_batch.host_ops
+        ],
+        "variables": {name: _add_tensor(writer, variables.read(name)) for name in names},
+    }
+    writer.add_json("program.json", description)
+    if extras is not None:
+        writer.add(PICKLE, _pickled((extras, objects), session))
+
+
+def _pickled(contents: Any, session: Session) -> bytes:
+    """The module's tensors are in the archive already, so the pickle only names them."""
+    names = {id(tensor): name for name, tensor in session.tensors.items()}
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, value: Any) -> Any:
+            if isinstance(value, FakeTensor):
+                return "placeholder", tuple(value.shape), value.dtype
+            if id(value) in names:
+                is_parameter = isinstance(value, torch.nn.Parameter)
+                return (
+                    "variable",
+                    names[id(value)],
+                    value.dim(),
+                    is_parameter,
+                    value.requires_grad,
+                    dict(vars(value)),
+                )
+            return None
+
+    try:
+        Pickler(file := io.BytesIO(), protocol=4).dump(contents)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise Error(
+            f"The model cannot be pickled: {error}. Define its classes and functions at the top "
+            "level of a module, or use export_model=False and loadExecutable()."
+        ) from error
+    return file.getvalue()
+
+
+class StoredProgram:
+    def __init__(self, reader: Reader, unpickle: bool) -> None:
+        self._reader, self._description = reader, reader.read_json("program.json")
+        pickled: Any = self._unpickle() if unpickle else (None, [])
+        self.extras: Any = pickled[0]
+        self._objects: list[Any] = pickled[1]
+
+    def variables(self, *prefixes: str) -> dict[str, torch.Tensor]:
+        entries = self._description["variables"].items()
+        return {
+            name: _read_tensor(self._reader, entry)
+            for name, entry in entries
+            if name.startswith(prefixes)
+        }
+
+    def _unpickle(self) -> Any:
+        tensors: dict[str, torch.Tensor] = {}
+
+        def variable(
+            name: str, rank: int, is_parameter: bool, trains: bool, attributes: Any
+        ) -> torch.Tensor:
+            if name not in tensors:
+                data = _read_tensor(
+                    self._reader, self._description["variables"][variable_name(name)]
+                )
+                data = data[0].clone() if data.dim() > rank else data  # the first replica's
+                tensors[name] = torch.nn.Parameter(data, trains) if is_parameter else data
+                vars(tensors[name]).update(attributes)
+            return tensors[name]
+
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, reference: Any) -> Any:
+                makers: Any = {"placeholder": placeholder, "variable": variable}
+                return makers[reference[0]](*reference[1:])
+
+        try:
+            return Unpickler(io.BytesIO(self._reader.read(PICKLE))).load()
+        except (ImportError, AttributeError) as error:
+            raise Error(
+                f"The exported model needs its classes to be importable: {error}."
+            ) from error
+
+    def _object(self, number: int) -> Any:
+        self._objects = self._objects or self._unpickle()[1]
+        return self._objects[number]
+
+    def arguments(self) -> tuple[Any, ...]:
+        return decode(self._description["arguments"], self._object)
+
+    def micro_batch(self) -> MicroBatch:
+        stored, host_ops = self._description, []
+        for op in stored["host_ops"]:
+            function = (
+                _host_function(op["name"])
+                if op["callable"] is None
+                else self._object(op["callable"])
+            )
+            args, kwargs, results = decode(op["call"], self._object, TensorSpec)
+            host_ops.append(HostOp(op["name"], function, args, kwargs, results, op["line"]))
+        return MicroBatch(
+            program=_engine.Program.parse(self._reader.read("graph.txt").decode()),
+            arguments=self.arguments(),
+            returned=decode(stored["returned"], self._object),
+            constant_outputs=[
+                x and _read_tensor(self._reader, x) for x in stored["constant_outputs"]
+            ],
+            host_ops=host_ops,
+            **{
+                key: stored[key]
+                for key in (
+                    "written_inputs",
+                    "written_variables",
+                    "anchored",
+                    "watched",
+                    "trained",
+                    "stages",
+                )
+            },
+        )

@@ -1,0 +1,119 @@
+"""One compiled program: a whole call, for one signature of arguments."""
+
+import logging
+import time
+from typing import Any
+
+import torch
+
+import tremula._engine as _engine
+from tremula.compiling import compile_program
+from tremula.log import logger
+from tremula.progress import CompileProgress
+from tremula.torch import structures
+from tremula.torch.capture.micro_batch import MicroBatch
+from tremula.torch.dtypes import TORCH_DTYPES
+from tremula.torch.run.failures import as_error
+from tremula.torch.run.gradient_exchange import GradientExchange
+from tremula.torch.settings import Anchor, OptimizerSettings, RunSettings, step_spec
+
+
+def _mode_of_anchor(anchor: Anchor, settings: RunSettings) -> str:
+    """The engine has one period, so an anchor with another is thinned out afterwards."""
+    return (
+        "All" if anchor.outputs == "EveryN" and anchor.period != settings.period else anchor.outputs
+    )
+
+
+class CompiledProgram:
+    def __init__(
+        self,
+        micro_batch: MicroBatch,
+        settings: RunSettings,
+        optimizer: OptimizerSettings | None,
+        state: _engine.State,
+        tensors: dict[str, torch.Tensor],
+        progress: CompileProgress,
+    ) -> None:
+        self.micro_batch, self._settings = micro_batch, settings
+        by_name = {anchor.short_name: anchor for anchor in settings.anchors}
+        self._anchors = [
+            by_name[name] for name in (*micro_batch.anchored, *dict(micro_batch.watched))
+        ]
+        if logger.isEnabledFor(logging.DEBUG):
+            logger.debug("The graph of one micro-batch:\n%s", micro_batch.program.text(False))
+        shared = micro_batch.trained if settings.processes > 1 else []
+        self._exchange = GradientExchange([tensors[name] for name, _ in shared])
+        step = self.step = _engine.build_step(micro_batch.program, self._step_spec(optimizer))
+        self.executable = compile_program(
+            step,
+            state,
+            settings.recompute,
+            settings.cache_directory,
+            progress,
+            settings.replicas,
+            inputs_are_batches=True,
+        )
+        self._output_types = [(tuple(t.shape), TORCH_DTYPES[t.dtype]) for t in step.outputs]
+        host_ops = micro_batch.host_ops
+        functions: list[tuple[str, Any]] = [(op.name, op) for op in host_ops]
+        functions += self._exchange.functions
+        self.host_names = [name for name, _ in functions]
+        self._call_host = (lambda n, *addresses: functions[n][1](*addresses)) if functions else None
+        self.phase_seconds = progress.seconds
+        self.fallback_ops = sorted({host.name for host in host_ops if host.is_fallback})
+        self.anchored: dict[str, torch.Tensor] = {}  # from the last call
+        self.run_times = 0.0, 0.0
+
+    def _step_spec(self, optimizer: OptimizerSettings | None) -> _engine.StepSpec:
+        micro_batch, settings = self.micro_batch, self._settings
+        spec = step_spec(settings, optimizer, micro_batch.trained)
+        modes = ["All"] * len(micro_batch.written_inputs) + [
+            _mode_of_anchor(a, settings) for a in self._anchors
+        ]
+        first = sum(x is None for x in micro_batch.constant_outputs)
+        spec.exceptions = {
+            number: _engine.Outputs[mode] for number, mode in enumerate(modes, first)
+        }
+        spec.watched = [variable for _, variable in micro_batch.watched]
+        spec.job = _engine.JobSpec(
+            settings.process, settings.processes, len(micro_batch.host_ops), self._exchange.buckets
+        )
+        spec.in_flight = settings.placement.in_flight(micro_batch.stages)
+        return spec
+
+    def _for_each_replica(self, x: torch.Tensor, groups: tuple[int, ...]) -> torch.Tensor:
+        pieces = x.reshape(
+            self._settings.iterations * self._settings.accumulation, max(groups) + 1, -1
+        )
+        return pieces[:, list(groups)].view(-1, *x.shape[1:])
+
+    def run(self, tensors: list[torch.Tensor]) -> Any:
+        inputs = [x.detach() if x.requires_grad else x for x in tensors]
+        inputs = [x.contiguous() if x.dim() else x.reshape(1) for x in inputs]
+        if groups := self._settings.input_groups:
+            inputs = [self._for_each_replica(x, groups) for x in inputs]
+        outputs = [
+            torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in self._output_types
+        ]
+        start = time.perf_counter()
+        try:
+            self.executable.run(inputs, outputs, self._call_host)
+        except _engine.UserError as error:
+            raise as_error(error) from None
+        self.run_times = start, time.perf_counter()
+        micro_batch = self.micro_batch
+        computed = iter(outputs)
+        returned = [
+            next(computed) if x is None else x.clone() for x in micro_batch.constant_outputs
+        ]
+        for number, new in zip(micro_batch.written_inputs, computed):
+            if new.numel() == tensors[number].numel():  # else replicas shared it, and may disagree
+                tensors[number].detach().copy_(new)
+        for anchor, value in zip(self._anchors, computed):
+            if _mode_of_anchor(anchor, self._settings) != anchor.outputs:
+                value = value.unflatten(
+                    0, (self._settings.iterations // anchor.period, anchor.period, -1)
+                )[:, -1].flatten(0, 1)
+            self.anchored[anchor.short_name] = value
+        return structures.rebuild(micro_batch.returned, iter(returned))
