@@ -9,6 +9,8 @@ Schedule choose_schedule(const Kernel& kernel, const Target& target) {
   const Accesses accesses(kernel);
   std::optional<Schedule> contraction = schedule_contraction(accesses, target);
   Schedule schedule = contraction ? *contraction : schedule_loops(accesses, target);
+  require(!has(kernel.with_role(Kernel::Role::Ordered), schedule.storing.axis),
+          "lanes would store to the same element");
   for (int axis : schedule.kept_order)
     schedule.tasks *= ceil_div(kernel.axes[axis].extent, schedule.block[axis]);
   schedule.threads = static_cast<int>(std::min<int64_t>(schedule.threads, schedule.tasks));

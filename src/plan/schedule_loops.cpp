@@ -131,7 +131,8 @@ class LoopScheduler {
       if (factor < 2) continue;
       s_.tile[*axis] *= factor;
       wanted /= factor;
-      if (across_lanes) s_.storing = {*axis, target_.lanes_for(factor)};
+      if (across_lanes && kernel_.axes[*axis].role != Role::Ordered)
+        s_.storing = {*axis, target_.lanes_for(factor)};
       if (across_lanes) break;
     }
   }

@@ -13,6 +13,8 @@ class Generator : RandomOps {
       : RandomOps(program, choices, palette), program_(program) {}
 
   void fill() {
+    // A few kinds of op meet each other far more often than they would among all.
+    kinds_.resize(c_.among({2, 4, 8, 26}));
     program_.main.results = in_block(true, [&] {
       pool_.push_back(fresh(shape(), dtype()));
       grow(7);
@@ -66,7 +68,7 @@ class Generator : RandomOps {
   }
 
   Value derive(Value x) {
-    const int64_t kind = c_.between(0, 25);
+    const int64_t kind = kinds_[c_.between(0, std::ssize(kinds_) - 1)];
     switch (kind) {
       case 0: return b_.transpose(x, c_.shuffled(sequence(x->rank())));
       case 1: return reshape(x);
@@ -181,6 +183,7 @@ class Generator : RandomOps {
   }
 
   Program& program_;
+  Dims kinds_ = c_.shuffled(sequence(26));  // the cases of `derive` that this program uses
   int64_t calls_ = 0;
 };
 
