@@ -17,7 +17,7 @@ MOST_ELEMENTS = 8000  # of one sample
 POINTWISE = (
     *(nn.ReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.ELU, nn.LeakyReLU, nn.Softplus),
     *(nn.Hardswish, nn.Mish, nn.ReLU6, nn.PReLU, nn.Softsign, nn.LogSigmoid),
-    functools.partial(nn.ReLU, inplace=True),
+    lambda: nn.Sequential(Function(torch.clone), nn.ReLU(inplace=True)),
     functools.partial(nn.GELU, "tanh"),
 )
 

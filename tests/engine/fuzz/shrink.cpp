@@ -39,6 +39,7 @@ class Cutter : public Rewriter {
   }
 
   Value rewrite(Value node) override {
+    if (cut_ == Cut::EndHere && map_.contains(victim_)) return nullptr;
     if (cut_ == Cut::Unplace) b_.origin = nullptr;
     if (node == victim_ && cut_ == Cut::Bypass) return mapped(node->operands.at(0));
     if (node == victim_ && cut_ == Cut::Inline) return first_turn(*node);
@@ -75,6 +76,9 @@ class Cutter : public Rewriter {
 
 std::optional<Program> attempt(const Program& program, Value victim, Cut cut) try {
   const bool needs_value = cut == Cut::EndHere || cut == Cut::Bypass;
+  const bool is_outermost =
+      std::ranges::count(program.main.nodes, victim, &std::unique_ptr<Node>::get);
+  if (cut == Cut::EndHere && !is_outermost) return std::nullopt;
   if (needs_value ? victim->op >= Op::Loop : cut == Cut::Inline && !victim->body)
     return std::nullopt;
   const Program edited = Cutter(program, victim, cut).run();
