@@ -14,6 +14,12 @@ using enum Signature;
 using I = int64_t;
 using U = uint64_t;  // wraps where int64_t would overflow
 
+/// std::lgamma writes the sign to a global, which threads would share.
+double log_gamma(double x) {
+  int sign = 0;
+  return lgamma_r(x, &sign);
+}
+
 #define REAL(expression) [](double a, [[maybe_unused]] double b) -> double { return expression; }
 #define INTEGER(expression) \
   [](I a, [[maybe_unused]] I b) -> I { return static_cast<I>(expression); }
@@ -69,7 +75,7 @@ const std::array kFunctions = {
     FnDef{"acosh", 1, Float, kLibraryCall, REAL(std::acosh(a))},
     FnDef{"atanh", 1, Float, kLibraryCall, REAL(std::atanh(a))},
     FnDef{"erfc", 1, Float, kLibraryCall, REAL(std::erfc(a))},
-    FnDef{"lgamma", 1, Float, kLibraryCall, REAL(std::lgamma(a))},
+    FnDef{"lgamma", 1, Float, kLibraryCall, REAL(log_gamma(a))},
     FnDef{"pow", 2, Float, kLibraryCall, REAL(std::pow(a, b))},
     FnDef{"atan2", 2, Float, kLibraryCall, REAL(std::atan2(a, b))},
     FnDef{"random_bits", 2, Special, 18},
