@@ -1,18 +1,10 @@
 import logging
-import os
 
 import pytest
 import torch
 
 import poptorch
-
-
-@pytest.fixture(autouse=True, scope="session")
-def _own_cache_and_device(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
-        patch.setenv("TREMULA_DEVICE", os.environ.get("TREMULA_DEVICE") or "cpu")
-        yield
+from surroundings import ctrl_c_as_in_a_terminal, own_cache_and_device  # noqa: F401
 
 
 @pytest.fixture(autouse=True)
