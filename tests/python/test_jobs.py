@@ -96,7 +96,8 @@ def test_horovod_and_hosts_reached_by_ssh(tmp_path):
     flags += ["--only-output-from-instance=1"]
     environment = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
     output = succeed([*POPRUN, *flags, *PROGRAM, "collectives", tmp_path, "a; b'"], env=environment)
-    assert output == """[1.5, 3.0, 2.0, 1.0, 2.0, 2.0, 1.0, 1.0] (2, 4, 2) ["a; b'"]\n"""
+    own = [line for line in output.splitlines(True) if not line.startswith("[Gloo]")]
+    assert "".join(own) == """[1.5, 3.0, 2.0, 1.0, 2.0, 2.0, 1.0, 1.0] (2, 4, 2) ["a; b'"]\n"""
 
 
 @contextlib.contextmanager

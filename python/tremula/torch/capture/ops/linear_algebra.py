@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tremula.torch.capture.concrete import concrete
 from tremula.torch.capture.control import Tensors, scan
 from tremula.torch.capture.ops.decompositions import decomposes
 
@@ -178,11 +179,21 @@ def lu_solve(
     )
 
 
+@functools.cache
+def _solve_factors_the_transpose() -> bool:
+    """Of a contiguous matrix. Older releases of PyTorch do, and their gradient relies on it."""
+    with concrete():
+        upper = torch.tensor([[2.0, 1.0], [0.0, 2.0]], device="cpu")
+        return bool(torch.ops.aten._linalg_solve_ex(upper, upper)[1][0, 1] == 0)
+
+
 @_if_small("_linalg_solve_ex")
 def solve(a: Tensor, b: Tensor, left: bool = True, check_errors: bool = False) -> Any:
-    lu, pivots, info = lu_factor(a, True, check_errors)
+    transposes = a.is_contiguous() and _solve_factors_the_transpose()
+    lu, pivots, info = lu_factor(a.mT if transposes else a, True, check_errors)
     is_vector = b.dim() == 1 or b.shape == a.shape[:-1]
-    return lu_solve(lu, pivots, b[..., None] if is_vector else b, left), lu, pivots, info
+    x = lu_solve(lu, pivots, b[..., None] if is_vector else b, left, transposes)
+    return x, lu, pivots, info
 
 
 @_if_small("linalg_inv_ex")
