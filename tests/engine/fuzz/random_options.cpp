@@ -6,6 +6,7 @@ namespace tremula {
 namespace {
 
 using Vectors = Target::Vectors;
+constexpr auto kAllVectors = {Vectors::Portable, Vectors::Neon, Vectors::Avx2, Vectors::Avx512};
 
 void for_each_setting(auto& options, const auto& visit) {
   visit("l1_bytes", options.target.l1_bytes);
@@ -20,9 +21,7 @@ void for_each_setting(auto& options, const auto& visit) {
 }  // namespace
 
 CompileOptions random_options(Choices& choices) {
-  const Vectors widest = Target::host().vectors;
-  const Vectors narrower = widest == Vectors::Avx512 ? Vectors::Avx2 : widest;
-  return {.target = {.vectors = choices.among({widest, widest, narrower, Vectors::Portable}),
+  return {.target = {.vectors = choices.among(kAllVectors),
                      .l1_bytes = choices.among({32 << 10, 4 << 10, 1 << 10}),
                      .l2_bytes = choices.among({1 << 20, 64 << 10, 8 << 10}),
                      .threads = choices.among({1, 2, 2, 3, 4, 7}),
@@ -41,14 +40,13 @@ std::string to_text(const CompileOptions& options) {
 }
 
 CompileOptions parse_options(const std::string& text) {
-  CompileOptions options{.target = Target::host(), .winograd = false};
+  CompileOptions options{.winograd = false};
   std::istringstream words(text);
   std::string word;
   words >> word;
-  if (word == "avx2" && options.target.vectors == Vectors::Avx512)
-    options.target.vectors = Vectors::Avx2;
-  if (word == Target{.vectors = Vectors::Portable}.vectors_name())
-    options.target.vectors = Vectors::Portable;
+  for (Vectors vectors : kAllVectors) {
+    if (word == Target{.vectors = vectors}.vectors_name()) options.target.vectors = vectors;
+  }
   for_each_setting(options, [&](const char* name, auto& value) {
     require(words >> word >> value && word == name, "expected ", name, " in ", text);
   });

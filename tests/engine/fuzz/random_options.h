@@ -5,11 +5,10 @@
 
 namespace tremula {
 
-/// A machine that this one can stand in for, and a mix of passes.
+/// A machine and a mix of passes. LLVM builds vectors of any width from this machine's own.
 CompileOptions random_options(Choices& choices);
 
 std::string to_text(const CompileOptions& options);
-/// Vectors that this machine lacks become its own.
 CompileOptions parse_options(const std::string& text);
 
 }  // namespace tremula
