@@ -5,14 +5,14 @@ import contextlib
 import ctypes
 import math
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 import tremula._engine as _engine
-from tremula import ctrl_c, devices, environment
+from tremula import devices, environment
 from tremula.arrays import numpy_dtype
 from tremula.compiling import compile_program
 from tremula.errors import located
@@ -175,7 +175,10 @@ class Program:
         return [memory.take() for memory in self._memories]
 
     def run(
-        self, random_inputs: list[np.ndarray], arguments: Sequence[np.ndarray]
+        self,
+        random_inputs: list[np.ndarray],
+        arguments: Sequence[np.ndarray],
+        is_interrupted: Callable[[], bool],
     ) -> list[np.ndarray]:
         results = self.empty_results()
         inputs = random_inputs + [as_plain_array(arguments[k]) for k in self._inputs]
@@ -183,7 +186,6 @@ class Program:
         observer: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         if self._watch or self._settings.profiling:
             observer = self._watch.call() if self._watch else self._profiling()
-        is_interrupted = ctrl_c.watch()
 
         def poll() -> None:
             if is_interrupted():

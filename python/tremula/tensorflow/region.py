@@ -11,7 +11,7 @@ from tensorflow.python.framework import auto_control_deps_utils
 from tensorflow.python.ops import handle_data_util
 
 import tremula.tensorflow.hlo  # noqa: F401
-from tremula import inspection
+from tremula import ctrl_c, inspection
 from tremula.errors import located, user_line
 from tremula.profiles import ProgramRecording, recording
 from tremula.progress import CompileProgress
@@ -128,7 +128,7 @@ class Region:
         return program
 
     def _run(self, *given: np.ndarray) -> list[Any]:
-        arguments = [x[0, ...] for x in given]
+        arguments, is_interrupted = [x[0, ...] for x in given], ctrl_c.watch()
         with self._lock, contextlib.ExitStack() as stack:
             for queue in sorted(self._sources.queues, key=lambda queue: queue.number):
                 stack.enter_context(queue.in_use())
@@ -149,7 +149,8 @@ class Region:
                 written: dict[int, int] = {}
             else:
                 random = system.random_states.setdefault(self._device, system.RandomState())
-                results, written = program.run(random.next_run(), inputs), program.written
+                results = program.run(random.next_run(), inputs, is_interrupted)
+                written = program.written
             for k, result in written.items():
                 self._copies[k].keep(results[result] if result in program.own_results else None)
         first = [x[0, ...] if k in program.own_results else x for k, x in enumerate(results)]
