@@ -68,6 +68,10 @@ void check_limits(const Node& node, int64_t number, int depth) {
     throw UserError(cat("Loops and conditionals are nested past the limit of ", kMaxNesting,
                         " levels. Join some of them.", where));
   }
+  if (node.attrs.in_flight > kMaxInFlight) {
+    throw UserError(cat("A pipeline is past the limit of ", kMaxInFlight,
+                        " micro-batches in flight. Use fewer stages.", where));
+  }
   if (farthest_reach(node) > 0x1p61) {
     throw UserError(cat(
         "A stride, an offset or a count is too large to compute with. Make it smaller.", where));

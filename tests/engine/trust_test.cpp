@@ -58,7 +58,8 @@ TEST(Limits, TextPastThemIsRefused) {
   std::string deep_text;
   for (int i = 0; i < 100'000; ++i) deep_text += "%0 = loop f32[] () limit=2 {\n";
   for (const std::string& text :
-       {long_text, deep_text, cat("input ", Type{DType::F32, Dims(kMaxRank + 1, 1)}),
+       {long_text, deep_text, cat("%0 = loop f32[] () limit=2 in_flight=", kMaxInFlight + 1),
+        cat("input ", Type{DType::F32, Dims(kMaxRank + 1, 1)}),
         cat("input ", Type{DType::F32, {kMaxElements, kMaxElements}})}) {
     EXPECT_THROW(parse(text), UserError);
   }
