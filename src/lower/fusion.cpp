@@ -7,7 +7,7 @@ namespace tremula {
 namespace {
 
 constexpr size_t kMaxMembers = 16;
-constexpr int kMaxCost = 2000;  // LLVM's time grows faster than a kernel's length
+constexpr int kMaxCost = 2000;     // LLVM's time grows faster than a kernel's length
 constexpr int kMaxQuotients = 32;  // each reshape between two members can double them
 // Up to this size, a strided store costs less than a kernel of its own.
 constexpr int64_t kSmall = 256;
