@@ -35,6 +35,7 @@ def test_a_batch_that_does_not_divide():
         (lambda a, b: F.mse_loss(a, b).item(), r"\.item\(\)"),
         (lambda a, b: F.mse_loss(a, b) if a.sum() > 0 else None, "torch.where"),
         (lambda a, b: F.mse_loss(a[b > 0], b[b > 0]), "fixed shapes"),
+        (lambda a, b: torch._unique(a)[0].sum(), "fixed shapes"),
     ],
 )
 def test_a_failed_compilation_leaves_the_model_usable(loss, pattern):

@@ -35,3 +35,18 @@ def test_it_trains_and_warns_once_with_op_and_line(log):
 def test_its_failure_names_the_op():
     with pytest.raises(poptorch.Error, match=r"tests\.cube.*no NaN, please"):
         infer(cube, torch.tensor([float("nan")]))
+
+
+@torch.library.custom_op("tests::positive_columns", mutates_args=())
+def positive_columns(x: torch.Tensor) -> torch.Tensor:
+    return x[:, x[0] > 0].t().contiguous()
+
+
+positive_columns.register_fake(torch.empty_like)
+
+
+@pytest.mark.parametrize(("first", "shape"), [(1.0, r"\[3, 2\]"), (-1.0, r"\[2, 2\]")])
+def test_a_result_in_another_shape_than_it_declared_is_refused(first, shape):
+    x = torch.tensor([[first, 2, 3], [4, 5, 6]])
+    with pytest.raises(poptorch.Error, match=rf"positive_columns.*{shape}.*\[2, 3\].*fallback.py"):
+        infer(lambda x: positive_columns(x) + 1, x)

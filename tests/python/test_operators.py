@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from operator_sweep import OPERATORS, check_operator
+from support import infer
 
 # Those that real models lean on, and one of each family that Tremula lowers itself.
 NATIVE = [
@@ -36,3 +37,9 @@ def test_common_operators_are_right_and_native(name):
 @pytest.mark.parametrize("name", ["linalg.cond", *random.Random(0).sample(sorted(OPERATORS), 80)])
 def test_other_operators_are_right(name):
     assert check_operator(name, COUNTS).faults == []
+
+
+@pytest.mark.parametrize("norm", [torch.norm, torch.linalg.norm, torch.ops.aten.norm])
+def test_a_norm_drops_an_axis_of_length_one(norm):
+    x = torch.tensor([[1.0], [-2.0], [3.0]])
+    assert infer(lambda x: norm(x, 2, [-1]) * x[:, 0], x).tolist() == [1, -4, 9]

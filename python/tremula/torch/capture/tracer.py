@@ -63,6 +63,14 @@ def _is_composite(op: OpOverload) -> bool:
     return op.has_kernel_for_dispatch_key(key)
 
 
+def _with_positive_dims(x: torch.Tensor, *rest: Any) -> list[Any]:
+    """For a norm. Given a negative axis of length one, PyTorch 2.9's shape rule keeps it."""
+    args = [x, *rest]
+    if len(args) > 2 and args[2]:
+        args[2] = [dim + x.dim() if -x.dim() <= dim < 0 else dim for dim in args[2]]
+    return args
+
+
 class Tracer(_python_dispatch.TorchDispatchMode):
     """Real tensors may take part, so the module is captured as it is. They are never changed."""
 
@@ -166,6 +174,8 @@ class Tracer(_python_dispatch.TorchDispatchMode):
     def _dispatch(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         if op is aten.lift_fresh.default:
             return args[0]
+        if op.overloadpacket in (aten.linalg_vector_norm, aten.norm):
+            args = _with_positive_dims(*args)
         if _is_composite(op) and not ops.find_lowering(op):
             with self:
                 return op.decompose(*args, **kwargs)
@@ -202,6 +212,8 @@ class Tracer(_python_dispatch.TorchDispatchMode):
             fake_log.disabled = was_disabled
 
     def _record(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        if op is aten._unique.default:  # PyTorch 2.9 would take its shape from a run on zeros
+            return self._with_dynamic_shape(op, args, kwargs)
         try:
             result = self._infer(op, args, kwargs)
         except (fake_tensor.DynamicOutputShapeException, fake_tensor.DataDependentOutputException):
