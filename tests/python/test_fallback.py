@@ -50,3 +50,16 @@ def test_a_result_in_another_shape_than_it_declared_is_refused(first, shape):
     x = torch.tensor([[first, 2, 3], [4, 5, 6]])
     with pytest.raises(poptorch.Error, match=rf"positive_columns.*{shape}.*\[2, 3\].*fallback.py"):
         infer(lambda x: positive_columns(x) + 1, x)
+
+
+@torch.library.custom_op("tests::row_sums", mutates_args=())
+def row_sums(x: torch.Tensor) -> torch.Tensor:
+    return x.sum(1)
+
+
+row_sums.register_fake(lambda x: x.sum(1, keepdim=True))
+
+
+def test_a_declared_axis_of_length_one_cannot_broadcast_unnoticed():
+    with pytest.raises(poptorch.Error, match=r"row_sums.*\[3\].*\[3, 1\]"):
+        infer(lambda x: (row_sums(x) * x[:, 0]).sum(), torch.ones(3, 2))

@@ -92,7 +92,7 @@ class HostOp:
             target = spec.at(next(targets))
             if tensor is None:  # a gradient that was not asked for
                 target.zero_()
-            elif tensor.squeeze().shape != target.squeeze().shape:
+            elif tensor.shape != target.shape:
                 raise Error(
                     f"{self.name} gave the shape {list(tensor.shape)}, but was compiled to give "
                     f"{list(spec.shape)}. Its shapes must not depend on the data, and must be "
@@ -100,4 +100,4 @@ class HostOp:
                     self.line,
                 )
             else:
-                target.copy_(tensor.reshape(spec.shape))
+                target.copy_(tensor)
