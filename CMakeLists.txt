@@ -52,6 +52,9 @@ if(SKBUILD)
   # TensorFlow and Triton bring their own LLVM, which must never meet ours.
   target_link_options(_engine PRIVATE LINKER:--exclude-libs,ALL LINKER:--gc-sections)
   install(TARGETS _engine LIBRARY DESTINATION tremula)
+  nanobind_add_stub(engine_stub MODULE _engine OUTPUT _engine.pyi DEPENDS _engine
+                    PYTHON_PATH $<TARGET_FILE_DIR:_engine>)
+  install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_engine.pyi DESTINATION tremula)
   install(FILES python/tremula.pth DESTINATION .)
 endif()
 

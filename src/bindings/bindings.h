@@ -6,13 +6,14 @@
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/set.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "ir/type.h"
+#include "ir/interpreter.h"
 
 namespace tremula {
 
@@ -23,11 +24,21 @@ using Array = nb::ndarray<nb::c_contig, nb::device::cpu>;
 
 Type type_of(const Array& array);
 
+/// Lets Ctrl-C through. It takes the GIL.
+void check_signals();
+
+using Addresses = std::vector<uintptr_t>;
+using HostFunction = std::function<void(int64_t id, Addresses operands, Addresses results)>;
+/// Valid for as long as `host` is.
+HostFunctions with_addresses(const HostFunction& host);
+
 void bind_graph(nb::module_& module);
 void bind_step(nb::module_& module);
 void bind_executable(nb::module_& module);
 void bind_stablehlo(nb::module_& module);
 void bind_profile(nb::module_& module);
 void bind_ctrl_c(nb::module_& module);
+void bind_guards(nb::module_& module);
+void bind_launcher(nb::module_& module);
 
 }  // namespace tremula

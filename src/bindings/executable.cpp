@@ -1,5 +1,7 @@
 #include "compiler/executable.h"
 
+#include <algorithm>
+
 #include "bindings/bindings.h"
 #include "ir/error.h"
 
@@ -7,15 +9,6 @@ namespace tremula {
 namespace {
 
 using namespace nb::literals;
-
-using Addresses = std::vector<uintptr_t>;
-using HostFunction = std::function<void(int64_t id, Addresses operands, Addresses results)>;
-
-/// Lets Ctrl-C through.
-void check_signals() {
-  const nb::gil_scoped_acquire gil;
-  if (PyErr_CheckSignals() != 0) throw nb::python_error();
-}
 
 Addresses as_numbers(std::span<void* const> pointers) {
   Addresses numbers;
@@ -39,53 +32,71 @@ void run(Executable& executable, const std::vector<Array>& inputs,
          const std::vector<Array>& outputs, const HostFunction& host,
          const std::function<void()>& poll) {
   const Program& program = executable.program();
+  require(std::ranges::none_of(program.variables, &Variable::is_bound), "use a Launcher");
   const auto& results = program.main.results;
   const auto in = checked_data(inputs, program.inputs.size(),
                                [&](size_t i) -> auto& { return program.inputs[i]; });
   const auto out =
       checked_data(outputs, results.size(), [&](size_t i) -> auto& { return results[i]->type; });
-  const Callbacks callbacks{[&](int64_t id, auto operands, auto given) {
-                              host(id, as_numbers(operands), as_numbers(given));
-                            },
-                            poll ? poll : check_signals};
+  const Callbacks callbacks{with_addresses(host), poll ? poll : check_signals};
   const nb::gil_scoped_release released;
   executable.run(in, out, callbacks);
 }
 
 }  // namespace
 
+void check_signals() {
+  const nb::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
+HostFunctions with_addresses(const HostFunction& host) {
+  return [&host](int64_t id, auto operands, auto results) {
+    host(id, as_numbers(operands), as_numbers(results));
+  };
+}
+
 void bind_executable(nb::module_& module) {
   nb::class_<State>(module, "State", "See src/runtime/state.h.")
-      .def("__init__",
-           [](State* self, std::string directory, std::map<std::string, int64_t> prefixes) {
-             new (self) State({std::move(directory), std::move(prefixes)});
-           })
-      .def("write", [](State& state, const std::string& name,
-                       const Array& array) { state.write(name, type_of(array), array.data()); })
+      .def(
+          "__init__",
+          [](State* self, std::string directory, std::map<VariableRole, int64_t> variables,
+             std::optional<int64_t> activations, std::optional<int64_t> accumulators) {
+            new (self)
+                State({std::move(directory), std::move(variables), activations, accumulators});
+          },
+          "directory"_a, "variables"_a, "activations"_a.none(), "accumulators"_a.none())
+      .def(
+          "write",
+          [](State& state, const std::string& name, const Array& array, VariableRole role) {
+            state.write({name, type_of(array), role}, array.data());
+          },
+          "name"_a, "array"_a, "role"_a)
       .def(
           "read_into",
           [](const State& state, const std::string& name, const Array& array) {
             state.read(name, type_of(array), array.data());
           },
           "name"_a, "out"_a.noconvert())
-      .def("variables",
-           [](const State& state) {
-             std::vector<std::pair<std::string, Type>> all;
-             for (auto& [name, type] : state.variables()) all.emplace_back(name, type);
-             return all;
-           })
-      .def_prop_ro("bytes", &State::bytes);
+      .def("variables", &State::variables)
+      .def_prop_ro("bytes", &State::bytes)
+      .def_prop_ro("arena_bytes", &State::arena_bytes);
+
+  nb::class_<KernelLibrary>(module, "KernelLibrary", "See src/codegen/machine_code.h.")
+      .def(nb::init<>());
 
   nb::class_<Executable>(module, "Executable", "See src/compiler/executable.h.")
       .def(
           "__init__",
           [](Executable* self, const std::shared_ptr<Program>& program,
-             const std::shared_ptr<State>& state, bool interpret, bool winograd, bool recompute,
+             const std::shared_ptr<State>& state, const std::shared_ptr<KernelLibrary>& library,
+             bool interpret, bool winograd, bool recompute,
              const std::tuple<std::string, std::string, size_t>& cache,
              const std::function<void(std::string_view, double)>& progress) {
             const CompileOptions options{.winograd = winograd,
                                          .recompute = recompute,
                                          .cache = std::make_from_tuple<CacheOptions>(cache),
+                                         .library = library,
                                          .interpret = interpret,
                                          .progress = [&](std::string_view phase, double done) {
                                            check_signals();
@@ -94,10 +105,11 @@ void bind_executable(nb::module_& module) {
             const nb::gil_scoped_release released;
             new (self) Executable(program, state, options);
           },
-          "program"_a, "state"_a, "interpret"_a, "winograd"_a, "recompute"_a, "cache"_a,
-          "progress"_a)
+          "program"_a, "state"_a, "library"_a, "interpret"_a, "winograd"_a, "recompute"_a,
+          "cache"_a, "progress"_a)
       .def(
-          "run", run, "inputs"_a, "outputs"_a.noconvert(), "host"_a.none(), "poll"_a = nb::none(),
+          "run", run, "inputs"_a, "outputs"_a.noconvert(), "host"_a.none(),
+          "poll"_a.none() = nb::none(),
           "Runs without the GIL. `host` gets a function's number and its arrays' addresses. `poll` "
           "is called now and then, in place of the signal handlers.")
       .def_prop_ro("kernels", [](const Executable& e) { return e.plan().kernels.size(); })

@@ -46,6 +46,17 @@ void bind_types(nb::module_& module) {
       .def_ro("dtype", &Type::dtype)
       .def_ro("shape", &Type::shape);
 
+  nb::enum_<VariableRole> role(module, "Role");
+  for (size_t i = 0; i < kRoleNames.size(); ++i)
+    role.value(std::string(kRoleNames[i]).c_str(), static_cast<VariableRole>(i));
+
+  nb::class_<Variable>(module, "Variable", "See src/ir/graph.h.")
+      .def(nb::init<std::string, Type, VariableRole, bool>(), "name"_a, "type"_a, "role"_a,
+           "is_bound"_a)
+      .def_ro("name", &Variable::name)
+      .def_ro("type", &Variable::type)
+      .def_ro("role", &Variable::role);
+
   nb::class_<Subscript>(module, "Subscript")
       .def(nb::init<int64_t, int64_t, int64_t, int64_t, int64_t, int64_t>(), "label"_a,
            "tap"_a = -1, "stride"_a = 1, "dilation"_a = 1, "padding"_a = 0, "indices"_a = 0);
@@ -70,14 +81,7 @@ void bind_types(nb::module_& module) {
 
   nb::class_<Program>(module, "Program")
       .def_ro("inputs", &Program::inputs)
-      .def_prop_ro("variables",
-                   [](const Program& program) {
-                     std::vector<std::pair<std::string, Type>> all;
-                     all.reserve(program.variables.size());
-                     for (const auto& [name, type] : program.variables)
-                       all.emplace_back(name, type);
-                     return all;
-                   })
+      .def_ro("variables", &Program::variables)
       .def_prop_ro("outputs",
                    [](const Program& program) {
                      std::vector<Type> types;
@@ -109,7 +113,7 @@ void bind_graph(nb::module_& module) {
              return g.program;
            })
       .def("input", &Graph::input, kBorrowed)
-      .def("declare", &Graph::declare)
+      .def("declare", nb::overload_cast<Variable>(&Graph::declare))
       .def("read", &Graph::read, kBorrowed)
       .def("write", &Graph::write)
       .def(

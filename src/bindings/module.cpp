@@ -35,4 +35,6 @@ NB_MODULE(_engine, module) {  // NOLINT(performance-unnecessary-value-param)
   tremula::bind_stablehlo(module);
   tremula::bind_profile(module);
   tremula::bind_ctrl_c(module);
+  tremula::bind_guards(module);
+  tremula::bind_launcher(module);
 }

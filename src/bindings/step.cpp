@@ -26,6 +26,9 @@ void bind_step(nb::module_& module) {
              spec.groups.push_back({momentum, nesterov, centered});
            })
       .def_rw("kind", &OptimizerSpec::kind)
+      .def_prop_rw(
+          "traced", [](const OptimizerSpec& spec) { return spec.traced; },
+          [](OptimizerSpec& spec, const std::shared_ptr<Program>& update) { spec.traced = update; })
       .def_rw("clip_gradients", &OptimizerSpec::clip_gradients)
       .def_rw("clamp_gradients", &OptimizerSpec::clamp_gradients)
       .def_rw("tensorflow_variant", &OptimizerSpec::tensorflow_variant)
@@ -53,6 +56,7 @@ void bind_step(nb::module_& module) {
       .def_rw("replicas", &StepSpec::replicas)
       .def_rw("outputs", &StepSpec::outputs)
       .def_rw("exceptions", &StepSpec::exceptions)
+      .def_rw("model", &StepSpec::model)
       .def_rw("watched", &StepSpec::watched)
       .def_rw("in_flight", &StepSpec::in_flight)
       .def_rw("job", &StepSpec::job)

@@ -41,41 +41,71 @@ void define_references(orc::LLJIT& jit) {
   check(jit.getMainJITDylib().define(orc::absoluteSymbols(std::move(symbols))));
 }
 
-}  // namespace
-
-struct MachineCode::Jit {
-  std::unique_ptr<orc::LLJIT> session;
+struct Session {
+  std::unique_ptr<orc::LLJIT> jit;
+  std::vector<KernelCode> kernels;
 };
 
-MachineCode::MachineCode(const Plan& plan, const Target& target, const CacheOptions& cache,
-                         const Progress& progress) {
-  const orc::JITTargetMachineBuilder description = describe(target);
-  std::vector<std::string> objects;
-  if (cache.directory.empty() || plan.kernels.size() < cache.min_kernels) {
-    objects = compile_objects(plan, target, description, progress);
-  } else {
-    std::string text =
-        cat(cache.build, description.getCPU(), description.getFeatures().getString());
-    for (const auto& [kernel, schedule] : plan.kernels) text += schedule.text() + kernel.text();
-    const ObjectCache entry(cache.directory,
-                            cat(text, target.l1_bytes, ' ', target.l2_bytes, ' ', target.threads));
-    auto found = entry.load();
-    objects = found ? std::move(*found) : compile_objects(plan, target, description, progress);
-    if (!found) entry.store(objects);
-  }
-
-  jit_ = std::make_unique<Jit>(checked(orc::LLJITBuilder()
-                                           .setJITTargetMachineBuilder(description)
-                                           .setPlatformSetUp(orc::setUpInactivePlatform)
-                                           .create()));
-  orc::LLJIT& session = *jit_->session;
+std::shared_ptr<Session> load(const std::vector<std::string>& objects, size_t kernel_count,
+                              const orc::JITTargetMachineBuilder& description) {
+  auto loaded = std::make_shared<Session>(checked(orc::LLJITBuilder()
+                                                      .setJITTargetMachineBuilder(description)
+                                                      .setPlatformSetUp(orc::setUpInactivePlatform)
+                                                      .create()));
+  orc::LLJIT& session = *loaded->jit;
   define_references(session);
   for (const std::string& object : objects)
     check(session.addObjectFile(llvm::MemoryBuffer::getMemBufferCopy(object)));
-  for (size_t k = 0; k < plan.kernels.size(); ++k)
-    kernels_.push_back(checked(session.lookup(kernel_symbol(k))).toPtr<KernelCode>());
+  for (size_t k = 0; k < kernel_count; ++k)
+    loaded->kernels.push_back(checked(session.lookup(kernel_symbol(k))).toPtr<KernelCode>());
+  return loaded;
 }
 
-MachineCode::~MachineCode() = default;
+}  // namespace
+
+MachineCode::MachineCode(const Plan& plan, const Target& target, const CacheOptions& cache,
+                         KernelLibrary* library, const Progress& progress) {
+  const orc::JITTargetMachineBuilder description = describe(target);
+  const std::string machine =
+      cat(description.getCPU(), ' ', target.l1_bytes, ' ', target.l2_bytes, ' ', target.threads);
+  KernelLibrary own;
+  auto& known = (library ? *library : own).kernels;
+  std::erase_if(known, [](const auto& entry) { return entry.second.expired(); });
+  Plan missing;
+  std::vector<std::string> keys;  // of the missing ones
+  for (const Plan::ScheduledKernel& wanted : plan.kernels) {
+    std::string key = cat(machine, wanted.schedule.text(), wanted.kernel.text());
+    if (kernels_.emplace_back(known[key].lock())) continue;
+    missing.kernels.push_back(wanted);
+    keys.push_back(std::move(key));
+  }
+  if (keys.empty()) return;
+
+  std::vector<std::string> objects;
+  if (cache.directory.empty() || keys.size() < cache.min_kernels) {
+    objects = compile_objects(missing, target, description, progress);
+  } else {
+    std::string text = cache.build + description.getFeatures().getString();
+    for (const std::string& key : keys) text += key;
+    const ObjectCache entry(cache.directory, text);
+    auto found = entry.load();
+    objects = found ? std::move(*found) : compile_objects(missing, target, description, progress);
+    if (!found) entry.store(objects);
+  }
+  const std::shared_ptr<Session> loaded = load(objects, keys.size(), description);
+  size_t next = 0;
+  for (LoadedKernel& kernel : kernels_) {
+    if (kernel) continue;
+    known[keys[next]] = kernel = LoadedKernel(loaded, &loaded->kernels[next]);
+    ++next;
+  }
+}
+
+std::vector<KernelCode> MachineCode::kernels() const {
+  std::vector<KernelCode> code;
+  code.reserve(kernels_.size());
+  for (const LoadedKernel& kernel : kernels_) code.push_back(*kernel);
+  return code;
+}
 
 }  // namespace tremula

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unordered_map>
+
 #include "plan/plan.h"
 
 namespace tremula {
@@ -10,22 +12,27 @@ struct CacheOptions {
   size_t min_kernels = 0;  // a smaller program is not worth a file
 };
 
+/// One kernel in this process. It keeps those that were compiled with it loaded too.
+using LoadedKernel = std::shared_ptr<const KernelCode>;
+/// The kernels that some program still uses, by their description. Callers take turns.
+struct KernelLibrary {
+  std::unordered_map<std::string, LoadedKernel::weak_type> kernels;
+};
+
 /// The plan's kernels, compiled and loaded into this process for as long as the object lives.
 class MachineCode {
  public:
   /// Called on the constructing thread with the share that is done. It may throw, to cancel.
   using Progress = std::function<void(double)>;
 
+  /// It compiles only what `library` lacks, and adds that to it. `library` may be null.
   MachineCode(const Plan& plan, const Target& target, const CacheOptions& cache,
-              const Progress& progress);
-  ~MachineCode();
+              KernelLibrary* library, const Progress& progress);
 
-  const std::vector<KernelCode>& kernels() const { return kernels_; }
+  std::vector<KernelCode> kernels() const;
 
  private:
-  struct Jit;  // keeps LLVM's headers out of this one
-  std::unique_ptr<Jit> jit_;
-  std::vector<KernelCode> kernels_;
+  std::vector<LoadedKernel> kernels_;
 };
 
 }  // namespace tremula

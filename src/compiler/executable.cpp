@@ -78,8 +78,9 @@ Executable::Executable(std::shared_ptr<const Program> program, std::shared_ptr<S
     : program_(std::move(program)), state_(std::move(state)) {
   verify(*program_);
   if (options.interpret) {
-    for (const Variable& variable : program_->variables)
-      state_->arrange(variable, row_major_strides(variable.type.shape));
+    for (const Variable& variable : program_->variables) {
+      if (!variable.is_bound) state_->arrange(variable, row_major_strides(variable.type.shape));
+    }
     return;
   }
   report(options, "optimize", 0);
@@ -91,11 +92,11 @@ Executable::Executable(std::shared_ptr<const Program> program, std::shared_ptr<S
   check_that_it_fits(plan_, *state_);
   plan_pauses(plan_);
   report(options, "generate code", 0);
-  code_ = std::make_unique<MachineCode>(plan_, options.target, options.cache, [&](double done) {
-    report(options, "generate code", done);
-  });
+  code_ =
+      std::make_unique<MachineCode>(plan_, options.target, options.cache, options.library.get(),
+                                    [&](double done) { report(options, "generate code", done); });
   runner_ = std::make_unique<Runner>(plan_, code_->kernels(), *state_);
-  runner_->bind_variables();
+  runner_->attach();
 }
 
 Executable::~Executable() = default;
@@ -111,13 +112,27 @@ void Executable::run_interpreter(std::span<void* const> inputs, std::span<void* 
   const std::vector<Variable>& declared = program_->variables;
   std::vector<Tensor> arguments;
   std::vector<Tensor> variables;
-  arguments.reserve(inputs.size());
-  for (size_t i = 0; i < inputs.size(); ++i) arguments.emplace_back(program_->inputs[i], inputs[i]);
-  for (const auto& [name, type] : declared)
-    state_->read(name, type, variables.emplace_back(type).data());
+  std::vector<void*> bound;  // null for the state's own
+  arguments.reserve(program_->inputs.size());
+  auto given = inputs.begin();
+  for (const Type& type : program_->inputs) arguments.emplace_back(type, *given++);
+  for (const Variable& variable : declared) {
+    bound.push_back(variable.is_bound ? *given++ : nullptr);
+    if (variable.is_bound) {
+      variables.emplace_back(variable.type, bound.back());
+    } else {
+      state_->read(variable.name, variable.type, variables.emplace_back(variable.type).data());
+    }
+  }
   auto keep_variables = [&] {
-    for (size_t v = 0; v < declared.size(); ++v)
-      state_->write(declared[v].name, declared[v].type, variables[v].data());
+    for (size_t v = 0; v < declared.size(); ++v) {
+      const int64_t bytes = declared[v].type.bytes();
+      if (!bound[v]) {
+        state_->write(declared[v], variables[v].data());
+      } else if (std::memcmp(bound[v], variables[v].data(), bytes) != 0) {  // it may be read-only
+        std::memcpy(bound[v], variables[v].data(), bytes);
+      }
+    }
   };
   try {
     const std::vector<Tensor> results = interpret(*program_, arguments, variables, host);

@@ -17,6 +17,8 @@ struct CompileOptions {
   /// Also where the program has no checkpoints.
   bool recompute = false;
   CacheOptions cache;
+  /// Of the programs that this one may share kernels with.
+  std::shared_ptr<KernelLibrary> library;
   /// Runs the program as it is on the reference interpreter instead.
   bool interpret = false;
   /// Called as each phase advances, with the share of it that is done. It may throw, to cancel.
@@ -29,8 +31,9 @@ class Executable {
              const CompileOptions& options = {});
   ~Executable();
 
-  /// Inputs and outputs are dense and row-major, with the program's types. If it throws, the state
-  /// is that of the last commit point. Callers that share a state take turns.
+  /// Inputs and outputs are dense and row-major, with the program's types. The bound variables
+  /// follow the inputs. If it throws, the state is that of the last commit point. Callers that
+  /// share a state take turns.
   void run(std::span<void* const> inputs, std::span<void* const> outputs,
            const Callbacks& callbacks = {});
 

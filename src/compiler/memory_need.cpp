@@ -40,9 +40,10 @@ UserError too_large(const Plan& plan, int64_t needed, int64_t available) {
 }  // namespace
 
 void check_that_it_fits(const Plan& plan, const State& state) {
-  int64_t needed = plan.arena_bytes();
+  int64_t needed = std::max<int64_t>(plan.arena_bytes() - state.arena_bytes(), 0);
   for (const Buffer& buffer : plan.buffers) {
     const bool is_new = buffer.kind == Buffer::Kind::Variable &&
+                        !plan.variables[buffer.number].is_bound &&
                         !state.holds(plan.variables[buffer.number].name) &&
                         !state.streaming().covers(plan.variables[buffer.number]);
     if (is_new || buffer.kind == Buffer::Kind::Output) needed += buffer.bytes();

@@ -29,10 +29,11 @@ Value Builder::input(Type type) {
   return add(Op::Input, std::move(type), {}, {.id = std::ssize(program_.inputs) - 1});
 }
 
-int64_t Builder::declare(std::string name, Type type) {
+int64_t Builder::declare(Variable variable) {
   auto& variables = program_.variables;
-  const int64_t number = std::ranges::find(variables, name, &Variable::name) - variables.begin();
-  if (number == std::ssize(variables)) variables.push_back({std::move(name), std::move(type)});
+  const int64_t number =
+      std::ranges::find(variables, variable.name, &Variable::name) - variables.begin();
+  if (number == std::ssize(variables)) variables.push_back(std::move(variable));
   return number;
 }
 

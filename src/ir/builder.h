@@ -20,7 +20,10 @@ class Builder {
 
   Value input(Type type);
   /// The number of the variable with this name, which is added if it is new.
-  int64_t declare(std::string name, Type type);
+  int64_t declare(Variable variable);
+  int64_t declare(std::string name, Type type, VariableRole role = VariableRole::Other) {
+    return declare({std::move(name), std::move(type), role});
+  }
   const Variable& variable(int64_t number) const { return program_.variables.at(number); }
   Value read(int64_t variable);
   void write(int64_t variable, Value value);

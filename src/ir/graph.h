@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <functional>
 #include <memory>
 #include <string>
@@ -110,10 +111,24 @@ struct Node {
   bool is(Fn fn) const { return op == Op::Elementwise && attrs.fn == fn; }
 };
 
+/// What a variable is for. It changes no result: it says what is saved, shared or streamed.
+enum class VariableRole : uint8_t {
+  Other,
+  Model,      // a parameter or buffer
+  Optimizer,  // a moment or step count
+  Setting,    // a hyper-parameter, which only the host writes
+  Random,
+};
+inline constexpr std::array<std::string_view, 5> kRoleNames = {"other", "model", "optimizer",
+                                                               "setting", "random"};
+
 /// State that outlives a call. Programs that share a state find their variables by name.
 struct Variable {
   std::string name;
   Type type;
+  VariableRole role = VariableRole::Other;
+  /// The caller owns its memory, which is dense and row-major, and gives its address to each run.
+  bool is_bound = false;
 };
 
 /// A block's writes take effect together when it ends, and only if nothing in it failed. So every

@@ -23,6 +23,8 @@ class Parser {
         Variable& variable = program.variables.emplace_back();
         get(variable.name);
         get(variable.type);
+        if (accept("role=")) get(variable.role);
+        variable.is_bound = accept("bound");
       }
       parse_block(program.main, 0);
       require(peek() == '\0', "unexpected text after the program");
@@ -65,6 +67,12 @@ class Parser {
   }
 
   void get(Reducer& reducer) { reducer = reducer_named(word()); }
+
+  void get(VariableRole& role) {
+    const auto* found = std::ranges::find(kRoleNames, word());
+    require(found != kRoleNames.end(), "unknown role");
+    role = static_cast<VariableRole>(found - kRoleNames.begin());
+  }
 
   void get(Yield& yield) {
     const auto* found = std::ranges::find(kYieldNames, word());

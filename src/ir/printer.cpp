@@ -15,7 +15,10 @@ class Printer {
   std::string print(const Program& program) {
     for (const Type& type : program.inputs) out_ << "input " << type << '\n';
     for (const Variable& variable : program.variables) {
-      out_ << "variable " << std::quoted(variable.name) << ' ' << variable.type << '\n';
+      out_ << "variable " << std::quoted(variable.name) << ' ' << variable.type;
+      if (variable.role != VariableRole::Other)
+        out_ << " role=" << kRoleNames[static_cast<int>(variable.role)];
+      out_ << (variable.is_bound ? " bound\n" : "\n");
     }
     print_block(program.main, "");
     return out_.str();

@@ -139,9 +139,10 @@ class Lowering {
   Place variable(Value read_or_write) {
     auto [entry, is_new] = variables_.try_emplace(read_or_write->attrs.id);
     if (is_new) {
-      entry->second = read_or_write->op == Op::Read ? laid_out(read_or_write, BufferKind::Variable)
-                                                    : dense(read_or_write->operands[0]->type,
-                                                            BufferKind::Variable, entry->first);
+      const Variable& declared = plan_.variables[entry->first];
+      entry->second = read_or_write->op == Op::Read && !declared.is_bound
+                          ? laid_out(read_or_write, BufferKind::Variable)
+                          : dense(declared.type, BufferKind::Variable, entry->first);
     }
     return entry->second;
   }

@@ -71,7 +71,8 @@ class LayoutGraph {
     std::vector<int> contractions;            // that read or make it
   };
 
-  explicit LayoutGraph(const Program& program) : variables_(program.variables.size(), kNone) {
+  explicit LayoutGraph(const Program& program)
+      : program_(program), variables_(program.variables.size(), kNone) {
     add(program.main, 1, nullptr);
   }
 
@@ -125,7 +126,9 @@ class LayoutGraph {
       if (shared != number) return;
     }
     const bool from_host = node->op == Op::Result && node->operands[0]->op == Op::HostCall;
-    const bool fixed = node->op <= Op::Iota || from_host || definition(node->op).is_routine;
+    const bool is_bound = node->op == Op::Read && program_.variables[node->attrs.id].is_bound;
+    const bool fixed =
+        node->op <= Op::Iota || from_host || is_bound || definition(node->op).is_routine;
     numbers[node] = number;
     tensors.push_back({node, runs, fixed});
 
@@ -146,6 +149,7 @@ class LayoutGraph {
     }
   }
 
+  const Program& program_;
   std::vector<int> variables_;
 };
 

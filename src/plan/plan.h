@@ -97,9 +97,12 @@ struct Streaming {
   static constexpr int64_t kMinBytes = 64 << 10;
 
   std::string directory;
-  /// Of variables' names, or "activation" or "accumulator"; each with its least number of elements.
-  std::map<std::string, int64_t> prefixes;
+  /// What is streamed, each with its least number of elements.
+  std::map<VariableRole, int64_t> variables;
+  std::optional<int64_t> activations;
+  std::optional<int64_t> accumulators;
 
+  bool is_off() const { return variables.empty() && !activations && !accumulators; }
   bool covers(const Variable& variable) const;
 };
 

@@ -28,27 +28,29 @@ void flatten(const Plan& plan, std::vector<Step>& steps, std::vector<Step*>& seq
   }
 }
 
+bool is_large(const Type& type, int64_t least_elements) {
+  return type.bytes() >= Streaming::kMinBytes && type.elements() >= least_elements;
+}
+
 bool should_stream(const Plan& plan, const Buffer& buffer, const Dims& uses,
                    const Streaming& streaming) {
   if (buffer.kind == Buffer::Kind::Variable) return streaming.covers(plan.variables[buffer.number]);
   if (buffer.kind != Buffer::Kind::Temporary) return false;
+  const auto& least = buffer.accumulates ? streaming.accumulators : streaming.activations;
   auto idles = [](int64_t use, int64_t next) { return next - use > kIdleSteps; };
-  return streaming.covers({buffer.accumulates ? "accumulator" : "activation", buffer.type}) &&
+  return least && is_large(buffer.type, *least) &&
          std::ranges::adjacent_find(uses, idles) != uses.end();
 }
 
 }  // namespace
 
 bool Streaming::covers(const Variable& variable) const {
-  return variable.type.bytes() >= kMinBytes &&
-         std::ranges::any_of(prefixes, [&](const auto& entry) {
-           return variable.name.starts_with(entry.first) &&
-                  variable.type.elements() >= entry.second;
-         });
+  const auto least = variables.find(variable.role);
+  return least != variables.end() && is_large(variable.type, least->second);
 }
 
 void plan_streaming(Plan& plan, const Streaming& streaming) {
-  if (streaming.prefixes.empty()) return;
+  if (streaming.is_off()) return;
   std::vector<Step*> sequence;
   flatten(plan, plan.steps, sequence);
   std::map<int, Dims> uses;

@@ -15,6 +15,15 @@ namespace {
 constexpr auto kSpinTime = std::chrono::microseconds(300);
 constexpr int kSpinsPerYield = 256;
 
+thread_local Pool* borrowed_pool = nullptr;
+
+void block_signals() {
+  sigset_t all;
+  sigfillset(&all);
+  sigdelset(&all, SIGSEGV);
+  pthread_sigmask(SIG_BLOCK, &all, nullptr);
+}
+
 /// One beat of waiting. Now and then it yields, in case the awaited thread needs this core.
 bool relax(int& spins) {
 #if defined(__x86_64__)
@@ -37,6 +46,7 @@ void wait_for_change(const std::atomic<int>& events, int seen) {
 }
 
 Pool& Pool::instance(int number) {
+  if (number == 0 && borrowed_pool) return *borrowed_pool;
   // Never destroyed, since their threads outlive main. After a fork, the old ones have no threads.
   static Pool* pools = [] {
     pthread_atfork(nullptr, nullptr, [] { pools = new Pool[kMaxGroups + 1]; });
@@ -57,13 +67,10 @@ bool Pool::claim(Mailbox& mailbox, int share) {
 }
 
 void Pool::serve(Mailbox& mailbox, int share) {
-  sigset_t all;
-  sigfillset(&all);
-  sigdelset(&all, SIGSEGV);
-  pthread_sigmask(SIG_BLOCK, &all, nullptr);
   for (;;) {
     const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
     for (int spins = 0; !claim(mailbox, share);) {
+      if (mailbox.status.load(std::memory_order_relaxed) == Dismissed) return;
       if (!relax(spins) || std::chrono::steady_clock::now() < deadline) continue;
       int expected = Idle;
       if (!mailbox.status.compare_exchange_strong(expected, Asleep)) continue;
@@ -73,12 +80,49 @@ void Pool::serve(Mailbox& mailbox, int share) {
   }
 }
 
+void Pool::borrowing(const OpenMpTeam& team, int threads, const std::function<void()>& body) {
+  if (borrowed_pool) return body();
+  thread_local Pool kept;
+  Pool& pool = kept;  // the caller's, also for the other threads
+  pool.is_borrowed_ = true;
+  std::vector<Mailbox*> served;  // a deque cannot be indexed while it grows
+  for (int share = 1; share < threads; ++share) {
+    if (std::ssize(pool.mailboxes_) < share) pool.mailboxes_.emplace_back();
+    served.push_back(&pool.mailboxes_[share - 1]);
+    served.back()->status = Idle;
+  }
+  std::exception_ptr failure;
+  auto member = [&] {
+    const int share = team.thread_number();
+    if (share >= threads) return;
+    if (share > 0) return serve(*served[share - 1], share);
+    borrowed_pool = &pool;
+    try {
+      body();
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    borrowed_pool = nullptr;
+    for (Mailbox* mailbox : served) {
+      if (mailbox->status.exchange(Dismissed) == Asleep) mailbox->status.notify_one();
+    }
+  };
+  // The whole team, since a smaller one would make OpenMP end the other threads.
+  team.parallel([](void* work) { (*static_cast<decltype(member)*>(work))(); }, &member,
+                team.threads, 0);
+  if (failure) std::rethrow_exception(failure);
+}
+
 bool Pool::try_run(int shares, Function function, const void* context) {
   const std::unique_lock lock(in_use_, std::try_to_lock);
   if (!lock) return false;
   while (std::ssize(mailboxes_) < shares - 1) {
     Mailbox& mailbox = mailboxes_.emplace_back();
-    std::thread(serve, std::ref(mailbox), static_cast<int>(mailboxes_.size())).detach();
+    if (is_borrowed_) continue;  // the caller takes a share that no thread serves
+    std::thread([&mailbox, share = static_cast<int>(mailboxes_.size())] {
+      block_signals();
+      serve(mailbox, share);
+    }).detach();
   }
   for (int share = 1; share < shares; ++share) {
     Mailbox& mailbox = mailboxes_[share - 1];

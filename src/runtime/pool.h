@@ -2,9 +2,17 @@
 
 #include <atomic>
 #include <deque>
+#include <functional>
 #include <mutex>
 
 namespace tremula {
+
+/// The threads of an OpenMP runtime that some framework has loaded.
+struct OpenMpTeam {
+  void (*parallel)(void (*)(void*), void*, unsigned, unsigned) = nullptr;  // GOMP_parallel
+  int (*thread_number)() = nullptr;                                        // omp_get_thread_num
+  int threads = 1;
+};
 
 /// The process's worker threads. They spin briefly after a job and then sleep.
 class Pool {
@@ -12,6 +20,10 @@ class Pool {
   /// Pool 0 serves whole programs; the others serve one group of cores each, in a staged loop.
   /// A forked child gets new ones.
   static Pool& instance(int number = 0);
+
+  /// Calls `body`, for which the team's threads are pool 0. They spin for milliseconds after the
+  /// framework's last operator, so threads of our own would have to fight them for the cores.
+  static void borrowing(const OpenMpTeam& team, int threads, const std::function<void()>& body);
 
   /// Calls `job(share)` for each share from 0 to `shares` - 1, and returns when all are done.
   ///
@@ -34,7 +46,7 @@ class Pool {
 
  private:
   using Function = void (*)(const void* context, int share);
-  enum Status : uint8_t { Idle, Offered, Claimed, Asleep };
+  enum Status : uint8_t { Idle, Offered, Claimed, Asleep, Dismissed };
 
   /// One cache line, so that an offer and its answer each cost one transfer.
   struct alignas(64) Mailbox {
@@ -47,6 +59,7 @@ class Pool {
   static void serve(Mailbox& mailbox, int share);
   static bool claim(Mailbox& mailbox, int share);
 
+  bool is_borrowed_ = false;
   std::mutex in_use_;
   std::deque<Mailbox> mailboxes_;  // for shares 1, 2, ...
 };

@@ -14,30 +14,32 @@ constexpr auto kPollInterval = std::chrono::milliseconds(200);
 }  // namespace
 
 Runner::Runner(const Plan& plan, std::vector<KernelCode> code, State& state)
-    : plan_(plan), code_(std::move(code)), state_(state), arena_(plan.arena_bytes()) {
+    : plan_(plan), code_(std::move(code)), state_(state) {
   for (int worker = 0; worker < plan.private_copies; ++worker) {
     views_.push_back(
         {std::vector<void*>(plan.buffers.size()), Memory(round_up(plan.counters * 8, 64))});
   }
   if (plan.streamed_bytes)
     streamed_arena_ = Memory::streamed(plan.streamed_bytes, state.streaming().directory);
+  std::vector<size_t> places;
+  for (const Variable& variable : plan.variables) {
+    places.push_back(bound_count_);
+    bound_count_ += variable.is_bound;
+  }
   for (size_t b = 0; b < plan.buffers.size(); ++b) {
     const Buffer& buffer = plan.buffers[b];
     switch (buffer.kind) {
-      case Buffer::Kind::Temporary: set_address(b, arena_.data() + buffer.offset); break;
       case Buffer::Kind::Streamed: set_address(b, streamed_arena_.data() + buffer.offset); break;
-      case Buffer::Kind::Private:
-        for (int worker = 0; worker < plan.private_copies; ++worker) {
-          views_[worker].table[b] =
-              arena_.data() + plan.shared_bytes + worker * plan.worker_bytes + buffer.offset;
-        }
-        break;
       case Buffer::Kind::Constant:
         set_address(b, const_cast<std::byte*>(buffer.constant->data()));
         break;
       case Buffer::Kind::Input:
       case Buffer::Kind::Output: arguments_.push_back(b); break;
-      case Buffer::Kind::Variable: break;
+      case Buffer::Kind::Variable:
+        if (plan.variables[buffer.number].is_bound) bound_.emplace_back(b, places[buffer.number]);
+        break;
+      case Buffer::Kind::Temporary:
+      case Buffer::Kind::Private: break;
     }
   }
 }
@@ -46,12 +48,21 @@ void Runner::set_address(size_t buffer, void* address) {
   for (View& view : views_) view.table[buffer] = address;
 }
 
-void Runner::bind_variables() {
+void Runner::attach() {
   if (arrangement_ == state_.arrangement()) return;
+  std::byte* arena = state_.arena(plan_.arena_bytes());
   for (size_t b = 0; b < plan_.buffers.size(); ++b) {
     const Buffer& buffer = plan_.buffers[b];
-    if (buffer.kind == Buffer::Kind::Variable)
+    if (buffer.kind == Buffer::Kind::Temporary) {
+      set_address(b, arena + buffer.offset);
+    } else if (buffer.kind == Buffer::Kind::Private) {
+      for (int worker = 0; worker < plan_.private_copies; ++worker) {
+        views_[worker].table[b] =
+            arena + plan_.shared_bytes + worker * plan_.worker_bytes + buffer.offset;
+      }
+    } else if (buffer.kind == Buffer::Kind::Variable && !plan_.variables[buffer.number].is_bound) {
       set_address(b, state_.arrange(plan_.variables[buffer.number], buffer.strides));
+    }
   }
   arrangement_ = state_.arrangement();
 }
@@ -59,7 +70,8 @@ void Runner::bind_variables() {
 void Runner::run(std::span<void* const> inputs, std::span<void* const> outputs,
                  const Callbacks& callbacks) {
   state_.check_owner();
-  bind_variables();
+  attach();
+  for (const auto& [b, place] : bound_) set_address(b, inputs.last(bound_count_)[place]);
   for (size_t b : arguments_) {
     const Buffer& buffer = plan_.buffers[b];
     set_address(b, (buffer.kind == Buffer::Kind::Input ? inputs : outputs)[buffer.number]);

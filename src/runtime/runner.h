@@ -19,16 +19,17 @@ struct Callbacks {
   std::function<void()> poll;
 };
 
-/// Runs a plan in its arena. After the first run it allocates nothing and looks nothing up.
+/// Runs a plan in the state's arena. After the first run it allocates nothing and looks nothing up.
 class Runner {
  public:
   Runner(const Plan& plan, std::vector<KernelCode> code, State& state);
 
-  /// Inputs and outputs are dense and row-major.
+  /// Inputs and outputs are dense and row-major. The bound variables follow the inputs.
   void run(std::span<void* const> inputs, std::span<void* const> outputs,
            const Callbacks& callbacks);
-  /// Puts the variables in this plan's layouts, adding those that are missing.
-  void bind_variables();
+  /// Takes its part of the state's arena, and puts the state's variables in this plan's layouts,
+  /// adding those that are missing.
+  void attach();
 
   /// Later runs add to the recording, unless it is null. Gives the one that it replaces.
   std::shared_ptr<Recording> record(std::shared_ptr<Recording> recording) {
@@ -74,9 +75,10 @@ class Runner {
   std::vector<KernelCode> code_;
   State& state_;
   int64_t arrangement_ = -1;
-  Memory arena_;
   Memory streamed_arena_;
   std::vector<View> views_;
+  std::vector<std::pair<size_t, size_t>> bound_;  // a buffer, and its place among the variables
+  size_t bound_count_ = 0;
   std::vector<size_t> arguments_;  // the buffers that are inputs or outputs
   const Callbacks* callbacks_ = nullptr;
   std::thread::id caller_;

@@ -67,7 +67,7 @@ void copy(const Type& type, const void* from, const Dims& from_strides, void* to
 State::State(Streaming streaming) : streaming_(std::move(streaming)), owner_(getpid()) {}
 
 void State::check_owner() const {
-  if (streaming_.prefixes.empty() || owner_ == getpid()) return;
+  if (streaming_.is_off() || owner_ == getpid()) return;
   throw UserError(
       "A forked process cannot use its parent's off-chip tensors. Compile the model after the "
       "fork.");
@@ -76,7 +76,7 @@ void State::check_owner() const {
 State::Entry State::allocate(const Variable& variable, const Dims& strides) const {
   const int64_t bytes = Buffer{.type = variable.type, .strides = strides}.bytes();
   if (streaming_.covers(variable))
-    return {variable.type, strides, Memory::streamed(bytes, streaming_.directory)};
+    return {variable, strides, Memory::streamed(bytes, streaming_.directory)};
   // Weights arrive before there is a plan to refuse.
   if (bytes >= kBytesWorthAsking && bytes > free_memory_bytes()) {
     throw UserError(cat("There is no memory left for the device's copy of ", variable.name, " (",
@@ -84,30 +84,32 @@ State::Entry State::allocate(const Variable& variable, const Dims& strides) cons
                         bytes_text(this->bytes()),
                         " of other variables. Use a smaller model, float16, or off-chip storage."));
   }
-  return {variable.type, strides, Memory(bytes)};
+  return {variable, strides, Memory(bytes)};
 }
 
 void State::release(const std::string& name) const {
-  const auto& [type, strides, memory] = entries_.at(name);
-  if (streaming_.covers({name, type}))
-    Memory::release(memory.data(), Buffer{.type = type, .strides = strides}.bytes());
+  const auto& [variable, strides, memory] = entries_.at(name);
+  if (streaming_.covers(variable))
+    Memory::release(memory.data(), Buffer{.type = variable.type, .strides = strides}.bytes());
 }
 
 const State::Entry& State::find(const std::string& name, const Type& type) const {
   auto found = entries_.find(name);
   if (found == entries_.end()) throw UserError(cat("The device holds no '", name, "'."));
-  if (found->second.type != type) {
-    throw UserError(
-        cat("'", name, "' is ", found->second.type, " on the device, but ", type, " here."));
+  if (found->second.variable.type != type) {
+    throw UserError(cat("'", name, "' is ", found->second.variable.type, " on the device, but ",
+                        type, " here."));
   }
   return found->second;
 }
 
-void State::write(const std::string& name, const Type& type, const void* data) {
+void State::write(const Variable& variable, const void* data) {
   check_owner();
+  const std::string& name = variable.name;
+  const Type& type = variable.type;
   const Dims dense = row_major_strides(type.shape);
-  if (auto old = entries_.find(name); old == entries_.end() || old->second.type != type) {
-    entries_[name] = allocate({name, type}, dense);
+  if (auto old = entries_.find(name); old == entries_.end() || old->second.variable.type != type) {
+    entries_[name] = allocate(variable, dense);
     ++arrangement_;
   }
   const Entry& entry = entries_.at(name);
@@ -127,12 +129,22 @@ std::byte* State::arrange(const Variable& variable, const Dims& strides) {
   const Entry* old =
       entries_.contains(variable.name) ? &find(variable.name, variable.type) : nullptr;
   if (old && old->strides == strides) return old->memory.data();
-  const Memory memory = allocate(variable, strides).memory;
+  const Entry fresh = allocate(old ? old->variable : variable, strides);
+  const Memory& memory = fresh.memory;
   if (old) copy(variable.type, old->memory.data(), old->strides, memory.data(), strides);
-  entries_[variable.name] = {variable.type, strides, memory};
+  entries_[variable.name] = fresh;
   release(variable.name);
   ++arrangement_;
   return memory.data();
+}
+
+std::byte* State::arena(int64_t bytes) {
+  if (bytes > arena_bytes_) {
+    arena_ = Memory(bytes);
+    arena_bytes_ = bytes;
+    ++arrangement_;
+  }
+  return arena_.data();
 }
 
 void State::save(void* address, int64_t bytes) {
@@ -148,14 +160,14 @@ void State::undo_commit() {
 std::vector<Variable> State::variables() const {
   std::vector<Variable> all;
   all.reserve(entries_.size());
-  for (const auto& [name, entry] : entries_) all.push_back({name, entry.type});
+  for (const auto& [name, entry] : entries_) all.push_back(entry.variable);
   return all;
 }
 
 int64_t State::bytes() const {
   int64_t total = 0;
   for (const auto& [name, entry] : entries_)
-    total += streaming_.covers({name, entry.type}) ? 0 : entry.type.bytes();
+    total += streaming_.covers(entry.variable) ? 0 : entry.variable.type.bytes();
   return total;
 }
 

@@ -8,8 +8,8 @@
 
 namespace tremula {
 
-/// The variables that programs share: weights, buffers, optimizer state. Each lies in the layout
-/// that the last program to use it wanted. Callers take turns.
+/// What programs share: one arena, and variables such as weights and optimizer state. Each variable
+/// lies in the layout that the last program to use it wanted. Callers take turns.
 class State {
  public:
   explicit State(Streaming streaming = {});
@@ -19,7 +19,7 @@ class State {
   void check_owner() const;
 
   /// Sets a variable from dense row-major data, and adds it if it is new or its type has changed.
-  void write(const std::string& name, const Type& type, const void* data);
+  void write(const Variable& variable, const void* data);
   /// Throws UserError unless there is such a variable of this type.
   void read(const std::string& name, const Type& type, void* data) const;
   std::vector<Variable> variables() const;
@@ -29,7 +29,10 @@ class State {
 
   /// The variable's memory with these strides. A new variable is zero.
   std::byte* arrange(const Variable& variable, const Dims& strides);
-  /// Changes whenever a variable moves.
+  /// At least so many bytes. They keep nothing from one run to the next.
+  std::byte* arena(int64_t bytes);
+  int64_t arena_bytes() const { return arena_bytes_; }
+  /// Changes whenever a variable or the arena moves.
   int64_t arrangement() const { return arrangement_; }
 
   /// Before a kernel overwrites a variable. Until the commit ends, `read` gives the old value.
@@ -39,7 +42,7 @@ class State {
 
  private:
   struct Entry {
-    Type type;
+    Variable variable;
     Dims strides;
     Memory memory;
   };
@@ -53,6 +56,8 @@ class State {
   int owner_;  // process
   std::map<std::string, Entry> entries_;
   std::map<void*, std::vector<std::byte>> saved_;
+  Memory arena_;
+  int64_t arena_bytes_ = 0;
   int64_t arrangement_ = 0;
 };
 

@@ -1,6 +1,7 @@
 #include "step/optimizer.h"
 
 #include <limits>
+#include <unordered_map>
 
 #include "ir/error.h"
 
@@ -55,8 +56,8 @@ class Update {
         one_(Term{&b_, nullptr}.constant(1)),
         zero_(one_.constant(0)) {
     for (size_t g = 0; g < spec.groups.size(); ++g) {
-      hypers_.push_back(
-          b_.read(b_.declare(cat("hyper/", g), {DType::F64, {std::ssize(kHyperNames)}})));
+      hypers_.push_back(b_.read(b_.declare(
+          cat("hyper/", g), {DType::F64, {std::ssize(kHyperNames)}}, VariableRole::Setting)));
     }
   }
 
@@ -72,7 +73,8 @@ class Update {
       if (spec_.automatic_loss_scaling) adapt(loss_scale, scale, total);
       if (spec_.clip_gradients) clip(gradients, sqrt(total));
     }
-    const int64_t steps = b_.declare("optimizer/step", {DType::F64, {}});
+    if (spec_.traced) return add_traced(weights, gradients);
+    const int64_t steps = b_.declare("optimizer/step", {DType::F64, {}}, VariableRole::Optimizer);
     step_ = read(steps).setting() + one_;
     store(steps, step_);
     for (size_t i = 0; i < weights.size(); ++i) {
@@ -83,6 +85,31 @@ class Update {
   }
 
  private:
+  void add_traced(const std::vector<Weight>& weights, const std::vector<Term>& gradients) {
+    const Program& update = *spec_.traced;
+    require(update.inputs.size() == weights.size(), "the update is for other weights");
+    std::unordered_map<Value, Value> copies;
+    for (const auto& node : update.main.nodes) {
+      require(!node->body && node->op != Op::HostCall, "an update cannot loop or call the host");
+      std::vector<Value> operands;
+      for (Value operand : node->operands) operands.push_back(copies.at(operand));
+      const int64_t id = node->attrs.id;
+      Value& copy = copies[node.get()];
+      if (node->op == Op::Input) {
+        weight_ = weights[id];
+        b_.origin = gradients[id].value->origin;
+        copy = b_.convert(clamped(gradients[id]).value, node->dtype());
+      } else if (node->op == Op::Read) {
+        copy = b_.read(b_.declare(update.variables[id]));
+      } else if (node->op == Op::Write) {
+        Value widened = b_.convert(operands[0], arithmetic_type(operands[0]->dtype()));
+        store(b_.declare(update.variables[id]), {&b_, widened});
+      } else {
+        copy = b_.like(*node, operands, node->shape());
+      }
+    }
+  }
+
   Term read(int64_t variable) {
     Value stored = b_.read(variable);
     return {&b_, b_.convert(stored, arithmetic_type(stored->dtype()))};
@@ -125,7 +152,8 @@ class Update {
   /// An update with an overflow in it is skipped.
   void adapt(int64_t variable, const Term& scale, const Term& total) {
     const Term finite = total.with(Fn::Lt, one_.constant(std::numeric_limits<double>::infinity()));
-    const int64_t streak = b_.declare("optimizer/clean_updates", {DType::F64, {}});
+    const int64_t streak =
+        b_.declare("optimizer/clean_updates", {DType::F64, {}}, VariableRole::Optimizer);
     const Term clean = finite.choose(read(streak).setting() + one_, zero_);
     const Term waiting = clean.with(Fn::Lt, one_.constant(kGrowthInterval));
     const Term grown =
@@ -138,7 +166,8 @@ class Update {
   int64_t slot(std::string_view role, DType dtype) {
     const Variable weight = b_.variable(weight_.variable);
     if (weight.type.dtype == DType::F64) dtype = DType::F64;
-    return b_.declare(cat("optimizer/", role, "/", weight.name), {dtype, weight.type.shape});
+    return b_.declare(cat("optimizer/", role, "/", weight.name), {dtype, weight.type.shape},
+                      VariableRole::Optimizer);
   }
 
   /// state = decay * state + addend

@@ -34,6 +34,8 @@ struct OptimizerSpec {
   };
 
   Kind kind = Kind::SGD;
+  /// If set, it takes the place of `kind`: a program from each weight's gradient to its writes.
+  std::shared_ptr<const Program> traced;
   std::vector<Group> groups;
   bool clip_gradients = false;   // by their joint norm
   bool clamp_gradients = false;  // element by element

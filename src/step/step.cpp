@@ -28,6 +28,9 @@ class StepBuilder : public Rewriter {
         pieces_ > 0 && output_count_ >= 0 && spec.period > 0 && spec.iterations % spec.period == 0,
         "the step's counts do not fit together");
     result_.inputs.clear();
+    for (Variable& variable : result_.variables) {
+      if (spec.model.contains(variable.name)) variable.role = VariableRole::Model;
+    }
     for (const auto& node : micro_batch.main.nodes) {
       has_collectives_ |= node->op == Op::AllGather;
       if (node->op != Op::Write) continue;
@@ -105,8 +108,9 @@ class StepBuilder : public Rewriter {
       type.shape[0] *= pieces_;
       all.inputs.push_back(b_.input(type));
     }
-    const int64_t calls = b_.declare("random/calls", {DType::I64, {}});
-    Value key = b_.derive_key(b_.read(b_.declare("random/seed", {DType::I64, {}})), b_.read(calls));
+    const int64_t calls = b_.declare("random/calls", {DType::I64, {}}, VariableRole::Random);
+    Value seed = b_.read(b_.declare("random/seed", {DType::I64, {}}, VariableRole::Random));
+    Value key = b_.derive_key(seed, b_.read(calls));
     b_.write(calls, b_.apply(Fn::Add, {b_.read(calls), integer(1)}));
     micro_batch_key_ = b_.derive_key(key, integer(0));
     update_key_ = b_.derive_key(key, integer(1));

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 
 #include "step/optimizer.h"
 
@@ -38,6 +39,7 @@ struct StepSpec {
   std::map<int64_t, Outputs> exceptions;  // by the output's number
   int64_t period = 1;
   bool mean_gradients = true;
+  std::set<std::string> model;  // the variables that are parameters and buffers
   /// The micro-batch program's last results are the gradients of these. Empty for inference.
   std::vector<Weight> weights;
   OptimizerSpec optimizer;

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <thread>
+#include <utility>
 #include <vector>
 
 namespace tremula {
@@ -28,6 +29,27 @@ TEST(Pool, ServesSeveralCallers) {
   callers.reserve(4);
   for (int i = 0; i < 4; ++i)
     callers.emplace_back([] { EXPECT_TRUE(each_share_runs_once(3, 2000)); });
+}
+
+thread_local int number_in_team = 0;
+
+void run_team(void (*work)(void*), void* context, unsigned threads, unsigned) {
+  std::vector<std::jthread> others;
+  for (int number = 1; std::cmp_less(number, threads); ++number) {
+    others.emplace_back([=] {
+      number_in_team = number;
+      work(context);
+    });
+  }
+  work(context);
+}
+
+TEST(Pool, BorrowsATeamAndGivesItBack) {
+  for (int threads : {1, 3, 6}) {
+    const OpenMpTeam team{run_team, [] { return number_in_team; }, threads};
+    Pool::borrowing(team, 3, [] { EXPECT_TRUE(each_share_runs_once(4, 500)); });
+    EXPECT_THROW(Pool::borrowing(team, 3, [] { throw std::bad_alloc(); }), std::bad_alloc);
+  }
 }
 
 TEST(Pool, WorksInAForkedChild) {

@@ -30,7 +30,7 @@ void require_equal(const Tensor& got, const Tensor& wanted, double tolerance, si
 }
 
 /// The variables after a call and, unless a check fails, its outputs and host functions' operands.
-Tensors observe(Executable& executable, const State& state, const Tensors& inputs) {
+Tensors observe(Executable& executable, State& state, const Tensors& inputs) {
   std::map<int64_t, Value> calls;
   walk(executable.program().main, [&](Value node) {
     if (node->op == Op::HostCall) calls[node->attrs.id] = node;
@@ -45,15 +45,27 @@ Tensors observe(Executable& executable, const State& state, const Tensors& input
       std::memcpy(results[i], given.data(), given.type().bytes());
     }
   };
+  // Between calls, the state keeps the bound variables too.
+  const std::vector<Variable>& variables = executable.program().variables;
+  Tensors given = inputs;
+  for (const Variable& variable : variables) {
+    if (variable.is_bound)
+      state.read(variable.name, variable.type, given.emplace_back(variable.type).data());
+  }
+  Tensors outputs;
+  for (Value result : executable.program().main.results) outputs.emplace_back(result->type);
   try {
-    const Tensors outputs = call(executable, inputs, {host});
+    executable.run(addresses(given), addresses(outputs), {host});
     seen.insert(seen.begin(), outputs.begin(), outputs.end());
     seen.push_back(tensor_of(DType::Bool, {true}));
   } catch (const UserError&) {
     seen.clear();
   }
-  for (const auto& [name, type] : executable.program().variables)
-    state.read(name, type, seen.emplace_back(type).data());
+  auto bound = given.begin() + std::ssize(inputs);
+  for (const Variable& variable : variables) {
+    if (variable.is_bound) state.write(variable, (bound++)->data());
+    state.read(variable.name, variable.type, seen.emplace_back(variable.type).data());
+  }
   return seen;
 }
 
@@ -110,14 +122,15 @@ void check_against_interpreter(const Program& program, const CompileOptions& opt
   std::mt19937 random(1);
   const auto state = std::make_shared<State>();
   const auto reference_state = std::make_shared<State>();
-  for (const auto& [name, type] : program.variables) {
-    if (name.starts_with("optimizer/")) continue;
+  for (const Variable& variable : program.variables) {
+    const Type& type = variable.type;
+    if (variable.role == VariableRole::Optimizer) continue;
     Tensor initial = small_numbers(type, random);
-    if (name.starts_with("hyper/"))
+    if (variable.role == VariableRole::Setting)
       initial = tensor_of(DType::F64, std::vector(type.elements(), 0.25));
-    if (name == "loss_scale") initial.set(0, {.real = 2});
-    state->write(name, type, initial.data());
-    reference_state->write(name, type, initial.data());
+    if (variable.name == "loss_scale") initial.set(0, {.real = 2});
+    state->write(variable, initial.data());
+    reference_state->write(variable, initial.data());
   }
   Executable compiled(borrowed(program), state, options);
   Executable reference(borrowed(program), reference_state, {.interpret = true});

@@ -33,7 +33,9 @@ class Generator : RandomOps {
     Dims variables;
     auto add_variable = [&] {
       const Type type{portable_ ? DType::F32 : dtype(), shape()};
-      variables.push_back(b_.declare(cat("v", program_.variables.size()), type));
+      variables.push_back(b_.declare({.name = cat("v", program_.variables.size()),
+                                      .type = type,
+                                      .is_bound = !portable_ && type.elements() % 3 == 0}));
       Value value = b_.read(variables.back());
       pool_.push_back(portable_ ? exact_.note(value, ExactValues::kSmall) : value);
     };

@@ -51,8 +51,8 @@ class Cutter : public Rewriter {
     }
     if (node->op == Op::Input) return new_input(node->type);
     if (node->op != Op::Read && node->op != Op::Write) return clone(node);
-    const auto& [name, type] = source_.variables[node->attrs.id];
-    return b_.add(node->op, node->type, mapped(node->operands), {.id = b_.declare(name, type)});
+    const Variable& variable = source_.variables[node->attrs.id];
+    return b_.add(node->op, node->type, mapped(node->operands), {.id = b_.declare(variable)});
   }
 
   Value first_turn(const Node& loop) {

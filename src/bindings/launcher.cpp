@@ -1,0 +1,119 @@
+// Runs an executable on the memory of tensors that a guard has checked.
+
+#include <algorithm>
+
+#include "bindings/tensors.h"
+#include "compiler/executable.h"
+#include "ir/error.h"
+#include "runtime/pool.h"
+
+namespace tremula {
+namespace {
+
+/// The memory of one input, bound variable or output.
+struct Region {
+  /// The tensors that lie in it: each one's place in the list, and its distance from the start.
+  std::vector<std::pair<size_t, int64_t>> tensors;
+  int64_t bytes = 0;
+  bool is_written = false;
+};
+
+int threads_of(const Plan& plan) {
+  int64_t threads = plan.private_copies;
+  for (const auto& [kernel, schedule] : plan.kernels)
+    threads = std::max<int64_t>(threads, schedule.threads);
+  return static_cast<int>(threads);
+}
+
+class Launcher {
+ public:
+  /// The regions are the inputs, the bound variables and then the outputs.
+  Launcher(std::shared_ptr<Executable> executable, const TensorReader& reader,
+           std::vector<Region> regions, std::pair<uintptr_t, uintptr_t> open_mp)
+      : executable_(std::move(executable)),
+        reader_(reader),
+        regions_(std::move(regions)),
+        addresses_(regions_.size()),
+        by_address_(sequence(std::ssize(regions_))),
+        threads_(threads_of(executable_->plan())) {
+    const Program& program = executable_->program();
+    require(regions_.size() == program.inputs.size() + program.main.results.size() +
+                                   std::ranges::count_if(program.variables, &Variable::is_bound),
+            "the regions are not the program's");
+    team_.parallel = std::bit_cast<decltype(team_.parallel)>(open_mp.first);
+    team_.thread_number = std::bit_cast<decltype(team_.thread_number)>(open_mp.second);
+  }
+
+  /// False, with nothing done, if the tensors overlap in another way than the regions say.
+  bool run(const nb::list& tensors, const HostFunction& host, int open_mp_threads) {
+    if (!locate(tensors) || writes_overlap()) return false;
+    const size_t inputs = addresses_.size() - executable_->program().main.results.size();
+    const std::span<void* const> all = addresses_;
+    const Callbacks callbacks{with_addresses(host), check_signals};
+    auto body = [&] { executable_->run(all.first(inputs), all.subspan(inputs), callbacks); };
+    team_.threads = open_mp_threads;
+    const nb::gil_scoped_release released;
+    if (team_.parallel && 1 < threads_ && threads_ <= team_.threads) {
+      Pool::borrowing(team_, threads_, body);
+    } else {
+      body();
+    }
+    ++finished_runs;
+    return true;
+  }
+
+  int64_t finished_runs = 0;
+
+ private:
+  bool locate(const nb::list& tensors) {
+    for (size_t r = 0; r < regions_.size(); ++r) {
+      addresses_[r] = nullptr;
+      for (const auto& [place, distance] : regions_[r].tensors) {
+        std::byte* address = reader_.read(tensors[place], layout_);
+        if (!address || (addresses_[r] && addresses_[r] != address - distance)) return false;
+        addresses_[r] = address - distance;
+      }
+    }
+    return true;
+  }
+
+  bool writes_overlap() {
+    auto start = [&](int64_t r) { return reinterpret_cast<uintptr_t>(addresses_[r]); };
+    if (!std::ranges::is_sorted(by_address_, {}, start)) std::ranges::sort(by_address_, {}, start);
+    uintptr_t end_of_any = 0;
+    uintptr_t end_of_written = 0;
+    for (int64_t r : by_address_) {
+      const Region& region = regions_[r];
+      if (start(r) < (region.is_written ? end_of_any : end_of_written)) return true;
+      end_of_any = std::max(end_of_any, start(r) + region.bytes);
+      if (region.is_written) end_of_written = start(r) + region.bytes;
+    }
+    return false;
+  }
+
+  std::shared_ptr<Executable> executable_;
+  TensorReader reader_;
+  std::vector<Region> regions_;
+  std::vector<void*> addresses_;
+  Dims by_address_;
+  Dims layout_;
+  int threads_;
+  OpenMpTeam team_;
+};
+
+}  // namespace
+
+void bind_launcher(nb::module_& module) {
+  using namespace nb::literals;
+  nb::class_<Region>(module, "Region", "See src/bindings/launcher.cpp.")
+      .def(nb::init<std::vector<std::pair<size_t, int64_t>>, int64_t, bool>(), "tensors"_a,
+           "bytes"_a, "is_written"_a);
+  nb::class_<Launcher>(module, "Launcher", "Callers take turns.")
+      .def(nb::init<std::shared_ptr<Executable>, const TensorReader&, std::vector<Region>,
+                    std::pair<uintptr_t, uintptr_t>>(),
+           "executable"_a, "reader"_a, "regions"_a, "open_mp"_a)
+      .def("run", &Launcher::run, "tensors"_a, "host"_a.none(), "open_mp_threads"_a)
+      .def_ro("finished_runs", &Launcher::finished_runs);
+}
+
+}  // namespace tremula
