@@ -8,7 +8,8 @@ import poptorch
 from poptorch import _torch_state
 
 RUN = "tremula"
-_RUN_VARIABLES = ("random/seed", "random/calls", "loss_scale", "optimizer/clean_updates")
+_RANDOM_STATE = ("random/seed", "random/calls")
+_RUN_VARIABLES = (*_RANDOM_STATE, "loss_scale", "optimizer/clean_updates")
 
 
 def update_optimizer(executor: poptorch.PoplarExecutor, optimizer: torch.optim.Optimizer) -> None:
@@ -18,8 +19,8 @@ def update_optimizer(executor: poptorch.PoplarExecutor, optimizer: torch.optim.O
 
 
 def run_state(executor: poptorch.PoplarExecutor) -> dict[str, torch.Tensor]:
-    variables = executor._compiled("A checkpoint").variables("")
-    return {name: variables.read(name) for name in _RUN_VARIABLES if name in variables.types}
+    variables = executor._compiled("A checkpoint").variables()
+    return {name: variables.read(name) for name in _RUN_VARIABLES if name in variables.held}
 
 
 def load(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
@@ -40,4 +41,4 @@ def resume(
     if not isinstance(optimizer, poptorch.optim.Optimizer):
         _torch_state.upload(session, optimizer)
     adapts = session.settings.automatic_loss_scaling
-    session.restore({n: x for n, x in run.items() if adapts or n.startswith("random/")})
+    session.restore({n: x for n, x in run.items() if adapts or n in _RANDOM_STATE})

@@ -7,9 +7,9 @@ import torch
 
 import poptorch
 from lightning_graphcore import _deferred
+from poptorch._step.context import declare_loss
 from tremula.errors import Error
 from tremula.torch import structures
-from tremula.torch.capture.micro_batch import declare_loss
 
 
 def micro_batches(options: poptorch.Options) -> int:

@@ -12,7 +12,7 @@ import popdist
 import poptorch
 from lightning_graphcore import _checkpoints, _loaders
 from lightning_graphcore._steps import CompiledStep, divides
-from tremula.torch.run import job
+from tremula.torch import job
 
 if TYPE_CHECKING:
     _Base = Any  # see __init__.py

@@ -12,7 +12,7 @@ _initialized = False
 
 def _job() -> Any:
     """Imported late, since it needs PyTorch."""
-    return importlib.import_module("tremula.torch.run.job")
+    return importlib.import_module("tremula.torch.job")
 
 
 def init() -> None:

@@ -15,10 +15,11 @@ from poptorch._blocks import IPU, module_repr
 from poptorch._blocks import print_module as print
 from poptorch._data import DataLoader
 from poptorch._executor import PoplarExecutor, inferenceModel, trainingModel
-from poptorch._exports import importPoptorchMetadataFromFile, load
+from poptorch._exports import load
 from poptorch._impl import createPoptorchError
 from poptorch._logging import logger, setLogLevel
 from poptorch._prefetching import AsynchronousDataAccessor
+from poptorch._saving import importPoptorchMetadataFromFile
 from poptorch._system import (
     ICustomArgParser,
     getIpuTensorId,

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from poptorch._placement import active
+from poptorch._step.context import mark_loss
 from tremula.errors import Error, located
-from tremula.torch.capture.micro_batch import mark_loss
 from tremula.torch.fallback import tensors_in
 
 _OMITTED = ...  # in place of an argument that was left out

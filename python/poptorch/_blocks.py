@@ -9,6 +9,7 @@ import torch
 
 from poptorch._placement import active
 from tremula.errors import Error
+from tremula.torch import private
 
 
 class Block(contextlib.ContextDecorator):
@@ -98,11 +99,11 @@ def module_repr(m: torch.nn.Module) -> str:
     """As `repr`, with the blocks that begin at each layer."""
     hooks: Any = [m._forward_pre_hooks[key] for key in _begin_hooks(m)]
     marks = "".join(f"BeginBlock(user_id={h._user_id}, ipu_id={h._ipu_id}) " for h in hooks)
-    if not m._modules:
+    if not private.children(m):
         return marks + repr(m)
     layers = (
         f"({name}): {None if layer is None else module_repr(layer)}"
-        for name, layer in m._modules.items()
+        for name, layer in private.children(m).items()
     )
     inside = textwrap.indent("\n".join([*m.extra_repr().splitlines(), *layers]), "  ")
     return f"{marks}{m._get_name()}(\n{inside}\n)"

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 
 from poptorch._checks import expect
+from poptorch._step import context
 from tremula.errors import Error, located, strict
 from tremula.torch.capture import control
 from tremula.torch.capture.active import active
-from tremula.torch.capture.concrete import concrete
 from tremula.torch.capture.printing import Print
+from tremula.torch.private import concrete
 
 Tensors = list[torch.Tensor]
 
@@ -111,7 +112,7 @@ class CPU:
                 f"The CPU op '{self._name}' has no gradient. Detach its inputs, or use an "
                 "inference model."
             )
-        with concrete(), active.suspended(), torch.no_grad():
+        with concrete(), context.suspended(), torch.no_grad():
             self.inputs = [torch.zeros(x.shape, dtype=x.dtype) for x in inputs]
             self.execute()
             if not all(isinstance(x, torch.Tensor) for x in self.outputs):

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from poptorch._step import replicas
 from tremula.custom_ops import registered
 from tremula.errors import Error, located
-from tremula.torch.capture import replicas
 
 attributes_lists: list[dict[str, Any]] = []  # those of each call, in order
 

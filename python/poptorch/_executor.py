@@ -3,32 +3,32 @@
 import sys
 import time
 import types
-import weakref
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
-from poptorch import _exports, _host_weights, _optimizer_bridge, optim
+from poptorch import _saving, optim
 from poptorch._arguments import BoundForward
 from poptorch._blocks import module_repr
 from poptorch._checks import expect
+from poptorch._optimizer_link import OptimizerLink
 from poptorch._run_settings import check_wrapping, run_settings
+from poptorch._step import anchors
+from poptorch._step.program import CompiledProgram
+from poptorch._step.session import Session
 from poptorch._timings import Timings
-from poptorch.enums import ConnectionType, MeanReductionStrategy, OutputMode
+from poptorch.enums import ConnectionType, OutputMode
 from poptorch.options import Options
+from tremula.core import locks
 from tremula.errors import Error, located
 from tremula.inspection import Inspection
 from tremula.log import logger
 from tremula.profiles import ProgramRecording
-from tremula.torch.capture import anchors
-from tremula.torch.capture.concrete import concrete
-from tremula.torch.capture.micro_batch import MicroBatch
-from tremula.torch.run import locks
-from tremula.torch.run.program import CompiledProgram
-from tremula.torch.run.session import Session
-from tremula.torch.settings import OptimizerSettings
+from tremula.torch.private import concrete
+from tremula.torch.state import tracking
+from tremula.torch.state.export import MicroBatch
 
 
 class PoplarExecutor(Timings):
@@ -47,7 +47,6 @@ class PoplarExecutor(Timings):
     ) -> None:
         """`user_model` is the module that attributes are forwarded to, if `model` only wraps it."""
         self._session: Session | None = None
-        self._host_is_stale = False
         expect(
             isinstance(model, torch.nn.Module),
             f"The model must be a torch.nn.Module, not a {type(model).__name__}.",
@@ -67,17 +66,16 @@ class PoplarExecutor(Timings):
         self._user_model = model if user_model is None else user_model
         self._forward = BoundForward(model, loss)
         self._attached = False
-        self._host_version = 0  # counts a trainer's copies to the host
         self._seen_version: tuple[int, int] | None = None  # of the trainer of the same module
-        self._optimizer: torch.optim.Optimizer | None = None
-        self._optimizer_settings: OptimizerSettings | None = None
+        self._link: OptimizerLink | None = None
         if training:
-            if _host_weights.trainer_of(model):
+            if tracking.trainer_of(model):
                 raise RuntimeError(
                     located("This module already has a training model. Call its destroy() first.")
                 )
             weights = [p for _, p in model.named_parameters()]
-            self.setOptimizer(optimizer or optim.SGD([{"params": weights}], lr=0.01))
+            optimizer = optimizer or optim.SGD([{"params": weights}], lr=0.01)
+            self._link = OptimizerLink(optimizer, model, self._options)
             self._track_weights()
 
     def __getattr__(self, name: str) -> Any:
@@ -111,7 +109,7 @@ class PoplarExecutor(Timings):
 
     @property
     def _executable(self) -> CompiledProgram | None:
-        return self._session.latest if self._session else None
+        return self._session.function.latest if self._session else None
 
     @property
     def _executable_inputs(self) -> Any:
@@ -124,10 +122,10 @@ class PoplarExecutor(Timings):
         return self._program("_debugGetPopartIR()").micro_batch.program.text(False)
 
     def _inspect(self) -> Inspection:
-        return self._session.inspect() if self._session else Inspection([], 0, 0, 0)
+        return self._session.function.inspect() if self._session else Inspection([], 0, 0, 0)
 
     def _recording(self) -> AbstractContextManager[list[ProgramRecording]]:
-        return self._compiled("tremula.profile()").recording()
+        return self._compiled("tremula.profile()").function.recording()
 
     # Compiling and running.
 
@@ -135,23 +133,21 @@ class PoplarExecutor(Timings):
         if not self._attached:
             self._expect_device()
         session, program, tensors = self._prepare(self._forward.bind(args, kwargs))
-        start = time.perf_counter()
-        with session.lock:
+        start, store = time.perf_counter(), session.store
+        with store.lock:
             if not self._attached:
                 self.attachToDevice()
             self._synchronise()
             try:
-                self._host_is_stale = self._training  # for a signal handler that saves the model
+                store.host_is_stale = self._training  # for a signal handler that saves the model
                 return session.run(program, tensors)
             finally:
-                self._host_is_stale = self._training  # a failed call may have finished some updates
+                store.host_is_stale = self._training  # a failed call may have made some updates
                 self._call_times = start, time.perf_counter()
 
     def _synchronise(self) -> None:
-        if self._training:
-            self._upload_optimizer_state()
-            # The call is its step; without this, PyTorch's schedulers warn that they came first.
-            vars(self._optimizer)["_opt_called"] = True
+        if self._link:
+            self._link.before_call()
         elif self._trainer_version() != self._seen_version:
             self.copyWeightsToDevice()
 
@@ -177,18 +173,10 @@ class PoplarExecutor(Timings):
     def _start_session(
         self, arguments: tuple[Any, ...], captured: MicroBatch | None
     ) -> tuple[Session, CompiledProgram, list[torch.Tensor]]:
-        self._refresh_host()
-        if self._optimizer:
+        tracking.refresh_parts(self._model)
+        if self._link:
             self._track_weights()  # the module may have changed since it was wrapped
-            self._regroup_parameters(self._optimizer)
-            _optimizer_bridge.warn_of_surprises(self._optimizer, self._model)
-        buffers = dict(self._model.named_buffers())
-        for name in self._options._values.get("updatable_named_buffers", ()):
-            if name not in buffers:
-                raise Error(
-                    f"updatableNamedBuffers names '{name}', but the model's buffers are "
-                    f"{list(buffers)}."
-                )
+            self._link.before_compiling()
         version = self._trainer_version()
         session = Session(
             self._model,
@@ -196,11 +184,13 @@ class PoplarExecutor(Timings):
             run_settings(
                 self._options, self._training, self._model, type(self._user_model).__name__
             ),
-            self._optimizer_settings,
+            self._link.settings if self._link else None,
         )
         program, tensors = session.program_for(arguments, captured)
         self._attached = self._options.connection_type != ConnectionType.Never
         self._seen_version, self._session = version, session
+        if self._link:
+            self._link.session = session
         return session, program, tensors
 
     def _compiled(self, action: str) -> Session:
@@ -220,7 +210,7 @@ class PoplarExecutor(Timings):
         self._compiled("rng_state").random_state = state
 
     def _program(self, action: str) -> CompiledProgram:
-        program = self._compiled(action).latest
+        program = self._compiled(action).function.latest
         assert program
         return program
 
@@ -228,7 +218,7 @@ class PoplarExecutor(Timings):
         """Those that `Options.anchorTensor` takes."""
         expect(self._session, "getTensorNames() needs a compiled model. Call the model first.")
         trained = dict(self._program("getTensorNames()").micro_batch.trained)
-        return anchors.tensor_names(self._compiled("getTensorNames()").tensors, trained)
+        return anchors.tensor_names(self._compiled("getTensorNames()").weights.tensors, trained)
 
     def getAnchoredTensor(self, short_name: str) -> torch.Tensor:
         anchored = self._program("getAnchoredTensor()").anchored
@@ -242,22 +232,32 @@ class PoplarExecutor(Timings):
     # Files.
 
     def save(
-        self, filename: _exports.FileName, export_model: bool = True, save_rng_state: bool = True
+        self, filename: _saving.FileName, export_model: bool = True, save_rng_state: bool = True
     ) -> None:
         """Writes the program and all state for `poptorch.load`; see docs/exports.md."""
-        with self._compiled("save()").lock:
-            _exports.save(self, filename, export_model, save_rng_state)
+        session = self._compiled("save()")
+        extras = {
+            "module": self._model,
+            "user_module": self.model,
+            "optimizer": self._optimizer,
+            "loss": self._forward.loss,
+        }
+        with session.store.lock:
+            self._synchronise()
+            self._update_host()
+            _saving.save(filename, session, self.options, extras, export_model, save_rng_state)
 
     def compileAndExport(
-        self, filename: _exports.FileName, *args: Any, export_model: bool = True, **kwargs: Any
+        self, filename: _saving.FileName, *args: Any, export_model: bool = True, **kwargs: Any
     ) -> None:
         self._prepare(self._forward.bind(args, kwargs))
         self.save(filename, export_model)
 
-    def loadExecutable(self, filename: _exports.FileName) -> None:
+    def loadExecutable(self, filename: _saving.FileName) -> None:
         """Compiles this module, with its own weights, for the file's arguments and random state."""
         self._forward.training = self._model.training
-        _exports.load_executable(self, filename)
+        arguments, random_state = _saving.read_executable(filename, self._training, self.options)
+        self._prepare(arguments)[0].restore(random_state)
 
     # The device.
 
@@ -275,7 +275,7 @@ class PoplarExecutor(Timings):
         self._expect_device()
         if self._attached:
             raise Error("The model is already attached.")
-        self._refresh_host()
+        tracking.refresh_parts(self._model)
         self.copyWeightsToDevice()
         self._attached = True
 
@@ -293,65 +293,57 @@ class PoplarExecutor(Timings):
             return
         self._hand_back()
         self._session, self._attached = None, False
-        if self._training:
+        if self._link:
+            self._link.session = None
             for module in (self._model, self._user_model):
-                _host_weights.untrack(module)
+                tracking.untrack(module)
 
     def _hand_back(self) -> None:
-        if self._session is None:
-            return
-        self.copyWeightsToHostIfNeeded()
-        if isinstance(self._optimizer, optim.Optimizer) and not self._optimizer.ipu_state_is_dirty:
-            self._optimizer._device_state = self._optimizer_state()
-            self._optimizer.ipu_state_is_dirty = True
+        if self._session:
+            self._update_host()
+            if self._link:
+                self._link.hand_back()
 
     # Weights.
 
     def _track_weights(self) -> None:
-        self._refresh_host()
+        tracking.refresh_parts(self._model)
         for module in (self._model, self._user_model):
-            _host_weights.track(module, self)
-
-    def _refresh_host(self) -> None:
-        """Any part of the module may belong to some trainer."""
-        for _, tensor in (*self._model.named_parameters(), *self._model.named_buffers()):
-            _host_weights.refresh(tensor)
+            tracking.track(module, self)
 
     def _trainer_version(self) -> tuple[int, int] | None:
-        trainer = _host_weights.trainer_of(self._user_model)
-        if trainer is None or trainer is self:
+        trainer = tracking.trainer_of(self._user_model)
+        if trainer is self or not isinstance(trainer, PoplarExecutor):
             return None
-        trainer.copyWeightsToHostIfNeeded()
-        return id(trainer), trainer._host_version
+        trainer._update_host()
+        return id(trainer), trainer._session.store.host_version if trainer._session else 0
 
     def copyWeightsToHost(self) -> None:
-        session = self._compiled("copyWeightsToHost()")
-        with session.lock, concrete():  # a model that is being captured may use these weights
-            session.download()
-            self._host_is_stale = False
-            self._host_version += 1
+        self._compiled("copyWeightsToHost()").weights.download()
 
     def copyWeightsToHostIfNeeded(self) -> bool:
-        stale = self._host_is_stale
+        stale = self._session is not None and self._session.store.host_is_stale
         if stale:
             self.copyWeightsToHost()
         return stale
 
+    _update_host = copyWeightsToHostIfNeeded
+
     def copyWeightsToDevice(self) -> None:
         """Overwrites the device's weights, and with them any training not yet fetched."""
         session = self._compiled("copyWeightsToDevice()")
-        with session.lock:
-            self._host_is_stale = False
-            self._refresh_host()
+        with session.store.lock:
+            session.store.host_is_stale = False
+            tracking.refresh_parts(self._model)
             version = self._trainer_version()
-            session.upload()
+            session.weights.upload()
             self._seen_version = version
 
     def copyNamedBuffersToDevice(self) -> None:
         session = self._compiled("copyNamedBuffersToDevice()")
         if not self._options.exists("updatable_named_buffers"):
             raise Error("No buffers are named. Use opts.updatableNamedBuffers([...]).")
-        session.upload(self._options.updatable_named_buffers)
+        session.weights.upload(self._options.updatable_named_buffers)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
         self.copyWeightsToHostIfNeeded()
@@ -364,61 +356,23 @@ class PoplarExecutor(Timings):
 
     def setOptimizer(self, optimizer: torch.optim.Optimizer) -> None:
         """Applies the optimizer's current settings. The device keeps its moments."""
-        if not self._training:
+        if not self._link:
             raise Error("An inference model has no optimizer. Use poptorch.trainingModel.")
-        settings = _optimizer_bridge.read_settings(optimizer, self._model.named_parameters())
-        if settings.structure.accumulator_type == torch.float16 and not getattr(
-            optimizer, "use_combined_accum", False
-        ):
-            # Only shown: sums are float32 here, so the strategy changes nothing.
-            self._options.Training._values["meanAccumulationAndReplicationReductionStrategy"] = (
-                MeanReductionStrategy.Running
-            )
-        if self._session and self._optimizer_settings:
-            was, now = self._optimizer_settings.structure, settings.structure
-            if was.state_layout != now.state_layout:
-                raise Error(
-                    f"The optimizer cannot change from {was.state_layout} to {now.state_layout} "
-                    "once compiled. Call destroy() first."
-                )
-            self._session.set_optimizer(settings)
-        if isinstance(optimizer, optim.Optimizer) and optimizer is not self._optimizer:
-            fetch = weakref.WeakMethod(self._optimizer_state)
-            optimizer._fetch_device_state = lambda: alive() if (alive := fetch()) else None
-        self._optimizer, self._optimizer_settings = optimizer, settings
+        self._link.set(optimizer)
 
-    def _regroup_parameters(self, optimizer: torch.optim.Optimizer) -> None:
-        """Follows changes to the module. Edits to the settings still wait for `setOptimizer`."""
-        now = _optimizer_bridge.read_settings(optimizer, self._model.named_parameters())
-        if (
-            not self._optimizer_settings
-            or now.structure.members != self._optimizer_settings.structure.members
-        ):
-            self._optimizer_settings = now
+    @property
+    def _optimizer(self) -> torch.optim.Optimizer | None:
+        return self._link.optimizer if self._link else None
 
-    def _optimizer_state(self) -> dict[str, Any] | None:
-        offline = self._options.connection_type == ConnectionType.Never
-        if self._session is None or self._optimizer_settings is None or offline:
-            return None
-        with self._session.lock:
-            return _optimizer_bridge.download_state(self._session, self._optimizer_settings)
 
-    def _upload_optimizer_state(self) -> None:
-        optimizer = self._optimizer
-        if (
-            isinstance(optimizer, optim.Optimizer)
-            and optimizer.ipu_state_is_dirty
-            and self._session
-            and optimizer._device_state
-        ):
-            adaptive = self._options.Training.automatic_loss_scaling
-            _optimizer_bridge.upload_state(
-                self._session,
-                _optimizer_bridge.kind_of(optimizer),
-                optimizer._device_state,
-                adaptive,
-            )
-            optimizer.ipu_state_is_dirty = False
+def _destroy_trainer(module: torch.nn.Module) -> None:
+    """Ends the training model, and gives the module its own class back."""
+    if isinstance(trainer := tracking.trainer_of(module), PoplarExecutor):
+        trainer.destroy()
+    tracking.untrack(module)
+
+
+tracking.module_methods.update(copyWeightsToHostIfNeeded=tracking.refresh, destroy=_destroy_trainer)
 
 
 def _module_of(model: torch.nn.Module | PoplarExecutor) -> torch.nn.Module:

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from poptorch import _host_weights
 from poptorch._executor import PoplarExecutor
 from tremula.errors import Error
+from tremula.torch.state import tracking
 
 __all__ = ["PoplarExecutor"]
 
@@ -25,22 +25,22 @@ def isWrapped(obj: Any) -> bool:
 
 
 def unwrapIfWrapped(obj: Any) -> Any:
-    _host_weights.refresh(obj)
+    tracking.refresh(obj)
     obj.__class__ = getattr(type(obj), "_untracked_class", type(obj))
     return obj
 
 
 def _restoreWrapperIfNecessary(obj: Any) -> Any:
-    _host_weights.track_again(obj)
+    tracking.track_again(obj)
     return obj
 
 
 def unwrapModelIfNecessary(model: torch.nn.Module) -> None:
     """Gives the module and its tensors their own classes, with current weights, for saving."""
-    for part in _host_weights.parts(getattr(model, "_user_model", model)):
+    for part in tracking.parts(getattr(model, "_user_model", model)):
         unwrapIfWrapped(part)
 
 
 def rewrapModelIfNecessary(model: torch.nn.Module) -> None:
-    for part in _host_weights.parts(getattr(model, "_user_model", model)):
+    for part in tracking.parts(getattr(model, "_user_model", model)):
         _restoreWrapperIfNecessary(part)

@@ -5,17 +5,19 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-import tremula._engine as _engine
 
+import tremula._engine as _engine
 from poptorch import optim
 from poptorch._checks import expect
+from poptorch._step.session import Session
+from poptorch._step.settings import OptimizerSettings, OptimizerStructure
+from tremula.core.store import Role
 from tremula.errors import located
 from tremula.log import logger
-from tremula.torch.run.session import Session
-from tremula.torch.settings import OptimizerSettings, OptimizerStructure
 
 # AdamW derives from Adam, so it comes first.
 _KINDS = (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD, torch.optim.RMSprop, optim.LAMB)
+STEP = "optimizer/step"
 _ADAM_KEYS = {"first": "Accl1___", "second": "Accl2___"}
 _STATE_KEYS = {
     "SGD": {"first": "Accl___"},
@@ -112,32 +114,38 @@ def warn_of_surprises(optimizer: torch.optim.Optimizer, module: torch.nn.Module)
         )
 
 
+def moment_of(variable: str) -> tuple[str, str]:
+    """Which moment an optimizer's variable is, and of which parameter, if of any."""
+    moment, _, parameter = variable.removeprefix("optimizer/").partition("/model/")
+    return moment, parameter
+
+
 def _state_keys(session: Session, kind: str) -> dict[str, str]:
     """PopTorch's name for each of the engine's moments."""
     prefixes, keys = _STATE_KEYS.get(kind, _ADAM_KEYS), {}
-    for name in session.variables("optimizer/").types:
-        role, _, parameter = name.partition("/model/")
+    for name in session.variables(Role.optimizer).held:
+        moment, parameter = moment_of(name)
         if parameter:
-            keys[name] = prefixes[role] + parameter
+            keys[name] = prefixes[moment] + parameter
     return keys
 
 
 def download_state(session: Session, settings: OptimizerSettings) -> dict[str, Any]:
-    variables = session.variables("optimizer/")
+    variables = session.variables(Role.optimizer)
     state = {
         key: variables.read(name)
         for name, key in _state_keys(session, settings.structure.kind).items()
     }
-    parameters = {"lossScaling_FLOAT": session.variables("").read(_engine.LOSS_SCALE)}
-    for name, group in settings.structure.members if "step" in variables.types else ():
+    parameters = {"lossScaling_FLOAT": session.variables().read(_engine.LOSS_SCALE)}
+    for name, group in settings.structure.members if STEP in variables.held else ():
         groups = session.settings.weight_groups.get(name)
-        state[f"Step___{name}"] = variables.read("step").repeat([max(groups) + 1] if groups else [])
+        state[f"Step___{name}"] = variables.read(STEP).repeat([max(groups) + 1] if groups else [])
         parameters[f"learningRate___specific___{name}"] = torch.tensor(settings.values[group]["lr"])
     return {"ipu_state": state, "ipu_param": parameters}
 
 
 def upload_state(session: Session, kind: str, saved: dict[str, Any], with_loss_scale: bool) -> None:
-    variables, state = session.variables("optimizer/"), saved["ipu_state"]
+    variables, state = session.variables(Role.optimizer), saved["ipu_state"]
     for name, key in _state_keys(session, kind).items():
         if key in state:
             variables.write(name, state[key])
@@ -146,6 +154,6 @@ def upload_state(session: Session, kind: str, saved: dict[str, Any], with_loss_s
                 located(f"The optimizer's state has no '{key}', so the device keeps its own.")
             )
     if steps := [value for key, value in state.items() if key.startswith("Step___")]:
-        variables.write("step", steps[0].flatten()[0].double())
+        variables.write(STEP, steps[0].flatten()[0].double(), Role.optimizer)
     if with_loss_scale and "lossScaling_FLOAT" in (saved["ipu_param"] or ()):
-        session.variables("").write(_engine.LOSS_SCALE, saved["ipu_param"]["lossScaling_FLOAT"])
+        session.variables().write(_engine.LOSS_SCALE, saved["ipu_param"]["lossScaling_FLOAT"])

@@ -5,12 +5,12 @@ import itertools
 import threading
 from collections.abc import Iterator
 
+from poptorch._step.settings import Placement
 from poptorch._strategies import PipelinedExecution
 from poptorch.enums import OutputMode
 from poptorch.options import Options
 from tremula.environment import exact_placement
 from tremula.errors import Error, strict
-from tremula.torch.settings import Placement
 
 
 class _Active(threading.local):

@@ -8,20 +8,15 @@ import torch
 from poptorch import _replica_groups
 from poptorch._back_end_keys import check_back_end_options
 from poptorch._placement import BlockPlacement
+from poptorch._step.settings import Anchor, RunSettings
 from poptorch._strategies import _PhasedExecution
 from poptorch.enums import Liveness, OutputMode, ReductionType
 from poptorch.options import Options
 from tremula import environment
+from tremula.core.devices import Streaming
+from tremula.core.store import Role
 from tremula.errors import Error
 from tremula.report import watch
-from tremula.torch.settings import Anchor, RunSettings
-
-_STREAMED = {
-    "weight": "model/",
-    "optimizer": "optimizer/",
-    "activation": "activation",
-    "accumulator": "accumulator",
-}
 
 
 def check_wrapping(options: Options, training: bool) -> None:
@@ -77,22 +72,42 @@ def _anchors(options: Options) -> tuple[Anchor, ...]:
     )
 
 
-def _streamed(options: Options) -> dict[str, int]:
-    """What lives off chip, with the least number of elements."""
-    strategy, streamed = options._execution_strategy, {}
-    for kind, prefix in _STREAMED.items():
-        by_phases = isinstance(strategy, _PhasedExecution) and (
-            kind != "activation" or strategy._liveness != Liveness.AlwaysLive
-        )
-        location = options.TensorLocations._values.get(f"location_{kind}", {})
-        if not location.get("onChip", not by_phases):
-            streamed[prefix] = location.get("minElementsForOffChip", 0)
-    return streamed
+def _least_off_chip(options: Options, kind: str) -> int | None:
+    """The number of elements from which such tensors live off chip, if they do."""
+    strategy = options._execution_strategy
+    by_phases = isinstance(strategy, _PhasedExecution) and (
+        kind != "activation" or strategy._liveness != Liveness.AlwaysLive
+    )
+    location = options.TensorLocations._values.get(f"location_{kind}", {})
+    return (
+        None if location.get("onChip", not by_phases) else location.get("minElementsForOffChip", 0)
+    )
+
+
+def _streaming(options: Options) -> Streaming:
+    kinds = {Role.model: "weight", Role.optimizer: "optimizer"}
+    least = {role: _least_off_chip(options, kind) for role, kind in kinds.items()}
+    return Streaming(
+        {role: count for role, count in least.items() if count is not None},
+        _least_off_chip(options, "activation"),
+        _least_off_chip(options, "accumulator"),
+    )
+
+
+def _check_buffer_names(options: Options, module: torch.nn.Module) -> None:
+    buffers = dict(module.named_buffers())
+    for name in options._values.get("updatable_named_buffers", ()):
+        if name not in buffers:
+            raise Error(
+                f"updatableNamedBuffers names '{name}', but the model's buffers are "
+                f"{list(buffers)}."
+            )
 
 
 def run_settings(
     options: Options, training: bool, module: torch.nn.Module, name: str
 ) -> RunSettings:
+    _check_buffer_names(options, module)
     _check(options, training)
     back_end, replicas = options._Popart.options, options.replication_factor
     outputs, period = _output_mode(options.output_mode, options.output_return_period, options)
@@ -121,7 +136,7 @@ def run_settings(
         replicas_may_write=not options.broadcast_buffers,
         weight_groups=_replica_groups.of_weights(module, replicas),
         recompute=bool(back_end.get("autoRecomputation")),
-        streamed=_streamed(options),
+        streaming=_streaming(options),
         cache_directory=back_end.get("cachePath") if back_end.get("enableEngineCaching") else None,
         show_progress=options.show_compilation_progress_bar,
         placement=BlockPlacement(options, training),

@@ -10,10 +10,10 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from poptorch._checks import expect
+from poptorch._step import session
+from poptorch._step.context import is_capturing
 from tremula.errors import Error
-from tremula.torch import structures
-from tremula.torch.capture.micro_batch import is_capturing
-from tremula.torch.run import session
+from tremula.torch import private, structures
 
 
 def ipuHardwareIsAvailable(num_ipus: int = 1) -> bool:
@@ -61,7 +61,7 @@ def registerPostCompileHook(hook: Callable[[], Any]) -> RemovableHandle:
 
 def getIpuTensorId(x: torch.Tensor) -> int:
     """Equal for tensors that share their memory."""
-    return x.untyped_storage()._cdata
+    return private.storage_id(x)
 
 
 def poptorchAtExit() -> None:

@@ -1,13 +1,10 @@
 """The clock readings of an executor's last call."""
 
 import datetime
-from typing import TYPE_CHECKING
 
+from poptorch._step.session import Session
+from poptorch.options import Options
 from tremula.errors import Error
-
-if TYPE_CHECKING:
-    from poptorch.options import Options
-    from tremula.torch.run.session import Session
 
 Latency = tuple[float, float, float]  # least, most and mean, in seconds
 
@@ -15,14 +12,14 @@ Latency = tuple[float, float, float]  # least, most and mean, in seconds
 class Timings:
     """A call hands over all its micro-batches at once, so they all have the call's times."""
 
-    _session: "Session | None"
-    _options: "Options"
+    _session: Session | None
+    _options: Options
     _call_times: tuple[float, float] | None = None  # its start and end
 
     def _readings(self) -> tuple[float, ...]:
-        if not self._call_times or not self._session or not self._session.latest:
+        if not self._call_times or not self._session or not self._session.function.latest:
             return 0, 0, 0, 0
-        return self._call_times[0], *self._session.latest.run_times, self._call_times[1]
+        return self._call_times[0], *self._session.function.latest.run_times, self._call_times[1]
 
     def _latency(self, start: int, end: int) -> Latency:
         return (self._readings()[end] - self._readings()[start],) * 3
@@ -42,9 +39,9 @@ class Timings:
     def getPerfCounters(self) -> dict[str, list[list[float]]]:
         """For each input or output tensor, a time for each of its micro-batches."""
         names = ("input", "input_complete", "output", "output_complete")
-        if not self._call_times or not self._session or not self._session.latest:
+        if not self._call_times or not self._session or not self._session.function.latest:
             return {name: [[]] for name in names}
-        settings, micro_batch = self._session.settings, self._session.latest.micro_batch
+        settings, micro_batch = self._session.settings, self._session.function.latest.micro_batch
         inputs = len(micro_batch.program.inputs), settings.micro_batches
         outputs = len(micro_batch.constant_outputs), settings.returned_micro_batches
         return {

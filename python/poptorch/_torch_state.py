@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 import torch
 
-from poptorch._optimizer_bridge import kind_of
-from tremula.torch.run.session import Session
+from poptorch._optimizer_bridge import STEP, kind_of, moment_of
+from poptorch._step.session import Session
+from tremula.core.store import Role
 
 _ADAM_KEYS = {"first": "exp_avg", "second": "exp_avg_sq"}
 _KEYS = {
@@ -20,25 +21,25 @@ def _moments(
     """Each one's variable, its parameter, and its key in that parameter's state."""
     keys = _KEYS.get(kind_of(optimizer), _ADAM_KEYS)
     held = {id(p) for group in optimizer.param_groups for p in group["params"]}
-    for variable in session.variables("optimizer/").types:
-        role, _, name = variable.partition("/model/")
-        if name and id(session.tensors[name]) in held:
-            yield variable, session.tensors[name], keys[role]
+    for variable in session.variables(Role.optimizer).held:
+        moment, name = moment_of(variable)
+        if name and id(session.weights.tensors[name]) in held:
+            yield variable, session.weights.tensors[name], keys[moment]
 
 
 def download(session: Session, optimizer: torch.optim.Optimizer) -> None:
-    variables = session.variables("optimizer/")
+    variables = session.variables(Role.optimizer)
     for variable, parameter, key in _moments(session, optimizer):
         optimizer.state[parameter][key] = variables.read(variable)
         if kind_of(optimizer) != "SGD":
-            optimizer.state[parameter]["step"] = variables.read("step").float()
+            optimizer.state[parameter]["step"] = variables.read(STEP).float()
 
 
 def upload(session: Session, optimizer: torch.optim.Optimizer) -> None:
-    variables = session.variables("optimizer/")
+    variables = session.variables(Role.optimizer)
     for variable, parameter, key in _moments(session, optimizer):
         state = optimizer.state.get(parameter, {})
         if state.get(key) is not None:
             variables.write(variable, state[key])
         if "step" in state:
-            variables.write("step", torch.as_tensor(state["step"]))
+            variables.write(STEP, torch.as_tensor(state["step"]).double(), Role.optimizer)

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from poptorch._checks import expect
-from tremula.torch.capture.active import active
+from poptorch._step.context import context
 
 _FUNCTION_OF_LAYER = {
     nn.Linear: F.linear,
@@ -85,8 +85,8 @@ class autocast(contextlib.ContextDecorator):
         self._outer: list[bool] = []
 
     def __enter__(self) -> None:
-        self._outer.append(active.autocasting)
-        active.autocasting = self.enabled
+        self._outer.append(context.autocasting)
+        context.autocasting = self.enabled
 
     def __exit__(self, *error: object) -> None:
-        active.autocasting = self._outer.pop()
+        context.autocasting = self._outer.pop()

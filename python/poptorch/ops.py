@@ -18,6 +18,7 @@ from poptorch._hints import (
     set_overlap_for_input,
     set_overlap_for_output,
 )
+from poptorch._step.context import mark_loss
 from poptorch._strategies import BlockId
 from poptorch._tensor_ops import (
     ctc_beam_search_decoder,
@@ -27,7 +28,6 @@ from poptorch._tensor_ops import (
     nearest,
 )
 from tremula.torch.capture.active import active
-from tremula.torch.capture.micro_batch import mark_loss
 
 __all__ = [
     "CPU",

@@ -1,7 +1,7 @@
 """The error classes, under the module name that programs import them from."""
 
+from poptorch._step.context import is_capturing
 from tremula.errors import Error
-from tremula.torch.capture.micro_batch import is_capturing
 
 __all__ = ["Error", "RecoverableError", "UnrecoverableError"]
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager import context as eager
 
 from tremula.errors import located
 from tremula.tensorflow import region, sources
+from tremula.tensorflow.private import eager
 
 _IPU = re.compile(r"(?:^|/|:)IPU(?::(\d+))?$", re.IGNORECASE)
 

@@ -14,7 +14,7 @@ class Inspection:
     kernels: int
     """How many different kernels the program last used has."""
     memory_bytes: int
-    """Its arena, plus the weights, buffers and optimizer state."""
+    """The arena that the programs share, plus any copy of weights, buffers and optimizer state."""
 
 
 # Each gives the executor behind another package's object, or None.

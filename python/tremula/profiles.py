@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -74,7 +74,7 @@ class Span(NamedTuple):
 class ProgramRecording:
     """The clock readings of one compiled program."""
 
-    def __init__(self, executable: _engine.Executable, host_names: list[str]) -> None:
+    def __init__(self, executable: object, host_names: Sequence[str]) -> None:
         """Neither this nor `stop` may be called while the program runs."""
         if not isinstance(executable, _engine.Executable):
             raise Error("Only the CPU engine has profiling. Set TREMULA_DEVICE=cpu.")
@@ -99,19 +99,6 @@ class ProgramRecording:
             if step["runs"]:
                 kernels[number] = KernelTime(in_python=host >= 0, **step)
         return kernels
-
-
-@contextlib.contextmanager
-def recording(programs: Iterable[Any], lock: Any) -> Iterator[list[ProgramRecording]]:
-    """`lock` is held while any of the programs runs, or their collection changes."""
-    with lock:
-        recordings = [ProgramRecording(p.executable, p.host_names) for p in programs]
-    try:
-        yield recordings
-    finally:
-        with lock:
-            for each in recordings:
-                each.stop()
 
 
 @dataclass

@@ -15,7 +15,7 @@ import torch
 
 import poptorch
 from support import infer, linear_batch, linear_model
-from tremula.progress import CompileProgress
+from tremula.core.progress import CompileProgress
 
 
 def test_the_debug_log_has_the_graph_and_the_phases(log):

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 import poptorch
 import tremula
 from support import Function, WithLoss, linear_batch, linear_model, options
-from tremula import devices
+from tremula.core import devices
 from tremula.xla import executable
 
 XLA = "cuda" if os.environ.get("TREMULA_DEVICE") == "cuda" else "xla-cpu"
@@ -59,7 +59,7 @@ def test_replicas_spread_over_the_devices_that_there_are(replicas, on):
     assert_close(trainer.state_dict(), reference.state_dict())
     available = len(jax.local_devices(backend=XLA.removeprefix("xla-")))
     is_spread = any(replicas % n == 0 for n in range(2, available + 1))
-    assert ("all-reduce" in trainer._session.latest.executable.compiled_text) == is_spread
+    assert ("all-reduce" in trainer._executable.executable.compiled_text) == is_spread
 
 
 @pytest.mark.parametrize("replicas", [1, 2])
@@ -132,7 +132,7 @@ def test_what_xla_lacks_is_refused_by_name_or_keeps_to_the_cpu(on, monkeypatch, 
     on("")
     monkeypatch.setattr(devices, "usable_gpus", jax.local_devices)
     poptorch.setLogLevel("INFO")
-    assert isinstance(run(options())._session.latest.executable, executable.XlaExecutable)
+    assert isinstance(run(options())._executable.executable, executable.XlaExecutable)
     assert any("Running on cuda" in line for line in log)
     run(options().enableProfiling(tmp_path))
     assert any("only the CPU has profiling" in line for line in log)

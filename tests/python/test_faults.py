@@ -27,7 +27,7 @@ from support import (
     linear_model,
     options,
 )
-from tremula.torch.run.variables import Variables
+from tremula.torch.state.variables import Variables
 
 FOREVER = 10**9
 
@@ -135,7 +135,7 @@ def test_a_signal_handler_can_save_the_running_model(tmp_path):
 
 def test_ctrl_c_while_the_weights_are_fetched(monkeypatch):
     def read(self, name, whole=Variables.read):
-        return signal.raise_signal(signal.SIGINT) if name == "second" else whole(self, name)
+        return signal.raise_signal(signal.SIGINT) if name == "model/second" else whole(self, name)
 
     call = counting_trainer(model := Counting())
     call(torch.zeros(1))

@@ -1,6 +1,7 @@
 """Imports point one way, as the table in docs/architecture.md says."""
 
 import ast
+import graphlib
 import re
 from pathlib import Path
 
@@ -17,10 +18,12 @@ bindings
 PYTHON = """
 tremula_hooks popart
 tremula
+tremula.core
 tremula.report tremula.xla
 tremula.torch tremula.tensorflow
 tremula.torch.capture tensorflow_ipu
-tremula.torch.run
+tremula.torch.state
+tremula.torch.compile
 poptorch
 popdist
 lightning_graphcore tremula.command
@@ -57,3 +60,30 @@ def test_the_python_packages():
                 package = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
                 uses += [(user, package + alias.name) for alias in node.names]
     assert upward(PYTHON, uses) == set()
+
+
+def test_no_import_circles():
+    """Imports inside functions and for type checkers count too."""
+    modules = {
+        ".".join(file.relative_to(ROOT / "python").with_suffix("").parts): file
+        for package in ("tremula", "poptorch")
+        for file in ROOT.glob(f"python/{package}/**/*.py")
+        if file.stem != "__init__"
+    }
+    uses = {name: set() for name in modules}
+    for name, file in modules.items():
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                named = {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
+                uses[name] |= named & modules.keys()
+    assert len(list(graphlib.TopologicalSorter(uses).static_order())) == len(modules)
+
+
+def test_private_names_of_the_frameworks_stay_in_one_file():
+    private = r"(?<![\w.])torch(?!\.ops)(\.\w+)*\._[A-Za-z]|from tensorflow\.(compiler|python\.(?!ipu))"
+    users = {
+        str(file.relative_to(ROOT / "python"))
+        for file in ROOT.glob("python/**/*.py")
+        if re.search(private, file.read_text())
+    }
+    assert users == {"tremula/torch/private.py", "tremula/tensorflow/private.py"}

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 import tremula._engine as engine
 
-from tremula import devices
-from tremula.arrays import numpy_dtype
-from tremula.values import Graph, apply
+from tremula.core import devices
+from tremula.core.arrays import numpy_dtype
+from tremula.core.values import Graph, apply
 from tremula.xla.executable import XlaExecutable
 
 ROOT = Path(__file__).parents[2]
@@ -26,9 +26,9 @@ def _on_xla(monkeypatch):
 
 def both(program, inputs):
     """The outputs and variables after two calls: XLA's, and the interpreter's."""
-    reference, state = engine.State("", {}), devices.new_state({}, {})
+    reference, state = devices.engine_state(), devices.new_state({})
     interpreter = engine.Executable(
-        program, reference, True, False, False, ("", "", 0), lambda *_: None
+        program, reference, engine.KernelLibrary(), True, False, False, ("", "", 0), lambda *_: None
     )
     outcomes = []
     for executable, kept in (
@@ -38,9 +38,9 @@ def both(program, inputs):
         arrays = [np.empty(t.shape, numpy_dtype(t.dtype)) for t in program.outputs]
         for _ in range(2):
             executable.run(inputs, arrays, None)
-        for name, kind in program.variables:
-            arrays.append(np.empty(kind.shape, numpy_dtype(kind.dtype)))
-            kept.read_into(name, arrays[-1])
+        for variable in program.variables:
+            arrays.append(np.empty(variable.type.shape, numpy_dtype(variable.type.dtype)))
+            kept.read_into(variable.name, arrays[-1])
         outcomes.append(arrays)
     return zip(*outcomes)
 

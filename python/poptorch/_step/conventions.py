@@ -5,17 +5,16 @@ from typing import Any
 import torch
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
+from poptorch._step.context import context
+from poptorch._step.losses import LOSS_FUNCTIONS, LossMarkers
+from poptorch._step.settings import RunSettings
 from tremula.errors import Error
-from tremula.torch.capture.active import active
-from tremula.torch.capture.concrete import concrete
 from tremula.torch.capture.ctc import ctc_loss
-from tremula.torch.capture.losses import LOSS_FUNCTIONS, LossMarkers
 from tremula.torch.capture.ops.composites import bincount, embedding_bag
 from tremula.torch.capture.recurrent import RECURRENT_LAYERS
 from tremula.torch.capture.tracer import Tracer
-from tremula.torch.settings import RunSettings
+from tremula.torch.private import concrete, pytree
 
 # These cast their weights to the type of their first argument.
 _LAYERS = {
@@ -117,7 +116,7 @@ class Conventions(TorchFunctionMode):
         # A fake tensor that is really on device "ipu" aborts the process under autograd.
         if _is_ipu(kwargs.get("device")):
             kwargs["device"] = "cpu"
-        if active.autocasting and (rule := self._settings.cast_rules.get(function)):
+        if context.autocasting and (rule := self._settings.cast_rules.get(function)):
             args = (
                 _autocast(args[:1], rule) + args[1:]
                 if function in _NORMS_WITH_STATISTICS

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from poptorch._step.settings import RunSettings
+from tremula.core.store import Role
 from tremula.errors import Error
 from tremula.profiles import RECEIVE, SEND
-from tremula.torch.run import job
-from tremula.torch.run.variables import Variables
-from tremula.torch.settings import RunSettings
+from tremula.torch import job
+from tremula.torch.state.variables import Variables
 
 # Large enough to hide the cost of a message, and small enough to leave early.
 _BUCKET_BYTES = 4 << 20
@@ -22,10 +23,9 @@ _BUCKET_BYTES = 4 << 20
 def start_equal(variables: Variables, settings: RunSettings) -> None:
     """Gives all processes the first one's weights, buffers, optimizer state and seed."""
     job.connect(settings.process, settings.processes)
-    names = sorted(name for name in variables.types if not name.startswith("hyper/"))
-    own = {
-        name: f"{variables.types[name].dtype.name}{variables.types[name].shape}" for name in names
-    }
+    names = sorted(name for name, v in variables.held.items() if v.role != Role.setting)
+    types = {name: variables.held[name].type for name in names}
+    own = {name: f"{kind.dtype.name}{kind.shape}" for name, kind in types.items()}
     own |= {n: str(getattr(settings, n)) for n in ("iterations", "accumulation", "replicas")}
     first, *others = job.gathered(own)
     for process, other in enumerate(others, 1):

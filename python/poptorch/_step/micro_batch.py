@@ -1,88 +1,48 @@
 """Captures one micro-batch, forward and backward, as an engine program."""
 
 import contextlib
-import itertools
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.modules import transformer
-from torch.nn.modules.batchnorm import _NormBase
 
 import tremula._engine as _engine
+from poptorch._step import anchors, replicas
+from poptorch._step.context import context
+from poptorch._step.conventions import Conventions
+from poptorch._step.losses import LossMarkers
+from poptorch._step.settings import RunSettings
+from tremula.core.values import Graph, Value
 from tremula.errors import Error
-from tremula.torch import structures
-from tremula.torch.capture import anchors, replicas
+from tremula.torch import private, structures
 from tremula.torch.capture.active import active
-from tremula.torch.capture.conventions import Conventions
-from tremula.torch.capture.losses import LossMarkers
 from tremula.torch.capture.origins import Origins
 from tremula.torch.capture.tracer import Tracer
 from tremula.torch.dtypes import TorchGraph
-from tremula.torch.fallback import HostOp, tensors_in
-from tremula.torch.settings import RunSettings
-from tremula.values import Graph, Value
-
-
-@dataclass
-class MicroBatch:
-    """Its results: computed outputs, overwritten inputs, anchored tensors, then gradients."""
-
-    program: _engine.Program
-    arguments: tuple[Any, ...]  # of a call, with placeholders for tensors
-    returned: Any  # what `forward` gave back
-    constant_outputs: list[torch.Tensor | None]  # for each of its tensors; None if it is computed
-    written_inputs: list[int]
-    written_variables: list[str]
-    trained: list[tuple[str, int]]  # a parameter's name and its variable
-    anchored: list[str]
-    watched: list[tuple[str, int]]  # anchors of variables after their update
-    stages: int
-    host_ops: list[HostOp]
-
-
-def is_capturing() -> bool:
-    return active.losses is not None
-
-
-def mark_loss(loss: torch.Tensor) -> torch.Tensor:
-    return active.losses.mark(loss) if active.losses else loss
-
-
-def declare_loss(loss: torch.Tensor) -> None:
-    assert active.losses
-    active.losses.declare(loss)
-
-
-def variable_name(tensor_name: str) -> str:
-    return f"model/{tensor_name}"
-
-
-def named_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """Parameters and buffers; tied ones once."""
-    return dict(itertools.chain(module.named_parameters(), module.named_buffers()))
+from tremula.torch.fallback import tensors_in
+from tremula.torch.private import FakeTensor
+from tremula.torch.state.export import MicroBatch
+from tremula.torch.state.module_copy import named_tensors, variable_name
 
 
 @contextlib.contextmanager
 def _module_protected(module: torch.nn.Module, line: str | None) -> Iterator[None]:
     """Leaves no fake tensor behind in the module, and refuses to rebind its state."""
     layers = list(module.named_modules())
-    saved = [(dict(vars(m)), dict(m._parameters), dict(m._buffers)) for _, m in layers]
+    saved = [(dict(vars(m)), *map(dict, private.registries(m))) for _, m in layers]
     rebound = []
     try:
         yield
     finally:
         for (path, layer), (attributes, *registries) in zip(layers, saved):
-            for now, before in zip((layer._parameters, layer._buffers), registries):
+            for now, before in zip(private.registries(layer), registries):
                 changed = [
                     n for n, old in before.items() if old is not None and now.get(n) is not old
                 ]
                 rebound += [f"{path}.{name}".lstrip(".") for name in changed]
                 now.clear()
-                now.update(before)  # type: ignore[arg-type]
+                now.update(before)
             for name, value in list(vars(layer).items()):
                 if value is attributes.get(name) or not any(
                     isinstance(x, FakeTensor) for x in tensors_in(value)
@@ -100,25 +60,6 @@ def _module_protected(module: torch.nn.Module, line: str | None) -> Iterator[Non
 
 
 @contextlib.contextmanager
-def _portable_operators() -> Iterator[None]:
-    """Keeps PyTorch from picking its fused CPU kernels, and from checking values it cannot see."""
-    validated = torch.distributions.Distribution._validate_args
-    used_mkldnn = torch._C._get_mkldnn_enabled()
-    detect_causal = transformer._detect_is_causal_mask
-    # That a mask is causal is only a hint; the mask is applied either way.
-    transformer._detect_is_causal_mask = lambda mask, is_causal=None, size=None: is_causal is True
-    torch.distributions.Distribution.set_default_validate_args(False)
-    torch._C._set_mkldnn_enabled(False)
-    try:
-        with sdpa_kernel(SDPBackend.MATH):
-            yield
-    finally:
-        transformer._detect_is_causal_mask = detect_causal
-        torch._C._set_mkldnn_enabled(used_mkldnn)
-        torch.distributions.Distribution.set_default_validate_args(validated)
-
-
-@contextlib.contextmanager
 def _own_shards(module: torch.nn.Module, settings: RunSettings) -> Iterator[None]:
     """Shows `forward` just its replica's entry of each grouped parameter."""
     shards = {}
@@ -126,13 +67,13 @@ def _own_shards(module: torch.nn.Module, settings: RunSettings) -> Iterator[None
         whole = module.get_parameter(name)
         shards[id(whole)] = whole.index_select(0, torch.tensor(groups)[replicas.index()[None]])[0]
     places = [
-        (m._parameters, n, p)
+        (private.registries(m)[0], n, p)
         for m in module.modules()
-        for n, p in m._parameters.items()
+        for n, p in private.registries(m)[0].items()
         if id(p) in shards
     ]
     for registry, name, parameter in places:
-        registry[name] = shards[id(parameter)]  # type: ignore[assignment]
+        registry[name] = shards[id(parameter)]
     try:
         yield
     finally:
@@ -162,6 +103,92 @@ def _gradients(
     return {name: gradient for name, gradient in zip(weights, found) if gradient is not None}
 
 
+class _Capture:
+    def __init__(self, module: torch.nn.Module, settings: RunSettings) -> None:
+        self._module, self._settings = module, settings
+        self.graph = TorchGraph(settings.stochastic_rounding)
+        layers = {id(layer): name for name, layer in module.named_modules()}
+        self.origins = Origins(layers, settings.placement.current)
+        self.tracer = Tracer(self.graph, self.origins, settings.trap_floating_point)
+        code = getattr(module.forward, "__code__", None)
+        is_users = code and not module.forward.__module__.startswith("torch.")
+        self._line = f"{code.co_filename}:{code.co_firstlineno}" if code and is_users else None
+        self._state = {name: x for name, x in named_tensors(module).items() if x.numel()}
+        self._initial: dict[str, Value] = {}
+        for name, tensor in self._state.items():
+            self._initial[name] = self.graph.read(variable_name(name), tensor.dtype, tensor.shape)
+            self.tracer.bind(tensor, self._initial[name])
+        self.gradients: dict[str, torch.Tensor] = {}
+
+    def variable(self, name: str) -> int:
+        tensor = self._state[name]
+        return self.graph.declare(variable_name(name), tensor.dtype, tensor.shape)
+
+    def run(self, forward: Callable[..., Any], arguments: tuple[Any, ...], training: bool) -> Any:
+        module, settings, tracer, losses = self._module, self._settings, self.tracer, LossMarkers()
+        with (
+            active.set(tracer),
+            context.set(losses, settings),
+            _module_protected(module, self._line),
+            private.without_checks_of_values_or_mkldnn(),
+            sdpa_kernel(SDPBackend.MATH),
+            torch.set_grad_enabled(training),
+            tracer,
+        ):
+            with (
+                settings.placement.capturing(),
+                _own_shards(module, settings),
+                Conventions(tracer, losses, settings),
+            ):
+                returned = forward(*arguments)
+            self.origins.in_forward = False
+            if training:
+                weights = {
+                    n: p for n, p in module.named_parameters() if p.requires_grad and p.numel()
+                }
+                self.gradients = _gradients(tracer, losses.final(self._line), weights)
+        return returned
+
+    def commit_writes(self) -> list[str]:
+        """The tensors that `forward` has written."""
+        values = {name: self.tracer.value_of(x) for name, x in self._state.items()}
+        written = [name for name, value in values.items() if value is not self._initial[name]]
+        may_write = self._settings.replicas == 1 or self._settings.replicas_may_write
+        for name in written:
+            if name in self.gradients:
+                raise Error(
+                    f"`forward` writes to '{name}', which the optimizer also updates. Make it a "
+                    "buffer, or set its requires_grad to False.",
+                    self._line,
+                )
+            owner = self._module.get_submodule(name.rpartition(".")[0])
+            if not may_write and not isinstance(owner, private.NormBase):
+                raise Error(
+                    f"`forward` writes to the buffer '{name}', so the replicas' copies would drift "
+                    "apart. To allow that, call opts.broadcastBuffers(False).",
+                    self._line,
+                )
+            self.graph.engine.write(self.variable(name), values[name].node)
+        return written
+
+    def anchors(self) -> tuple[dict[str, torch.Tensor], list[tuple[str, int]]]:
+        """The tensors to return, and the variables to return after their update."""
+        anchored, watched = {}, []
+        for anchor in self._settings.anchors:
+            name = anchors.resolve(anchor.name, anchors.tensor_names(self._state, self.gradients))
+            if name.startswith(anchors.UPDATED):
+                variable = self.variable(name.removeprefix(anchors.UPDATED))
+                watched.append((anchor.short_name, variable))
+            elif name == anchors.LOSS_SCALE:
+                scale = self.graph.read(_engine.LOSS_SCALE, torch.float32)
+                anchored[anchor.short_name] = self.tracer.tensor_for(scale)
+            elif name in self._state:
+                anchored[anchor.short_name] = self._state[name]
+            else:
+                anchored[anchor.short_name] = self.gradients[name.removeprefix(anchors.GRADIENT)]
+        return anchored, watched
+
+
 @torch.inference_mode(False)
 def capture(
     module: torch.nn.Module,
@@ -171,96 +198,30 @@ def capture(
     training: bool,
 ) -> MicroBatch:
     """`arguments` are those of a whole call; only their shapes and types are used."""
-    graph = TorchGraph(settings.stochastic_rounding)
-    origins = Origins(module, settings.placement.current)
-    tracer = Tracer(graph, origins, settings.trap_floating_point)
-    code = getattr(module.forward, "__code__", None)
-    is_users = code and not module.forward.__module__.startswith("torch.")
-    forward_line = f"{code.co_filename}:{code.co_firstlineno}" if code and is_users else None
-
-    state = {name: x for name, x in named_tensors(module).items() if x.numel()}
-    initial = {name: graph.read(variable_name(name), x.dtype, x.shape) for name, x in state.items()}
-    for name, tensor in state.items():
-        tracer.bind(tensor, initial[name])
-    given: list[torch.Tensor] = []
-    structures.flatten(arguments, given)
-    values = [_input(graph, x, settings) for x in given]
+    captured = _Capture(module, settings)
+    tracer, given = captured.tracer, structures.tensors_of(arguments)
+    values = [_input(captured.graph, x, settings) for x in given]
     inputs = [tracer.tensor_for(value) for value in values]
-    traced_arguments = structures.rebuild(arguments, iter(inputs))
+    returned = captured.run(forward, structures.rebuild(arguments, iter(inputs)), training)
 
-    losses, gradients = LossMarkers(), {}
-    with (
-        active.set(tracer, losses, settings),
-        _module_protected(module, forward_line),
-        _portable_operators(),
-        torch.set_grad_enabled(training),
-        tracer,
-    ):
-        with (
-            settings.placement.capturing(),
-            _own_shards(module, settings),
-            Conventions(tracer, losses, settings),
-        ):
-            returned = forward(*traced_arguments)
-        origins.in_forward = False
-        if training:
-            weights = {n: p for n, p in module.named_parameters() if p.requires_grad and n in state}
-            gradients = _gradients(tracer, losses.final(forward_line), weights)
-
-    outputs: list[torch.Tensor] = []
-    structures.flatten(returned, outputs)
+    outputs = structures.tensors_of(returned)
     constants = [tracer.constant_of(x) for x in outputs]
     written_inputs = [i for i, x in enumerate(inputs) if tracer.value_of(x) is not values[i]]
-    written = [name for name, x in state.items() if tracer.value_of(x) is not initial[name]]
-
-    def variable(name: str) -> int:
-        return graph.declare(variable_name(name), state[name].dtype, state[name].shape)
-
-    for name in written:
-        if name in gradients:
-            raise Error(
-                f"`forward` writes to '{name}', which the optimizer also updates. Make it a "
-                "buffer, or set its requires_grad to False.",
-                forward_line,
-            )
-        owner = module.get_submodule(name.rpartition(".")[0])
-        if (
-            settings.replicas > 1
-            and not settings.replicas_may_write
-            and not isinstance(owner, _NormBase)
-        ):
-            raise Error(
-                f"`forward` writes to the buffer '{name}', so the replicas' copies would drift "
-                "apart. To allow that, call opts.broadcastBuffers(False).",
-                forward_line,
-            )
-        graph.engine.write(variable(name), tracer.value_of(state[name]).node)
-    anchored, watched = {}, []
-    for anchor in settings.anchors:
-        name = anchors.resolve(anchor.name, anchors.tensor_names(state, gradients))
-        if name.startswith(anchors.UPDATED):
-            watched.append((anchor.short_name, variable(name.removeprefix(anchors.UPDATED))))
-        elif name == anchors.LOSS_SCALE:
-            anchored[anchor.short_name] = tracer.tensor_for(
-                graph.read(_engine.LOSS_SCALE, torch.float32)
-            )
-        else:
-            anchored[anchor.short_name] = (
-                state[name] if name in state else gradients[name.removeprefix(anchors.GRADIENT)]
-            )
-
+    written_variables = captured.commit_writes()
+    anchored, watched = captured.anchors()
     results = [x for x, constant in zip(outputs, constants) if constant is None]
-    results += [*(inputs[i] for i in written_inputs), *anchored.values(), *gradients.values()]
+    results += [inputs[i] for i in written_inputs]
+    results += [*anchored.values(), *captured.gradients.values()]
     return MicroBatch(
-        program=graph.engine.finish([tracer.value_of(x).node for x in results]),
+        program=captured.graph.engine.finish([tracer.value_of(x).node for x in results]),
         arguments=structures.rebuild(arguments, (tracer.blank_like(x) for x in given)),
         returned=returned,
         constant_outputs=constants,
         written_inputs=written_inputs,
-        written_variables=written,
-        trained=[(name, variable(name)) for name in gradients],
+        written_variables=written_variables,
+        trained=[(name, captured.variable(name)) for name in captured.gradients],
         anchored=list(anchored),
         watched=watched,
-        stages=len(origins.stages),
+        stages=len(captured.origins.stages),
         host_ops=tracer.host_ops,
     )

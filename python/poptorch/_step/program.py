@@ -7,15 +7,16 @@ from typing import Any
 import torch
 
 import tremula._engine as _engine
-from tremula.compiling import compile_program
+from poptorch._step.gradient_exchange import GradientExchange
+from poptorch._step.settings import Anchor, OptimizerSettings, RunSettings, step_spec
+from tremula.core.function import CompileSettings, Function
+from tremula.core.progress import CompileProgress
 from tremula.log import logger
-from tremula.progress import CompileProgress
 from tremula.torch import structures
-from tremula.torch.capture.micro_batch import MicroBatch
 from tremula.torch.dtypes import TORCH_DTYPES
-from tremula.torch.run.failures import as_error
-from tremula.torch.run.gradient_exchange import GradientExchange
-from tremula.torch.settings import Anchor, OptimizerSettings, RunSettings, step_spec
+from tremula.torch.failures import as_error
+from tremula.torch.state.export import MicroBatch
+from tremula.torch.state.module_copy import variable_name
 
 
 def _mode_of_anchor(anchor: Anchor, settings: RunSettings) -> str:
@@ -31,7 +32,7 @@ class CompiledProgram:
         micro_batch: MicroBatch,
         settings: RunSettings,
         optimizer: OptimizerSettings | None,
-        state: _engine.State,
+        function: "Function[CompiledProgram]",
         tensors: dict[str, torch.Tensor],
         progress: CompileProgress,
     ) -> None:
@@ -44,16 +45,13 @@ class CompiledProgram:
             logger.debug("The graph of one micro-batch:\n%s", micro_batch.program.text(False))
         shared = micro_batch.trained if settings.processes > 1 else []
         self._exchange = GradientExchange([tensors[name] for name, _ in shared])
-        step = self.step = _engine.build_step(micro_batch.program, self._step_spec(optimizer))
-        self.executable = compile_program(
-            step,
-            state,
-            settings.recompute,
-            settings.cache_directory,
-            progress,
-            settings.replicas,
-            inputs_are_batches=True,
+        spec = self._step_spec(optimizer)
+        spec.model = set(map(variable_name, tensors))
+        step = self.step = _engine.build_step(micro_batch.program, spec)
+        how = CompileSettings(
+            settings.recompute, settings.cache_directory, settings.replicas, inputs_are_batches=True
         )
+        self.executable = function.compile(step, how, progress)
         self._output_types = [(tuple(t.shape), TORCH_DTYPES[t.dtype]) for t in step.outputs]
         host_ops = micro_batch.host_ops
         functions: list[tuple[str, Any]] = [(op.name, op) for op in host_ops]

@@ -5,16 +5,17 @@ from typing import Any
 import torch
 
 import tremula._engine as _engine
+from poptorch._step.context import context
 from tremula.errors import Error
 from tremula.torch.capture.active import active
 
 
 def count() -> int:
-    if active.settings and active.settings.processes > 1:
+    if context.settings and context.settings.processes > 1:
         raise Error(
             "A collective in `forward` cannot span processes. Run all replicas in one process."
         )
-    return active.settings.replicas if active.settings else 1
+    return context.settings.replicas if context.settings else 1
 
 
 def index() -> torch.Tensor:

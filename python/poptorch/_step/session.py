@@ -1,41 +1,37 @@
 """A module's state in the engine, and the programs that are compiled over it."""
 
 import collections
-import contextlib
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 import tremula._engine as _engine
-from tremula import devices, environment
+from poptorch._step import gradient_exchange
+from poptorch._step.micro_batch import capture
+from poptorch._step.program import CompiledProgram
+from poptorch._step.settings import OptimizerSettings, OptimizerStructure, RunSettings
+from tremula import environment
+from tremula.core import devices, locks
+from tremula.core.function import Function
+from tremula.core.progress import CompileProgress
+from tremula.core.store import Role, Store
 from tremula.errors import Error, located, strict
-from tremula.inspection import Inspection
 from tremula.log import logger
-from tremula.profiles import ProgramRecording, recording
-from tremula.progress import CompileProgress
 from tremula.report.measurements import Facts
 from tremula.report.watch import Watch
 from tremula.torch import structures
-from tremula.torch.capture.micro_batch import MicroBatch, capture, named_tensors, variable_name
-from tremula.torch.dtypes import TORCH_DTYPES, engine_dtype
-from tremula.torch.run import gradient_exchange, locks
-from tremula.torch.run.failures import explaining_failures
-from tremula.torch.run.program import CompiledProgram
-from tremula.torch.run.variables import Variables
-from tremula.torch.settings import OptimizerSettings, OptimizerStructure, RunSettings
+from tremula.torch.dtypes import engine_dtype
+from tremula.torch.failures import explaining_failures
+from tremula.torch.state.export import MicroBatch, stored_role
+from tremula.torch.state.module_copy import ModuleCopy
+from tremula.torch.state.variables import Variables
 
 Arguments = tuple[Any, ...]
 
 before_capture: collections.OrderedDict[int, Callable[[], Any]] = collections.OrderedDict()
 after_capture: collections.OrderedDict[int, Callable[[], Any]] = collections.OrderedDict()
-
-
-def _plain(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory, without autograd or a subclass's hooks."""
-    with torch._C.DisableTorchFunction():
-        return tensor.detach()
 
 
 def _check_inputs(tensors: list[torch.Tensor], settings: RunSettings) -> None:
@@ -71,26 +67,21 @@ class Session:
         optimizer: OptimizerSettings | None,
     ) -> None:
         self._module, self._forward, self.settings = module, forward, settings
-        self._state = devices.new_state(
-            {
-                "off-chip storage": settings.streamed,
-                "TREMULA_PLACEMENT=exact": environment.exact_placement(),
-                "profiling": settings.report_directory,
-            },
-            settings.streamed,
-        )
+        cpu_only = {
+            "TREMULA_PLACEMENT=exact": environment.exact_placement(),
+            "profiling": settings.report_directory,
+        }
+        self.store = Store(lambda: devices.new_state(cpu_only, settings.streaming))
+        # Its programs are by signature and optimizer structure.
+        self.function: Function[CompiledProgram] = Function(self.store)
+        self.weights = ModuleCopy(self.store, module, {})
         self.compile_seconds = 0.0
-        self.lock = locks.lock_for(self)  # the engine runs without the GIL
         self._is_running = False
-        self.tensors: dict[str, torch.Tensor] = {}
-        self._per_replica: set[str] = set()
         self._captures: dict[Any, MicroBatch] = {}  # by signature
-        self._programs: dict[Any, CompiledProgram] = {}  # by signature and optimizer structure
         self._modes: list[tuple[torch.nn.Module, bool]] = []
         self._optimizer: OptimizerSettings | None = None
         self._structures: dict[OptimizerStructure, int] = {}  # numbered, as they are slow to hash
         self._structure_number = 0
-        self.latest: CompiledProgram | None = None
         self.random_state = [settings.seed, 0]
         self._awaits_peers = optimizer is not None and settings.processes > 1
         self._watches: dict[CompiledProgram, Watch] = {}
@@ -106,16 +97,16 @@ class Session:
             signature = structures.flatten(arguments, tensors)
         except RecursionError:
             raise Error("An argument is nested too deeply, or holds itself. Flatten it.") from None
-        program = self._programs.get((signature, self._structure_number))
+        program = self.function.programs.get((signature, self._structure_number))
         if program is None:
-            with locks.compiling, self.lock:
+            with locks.compiling, self.store.lock:
                 self._refuse_if_running()
                 key = signature, self._structure_number
-                if key not in self._programs:  # another thread may have come first
+                if key not in self.function.programs:  # another thread may have come first
                     _check_inputs(tensors, self.settings)
-                    self._programs[key] = self._compile(arguments, signature, tensors, captured)
-                program = self._programs[key]
-        self.latest = program
+                    self.function.add(key, self._compile(arguments, signature, tensors, captured))
+                program = self.function.programs[key]
+        self.function.latest = program
         return program, tensors
 
     def _refuse_if_running(self) -> None:
@@ -126,10 +117,10 @@ class Session:
             )
 
     def run(self, program: CompiledProgram, tensors: list[torch.Tensor]) -> Any:
-        with self.lock:
+        with self.store.lock:
             self._refuse_if_running()
             if self._awaits_peers:  # not at compilation, which one process may do alone
-                gradient_exchange.start_equal(self.variables(""), self.settings)
+                gradient_exchange.start_equal(self.variables(), self.settings)
                 self._awaits_peers = False
             try:
                 self._is_running = True
@@ -153,14 +144,20 @@ class Session:
             micro_batch = (
                 captured or self._captures.get(signature) or self._capture(arguments, tensors)
             )
-            if not self._programs:
-                self.tensors = {n: x for n, x in named_tensors(self._module).items() if x.numel()}
-                self._per_replica = set(
-                    micro_batch.written_variables if self.settings.replicas > 1 else ()
+            if not self.function.programs:
+                replicas = self.settings.replicas
+                per_replica = micro_batch.written_variables if replicas > 1 else ()
+                self.weights = ModuleCopy(
+                    self.store, self._module, dict.fromkeys(per_replica, replicas)
                 )
-                self.upload()
+                self.weights.upload(may_change_types=True)
             program = CompiledProgram(
-                micro_batch, self.settings, self._optimizer, self._state, self.tensors, progress
+                micro_batch,
+                self.settings,
+                self._optimizer,
+                self.function,
+                self.weights.tensors,
+                progress,
             )
         self.compile_seconds += time.perf_counter() - start
         self._captures[signature] = micro_batch
@@ -174,7 +171,7 @@ class Session:
             training=self._optimizer is not None,
             iterations=self.settings.iterations,
             exact_stages=self.settings.placement.in_flight(program.micro_batch.stages) > 0,
-            state_bytes=self._state.bytes,
+            state_bytes=self.store.state.bytes,
             phase_seconds=program.phase_seconds,
             fallbacks=sorted(
                 {(op.name, op.line) for op in program.micro_batch.host_ops if op.is_fallback}
@@ -213,44 +210,17 @@ class Session:
             hook()
         return micro_batch
 
-    def upload(self, names: Iterable[str] | None = None) -> None:
-        """Copies parameters and buffers from the module to the engine."""
-        with self.lock, locks.copying, explaining_failures():
-            held = dict(self._state.variables()) if self._programs else {}
-            for name in self.tensors if names is None else names:
-                data = _plain(self.tensors[name])
-                if name in self._per_replica:
-                    data = data.expand(self.settings.replicas, *data.shape)
-                kind = held.get(variable_name(name))
-                if kind and (TORCH_DTYPES[kind.dtype], tuple(kind.shape)) != (
-                    data.dtype,
-                    data.shape,
-                ):
-                    raise Error(
-                        f"'{name}' has changed its type or shape since compiling. Call destroy() "
-                        "first."
-                    )
-                self._state.write(variable_name(name), data.contiguous())
-
     def restore(self, values: dict[str, torch.Tensor]) -> None:
-        variables = self.variables("")
+        variables = self.variables()
         for name, value in values.items():
-            variables.write(name, value)
+            variables.write(name, value, stored_role(name))
 
-    def download(self) -> None:
-        """Copies them back, into the module's own tensors. Buffers are the first replica's."""
-        variables = self.variables("model/")
-        with self.lock, locks.copying:
-            for name, tensor in self.tensors.items():
-                data = variables.read(name)
-                _plain(tensor).copy_(data[0] if name in self._per_replica else data)
-
-    def variables(self, prefix: str) -> Variables:
-        return Variables(self._state, self.lock, prefix)
+    def variables(self, *roles: Role) -> Variables:
+        return Variables(self.store, *roles)
 
     def set_optimizer(self, optimizer: OptimizerSettings) -> None:
         """Takes effect from the next call. New values need no compilation."""
-        with self.lock:
+        with self.store.lock:
             old, self._optimizer = self._optimizer, optimizer
             self._structure_number = self._structures.setdefault(
                 optimizer.structure, len(self._structures)
@@ -258,33 +228,24 @@ class Session:
             for number, values in enumerate(optimizer.values):
                 if old is None or old.values[number : number + 1] != (values,):
                     row = [values[name] for name in _engine.HYPER_NAMES]
-                    self._state.write(f"hyper/{number}", torch.tensor(row, dtype=torch.float64))
+                    self.store.write(
+                        f"hyper/{number}", torch.tensor(row, dtype=torch.float64), Role.setting
+                    )
             if old is None or old.loss_scale != optimizer.loss_scale:
-                self._state.write(
-                    _engine.LOSS_SCALE, torch.tensor(optimizer.loss_scale, dtype=torch.float32)
+                self.store.write(
+                    _engine.LOSS_SCALE,
+                    torch.tensor(optimizer.loss_scale, dtype=torch.float32),
+                    Role.other,
                 )
 
     @property
     def random_state(self) -> list[int]:
         """The seed, and the number of calls so far."""
-        read = self.variables("random/").read
-        return [int(read("seed")), int(read("calls"))]
+        read = self.variables(Role.random).read
+        return [int(read("random/seed")), int(read("random/calls"))]
 
     @random_state.setter
     def random_state(self, state: list[int]) -> None:
         for name, number in zip(("seed", "calls"), state, strict=True):
             wrapped = (number + 2**63) % 2**64 - 2**63
-            self.variables("random/").write(name, torch.tensor(wrapped))
-
-    def recording(self) -> contextlib.AbstractContextManager[list[ProgramRecording]]:
-        return recording(self._programs.values(), self.lock)
-
-    def inspect(self) -> Inspection:
-        fallbacks = {op for program in self._programs.values() for op in program.fallback_ops}
-        executable = self.latest.executable if self.latest else None
-        return Inspection(
-            fallback_ops=sorted(fallbacks),
-            compilations=len(self._programs),
-            kernels=executable.kernels if executable else 0,
-            memory_bytes=self._state.bytes + (executable.arena_bytes if executable else 0),
-        )
+            self.variables(Role.random).write(f"random/{name}", torch.tensor(wrapped), Role.random)

@@ -1,4 +1,4 @@
-"""What a session needs to know, free of any one API's spellings."""
+"""What a session needs to know, free of the options' spellings."""
 
 import contextlib
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 import tremula._engine as _engine
+from tremula.core.devices import NO_STREAMING, Streaming
 from tremula.torch.dtypes import DTYPES
 
 
@@ -56,7 +57,7 @@ class RunSettings:
     input_groups: tuple[int, ...] | None = None  # each replica's
     weight_groups: dict[str, tuple[int, ...]] = field(default_factory=dict)
     recompute: bool = False
-    streamed: dict[str, int] = field(default_factory=dict)  # see Streaming in src/plan/plan.h
+    streaming: Streaming = NO_STREAMING
     cache_directory: str | None = None
     show_progress: bool = True
     report_directory: str | None = None

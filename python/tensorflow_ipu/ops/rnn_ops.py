@@ -3,9 +3,9 @@
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.ops.rnn_cell_impl import LSTMStateTuple
 
 from tremula.errors import located
+from tremula.tensorflow.private import LSTMStateTuple
 
 
 class _Recurrent:

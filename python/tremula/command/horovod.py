@@ -9,7 +9,7 @@ import torch
 
 import popdist
 from tremula.errors import Error
-from tremula.torch.run import job
+from tremula.torch import job
 
 
 class ReduceOp(enum.Enum):

@@ -5,8 +5,9 @@ import sys
 from pathlib import Path
 
 import tremula
-from tremula import devices, environment
+from tremula import environment
 from tremula.command import launcher
+from tremula.core import devices
 from tremula.errors import Error
 from tremula.machine import describe_machine
 

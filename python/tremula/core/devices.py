@@ -3,10 +3,11 @@
 import importlib.util
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import tremula._engine as _engine
 from tremula import environment
+from tremula.core.backend import State
 from tremula.errors import Error
 from tremula.log import logger
 
@@ -43,11 +44,28 @@ def usable_gpus() -> list[Any]:
         return []
 
 
-def new_state(cpu_only: Mapping[str, object], streamed: dict[str, int]) -> Any:
+class Streaming(NamedTuple):
+    """What lives in files, each with its least number of elements."""
+
+    variables: Mapping[_engine.Role, int] = {}
+    activations: int | None = None
+    accumulators: int | None = None
+
+
+NO_STREAMING = Streaming()
+
+
+def engine_state(streaming: Streaming = NO_STREAMING) -> _engine.State:
+    directory = "" if streaming == NO_STREAMING else environment.streaming_directory()
+    return _engine.State(directory, *streaming)
+
+
+def new_state(cpu_only: Mapping[str, object], streaming: Streaming = NO_STREAMING) -> State:
     """An engine's state, or XLA's. `cpu_only` says, by name, which of the CPU engine's own features
     are asked for."""
     wanted = environment.device()
-    cpu_only = {**cpu_only, "TREMULA_INTERPRET": environment.is_set("TREMULA_INTERPRET")}
+    cpu_only = {"off-chip storage": streaming != NO_STREAMING, **cpu_only}
+    cpu_only["TREMULA_INTERPRET"] = environment.is_set("TREMULA_INTERPRET")
     needs = " and ".join(name for name, is_asked in cpu_only.items() if is_asked)
     devices = usable_gpus() if not wanted else [] if wanted == "cpu" else _xla_devices(wanted)
     if devices and needs:
@@ -60,4 +78,4 @@ def new_state(cpu_only: Mapping[str, object], streamed: dict[str, int]) -> Any:
         logger.info(f"Running on {wanted or 'cuda'}: {len(devices)} x {devices[0].device_kind}")
         return XlaState(devices)
     logger.info("Running on cpu")
-    return _engine.State(environment.streaming_directory() if streamed else "", streamed)
+    return engine_state(streaming)

@@ -1,13 +1,42 @@
-"""Compiles a program, with the settings that the environment gives."""
+"""The unit of compilation: a function over a store, with a program for each form of its calls."""
 
+import contextlib
 import os
-from typing import Any
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import tremula._engine as _engine
 from tremula import environment
-from tremula.progress import CompileProgress
+from tremula.core.backend import Executable
+from tremula.core.progress import CompileProgress
+from tremula.core.store import Store
+from tremula.inspection import Inspection
+from tremula.profiles import ProgramRecording
 
 _MIN_CACHED_KERNELS = 48  # fewer compile in a few tenths of a second
+
+
+class CompileSettings(NamedTuple):
+    recompute: bool = False
+    cache_directory: str | None = None
+    replicas: int = 1
+    inputs_are_batches: bool = False
+
+
+class Program(Protocol):
+    """What a front end keeps of one compilation."""
+
+    @property
+    def executable(self) -> Executable: ...
+
+    @property
+    def host_names(self) -> Sequence[str]: ...
+
+    @property
+    def fallback_ops(self) -> Sequence[str]: ...
+
+
+P = TypeVar("P", bound=Program)
 
 
 def _cache(own: str | None) -> tuple[str, str, int]:
@@ -16,22 +45,62 @@ def _cache(own: str | None) -> tuple[str, str, int]:
     return directory, f"{build.st_size} {build.st_mtime_ns}", 0 if own else _MIN_CACHED_KERNELS
 
 
-def compile_program(
-    program: _engine.Program,
-    state: Any,
-    recompute: bool,
-    cache_directory: str | None,
-    progress: CompileProgress,
-    replicas: int,
-    inputs_are_batches: bool,
-) -> Any:
-    """For the device that the state is on."""
-    if not isinstance(state, _engine.State):
-        from tremula.xla.executable import XlaExecutable
+class Function(Generic[P]):
+    """Its programs share the store's variables and arena, and their kernels."""
 
-        progress("generate code")
-        return XlaExecutable(program, state, replicas, inputs_are_batches)
-    interpret = environment.is_set("TREMULA_INTERPRET")
-    winograd = not environment.is_set("TREMULA_DIRECT_CONVOLUTIONS")
-    cache = _cache(cache_directory)
-    return _engine.Executable(program, state, interpret, winograd, recompute, cache, progress)
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.programs: dict[Any, P] = {}
+        self.latest: P | None = None
+        self._library = _engine.KernelLibrary()
+        self._compilations = 0
+        self._arena_bytes = 0
+
+    def compile(
+        self, program: _engine.Program, settings: CompileSettings, progress: CompileProgress
+    ) -> Executable:
+        """For the device that the store is on."""
+        state = self.store.state
+        if not isinstance(state, _engine.State):
+            from tremula.xla.executable import XlaExecutable, XlaState
+
+            assert isinstance(state, XlaState)
+            progress("generate code")
+            return XlaExecutable(program, state, settings.replicas, settings.inputs_are_batches)
+        return _engine.Executable(
+            program,
+            state,
+            self._library,
+            interpret=environment.is_set("TREMULA_INTERPRET"),
+            winograd=not environment.is_set("TREMULA_DIRECT_CONVOLUTIONS"),
+            recompute=settings.recompute,
+            cache=_cache(settings.cache_directory),
+            progress=progress,
+        )
+
+    def add(self, key: Hashable, program: P) -> None:
+        self.programs[key] = self.latest = program
+        self._compilations += 1
+        self._arena_bytes = max(self._arena_bytes, program.executable.arena_bytes)
+
+    def inspect(self) -> Inspection:
+        if self.latest is None:
+            return Inspection([], 0, 0, 0)
+        return Inspection(
+            fallback_ops=sorted({op for p in self.programs.values() for op in p.fallback_ops}),
+            compilations=self._compilations,
+            kernels=self.latest.executable.kernels,
+            memory_bytes=self.store.state.bytes + self._arena_bytes,
+        )
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[list[ProgramRecording]]:
+        with self.store.lock:
+            programs = self.programs.values()
+            recordings = [ProgramRecording(p.executable, p.host_names) for p in programs]
+        try:
+            yield recordings
+        finally:
+            with self.store.lock:
+                for each in recordings:
+                    each.stop()

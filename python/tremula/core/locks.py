@@ -1,5 +1,5 @@
 """What keeps threads and forks from meeting a half-changed state. Take the locks in this order:
-`compiling`, a session's own, `copying`."""
+`compiling`, a store's own, `copying`."""
 
 import os
 import threading
@@ -9,7 +9,7 @@ from typing import Any
 from tremula.errors import Error
 
 compiling = threading.RLock()  # a capture changes the module, and PyTorch's global settings
-copying = threading.RLock()  # several sessions may share one module's tensors
+copying = threading.RLock()  # several stores may share one module's tensors
 _holders: weakref.WeakSet[Any] = weakref.WeakSet()
 
 

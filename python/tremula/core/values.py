@@ -39,8 +39,24 @@ class Graph:
     def dtype(self, engine_dtype: _engine.DType) -> DType:
         return engine_dtype
 
-    def declare(self, name: str, dtype: DType, shape: Shape = ()) -> int:
-        return self.engine.declare(name, _engine.Type(self.engine_dtype(dtype), shape))
+    def declare(
+        self,
+        name: str,
+        dtype: DType,
+        shape: Shape = (),
+        role: _engine.Role = _engine.Role.other,
+        is_bound: bool = False,
+    ) -> int:
+        kind = _engine.Type(self.engine_dtype(dtype), shape)
+        return self.engine.declare(_engine.Variable(name, kind, role, is_bound))
+
+    def check(self, x: Value, limit: int, message: str) -> None:
+        self.engine.check(x.node, limit, message)
+
+    def host_call(
+        self, function: int, name: str, operands: list[_engine.Node], results: list[_engine.Type]
+    ) -> list[_engine.Node]:
+        return self.engine.host_call(function, name, operands, results)
 
     def read(self, name: str, dtype: DType, shape: Shape = ()) -> Value:
         return Value(self, self.engine.read(self.declare(name, dtype, shape)))
@@ -337,4 +353,4 @@ class Value:
 
     def check_range(self, limit: int, message: str) -> None:
         """Fails the call unless 0 <= self < limit. `{}` in the message stands for the culprit."""
-        self.graph.engine.check(self.node, limit, message)
+        self.graph.check(self, limit, message)

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tremula.values import Value
+from tremula.core.values import Value
 
 
 class Window(NamedTuple):

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import tremula._engine as _engine
+from tremula.core.backend import Executable
 from tremula.errors import Error
 from tremula.log import logger
 from tremula.profiles import ProgramRecording
@@ -43,9 +44,10 @@ def pages() -> list[str]:
 
 
 class _Calls:
-    def __init__(self, executable: _engine.Executable, host_names: list[str], facts: Facts) -> None:
-        self._executable, self._facts = executable, facts
+    def __init__(self, executable: Executable, host_names: list[str], facts: Facts) -> None:
         self.recording = ProgramRecording(executable, host_names)
+        assert isinstance(executable, _engine.Executable)
+        self._executable, self._facts = executable, facts
         self.count, self._first_seconds = 0, 0.0
         self.recent: collections.deque[tuple[float, float]] = collections.deque(maxlen=1000)
 
@@ -76,7 +78,7 @@ def _publish(report: _Report, key: object, calls: _Calls) -> None:
 class Watch:
     def __init__(
         self,
-        executable: _engine.Executable,
+        executable: Executable,
         host_names: list[str],
         facts: Facts,
         directory: str,

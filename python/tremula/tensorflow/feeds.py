@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.ops import gen_dataset_ops
 
 from tremula.errors import located, user_line
-from tremula.tensorflow import sessions, system
+from tremula.tensorflow import private, sessions, system
+from tremula.tensorflow.private import gen_dataset_ops
 
 # Each fetch from TensorFlow takes a tenth of a millisecond, so small elements are batched first.
 _FETCH_BYTES = 1 << 20
@@ -44,12 +44,12 @@ class Feed:
 
 
 def _calls_python(dataset: Any) -> bool:
-    for wrapped in dataset._functions():
+    for wrapped in private.functions_of(dataset):
         graph = wrapped.function.graph.as_graph_def()
         nodes = itertools.chain(graph.node, *(f.node_def for f in graph.library.function))
         if any(node.op in _PYTHON_OPS for node in nodes):
             return True
-    return any(map(_calls_python, dataset._inputs()))
+    return any(map(_calls_python, private.inputs_of(dataset)))
 
 
 def _check_elements(specs: list[Any]) -> None:
@@ -70,7 +70,7 @@ def _reader(iterator: Any) -> Callable[[], list[tf.Tensor]]:
     specs = tf.nest.flatten(iterator.element_spec)
     types, shapes = [s.dtype.as_datatype_enum for s in specs], [s.shape.as_list() for s in specs]
     return lambda: gen_dataset_ops.iterator_get_next_sync(
-        iterator._iterator_resource, types, shapes
+        private.resource_of(iterator), types, shapes
     )
 
 
@@ -95,7 +95,7 @@ class Infeed(Feed):
         count = min(_FETCH_BYTES // size, _MAX_FETCHED)
         self._is_batched = count >= _MIN_FETCHED and not self.may_wait
         options = tf.data.Options()
-        if dataset._options_attr.threading.private_threadpool_size is None:
+        if private.options_of(dataset).threading.private_threadpool_size is None:
             options.threading.private_threadpool_size = 0  # the session's may all be waiting for it
         dataset = dataset.batch(count) if self._is_batched else dataset
         self.dataset = dataset.prefetch(max(depth or 0, 4)).with_options(options)
@@ -113,7 +113,7 @@ class Infeed(Feed):
 
         def fetch() -> list[np.ndarray]:
             with tf.__internal__.eager_context.eager_mode():
-                return [x._numpy() for x in read()]
+                return [private.numpy_view(x) for x in read()]
 
         self.restart(fetch)
 

@@ -7,12 +7,10 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.ops import gen_xla_ops
-from tensorflow.python.eager.polymorphic_function import atomic_function
-from tensorflow.python.framework import ops
 
 from tremula.errors import located
 from tremula.tensorflow.hlo.module import Computation, read_module
+from tremula.tensorflow.private import atomic_function, gen_xla_ops, ops
 from tremula.tensorflow.sources import Sources
 
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 
 from tremula.errors import located
 from tremula.tensorflow import region, tracing
+from tremula.tensorflow.private import gen_xla_ops
 
 _numbers = itertools.count()
 

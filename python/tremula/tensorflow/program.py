@@ -12,12 +12,14 @@ import numpy as np
 import tensorflow as tf
 
 import tremula._engine as _engine
-from tremula import devices, environment
-from tremula.arrays import numpy_dtype
-from tremula.compiling import compile_program
+from tremula import environment
+from tremula.core import devices
+from tremula.core.arrays import numpy_dtype
+from tremula.core.backend import State
+from tremula.core.function import CompileSettings, Function
+from tremula.core.progress import CompileProgress
 from tremula.errors import located
 from tremula.profiles import Profile, ProgramRecording
-from tremula.progress import CompileProgress
 from tremula.report import watch
 from tremula.report.measurements import Facts
 from tremula.tensorflow import system
@@ -60,8 +62,8 @@ def _report_directory() -> str:
     )
 
 
-def new_state() -> Any:
-    return devices.new_state({"profiling": system.settings.profiling or _report_directory()}, {})
+def new_state() -> State:
+    return devices.new_state({"profiling": system.settings.profiling or _report_directory()})
 
 
 class Program:
@@ -73,7 +75,7 @@ class Program:
         sources: Sources,
         replicas: int,
         own_arguments: set[int],
-        state: _engine.State,
+        function: "Function[Program]",
         progress: CompileProgress,
     ) -> None:
         self.written, self._replicas, self._results = (
@@ -82,9 +84,10 @@ class Program:
             lowered.entry.results,
         )
         self._settings = system.settings
+        self.fallback_ops: list[str] = []
         importer = Importer(self._settings, replicas, sources)
         program = self._import(importer, lowered)
-        self._traps, self._state = importer.traps, state
+        self._traps, self._store = importer.traps, function.store
         self.host_names = [name for name, _ in importer.feeds.host_functions]
         self._host_functions = [function for _, function in importer.feeds.host_functions]
         self.arguments = set(self._inputs)
@@ -97,16 +100,9 @@ class Program:
             for k, x in enumerate(self._results)
         ]
         cache = system.poplar_flag("executable_cache_path")
-        self.executable = compile_program(
-            program,
-            state,
-            self._settings.recompute,
-            cache,
-            progress,
-            replicas,
-            inputs_are_batches=False,
-        )
-        self._watch = self._make_watch(progress, state)
+        settings = CompileSettings(self._settings.recompute, cache, replicas)
+        self.executable = function.compile(program, settings, progress)
+        self._watch = self._make_watch(progress, function.store.state)
 
     def _import(self, importer: Importer, lowered: Lowered) -> _engine.Program:
         self._inputs: list[int] = []  # the argument that each is
@@ -139,7 +135,7 @@ class Program:
                 return program
             self.own_arguments |= diverging
 
-    def _make_watch(self, progress: CompileProgress, state: _engine.State) -> watch.Watch | None:
+    def _make_watch(self, progress: CompileProgress, state: State) -> watch.Watch | None:
         directory = _report_directory()
         if not directory:
             return None
@@ -159,16 +155,15 @@ class Program:
     @contextlib.contextmanager
     def _keeping_accumulators_on_failure(self) -> Iterator[None]:
         """So they stay in step with TensorFlow's variables."""
-        saved = {
-            name: np.empty(t.shape, numpy_dtype(t.dtype)) for name, t in self._state.variables()
-        }
-        for name, array in saved.items():
-            self._state.read_into(name, array)
+        variables = self._store.variables().values()
+        saved = [np.empty(v.type.shape, numpy_dtype(v.type.dtype)) for v in variables]
+        for variable, array in zip(variables, saved):
+            self._store.read_into(variable.name, array)
         try:
             yield
         except BaseException:
-            for name, array in saved.items():
-                self._state.write(name, array)
+            for variable, array in zip(variables, saved):
+                self._store.write(variable.name, array, variable.role)
             raise
 
     def empty_results(self) -> list[np.ndarray]:

@@ -7,17 +7,18 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.framework import auto_control_deps_utils
-from tensorflow.python.ops import handle_data_util
 
 import tremula.tensorflow.hlo  # noqa: F401
 from tremula import ctrl_c, inspection
+from tremula.core.function import Function
+from tremula.core.progress import CompileProgress
+from tremula.core.store import Store
 from tremula.errors import located, user_line
-from tremula.profiles import ProgramRecording, recording
-from tremula.progress import CompileProgress
-from tremula.tensorflow import replicas, sessions, system, tracing
+from tremula.profiles import ProgramRecording
+from tremula.tensorflow import private, replicas, sessions, system, tracing
 from tremula.tensorflow.feeds import Outfeed
 from tremula.tensorflow.lowering import Lowerer
+from tremula.tensorflow.private import auto_control_deps_utils
 from tremula.tensorflow.program import Program, explaining_failures, new_state
 from tremula.tensorflow.sources import Sources, note, notes_of
 
@@ -33,15 +34,11 @@ context = _Context()
 
 def _value_of(capture: tf.Tensor) -> tf.Tensor:
     if capture.dtype == tf.resource:
-        described = (
-            handle_data_util.get_resource_handle_data(capture)
-            if tf.is_symbolic_tensor(capture)
-            else capture._handle_data
-        )
+        described = private.handle_data(capture)
         if described and len(described.shape_and_type) == 1:
             dtype = tf.as_dtype(described.shape_and_type[0].dtype)
             return _value_of(tf.raw_ops.ReadVariableOp(resource=capture, dtype=dtype))
-    elif capture.dtype._is_ref_dtype:
+    elif private.is_reference(capture.dtype):
         raise ValueError(
             located("A region cannot write an old-style variable. Make it with use_resource=True.")
         )
@@ -69,12 +66,8 @@ class Region:
         }
         only_read = auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph)
         self._assigned = [k for k in self._copies if k not in only_read]
-        self._state: Any = None  # until the first run, when the configuration is known
+        self._function: Function[Program] = Function(Store(new_state))
         self._constants: set[int] = set()  # the arguments whose values a program depends on
-        self._programs: dict[Any, list[Program]] = {}
-        self._compilations = 0
-        self._latest: Program | None = None
-        self._lock = threading.RLock()
 
     def add_to_graph(self) -> tuple[list[tf.Tensor], tf.Operation]:
         """The results, and an operation that runs it all."""
@@ -114,28 +107,27 @@ class Region:
             constants = tuple((k, arguments[k].tobytes()) for k in sorted(self._constants))
             return system.settings, count, tuple(x.shape for x in arguments), constants
 
-        for program in self._programs.get(key(), ()):
-            if own & program.arguments <= program.own_arguments:
+        alike = key()
+        for (signature, _), program in self._function.programs.items():
+            if signature == alike and own & program.arguments <= program.own_arguments:
                 return program
         with CompileProgress(show_bar=True) as progress, explaining_failures(self._line):
             progress("capture")
-            self._state = self._state or new_state()
             lowered = self._lowerer.lower(arguments)
-            program = Program(lowered, self._sources, count, own, self._state, progress)
+            program = Program(lowered, self._sources, count, own, self._function, progress)
         self._constants.update(lowered.constants)
-        self._programs.setdefault(key(), []).append(program)
-        self._compilations += 1
+        self._function.add((key(), frozenset(program.own_arguments)), program)
         return program
 
     def _run(self, *given: np.ndarray) -> list[Any]:
         arguments, is_interrupted = [x[0, ...] for x in given], ctrl_c.watch()
-        with self._lock, contextlib.ExitStack() as stack:
+        with self._function.store.lock, contextlib.ExitStack() as stack:
             for queue in sorted(self._sources.queues, key=lambda queue: queue.number):
                 stack.enter_context(queue.in_use())
             count = self._replica_count()
             kept = {k: c.unless_overwritten(arguments[k]) for k, c in self._copies.items()}
             own = {k: x for k, x in kept.items() if x is not None and len(x) == count}
-            program = self._latest = self._program_for(arguments, count, set(own))
+            program = self._function.latest = self._program_for(arguments, count, set(own))
             if system.settings.compile_only:
                 cause = (
                     "The region has compiled, but the device is configured for compilation only."
@@ -158,16 +150,10 @@ class Region:
         return [*first[: len(self._graph.outputs)], *assigned, True]
 
     def _inspect(self) -> inspection.Inspection:
-        executable = self._latest.executable if self._latest else None
-        return inspection.Inspection(
-            fallback_ops=[],
-            compilations=self._compilations,
-            kernels=executable.kernels if executable else 0,
-            memory_bytes=self._state.bytes + executable.arena_bytes if executable else 0,
-        )
+        return self._function.inspect()
 
     def _recording(self) -> contextlib.AbstractContextManager[list[ProgramRecording]]:
-        return recording((p for alike in self._programs.values() for p in alike), self._lock)
+        return self._function.recording()
 
 
 def compile_region(computation: Callable[[], Any]) -> Any:

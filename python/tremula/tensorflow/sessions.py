@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.client.session import BaseSession
 
 from tremula.errors import Error
+from tremula.tensorflow import private
 
 _latest_sessions: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # by graph
 _errors: dict[int, tf.errors.OpError] = {}
@@ -65,16 +65,14 @@ def call_back(function: Callable[..., Any], inputs: list[Any], dtypes: list[Any]
     return tf.nest.flatten(given) if dtypes else given
 
 
-def _watch_sessions() -> None:
-    run = BaseSession._do_call
-
+def _watched(run: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(run)
     def watched(session: Any, *arguments: Any) -> Any:
         _latest_sessions[session.graph] = weakref.ref(session)
         with restoring_errors():
             return run(session, *arguments)
 
-    BaseSession._do_call = watched
+    return watched
 
 
-_watch_sessions()
+private.wrap_session_runs(_watched)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tremula.errors import library_folders
+from tremula.tensorflow import private
 
 _NOTES = "_tremula_notes"
 
@@ -48,7 +49,7 @@ def _called_graphs(op: tf.Operation) -> Iterator[Any]:
     if op.type.endswith(("While", "If", "Case", "PartitionedCall")):
         for attribute in op.node_def.attr.values():
             for name in filter(None, (f.name for f in [attribute.func, *attribute.list.func])):
-                yield op.graph._get_function(name).graph
+                yield private.function_named(op.graph, name).graph
 
 
 class Sources:

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.framework import func_graph, ops
-from tensorflow.python.ops import control_flow_ops, control_flow_util
 
 from tremula.errors import located
+from tremula.tensorflow import private
+from tremula.tensorflow.private import control_flow_ops, control_flow_util, func_graph, ops
 from tremula.tensorflow.sources import notes_of
 
 
@@ -65,7 +65,7 @@ def drop_unreturned(returned: Iterable[Any]) -> None:
     dropped: set[Any] = set()
     for op in all_operations():
         if op not in needed and (
-            op._is_stateful
+            private.is_stateful(op)
             or dropped.intersection([*op.control_inputs, *(x.op for x in op.inputs)])
         ):
             dropped.add(op)
@@ -108,7 +108,7 @@ def trace(computation: Callable[[], Any]) -> tuple[func_graph.FuncGraph, Any]:
         stack.enter_context(functional_control_flow())
         collections = None
         if not tf.compat.v1.executing_eagerly_outside_functions():
-            collections = tf.compat.v1.get_default_graph()._collections
+            collections = private.collections_of(tf.compat.v1.get_default_graph())
             stack.callback(
                 _forget_inner_tensors, collections, {k: len(v) for k, v in collections.items()}
             )

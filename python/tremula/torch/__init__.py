@@ -1,1 +1,1 @@
-"""The PyTorch front end: captures a module as IR, and runs it as a session."""
+"""The PyTorch front end."""

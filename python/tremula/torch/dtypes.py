@@ -5,8 +5,8 @@ import math
 import torch
 
 import tremula._engine as _engine
+from tremula.core.values import Graph
 from tremula.errors import Error
-from tremula.values import Graph
 
 DTYPES = {
     torch.bool: _engine.DType.bool,

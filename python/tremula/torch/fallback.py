@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from tremula.errors import Error
+from tremula.torch import private
 from tremula.torch.dtypes import HALVES
+from tremula.torch.private import OpOverload, pytree
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,10 @@ def tensors_in(structure: Any) -> list[torch.Tensor]:
 
 
 def written_arguments(
-    op: torch._ops.OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
+    op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> list[torch.Tensor]:
-    given = dict(zip((a.name for a in op._schema.arguments), args)) | kwargs
-    names = [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
+    given = dict(zip((a.name for a in private.schema(op).arguments), args)) | kwargs
+    names = [a.name for a in private.schema(op).arguments if a.alias_info and a.alias_info.is_write]
     return tensors_in([given.get(name) for name in names])
 
 
@@ -55,7 +56,7 @@ class HostOp:
         self.args, self.kwargs, self.results = pytree.tree_map_only(
             torch.Tensor, TensorSpec.of, (list(args), kwargs, results)
         )
-        self.is_fallback = isinstance(function, torch._ops.OpOverload)
+        self.is_fallback = isinstance(function, OpOverload)
         self.is_users = name.startswith("poptorch.CPU")
 
     def __call__(self, operands: list[int], results: list[int]) -> None:

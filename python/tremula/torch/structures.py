@@ -64,6 +64,12 @@ def flatten(structure: Any, tensors: list[torch.Tensor]) -> Any:
     return _Frozen(structure)
 
 
+def tensors_of(structure: Any) -> list[torch.Tensor]:
+    tensors: list[torch.Tensor] = []
+    flatten(structure, tensors)
+    return tensors
+
+
 def rebuild(structure: Any, tensors: Iterator[Any]) -> Any:
     """The structure, with its tensors replaced in the order of `flatten`."""
     if isinstance(structure, torch.Tensor):

@@ -1,4 +1,4 @@
-"""A whole call as one executable of XLA's. It mirrors the engine's Executable."""
+"""A whole call as one executable of XLA's."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -13,7 +13,8 @@ from jaxlib.mlir import ir
 
 import tremula._engine as _engine
 from tremula import ctrl_c
-from tremula.arrays import numpy_dtype, view
+from tremula.core.arrays import numpy_dtype, view
+from tremula.core.backend import Array, HostCalls
 from tremula.log import logger
 from tremula.xla.state import XlaState
 
@@ -52,11 +53,11 @@ class XlaExecutable:
             count,
             inputs_are_batches,
         )
-        self._written = [self._variables[number][0] for number in self._module.written]
+        self._written = [self._variables[number].name for number in self._module.written]
         self._call = _Call()
         self._loaded = self._compile(devices)
-        for name, kind in self._variables:
-            state.declare(name, kind)
+        for variable in self._variables:
+            state.declare(variable)
 
     def _compile(self, devices: list[Any]) -> Any:
         options = compiler.get_compile_options(
@@ -77,7 +78,11 @@ class XlaExecutable:
 
     @ctrl_c.postponed()  # or the variables that the call was given would be lost
     def run(
-        self, inputs: Sequence[Any], outputs: Sequence[Any], host: Any, poll: Any = None
+        self,
+        inputs: Sequence[Array],
+        outputs: Sequence[Array],
+        host: HostCalls | None,
+        poll: Callable[[], None] | None = None,
     ) -> None:
         """XLA cannot stop a call, so `poll` is never asked."""
         self._call.host, self._call.error = host, None
@@ -86,7 +91,9 @@ class XlaExecutable:
             with jax.enable_x64():
                 # These only start the transfers; the device waits for each as it needs it.
                 arguments = jax.device_put([view(x) for x in inputs], self._sharding)
-                arguments += [self._state.placed(n, t, self._sharding) for n, t in self._variables]
+                arguments += [
+                    self._state.placed(v.name, v.type, self._sharding) for v in self._variables
+                ]
                 parts = self._loaded.execute_sharded(
                     arguments
                 ).disassemble_into_single_device_arrays()
@@ -126,7 +133,7 @@ class XlaExecutable:
 class _Call:
     """The host's side of the call that is running."""
 
-    host: Callable[..., None]
+    host: HostCalls | None
     error: BaseException | None = None
 
     def to_host(
@@ -134,7 +141,7 @@ class _Call:
     ) -> tuple[np.ndarray, ...]:
         """An exception would make XLA drop the donated variables, so it waits here."""
         results = [np.zeros(kind.shape, numpy_dtype(kind.dtype)) for kind in types]
-        if code == 0:
+        if code == 0 and self.host:
             copies = [np.array(x, order="C") for x in operands]  # which the host may write to
             try:
                 self.host(function, *([x.ctypes.data for x in xs] for xs in (copies, results)))

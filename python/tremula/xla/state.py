@@ -1,4 +1,4 @@
-"""Variables that stay on XLA's devices between calls. It mirrors the engine's State."""
+"""Variables that stay on XLA's devices between calls."""
 
 import math
 import os
@@ -8,7 +8,8 @@ import jax
 import numpy as np
 
 import tremula._engine as _engine
-from tremula.arrays import numpy_dtype, view
+from tremula.core.arrays import numpy_dtype, view
+from tremula.core.backend import Array
 
 
 def _spelled(kind: _engine.Type) -> str:
@@ -18,16 +19,16 @@ def _spelled(kind: _engine.Type) -> str:
 class XlaState:
     def __init__(self, devices: list[Any]) -> None:
         self.devices = devices
-        self._types: dict[str, _engine.Type] = {}
+        self._variables: dict[str, _engine.Variable] = {}
         self.arrays: dict[str, Any] = {}  # NumPy's, until a program wants them
         self._owner = os.getpid()
 
     def _held(self, name: str, kind: _engine.Type) -> Any:
         if os.getpid() != self._owner:
             raise _engine.UserError("XLA does not survive a fork. Start the process by 'spawn'.")
-        if name not in self._types:
+        if name not in self._variables:
             raise _engine.UserError(f"The device holds no '{name}'.")
-        held, array = self._types[name], self.arrays[name]
+        held, array = self._variables[name].type, self.arrays[name]
         if (held.dtype, held.shape) != (kind.dtype, kind.shape):
             raise _engine.UserError(
                 f"'{name}' is {_spelled(held)} on the device, but {_spelled(kind)} here."
@@ -39,10 +40,11 @@ class XlaState:
             )
         return array
 
-    def declare(self, name: str, kind: _engine.Type) -> None:
+    def declare(self, variable: _engine.Variable) -> None:
         """A new variable is zero."""
-        if name not in self._types:
-            self._types[name] = kind
+        name, kind = variable.name, variable.type
+        if name not in self._variables:
+            self._variables[name] = variable
             self.arrays[name] = np.zeros(kind.shape, numpy_dtype(kind.dtype))
 
     def placed(self, name: str, kind: _engine.Type, sharding: Any) -> jax.Array:
@@ -51,15 +53,17 @@ class XlaState:
             array = self.arrays[name] = jax.device_put(array, sharding)
         return array
 
-    def write(self, name: str, array: Any) -> None:
-        self._types[name], self.arrays[name] = _engine.describe(array)[0], view(array).copy()
+    def write(self, name: str, array: Array, role: _engine.Role) -> None:
+        self._variables[name] = _engine.Variable(name, _engine.describe(array)[0], role, False)
+        self.arrays[name] = view(array).copy()
 
-    def read_into(self, name: str, out: Any) -> None:
+    def read_into(self, name: str, out: Array) -> None:
         np.copyto(view(out), self._held(name, _engine.describe(out)[0]))
 
-    def variables(self) -> list[tuple[str, _engine.Type]]:
-        return sorted(self._types.items())
+    def variables(self) -> list[_engine.Variable]:
+        return [self._variables[name] for name in sorted(self._variables)]
 
     @property
     def bytes(self) -> int:
-        return sum(math.prod(t.shape) * numpy_dtype(t.dtype).itemsize for t in self._types.values())
+        types = (variable.type for variable in self._variables.values())
+        return sum(math.prod(t.shape) * numpy_dtype(t.dtype).itemsize for t in types)

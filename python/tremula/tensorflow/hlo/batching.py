@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tremula._engine import Type, Yield
+from tremula._engine import DType, Type, Yield
+from tremula.core.values import Graph, Value
 from tremula.tensorflow import feeds
 from tremula.tensorflow.hlo.counting import count_turns
 from tremula.tensorflow.hlo.module import Computation, Instruction
-from tremula.values import Value
-
-if TYPE_CHECKING:
-    from tremula.tensorflow.hlo.importer import Importer
 
 _BATCH_BYTES = 4 << 20
 _MAX_TURNS = 512  # so that a thread that watches an outfeed is not kept waiting
@@ -51,8 +48,15 @@ def regular_uses(body: Computation) -> Uses:
 class FeedBatcher:
     """A feed's values have a further axis 0, along which its elements lie."""
 
-    def __init__(self, importer: Importer) -> None:
-        self._importer = importer
+    def __init__(
+        self,
+        graph: Graph,
+        replicas: int,
+        dtype_of: Callable[[Instruction], DType],
+        set_origin: Callable[[Instruction], None],
+    ) -> None:
+        self._graph, self._replicas = graph, replicas
+        self._dtype_of, self._set_origin = dtype_of, set_origin
         self.host_functions: list[tuple[str, Callable[..., None]]] = []
         self._batched: set[Instruction] = set()  # by a loop that is open
         self._in_transit: dict[Instruction, list[Value]] = {}
@@ -68,22 +72,21 @@ class FeedBatcher:
     def _call_host(
         self, op: Instruction, function: Any, operands: list[Value], results: list[Type]
     ) -> list[Value]:
-        importer = self._importer
-        importer.set_origin(op)
+        self._set_origin(op)
         self.host_functions.append((op.target, function))
-        nodes = importer.engine.host_call(
+        nodes = self._graph.engine.host_call(
             len(self.host_functions) - 1, op.target, [x.node for x in operands], results
         )
-        return [Value(importer, node) for node in nodes]
+        return [Value(self._graph, node) for node in nodes]
 
     def _receive(self, op: Instruction, count: int) -> list[Value]:
-        feed, elements = feed_of(op), count * self._importer.replicas
-        types = [Type(self._importer.dtype_of(x), (count, *x.shape)) for x in _arrays(op)]
+        feed, elements = feed_of(op), count * self._replicas
+        types = [Type(self._dtype_of(x), (count, *x.shape)) for x in _arrays(op)]
         return self._call_host(op, lambda _, places: feed.fill(places, elements), [], types)
 
     def _send(self, op: Instruction) -> None:
         feed, values = feed_of(op), self._in_transit[op]
-        count, replicas = values[0].shape[0], self._importer.replicas
+        count, replicas = values[0].shape[0], self._replicas
         front = (count, replicas) if replicas > 1 else (count,)
         layout = [(x.numpy_dtype, (*front, *x.shape)) for x in op.operands]
         self._call_host(op, lambda places, _: feed.accept(places, layout), values, [])
@@ -94,7 +97,7 @@ class FeedBatcher:
             return 1
         growing = [op for op in own if not feed_of(op).keeps_only_last]
         size = sum(own[op] * x.size * x.numpy_dtype.itemsize for op in growing for x in _arrays(op))
-        most = min(_BATCH_BYTES // max(size * self._importer.replicas, 1), _MAX_TURNS)
+        most = min(_BATCH_BYTES // max(size * self._replicas, 1), _MAX_TURNS)
         return next((k for k in range(min(most, turns), 1, -1) if turns % k == 0), 1)
 
     def loop(
@@ -160,7 +163,7 @@ class FeedBatcher:
             results = body(counter, carried)
             return results + [x for op in outgoing for x in self._in_transit[op]]
 
-        results = self._importer.loop(turns, carries, turn, [*yields, *gathering])
+        results = self._graph.loop(turns, carries, turn, [*yields, *gathering])
         gathered = iter(results[len(carries) + len(yields) :])
         for op in outgoing:
             self._in_transit[op] = [next(gathered) for _ in op.operands]

@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
+from tremula.core.values import Value, contract
 from tremula.tensorflow.hlo.importer import Importer, lowers
 from tremula.tensorflow.hlo.module import Instruction
 from tremula.tensorflow.hlo.shapes import reversed_along
-from tremula.values import Value, contract
 
 
 def _alike(importer: Importer, op: Instruction, a: Value, b: Value) -> tuple[Value, Value]:

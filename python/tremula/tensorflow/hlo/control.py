@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from tremula._engine import DType, Yield
+from tremula.core.values import Value, where
 from tremula.tensorflow.hlo.batching import regular_uses
 from tremula.tensorflow.hlo.counting import count_turns, counters_of, known_integer
 from tremula.tensorflow.hlo.importer import Importer, lowers
 from tremula.tensorflow.hlo.module import Computation, Instruction
-from tremula.values import Value, where
 
 _ENDLESS = 2**40
 _SMALL = 16  # elements; a branch with no more is cheaper to run than to skip

@@ -10,13 +10,13 @@ import numpy as np
 import tensorflow as tf
 
 from tremula._engine import REPLICA, DType
+from tremula.core.values import Graph, Value, where
 from tremula.errors import located
 from tremula.tensorflow.hlo.batching import FeedBatcher
 from tremula.tensorflow.hlo.module import Computation, Instruction
 from tremula.tensorflow.hlo.traps import Traps
 from tremula.tensorflow.sources import Sources
 from tremula.tensorflow.system import Settings
-from tremula.values import Graph, Value, where
 
 # Wider unsigned numbers are kept as the signed ones with the same bits.
 _DTYPES = {"PRED": DType.bool, "U8": DType.u8, "BF16": DType.bf16}
@@ -53,7 +53,7 @@ class Importer(Graph):
         super().__init__()
         self.settings, self.replicas, self._sources = settings, replicas, sources
         self.values: dict[Instruction, Any] = {}  # None for an empty array
-        self.feeds = FeedBatcher(self)
+        self.feeds = FeedBatcher(self, replicas, self.dtype_of, self.set_origin)
         self.traps = Traps(settings.traps, self.describe)
         self._unrounded: dict[Instruction, Value] = {}
         self._kept: set[Instruction] = set()  # what may become a variable's value

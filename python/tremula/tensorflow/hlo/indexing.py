@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from tremula._engine import DType
+from tremula.core.values import Value, where
 from tremula.tensorflow.hlo.counting import known_integer
 from tremula.tensorflow.hlo.importer import Importer, lowers
 from tremula.tensorflow.hlo.module import Instruction
 from tremula.tensorflow.hlo.reductions import reducer_of
-from tremula.values import Value, where
 
 
 def _start(op: Instruction, k: int, given: Value, room: int) -> Value | int:

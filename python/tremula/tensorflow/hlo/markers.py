@@ -3,9 +3,9 @@
 from typing import Any
 
 from tremula._engine import DType
+from tremula.core.values import Lookup, Value, contract, where
 from tremula.tensorflow.hlo.importer import Importer, lowers
 from tremula.tensorflow.hlo.module import Instruction
-from tremula.values import Lookup, Value, contract, where
 
 
 @lowers("infeed")

@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.compiler.xla import xla_data_pb2
-from tensorflow.compiler.xla.service import hlo_pb2
+
+from tremula.tensorflow.private import hlo_pb2, xla_data_pb2
 
 _FORWARDING = ("copy", "opt-barrier", "add-dependency")
 _IDLE_IF_SAME_TYPE = ("reshape", "convert", "bitcast-convert", "slice")

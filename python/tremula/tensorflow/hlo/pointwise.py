@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from tremula._engine import DType
+from tremula.core.values import Value, apply, where
 from tremula.tensorflow.hlo.importer import Importer, lowers
 from tremula.tensorflow.hlo.module import Instruction
-from tremula.values import Value, apply, where
 
 # By the engine's names. These cannot leave the range of their operands.
 _EXACT = {"abs": "abs", "negate": "neg", "floor": "floor", "ceil": "ceil", "select": "select"}

@@ -1,11 +1,10 @@
 """Random numbers. They are the engine's own, whichever algorithm the program names."""
 
-from tensorflow.compiler.xla import xla_data_pb2
-
 from tremula._engine import DType
+from tremula.core.values import Value, apply
 from tremula.tensorflow.hlo.importer import Importer, lowers
 from tremula.tensorflow.hlo.module import Instruction
-from tremula.values import Value, apply
+from tremula.tensorflow.private import xla_data_pb2
 
 _HALF_STEPS = {"F16": 2**11, "BF16": 2**8}
 

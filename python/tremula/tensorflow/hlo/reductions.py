@@ -4,12 +4,12 @@ import math
 from typing import Any
 
 from tremula._engine import DType
+from tremula.core.values import Value, apply, where
+from tremula.core.windows import Window, fold, unfold
 from tremula.tensorflow.hlo.importer import Importer, lowers
 from tremula.tensorflow.hlo.module import Instruction
 from tremula.tensorflow.hlo.pointwise import constant_of, in_signed_order, is_wide_unsigned
 from tremula.tensorflow.hlo.shapes import reversed_along
-from tremula.values import Value, apply, where
-from tremula.windows import Window, fold, unfold
 
 _REDUCERS = {"add": "sum", "multiply": "product", "maximum": "max", "minimum": "min"}
 _REDUCERS |= {"or": "max", "and": "min"}

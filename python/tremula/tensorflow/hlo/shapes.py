@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from tremula._engine import DType
+from tremula.core.values import Value, concat, where
 from tremula.tensorflow.hlo.counting import known_integer
 from tremula.tensorflow.hlo.importer import Importer, as_plain_array, lowers
 from tremula.tensorflow.hlo.module import Instruction
 from tremula.tensorflow.hlo.pointwise import constant_of
-from tremula.values import Value, concat, where
 
 
 @lowers("constant")

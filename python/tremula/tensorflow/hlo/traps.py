@@ -10,8 +10,8 @@ import operator
 from collections.abc import Callable, Iterable
 
 from tremula._engine import DType
+from tremula.core.values import Value, where
 from tremula.tensorflow.hlo.module import Instruction
-from tremula.values import Value, where
 
 CHECK_PREFIX = "floating-point fault "
 

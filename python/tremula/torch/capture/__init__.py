@@ -1,1 +1,1 @@
-"""Runs `forward` and its backward pass once, and records them as IR. It starts at micro_batch."""
+"""Turns ATen calls on fake tensors into IR. It starts at tracer."""

@@ -2,36 +2,26 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from typing import Any
 
-if TYPE_CHECKING:
-    from tremula.torch.capture.losses import LossMarkers
-    from tremula.torch.capture.tracer import Tracer
-    from tremula.torch.settings import RunSettings
+from tremula.torch.capture.fakes import Capture
 
 
 class _Active(threading.local):
-    tracer: "Tracer | None" = None
-    losses: "LossMarkers | None" = None
-    settings: "RunSettings | None" = None
-    autocasting = False
+    tracer: Capture | None = None
+    # Runs a `scan` of real tensors, in a call that is being recorded.
+    recorded_scan: Callable[..., Any] | None = None
 
     @contextlib.contextmanager
-    def set(
-        self, tracer: "Tracer | None", losses: "LossMarkers | None", settings: "RunSettings | None"
-    ) -> Iterator[None]:
-        outer = self.tracer, self.losses, self.settings
-        self.tracer, self.losses, self.settings = tracer, losses, settings
+    def set(self, tracer: Capture | None) -> Iterator[None]:
+        outer, self.tracer = self.tracer, tracer
         try:
             yield
         finally:
-            self.tracer, self.losses, self.settings = outer
+            self.tracer = outer
 
-    def suspended(self) -> contextlib.AbstractContextManager[None]:
-        return self.set(None, None, None)
-
-    def require_tracer(self) -> "Tracer":
+    def require_tracer(self) -> Capture:
         assert self.tracer, "only for use while a model is being compiled"
         return self.tracer
 

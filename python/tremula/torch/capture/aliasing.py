@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import torch
 
+from tremula.core.values import Value, where
 from tremula.errors import Error
-from tremula.values import Value, where
+from tremula.torch import private
 
 
 class Geometry(NamedTuple):
@@ -138,8 +139,7 @@ class _Storage:
         self.geometry = Geometry(memory.shape, tuple(strides), 0)
 
 
-def _key(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+_key = private.storage_id
 
 
 class Storages:

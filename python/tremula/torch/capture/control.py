@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from tremula.core.values import Value
 from tremula.errors import Error
 from tremula.torch.capture.active import active
-from tremula.values import Value
 
 Tensors = Sequence[torch.Tensor]
 Body = Callable[[Tensors, Tensors], tuple[Tensors, Tensors]]
@@ -15,6 +15,18 @@ Body = Callable[[Tensors, Tensors], tuple[Tensors, Tensors]]
 
 def _types(values: list[Value]) -> str:
     return ", ".join(f"{x.dtype}{list(x.shape)}" for x in values) or "nothing"
+
+
+def plain_scan(
+    body: Body, carries: Tensors, rows: Tensors, reverse: bool
+) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """`scan` as a Python loop, which autograd does see through."""
+    order = -1 if reverse else 1
+    yielded = []
+    for row in list(zip(*rows))[::order]:
+        carries, parts = body(carries, row)
+        yielded.append(parts)
+    return list(carries), [torch.stack(parts) for parts in zip(*yielded[::order])]
 
 
 def scan(
@@ -28,7 +40,9 @@ def scan(
 
     Returns the last carries, and what was yielded, stacked. Autograd does not see through it.
     """
-    tracer = active.require_tracer()
+    tracer = active.tracer
+    if tracer is None:
+        return (active.recorded_scan or plain_scan)(body, carries, rows, reverse)
     turns = len(rows[0]) if count is None else count
 
     def in_order(x: Value) -> Value:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from tremula.torch import private
 from tremula.torch.capture.control import Fold
 
 # Stands for log 0, which would make gradients NaN.
@@ -14,7 +15,7 @@ _IMPOSSIBLE = -1e30
 
 
 def _check(condition: Tensor, message: str) -> None:
-    torch._assert_async(condition.all(), f"ctc_loss: {message}.")
+    private.assert_async(condition.all(), f"ctc_loss: {message}.")
 
 
 def _padded(targets: Tensor, lengths: Tensor, steps: int) -> Tensor:

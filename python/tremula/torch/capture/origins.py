@@ -5,9 +5,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import NamedTuple
 
-import torch
-
 from tremula.errors import user_line
+from tremula.torch import private
 
 
 class Origin(NamedTuple):
@@ -20,9 +19,10 @@ class Origin(NamedTuple):
 
 
 class Origins:
-    def __init__(self, module: torch.nn.Module, placement: Callable[[], tuple[int, int]]) -> None:
-        """`placement` gives the current stage and IPU, or raises if no operation may run now."""
-        self._layers = {id(layer): name for name, layer in module.named_modules()}
+    def __init__(self, layers: dict[int, str], placement: Callable[[], tuple[int, int]]) -> None:
+        """`layers` names the modules by id. `placement` gives the current stage and IPU,
+        or raises if no operation may run now."""
+        self._layers = layers
         self._placement = placement
         self._of_autograd_nodes: dict[int, Origin] = {}
         self._last = Origin("", "", 0, 0)
@@ -36,14 +36,14 @@ class Origins:
             self._last = Origin(user_line(), self._layer(), *self._placement(), self.region)
             self.stages.add(self._last.stage)
             # Autograd has just made this operation's node, if it needs one.
-            self._of_autograd_nodes.setdefault(torch.autograd._get_sequence_nr() - 1, self._last)
+            self._of_autograd_nodes.setdefault(private.next_node_number() - 1, self._last)
             return self._last
-        if node := torch._C._current_autograd_node():
-            self._last = self._of_autograd_nodes.get(node._sequence_nr(), self._last)
+        if node := private.running_node():
+            self._last = self._of_autograd_nodes.get(private.node_number(node), self._last)
         return self._last._replace(backward=True)
 
     def _layer(self) -> str:
         frame: FrameType | None = sys._getframe(1)
-        while frame and frame.f_code.co_name != "_call_impl":
+        while frame and frame.f_code.co_name != private.MODULE_CALL:
             frame = frame.f_back
         return self._layers.get(id(frame.f_locals.get("self")), "") if frame else ""

@@ -4,6 +4,7 @@ Only the product with the hidden state is in the loop. The input's product, and 
 both weights, are each one large contraction outside it.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tremula.torch.capture.control import Tensors, scan
+from tremula.torch.capture.control import Body, Tensors, plain_scan, scan
 
 
 class _Plain:
@@ -77,6 +78,26 @@ class _Gru:
         return products, [gradients[0] * update]
 
 
+def _stepper(cell: Any, weight: Tensor, bias: Tensor | None) -> Body:
+    def step(state: Tensors, row: Tensors) -> tuple[Tensors, Tensors]:
+        new, kept = cell.forward(row[0], F.linear(state[0], weight, bias), state)
+        return new, [new[0], *state, *kept]
+
+    return step
+
+
+def _unrolled_gradients(context: Any, inputs: Any, gradients: Tensors) -> list[Tensor | None]:
+    """For a second derivative, which a loop lacks."""
+    # Views of their own, or a state that came from the same weight would count it twice.
+    products, weight, bias, *state = own = [x if x is None else x.view_as(x) for x in inputs]
+    step = _stepper(context.cell, weight, bias)
+    last, (hidden, *_) = plain_scan(step, state, [products], context.reverse)
+    needed = context.needs_input_grad[2:]
+    sources = list(itertools.compress(own, needed))
+    found = iter(torch.autograd.grad([hidden, *last], sources, gradients, create_graph=True))
+    return [next(found) if is_needed else None for is_needed in needed]
+
+
 class _Recurrence(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -88,19 +109,19 @@ class _Recurrence(torch.autograd.Function):
         bias: Tensor | None,
         *state: Tensor,
     ) -> Any:
-        def step(state: Tensors, row: Tensors) -> tuple[Tensors, Tensors]:
-            new, kept = cell.forward(row[0], F.linear(state[0], weight, bias), state)
-            return new, [new[0], *state, *kept]
-
+        step = _stepper(cell, weight, bias)
         last, (hidden, *history) = scan(step, state, [products], reverse)
-        context.cell, context.reverse = cell, reverse
-        context.save_for_backward(weight, *history)
+        context.cell, context.reverse, context.states = cell, reverse, len(state)
+        context.save_for_backward(products, weight, bias, *state, *history)
         return hidden, *last
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(context: Any, to_hidden: Tensor, *to_last: Tensor) -> Any:
-        weight, *history = context.saved_tensors
+        saved = context.saved_tensors
+        inputs, history = saved[: 3 + context.states], saved[3 + context.states :]
+        if torch.is_grad_enabled():
+            return None, None, *_unrolled_gradients(context, inputs, [to_hidden, *to_last])
+        weight = inputs[1]
 
         def step(gradients: Tensors, row: Tensors) -> tuple[Tensors, Tensors]:
             state, kept = row[1 : 1 + len(gradients)], row[1 + len(gradients) :]

@@ -1,35 +1,24 @@
 """Records each ATen call as IR, while PyTorch works out shapes on fake tensors."""
 
-import collections
 import functools
 import logging
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._subclasses import fake_tensor
-from torch.utils import _python_dispatch
-from torch.utils import _pytree as pytree
 
-import tremula._engine as _engine
+from tremula.core.values import Graph, Value
 from tremula.errors import Error, located
 from tremula.log import logger
+from tremula.torch import private
 from tremula.torch.capture import ops
-from tremula.torch.capture.aliasing import Geometry, Storages
-from tremula.torch.capture.concrete import concrete
-from tremula.torch.capture.origins import Origin, Origins
-from tremula.torch.dtypes import engine_dtype
-from tremula.torch.fallback import HostOp, tensors_in, written_arguments
-from tremula.values import Graph, Value
+from tremula.torch.capture.aliasing import Geometry
+from tremula.torch.capture.fakes import Capture, require_dense
+from tremula.torch.capture.origins import Origins
+from tremula.torch.fallback import tensors_in, written_arguments
+from tremula.torch.private import OpOverload, concrete, fake_tensor, pytree
 
 aten = torch.ops.aten
-OpOverload = torch._ops.OpOverload
-
-_NO_DATA = (
-    "The value of a computed tensor is needed in Python, by .item(), int(), bool(), an `if` or "
-    "the like. But `forward` runs only once, to compile it, when there are no values yet. Use "
-    "tensor operations such as torch.where, or return the tensor and read it outside."
-)
 
 
 def _map_tensors(change: Callable[[torch.Tensor], Any], structure: Any) -> Any:
@@ -43,24 +32,14 @@ def _map_tensors(change: Callable[[torch.Tensor], Any], structure: Any) -> Any:
     return structure
 
 
-def require_dense(tensor: torch.Tensor) -> None:
-    if tensor.layout != torch.strided:
-        raise Error(
-            "Sparse tensors are not supported. Use .to_dense(), or sparse=False in a layer."
-        )
-
-
 @functools.cache
-def _only_aliases(op: OpOverload) -> bool:
+def only_aliases(op: OpOverload) -> bool:
     if op.overloadpacket in (aten._conj, aten._neg_view, aten.resize_, aten.resize_as_):
         return False
     return op.is_view or torch.Tag.inplace_view in op.tags or op is aten._unsafe_view.default
 
 
-@functools.cache
-def _is_composite(op: OpOverload) -> bool:
-    key = torch._C.DispatchKey.CompositeImplicitAutograd
-    return op.has_kernel_for_dispatch_key(key)
+_is_composite = functools.cache(private.is_composite)
 
 
 def _with_positive_dims(x: torch.Tensor, *rest: Any) -> list[Any]:
@@ -71,86 +50,11 @@ def _with_positive_dims(x: torch.Tensor, *rest: Any) -> list[Any]:
     return args
 
 
-class Tracer(_python_dispatch.TorchDispatchMode):
-    """Real tensors may take part, so the module is captured as it is. They are never changed."""
-
+class Tracer(Capture, private.DispatchMode):
     def __init__(self, graph: Graph, origins: Origins, trap_floating_point: bool) -> None:
-        super().__init__()
-        self.graph = graph
-        self.origins = origins
-        self.host_ops: list[HostOp] = []
-        self.calls: collections.Counter[str] = collections.Counter()  # by operator
+        Capture.__init__(self, graph, origins)
+        private.DispatchMode.__init__(self)
         self._trap_floating_point = trap_floating_point
-        self._fake_mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
-        self.storages = Storages()
-        self._stand_ins: dict[int, list[tuple[torch.Tensor, torch.Tensor]]] = {}  # by storage
-        self._origin: Origin | None = None  # set while a call is being recorded
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or PyTorch would import Dynamo, which takes seconds
-
-    def blank_like(self, like: Value | torch.Tensor) -> torch.Tensor:
-        """A fake tensor that has no value yet."""
-        with concrete(), self._fake_mode:
-            return torch.empty(like.shape, dtype=like.dtype)
-
-    def tensor_for(self, value: Value) -> torch.Tensor:
-        fake = self.blank_like(value)
-        self.storages.write(fake, value)
-        return fake
-
-    def bind(self, real: torch.Tensor, value: Value | None) -> torch.Tensor:
-        """From now on the real tensor, and any view of it, stands for the value."""
-        with concrete():
-            shape, strides, key = real.shape, real.stride(), real.untyped_storage()._cdata
-            with self._fake_mode:
-                fake = torch.empty_strided(shape, strides, dtype=real.dtype)
-            if value is not None:
-                self.storages.define_everywhere(fake, value)
-        self._stand_ins.setdefault(key, []).append((real, fake))
-        return fake
-
-    def value_of(self, tensor: torch.Tensor) -> Value:
-        with torch._C.DisableTorchFunction():
-            return self.storages.read(self._fake(tensor))
-
-    def constant_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        """The tensor's data, if it depends on no input, weight or random number."""
-        with concrete():
-            value = self.value_of(tensor) if tensor.numel() else None
-            if value is not None and not value.node.is_constant:
-                return None
-            data = torch.empty(tensor.shape, dtype=tensor.dtype)
-            if value is not None:
-                value.node.evaluate_into(torch.view_as_real(data) if data.is_complex() else data)
-            return data
-
-    def data_of(self, tensor: torch.Tensor) -> torch.Tensor:
-        data = self.constant_of(tensor)
-        if data is None:
-            raise Error(_NO_DATA)
-        return data
-
-    def _fake(self, tensor: torch.Tensor) -> torch.Tensor:
-        if isinstance(tensor, fake_tensor.FakeTensor):
-            return tensor
-        require_dense(tensor)
-        known = self._stand_ins.get(tensor.untyped_storage()._cdata, [])
-        for real, fake in known:
-            if real is tensor:
-                return fake
-        with concrete():
-            for real, fake in known:
-                offset = tensor.storage_offset() - real.storage_offset()
-                last = offset + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride()))
-                if real.dtype == tensor.dtype and 0 <= offset <= last < real.numel():
-                    return fake.as_strided(tensor.shape, tensor.stride(), offset)
-            data = tensor.detach().resolve_conj().resolve_neg()
-            data = torch.view_as_real(data) if data.is_complex() else data
-            return self.bind(
-                tensor, self.graph.literal(data.contiguous()) if data.numel() else None
-            )
 
     def __torch_dispatch__(
         self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None
@@ -166,10 +70,10 @@ class Tracer(_python_dispatch.TorchDispatchMode):
             originals[id(stand_in)] = tensor
             return stand_in
 
-        with torch._C.DisableTorchFunction():
+        with private.without_function_hooks():
             result = self._dispatch(op, _map_tensors(fake, args), _map_tensors(fake, kwargs or {}))
         # An in-place operator gives back the very tensor that it got.
-        return originals.get(id(result), result) if op._schema.is_mutable else result
+        return originals.get(id(result), result) if private.schema(op).is_mutable else result
 
     def _dispatch(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         if op is aten.lift_fresh.default:
@@ -179,7 +83,7 @@ class Tracer(_python_dispatch.TorchDispatchMode):
         if _is_composite(op) and not ops.find_lowering(op):
             with self:
                 return op.decompose(*args, **kwargs)
-        if _only_aliases(op) and not ops.find_lowering(op):
+        if only_aliases(op) and not ops.find_lowering(op):
             return self._infer(op, args, kwargs)
         if torch.Tag.data_dependent_output in op.tags:
             data = _map_tensors(self.data_of, args)
@@ -206,7 +110,7 @@ class Tracer(_python_dispatch.TorchDispatchMode):
         fake_log = logging.getLogger(fake_tensor.__name__)
         was_disabled, fake_log.disabled = fake_log.disabled, True
         try:
-            with self._fake_mode:
+            with self.fake_mode:
                 return op(*args, **kwargs)
         finally:
             fake_log.disabled = was_disabled
@@ -244,7 +148,7 @@ class Tracer(_python_dispatch.TorchDispatchMode):
         """Gives new storage to the results of the few views that are lowered as copies."""
         if op.overloadpacket not in ops.COPYING_VIEWS:
             return result
-        with self._fake_mode:
+        with self.fake_mode:
             return _map_tensors(lambda x: torch.empty(x.shape, dtype=x.dtype), result)
 
     def _assign(self, tensor: torch.Tensor, value: Value | None) -> None:
@@ -303,7 +207,7 @@ class Tracer(_python_dispatch.TorchDispatchMode):
     def _precomputed(self, op: OpOverload, args: Any, kwargs: Any) -> list[Value | None] | None:
         """An operator on constants or empty tensors runs now, and needs no fallback."""
         draws = torch.Tag.nondeterministic_seeded in op.tags
-        if op.namespace not in ("aten", "prims") or op._schema.is_mutable or draws:
+        if op.namespace not in ("aten", "prims") or private.schema(op).is_mutable or draws:
             return None
         if any(self.constant_of(x) is None for x in tensors_in((args, kwargs))):
             return None
@@ -321,31 +225,12 @@ class Tracer(_python_dispatch.TorchDispatchMode):
         leaves = [x if isinstance(x, torch.Tensor) else None for x in pytree.tree_leaves(result)]
         self.call_host(str(op), op, args, kwargs, leaves + written_arguments(op, args, kwargs))
 
-    def call_host(
-        self, name: str, function: Any, args: Any, kwargs: Any, results: list[Any]
-    ) -> None:
-        """Has the program call `function`, and gives the fake `results` their values."""
-        origin = self._origin or self.origins.current()
-        self.graph.engine.set_origin(*origin)
-        filled = [x for x in results if x is not None and x.numel()]
-        types = [
-            _engine.Type(
-                engine_dtype(x.dtype.to_real() if x.is_complex() else x.dtype), Geometry.of(x).shape
-            )
-            for x in filled
-        ]
-        operands = [self.value_of(x).node for x in tensors_in((args, kwargs)) if x.numel()]
-        nodes = self.graph.engine.host_call(len(self.host_ops), name, operands, types)
-        self.host_ops.append(HostOp(name, function, args, kwargs, results, origin.line))
-        for tensor, node in zip(filled, nodes):
-            self.storages.write(tensor, Value(self.graph, node))
-
     def _infer_by_running(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         """For an operator with no shape rule: what it makes of zeros."""
         with concrete():
             zeros = _map_tensors(lambda x: torch.zeros(x.shape, dtype=x.dtype), (args, kwargs))
             result = op(*zeros[0], **zeros[1])
-            with self._fake_mode:
+            with self.fake_mode:
                 return pytree.tree_map_only(
                     torch.Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype), result
                 )

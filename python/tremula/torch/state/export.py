@@ -1,22 +1,52 @@
-"""Writes a session's latest program and its state to an archive, and reads them back."""
+"""Writes a captured micro-batch and its store to an archive, and reads them back."""
 
 import io
 import pickle
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 
 import tremula._engine as _engine
-from tremula.archive import Reader, Writer
+from tremula.core.archive import Reader, Writer
+from tremula.core.store import Role, Store
 from tremula.errors import Error
 from tremula.torch.capture import printing
-from tremula.torch.capture.micro_batch import MicroBatch, variable_name
 from tremula.torch.fallback import HostOp, TensorSpec
-from tremula.torch.run.encoding import decode, encode, placeholder, torch_name
-from tremula.torch.run.session import Session
+from tremula.torch.private import FakeTensor
+from tremula.torch.state.encoding import decode, encode, placeholder, torch_name
+from tremula.torch.state.module_copy import variable_name
+from tremula.torch.state.variables import Variables
 
 PICKLE = "module.pickle"
+# Version 1 has no roles, but each one's names start in their own way.
+_ROLES = {
+    "model": Role.model,
+    "optimizer": Role.optimizer,
+    "hyper": Role.setting,
+    "random": Role.random,
+}
+
+
+def stored_role(name: str) -> Role:
+    return _ROLES.get(name.partition("/")[0], Role.other)
+
+
+@dataclass
+class MicroBatch:
+    """Its results: computed outputs, overwritten inputs, anchored tensors, then gradients."""
+
+    program: _engine.Program
+    arguments: tuple[Any, ...]  # of a call, with placeholders for tensors
+    returned: Any  # what `forward` gave back
+    constant_outputs: list[torch.Tensor | None]  # for each of its tensors; None if it is computed
+    written_inputs: list[int]
+    written_variables: list[str]
+    trained: list[tuple[str, int]]  # a parameter's name and its variable
+    anchored: list[str]
+    watched: list[tuple[str, int]]  # anchors of variables after their update
+    stages: int
+    host_ops: list[HostOp]
 
 
 def _add_tensor(writer: Writer, tensor: torch.Tensor) -> dict[str, Any]:
@@ -44,10 +74,16 @@ def _host_function(name: str) -> Any:
         ) from None
 
 
-def write_program(writer: Writer, session: Session, extras: Any, with_random_state: bool) -> None:
-    """`extras`, unless None, is pickled: the module, and what goes with it."""
-    assert session.latest
-    micro_batch, objects = session.latest.micro_batch, []
+def write_program(
+    writer: Writer,
+    micro_batch: MicroBatch,
+    store: Store,
+    tensors: dict[str, torch.Tensor],
+    extras: Any,
+    with_random_state: bool,
+) -> None:
+    """`extras`, unless None, is pickled: the module of `tensors`, and what goes with it."""
+    objects = []
 
     def number(value: Any) -> int:
         objects.append(value)
@@ -59,10 +95,8 @@ def write_program(writer: Writer, session: Session, extras: Any, with_random_sta
             f"An argument is a {type(objects[0]).__name__}, which can only be saved along with the "
             "module. Use export_model=True, or pass tensors, tuples, lists and dicts."
         )
-    variables = session.variables("")
-    names = [
-        name for name in variables.types if with_random_state or not name.startswith("random/")
-    ]
+    variables = Variables(store)
+    names = [n for n, v in variables.held.items() if with_random_state or v.role != Role.random]
     writer.add("graph.txt", micro_batch.program.text().encode())
     description = {
         "arguments": arguments,
@@ -89,12 +123,12 @@ def write_program(writer: Writer, session: Session, extras: Any, with_random_sta
     }
     writer.add_json("program.json", description)
     if extras is not None:
-        writer.add(PICKLE, _pickled((extras, objects), session))
+        writer.add(PICKLE, _pickled((extras, objects), tensors))
 
 
-def _pickled(contents: Any, session: Session) -> bytes:
+def _pickled(contents: Any, tensors: dict[str, torch.Tensor]) -> bytes:
     """The module's tensors are in the archive already, so the pickle only names them."""
-    names = {id(tensor): name for name, tensor in session.tensors.items()}
+    names = {id(tensor): name for name, tensor in tensors.items()}
 
     class Pickler(pickle.Pickler):
         def persistent_id(self, value: Any) -> Any:
@@ -129,12 +163,12 @@ class StoredProgram:
         self.extras: Any = pickled[0]
         self._objects: list[Any] = pickled[1]
 
-    def variables(self, *prefixes: str) -> dict[str, torch.Tensor]:
+    def variables(self, *roles: Role) -> dict[str, torch.Tensor]:
         entries = self._description["variables"].items()
         return {
             name: _read_tensor(self._reader, entry)
             for name, entry in entries
-            if name.startswith(prefixes)
+            if stored_role(name) in roles
         }
 
     def _unpickle(self) -> Any:

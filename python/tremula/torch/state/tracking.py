@@ -1,4 +1,4 @@
-"""Makes any use of a training model's weights first fetch them from the engine.
+"""Makes any use of a module's tensors first fetch them from the store that trains them.
 
 The module, its parameters and its buffers keep their identity and only change class, so optimizers
 and references that were taken earlier stay valid.
@@ -7,14 +7,15 @@ and references that were taken earlier stay valid.
 import copy
 import copyreg
 import functools
-import itertools
 import weakref
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
 
 import torch
 
+from tremula.torch import private
 from tremula.torch.fallback import tensors_in
+from tremula.torch.state.module_copy import named_tensors
 
 # Reading these says nothing of the values.
 _METADATA = {
@@ -25,18 +26,31 @@ _METADATA = {
     *(torch.Tensor.numel, torch.Tensor.size, torch.Tensor.dim, torch.Tensor.__hash__),
 }
 
+
+class Trainer(Protocol):
+    def _update_host(self) -> bool:
+        """Fetches the tensors if the host's are stale, and says whether they were."""
+
+
+module_methods: dict[str, Callable[..., Any]] = {}  # further ones, for tracked modules
 # By the id of what they track.
-_trainers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_trainers: weakref.WeakValueDictionary[int, Trainer] = weakref.WeakValueDictionary()
 
 
-def trainer_of(tracked: object) -> Any:
-    """The live training executor that tracks this module or tensor, or None."""
+def trainer_of(tracked: object) -> Trainer | None:
+    """The live one that tracks this module or tensor."""
     return _trainers.get(id(tracked)) if hasattr(type(tracked), "_untracked_class") else None
 
 
 def refresh(tracked: object) -> None:
     if trainer := trainer_of(tracked):
-        trainer.copyWeightsToHostIfNeeded()
+        trainer._update_host()
+
+
+def refresh_parts(module: torch.nn.Module) -> None:
+    """Each may belong to another trainer."""
+    for tensor in named_tensors(module).values():
+        refresh(tensor)
 
 
 class _TensorHooks:
@@ -46,15 +60,13 @@ class _TensorHooks:
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with private.without_subclass_hooks():
             for tensor in () if function in _METADATA else tensors_in((args, kwargs)):
                 refresh(tensor)
             return function(*args, **(kwargs or {}))
 
     def _untracked(self: Any) -> torch.Tensor:
-        plain = torch.Tensor._make_subclass(
-            self._untracked_class, self.detach(), self.requires_grad
-        )
+        plain = private.make_subclass(self._untracked_class, self.detach(), self.requires_grad)
         vars(plain).update(vars(self))
         return plain
 
@@ -75,15 +87,6 @@ class _ModuleHooks:
         refresh(self)
         return self._untracked_class.parameters(self, recurse)
 
-    def copyWeightsToHostIfNeeded(self) -> None:
-        refresh(self)
-
-    def destroy(self: Any) -> None:
-        """Ends the training model, and gives the module its own class back."""
-        if trainer := trainer_of(self):
-            trainer.destroy()
-        untrack(self)
-
     def __reduce_ex__(self: Any, protocol: Any) -> Any:
         return copyreg._reconstructor, (self._untracked_class, object, None), self.__getstate__()  # type: ignore[attr-defined]
 
@@ -102,20 +105,16 @@ def _tracked_class(original: type) -> type:
         "__qualname__": original.__qualname__,
         "_untracked_class": original,
     }
+    if hooks is _ModuleHooks:
+        members |= module_methods
     return type(original)(original.__name__, (original,), members | names)
 
 
 def parts(module: torch.nn.Module) -> list[Any]:
-    return [
-        module,
-        *(
-            tensor
-            for _, tensor in itertools.chain(module.named_parameters(), module.named_buffers())
-        ),
-    ]
+    return [module, *named_tensors(module).values()]
 
 
-def track(module: torch.nn.Module, trainer: Any) -> None:
+def track(module: torch.nn.Module, trainer: Trainer) -> None:
     for part in parts(module):
         if not torch.nn.parameter.is_lazy(part):
             _trainers[id(part)] = trainer

@@ -1,38 +1,33 @@
-"""Reads and writes the engine's state as tensors."""
-
-from typing import Any
+"""Reads and writes a store's variables as tensors."""
 
 import torch
 
-import tremula._engine as _engine
+from tremula.core.store import Role, Store
 from tremula.errors import Error
 from tremula.torch.dtypes import TORCH_DTYPES
-from tremula.torch.run.failures import explaining_failures
+from tremula.torch.failures import explaining_failures
 
 
 class Variables:
-    """The engine's variables whose names share a prefix."""
+    """Those that have one of the roles now, or all."""
 
-    def __init__(self, state: _engine.State, lock: Any, prefix: str) -> None:
-        self._state, self._lock, self._prefix = state, lock, prefix
-        with lock:
-            self.types = {
-                n.removeprefix(prefix): t for n, t in state.variables() if n.startswith(prefix)
-            }
+    def __init__(self, store: Store, *roles: Role) -> None:
+        self._store = store
+        self.held = store.variables(*roles)
 
     def read(self, name: str) -> torch.Tensor:
-        kind = self.types[name]
+        kind = self.held[name].type
         data = torch.empty(kind.shape, dtype=TORCH_DTYPES[kind.dtype], device="cpu")
-        with self._lock, explaining_failures():
-            self._state.read_into(self._prefix + name, data)
+        with explaining_failures():
+            self._store.read_into(name, data)
         return data
 
-    def write(self, name: str, data: torch.Tensor) -> None:
-        if kind := self.types.get(name):
+    def write(self, name: str, data: torch.Tensor, role: Role = Role.other) -> None:
+        """`role` is for a new variable."""
+        if variable := self.held.get(name):
+            kind, role = variable.type, variable.role
             if tuple(kind.shape) != data.shape:
-                raise Error(
-                    f"'{self._prefix}{name}' has shape {kind.shape}, not {list(data.shape)}."
-                )
+                raise Error(f"'{name}' has shape {kind.shape}, not {list(data.shape)}.")
             data = data.to(TORCH_DTYPES[kind.dtype])
-        with self._lock, explaining_failures():
-            self._state.write(self._prefix + name, data.detach().contiguous())
+        with explaining_failures():
+            self._store.write(name, data.detach().contiguous(), role)

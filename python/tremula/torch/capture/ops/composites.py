@@ -6,19 +6,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._decomp import decomposition_table
 from torch.nn import functional as F
 
+from tremula.torch import private
 from tremula.torch.capture.control import Tensors, scan
 from tremula.torch.capture.ops.decompositions import decomposes
+from tremula.torch.private import decomposition_table
 
 aten = torch.ops.aten
 
 
 def pull_back(function: Callable[..., Tensor], gradient: Tensor, *sources: Tensor) -> Any:
     """The gradients of `function(*sources)`. Its forward part merges with the real forward pass."""
-    autograd = torch._C.DispatchKey.AutogradFunctionality  # is off, this deep in the dispatcher
-    with torch._C._SetExcludeDispatchKeyGuard(autograd, False), torch.enable_grad():
+    with private.with_autograd(), torch.enable_grad():
         leaves = [x.detach().requires_grad_() for x in sources]
         found = torch.autograd.grad(function(*leaves), leaves, gradient, materialize_grads=True)
     return found if len(found) > 1 else found[0]
@@ -92,7 +92,7 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
     """As on an IPU, `minlength` is the length. A larger value is an error when the program runs."""
     if not minlength:
         return NotImplemented
-    torch._assert_async(
+    private.assert_async(
         (input < minlength).all(),
         "bincount: a compiled program has fixed shapes, so minlength must exceed every value.",
     )
@@ -105,7 +105,7 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
 
 @decomposes("repeat_interleave.Tensor")
 def repeat_interleave(repeats: Tensor, output_size: int) -> Tensor:
-    torch._assert_async(
+    private.assert_async(
         (repeats >= 0).all() & (repeats.sum() == output_size),
         "repeat_interleave: the repeats do not add up to output_size.",
     )
@@ -146,7 +146,7 @@ def mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, Tenso
 @decomposes("masked_scatter")
 def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     x, mask = torch.broadcast_tensors(x, mask)
-    torch._assert_async(
+    private.assert_async(
         mask.sum() <= source.numel(),
         "The mask selects more elements than there are values to write.",
     )

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from tremula.core.values import Shape, Value, contract
 from tremula.torch.capture.ops.registry import Call, lowers
-from tremula.values import Shape, Value, contract
 
 _EQUATIONS = {"mm": "ik kj ij", "bmm": "bik bkj bij", "mv": "ik k i", "dot": "k k "}
 _EQUATIONS |= {"addmm": "ik kj ij", "baddbmm": "bik bkj bij", "addbmm": "bik bkj ij"}

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
+from tremula.core.values import Operand, Value
 from tremula.torch.capture.ops.registry import Call, lowers
-from tremula.values import Operand, Value
 
 
 @lowers(

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table
 
+from tremula.torch import private
 from tremula.torch.capture.ops.registry import Function, functional_name, table_entry
+from tremula.torch.private import OpOverload, decomposition_table
 
 aten = torch.ops.aten
 
@@ -24,25 +25,25 @@ def decomposes(*names: str) -> Callable[[Function], Function]:
     return register
 
 
-def _functional_form(op: torch._ops.OpOverload) -> torch._ops.OpOverload | None:
+def _functional_form(op: OpOverload) -> OpOverload | None:
     """The operator that returns what `op` writes to its first or out= argument."""
     packet = getattr(aten, functional_name(op), None) if op.namespace == "aten" else None
-    if packet is None or not op._schema.is_mutable:
+    if packet is None or not private.schema(op).is_mutable:
         return None
-    wanted = [(a.name, str(a.type)) for a in op._schema.arguments if not a.is_out]
+    wanted = [(a.name, str(a.type)) for a in private.schema(op).arguments if not a.is_out]
     for name in packet.overloads():
-        schema = getattr(packet, name)._schema
+        schema = private.schema(getattr(packet, name))
         if not schema.is_mutable and [(a.name, str(a.type)) for a in schema.arguments] == wanted:
             return getattr(packet, name)
     return None
 
 
 @functools.cache
-def find_decomposition(op: torch._ops.OpOverload) -> Callable[..., Any] | None:
+def find_decomposition(op: OpOverload) -> Callable[..., Any] | None:
     if functional := _functional_form(op):
-        outs = {a.name for a in op._schema.arguments if a.is_out}
+        outs = {a.name for a in private.schema(op).arguments if a.is_out}
         return lambda *args, **kwargs: functional(
             *args, **{k: v for k, v in kwargs.items() if k not in outs}
         )
-    ours = None if op._schema.is_mutable else table_entry(_OURS, op)
+    ours = None if private.schema(op).is_mutable else table_entry(_OURS, op)
     return ours or decomposition_table.get(op)

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from tremula.core.values import Operand, Value, common_shape, where
 from tremula.torch.capture.ops.registry import Call, lowers
-from tremula.values import Operand, Value, common_shape, where
 
 _REDUCERS = {"sum": "sum", "add": "sum", "mean": "sum", "prod": "product", "multiply": "product"}
 _REDUCERS |= {"amax": "max", "amin": "min"}

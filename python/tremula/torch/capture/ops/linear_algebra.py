@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tremula.torch.capture.concrete import concrete
 from tremula.torch.capture.control import Tensors, scan
 from tremula.torch.capture.ops.decompositions import decomposes
+from tremula.torch.private import concrete
 
 # Beyond this, LAPACK's blocking wins back the cost of calling it.
 _MAX_SIDE = 64

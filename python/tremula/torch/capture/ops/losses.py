@@ -2,8 +2,8 @@
 
 import torch
 
+from tremula.core.values import Value, where
 from tremula.torch.capture.ops.registry import Call, lowers
-from tremula.values import Value, where
 
 NO_REDUCTION, MEAN, SUM = range(3)
 

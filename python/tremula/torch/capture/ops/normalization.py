@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from tremula.core.values import Shape, Value
 from tremula.torch.capture.ops.registry import Call, lowers
-from tremula.values import Shape, Value
 
 
 def _moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from tremula.core.values import Operand, Value, apply, where
 from tremula.torch.capture.ops.registry import Call, lowers
 from tremula.torch.dtypes import arithmetic_dtype
-from tremula.values import Operand, Value, apply, where
 
 _ROOT_HALF = math.sqrt(0.5)
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
+from tremula.core.values import Shape, Value, where
+from tremula.core.windows import Window, fold, unfold
 from tremula.torch.capture.ops.contractions import per_axis
 from tremula.torch.capture.ops.registry import Call, lowers
 from tremula.torch.dtypes import lowest
-from tremula.values import Shape, Value, where
-from tremula.windows import Window, fold, unfold
 
 
 def _windows(

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
+from tremula.core.values import Operand, Value
 from tremula.torch.capture.ops.registry import Call, lowers
 from tremula.torch.dtypes import HALVES
-from tremula.values import Operand, Value
 
 
 @lowers("rand", "rand_like")

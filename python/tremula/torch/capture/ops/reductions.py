@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from tremula.core.values import Value, where
 from tremula.torch.capture.ops.registry import Call, lowers
-from tremula.values import Value, where
 
 Dims = int | Sequence[int] | None
 
@@ -49,6 +49,11 @@ def extreme(call: Call, x: Value, dims: Dims = None, keepdim: bool = False) -> V
 def any_or_all(call: Call, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
     axes = () if dims == [] else axes_of(x, dims)
     return x.to(torch.bool).reduce("max" if call.name == "any" else "min", axes)
+
+
+@lowers("_is_all_true", "_is_any_true")
+def is_true(call: Call, x: Value) -> Value:
+    return x.reduce("max" if call.name == "_is_any_true" else "min", range(x.rank))
 
 
 @lowers("prims::sum", "prims::prod", "prims::amax", "prims::amin")

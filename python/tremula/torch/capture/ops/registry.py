@@ -6,8 +6,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from tremula.core.values import Graph, Value
+from tremula.torch import private
 from tremula.torch.dtypes import arithmetic_dtype
-from tremula.values import Graph, Value
+from tremula.torch.private import OpOverload
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -48,22 +50,22 @@ def lowers(*names: str, takes_empty: bool = False) -> Callable[[Function], Funct
     return register
 
 
-def functional_name(op: torch._ops.OpOverload) -> str:
+def functional_name(op: OpOverload) -> str:
     name = op.overloadpacket.__name__
-    if name.startswith("__i") and op._schema.is_mutable:
+    if name.startswith("__i") and private.schema(op).is_mutable:
         return "__" + name[3:]
     return name if name.endswith("__") else name.removesuffix("_")
 
 
-def table_entry(table: dict[str, Entry], op: torch._ops.OpOverload) -> Entry | None:
+def table_entry(table: dict[str, Entry], op: OpOverload) -> Entry | None:
     name = functional_name(op)
     if op.namespace != "aten":
         name = f"{op.namespace}::{name}"
-    return table.get(f"{name}.{op._overloadname}") or table.get(name)
+    return table.get(f"{name}.{private.overload_name(op)}") or table.get(name)
 
 
 @functools.cache
-def find_lowering(op: torch._ops.OpOverload) -> Lowering | None:
+def find_lowering(op: OpOverload) -> Lowering | None:
     return table_entry(_LOWERINGS, op)
 
 
@@ -71,7 +73,7 @@ class Call:
     def __init__(
         self,
         graph: Graph,
-        op: torch._ops.OpOverload,
+        op: OpOverload,
         args: Sequence[Any],
         kwargs: dict[str, Any],
         outputs: list[torch.Tensor],
@@ -83,7 +85,7 @@ class Call:
         self.args = args  # with fake tensors
         self.outputs = outputs
         self.assign = assign
-        dropped = {*_IGNORED_OPTIONS, *(a.name for a in op._schema.arguments if a.is_out)}
+        dropped = {*_IGNORED_OPTIONS, *(a.name for a in private.schema(op).arguments if a.is_out)}
         self.options = {name: value for name, value in kwargs.items() if name not in dropped}
 
     @property

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tremula.torch.capture.concrete import concrete
+from tremula.core.values import Shape, Value, where
 from tremula.torch.capture.ops.registry import Call, lowers
-from tremula.values import Shape, Value, where
+from tremula.torch.private import concrete
 
 aten = torch.ops.aten
 Line = Callable[[torch.Tensor], torch.Tensor]  # the operator on [1, channels, length]

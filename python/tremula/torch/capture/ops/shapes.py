@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from tremula.core.values import Value, concat
 from tremula.torch.capture.ops.registry import Call, lowers
-from tremula.values import Value, concat
 
 aten = torch.ops.aten
 

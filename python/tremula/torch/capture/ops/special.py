@@ -4,8 +4,8 @@ import math
 
 import torch
 
+from tremula.core.values import Operand, Value, apply, where
 from tremula.torch.capture.ops.registry import Call, lowers
-from tremula.values import Operand, Value, apply, where
 
 # B(2), B(4), ...
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)

@@ -4,8 +4,9 @@ import math
 
 import torch
 
+from tremula.core.values import Value
 from tremula.torch.capture.ops.registry import Call, functional_name, lowers
-from tremula.values import Value
+from tremula.torch.private import OpOverload
 
 _COMPARISONS = ("lt", "le", "gt", "ge")
 
@@ -14,9 +15,7 @@ def _any(flags: Value) -> Value:
     return flags.reduce("max", range(flags.rank))
 
 
-def trap_floating_point(
-    op: torch._ops.OpOverload, operands: list[Value], results: list[Value]
-) -> None:
+def trap_floating_point(op: OpOverload, operands: list[Value], results: list[Value]) -> None:
     """Fails the call if the operator makes a NaN or an infinity of its own, or orders a NaN."""
     operands, results = ([x for x in xs if x.dtype.is_floating_point] for xs in (operands, results))
 

@@ -1,0 +1,1 @@
+"""An IPU's step: micro-batches, marked losses, casts, anchors and replicas."""

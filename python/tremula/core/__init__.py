@@ -1,0 +1,1 @@
+"""What the front ends share, free of any framework: a store, and the programs over it."""

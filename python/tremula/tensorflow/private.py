@@ -1,0 +1,83 @@
+"""TensorFlow's private names. Any release can change them, so other files get them here."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.compiler.tf2xla.ops import gen_xla_ops
+from tensorflow.compiler.xla import xla_data_pb2
+from tensorflow.compiler.xla.service import hlo_pb2
+from tensorflow.python.client.session import BaseSession
+from tensorflow.python.eager import context as eager
+from tensorflow.python.eager.polymorphic_function import atomic_function
+from tensorflow.python.framework import auto_control_deps_utils, func_graph, ops
+from tensorflow.python.ops import (
+    control_flow_ops,
+    control_flow_util,
+    gen_dataset_ops,
+    handle_data_util,
+)
+from tensorflow.python.ops.rnn_cell_impl import LSTMStateTuple
+
+__all__ = [
+    "LSTMStateTuple",
+    "atomic_function",
+    "auto_control_deps_utils",
+    "control_flow_ops",
+    "control_flow_util",
+    "eager",
+    "func_graph",
+    "gen_dataset_ops",
+    "gen_xla_ops",
+    "hlo_pb2",
+    "ops",
+    "xla_data_pb2",
+]
+
+
+def handle_data(resource: tf.Tensor) -> Any:
+    if tf.is_symbolic_tensor(resource):
+        return handle_data_util.get_resource_handle_data(resource)
+    return resource._handle_data
+
+
+def is_reference(dtype: tf.DType) -> bool:
+    return bool(dtype._is_ref_dtype)
+
+
+def numpy_view(tensor: tf.Tensor) -> np.ndarray:
+    return tensor._numpy()
+
+
+def is_stateful(op: tf.Operation) -> bool:
+    return bool(op._is_stateful)
+
+
+def collections_of(graph: tf.Graph) -> dict[Any, list[Any]]:
+    return graph._collections
+
+
+def function_named(graph: tf.Graph, name: str) -> Any:
+    return graph._get_function(name)
+
+
+def functions_of(dataset: tf.data.Dataset) -> list[Any]:
+    return dataset._functions()
+
+
+def inputs_of(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
+    return dataset._inputs()
+
+
+def options_of(dataset: tf.data.Dataset) -> tf.data.Options:
+    """Unlike `options()`, it works in a graph too."""
+    return dataset._options_attr
+
+
+def resource_of(iterator: Any) -> tf.Tensor:
+    return iterator._iterator_resource
+
+
+def wrap_session_runs(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    BaseSession._do_call = wrap(BaseSession._do_call)
