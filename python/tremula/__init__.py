@@ -1,9 +1,18 @@
-"""Runs programs written for Graphcore IPUs on ordinary machines."""
+"""Compiles whole training steps: PyTorch's, and those written for Graphcore IPUs."""
 
+from tremula.compiling import compile
 from tremula.custom_ops import register_custom_op
 from tremula.inspection import Inspection, inspect
 from tremula.profiles import KernelTime, Profile, profile
 
 __version__ = "0.1.0"
 
-__all__ = ["Inspection", "KernelTime", "Profile", "inspect", "profile", "register_custom_op"]
+__all__ = [
+    "Inspection",
+    "KernelTime",
+    "Profile",
+    "compile",
+    "inspect",
+    "profile",
+    "register_custom_op",
+]

@@ -10,11 +10,13 @@ _PACKAGES = {
     *("lightning", "pytorch_lightning", "lightning_graphcore", "tremula_hooks"),
     *("tensorflow", "keras", "tf_keras", "ipu_sparse_ops"),
 }
+_STANDARD = sys.stdlib_module_names - {"__main__"}
 _IPU_NAMES = "tensorflow.python.ipu"  # which lies outside TensorFlow's folder
 
 
 def is_users(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__", "").partition(".")[0] not in _PACKAGES
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    return package not in _PACKAGES and package not in _STANDARD
 
 
 def library_folders() -> tuple[str, ...]:

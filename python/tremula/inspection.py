@@ -15,6 +15,8 @@ class Inspection:
     """How many different kernels the program last used has."""
     memory_bytes: int
     """The arena that the programs share, plus any copy of weights, buffers and optimizer state."""
+    eager_calls: int = 0
+    """How many calls of a `tremula.compile` function ran in PyTorch."""
 
 
 # Each gives the executor behind another package's object, or None.
@@ -22,15 +24,17 @@ executor_finders: list[Callable[[Any], Any]] = []
 
 
 def executor_behind(given: Any, caller: str) -> Any:
-    for executor in given, *(find(given) for find in executor_finders):
+    inner = getattr(given, "__func__", None), getattr(given, "_compiled_call", None)
+    for executor in given, *inner, *(find(given) for find in executor_finders):
         if hasattr(type(executor), "_inspect"):
             return executor
     raise TypeError(
-        f"tremula.{caller} takes the result of poptorch.trainingModel, poptorch.inferenceModel or "
+        f"tremula.{caller} takes the result of tremula.compile, poptorch.trainingModel, "
+        "poptorch.inferenceModel or "
         f"ipu_compiler.compile, or an IPUStrategy that has run, not a {type(given).__name__}."
     )
 
 
 def inspect(executor: Any) -> Inspection:
-    """Reports on a PopTorch executor, a compiled TensorFlow region, or an IPUStrategy's last."""
+    """Reports on a compiled function, PopTorch executor or TensorFlow region."""
     return executor_behind(executor, "inspect")._inspect()

@@ -51,6 +51,25 @@ std::function<void(std::span<void* const>)> reference_routine(const Node& node) 
   };
 }
 
+template <class Element>
+bool is_in_range(const void* data, int64_t count, int64_t limit) {
+  const std::span elements(static_cast<const Element*>(data), count);
+  return std::ranges::all_of(elements, [&](Element x) { return x >= 0 && x < limit; });
+}
+
+/// The usual types pass without the reference's copies. A failure is still its to explain.
+std::function<void(std::span<void* const>)> check_routine(const Node& check) {
+  const Type& type = check.operands[0]->type;
+  const auto passes = type.dtype == DType::I64    ? is_in_range<int64_t>
+                      : type.dtype == DType::I32  ? is_in_range<int32_t>
+                      : type.dtype == DType::Bool ? is_in_range<uint8_t>
+                                                  : nullptr;
+  return [passes, count = type.elements(), limit = check.attrs.limit,
+          reference = reference_routine(check)](std::span<void* const> buffers) {
+    if (!passes || !passes(buffers[0], count, limit)) reference(buffers);
+  };
+}
+
 /// The results of inner loops that take a carry from this loop and give it back, with nothing else
 /// looking at either. Copying such in and out would cost as much as a weight update.
 std::set<Value> handed_on(const Block& body) {
@@ -84,10 +103,11 @@ std::set<Value> handed_on(const Block& body) {
 
 class Lowering {
  public:
-  Lowering(const Program& program, const Target& target) : target_(target) {
+  Lowering(const Program& program, const Target& target)
+      : target_(target), in_place_(scatters_in_place(program)) {
     plan_.variables = program.variables;
     plan_.threads = target.threads;
-    storage_.stored = choose_stored(program);
+    storage_.stored = choose_stored(program, in_place_);
     walk(program.main, [&](Value node) {
       if (node->op == Op::Result) results_[{node->operands[0], node->attrs.id}] = node;
       if (node->op != Op::Contract) return;
@@ -163,7 +183,9 @@ class Lowering {
       if (!frame.handed_on.contains(member.value)) commit(member, !frame.legs);
     }
     for (const auto& node : block.nodes) {
-      if (node->op == Op::Write) commit({node->operands[0], variable(node.get())}, true);
+      if (node->op != Op::Write) continue;
+      Value value = node->operands[0];
+      commit({value, variable(node.get()), in_place_.contains(value)}, true);
     }
 
     std::vector<Fusion::Unit> units = fusion.in_order();
@@ -188,7 +210,8 @@ class Lowering {
         definition(node->op).is_routine) {
       return lower_call(node, fusion);
     }
-    if (!storage_.stored.contains(node) || node->op == Op::Result) return;
+    if (!storage_.stored.contains(node) || node->op == Op::Result || in_place_.contains(node))
+      return;
     Place& place = storage_.places[node];
     switch (node->op) {
       case Op::Input: place = dense(node->type, BufferKind::Input, node->attrs.id); return;
@@ -236,7 +259,7 @@ class Lowering {
       step.kind = Step::Kind::Exit;
     } else if (node->op != Op::HostCall) {
       step.kind = Step::Kind::Routine;
-      step.routine = reference_routine(*node);
+      step.routine = node->op == Op::Check ? check_routine(*node) : reference_routine(*node);
       if (node->op != Op::Check)
         writes.push_back((storage_.places[node] = dense(node->type)).buffer);
     }
@@ -344,6 +367,7 @@ class Lowering {
   }
 
   const Target& target_;
+  std::unordered_set<Value> in_place_;
   Plan plan_;
   Storage storage_;
   Block made_;

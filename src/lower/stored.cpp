@@ -50,7 +50,7 @@ struct Facts {
 
 class Chooser {
  public:
-  explicit Chooser(const Program& program) {
+  Chooser(const Program& program, const std::unordered_set<Value>& in_place) : in_place_(in_place) {
     count_uses(program.main);
     walk(program.main, [&](Value node) { measure(node); });
     decide(program.main, nullptr);
@@ -122,18 +122,53 @@ class Chooser {
       for (size_t k = 0; k < node->operands.size(); ++k) {
         use(node->operands[k], block, same_indices ? facts.kernel : node,
             inlined && facts.several_kernels,
-            needs_memory(*node, k) || (is_view(node) && facts.wanted_in_memory));
+            needs_memory(*node, k) || in_place_.contains(node) ||
+                (is_view(node) && facts.wanted_in_memory));
         int& depth = facts_[node->operands[k]].depth;
         if (inlined) depth = std::max(depth, facts.depth + depth_of(node));
       }
     }
   }
 
+  const std::unordered_set<Value>& in_place_;
   std::unordered_map<Value, Facts> facts_;
 };
 
 }  // namespace
 
-std::unordered_set<Value> choose_stored(const Program& program) { return Chooser(program).stored; }
+std::unordered_set<Value> scatters_in_place(const Program& program) {
+  std::unordered_map<Value, int> uses;
+  std::unordered_map<Value, const Block*> blocks;
+  auto count = [&](const Block& block) {
+    for (Value result : block.results) ++uses[result];
+    for (const auto& node : block.nodes) {
+      blocks[node.get()] = &block;
+      for (Value operand : node->operands) ++uses[operand];
+    }
+  };
+  count(program.main);
+  walk(program.main, [&](Value node) {
+    if (node->body) count(*node->body);
+  });
+  auto is_read = [](Value value) { return view_source(value)->op == Op::Read; };
+  std::unordered_set<Value> found;
+  walk(program.main, [&](Value write) {
+    if (write->op != Op::Write || write->operands[0]->op != Op::Scatter) return;
+    Value scatter = write->operands[0];
+    Value old = scatter->operands[0];
+    // Another commit might overwrite a variable before the scatter has read it.
+    if (old->op == Op::Read && old->attrs.id == write->attrs.id && uses[scatter] == 1 &&
+        blocks[old] == blocks[write] && blocks[scatter] == blocks[write] &&
+        !is_read(scatter->operands[1]) && !is_read(scatter->operands[2])) {
+      found.insert(scatter);
+    }
+  });
+  return found;
+}
+
+std::unordered_set<Value> choose_stored(const Program& program,
+                                        const std::unordered_set<Value>& in_place) {
+  return Chooser(program, in_place).stored;
+}
 
 }  // namespace tremula

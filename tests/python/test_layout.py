@@ -80,7 +80,9 @@ def test_no_import_circles():
 
 
 def test_private_names_of_the_frameworks_stay_in_one_file():
-    private = r"(?<![\w.])torch(?!\.ops)(\.\w+)*\._[A-Za-z]|from tensorflow\.(compiler|python\.(?!ipu))"
+    private = (
+        r"(?<![\w.])torch(?!\.ops)(\.\w+)*\._[A-Za-z]|from tensorflow\.(compiler|python\.(?!ipu))"
+    )
     users = {
         str(file.relative_to(ROOT / "python"))
         for file in ROOT.glob("python/**/*.py")

@@ -1,16 +1,23 @@
 """PyTorch's private names. Any release can change them, so other files get them here."""
 
 import contextlib
-from collections.abc import Iterator
+import ctypes
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
 from torch._subclasses import fake_tensor
+from torch.autograd import forward_ad
+from torch.nn.modules import module as modules
 from torch.nn.modules import transformer
 from torch.nn.modules.batchnorm import _NormBase as NormBase
+from torch.optim import optimizer as optimizers
 from torch.utils import _python_dispatch
 from torch.utils import _pytree as pytree
+
+import tremula._engine as _engine
 
 __all__ = ["NormBase", "decomposition_table", "fake_tensor", "pytree"]
 
@@ -36,7 +43,59 @@ def concrete() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """As `concrete`, and quicker, where there are no fake tensors."""
+    with torch._C._DisableTorchDispatch(), without_function_hooks():
+        yield
+
+
+def ambient_settings() -> tuple[Any, ...]:
+    """Those that change what a call does."""
+    return (
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
+        torch.get_default_dtype(),
+        torch.distributions.Distribution._validate_args,
+    )
+
+
+def is_transformed() -> bool:
+    """By `torch.func` or forward-mode autograd."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def saves_through_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def is_intercepted() -> bool:
+    """Whether anything wants to see each operator."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._is_tracing()
+        or torch.is_anomaly_enabled()
+        or is_transformed()
+        or saves_through_hooks()
+    )
+
+
+def native_library() -> ctypes.CDLL:
+    """Its symbols include those of the libraries that PyTorch links."""
+    return ctypes.CDLL(torch._C.__file__)
+
+
+def generator_id(generator: torch.Generator) -> int:
+    return generator._cdata  # type: ignore[attr-defined]
+
+
 # Operators.
+
+OPERATORS = torch._ops.OperatorBase, torch._ops.OpOverloadPacket
+PACKING = (torch._pack_padded_sequence, torch._pad_packed_sequence)
+read_scalar = torch.ops.aten._local_scalar_dense.default
 
 
 def schema(op: OpOverload) -> torch.FunctionSchema:
@@ -76,6 +135,48 @@ def storage_id(tensor: torch.Tensor) -> int:
     return torch._C._storage_address(tensor)  # type: ignore[attr-defined]
 
 
+def use_counts(tensor: torch.Tensor) -> tuple[int, int]:
+    """Of the tensor and of its storage, in C++."""
+    return tensor._use_count(), torch._C._storage_Use_Count(storage_id(tensor))  # type: ignore[attr-defined]
+
+
+is_wrapped_by_func = torch._C._functorch.is_functorch_wrapped_tensor
+increment_versions = torch._C._increment_version
+
+
+def _describe(tensor: torch.Tensor) -> tuple[int, ...]:
+    if tensor.layout != torch.strided or tensor.is_nested or is_wrapped_by_func(tensor):
+        return (0,)
+    return tensor.data_ptr(), tensor.is_cpu, id(tensor.dtype), *tensor.shape, *tensor.stride()
+
+
+# Older releases lack DLPack's quick way in.
+tensor_reader = _engine.TensorReader(
+    getattr(torch.Tensor, "__dlpack_c_exchange_api__", None), _describe
+)
+
+
+def version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Its indices and values, though it is not coalesced."""
+    return tensor._indices(), tensor._values()
+
+
+def sparse_tensor(indices: torch.Tensor, values: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    """It shares their memory, and checks nothing."""
+    return torch.ops.aten._sparse_coo_tensor_unsafe(indices, values, shape)
+
+
+# The operators that only wrap or unwrap a sparse tensor's indices and values.
+SPARSE_VIEWS = {
+    *("_indices", "_values", "_nnz", "_coalesced_", "detach", "alias", "is_coalesced"),
+    *("sparse_dim", "dense_dim", "_sparse_coo_tensor_with_dims_and_tensors"),
+}
+
+
 def registries(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """Its own parameters and buffers."""
     return module._parameters, module._buffers
@@ -88,7 +189,37 @@ def children(module: torch.nn.Module) -> dict[str, Any]:
 MODULE_CALL = "_call_impl"  # the frame around each `forward`
 
 
+MODULE_REGISTRIES = "_parameters", "_buffers", "_modules"
+GLOBAL_HOOKS = [
+    hooks
+    for module in (modules, optimizers)
+    for name, hooks in vars(module).items()
+    if name.startswith("_global_") and isinstance(hooks, dict)
+]
+FUSES_UNSCALING = "_step_supports_amp_scaling"  # an optimizer's attribute
+
+
 # Autograd.
+
+VERSION = "_version"
+GRAD_NAMES = "grad", "_grad"
+TENSOR_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
+NODE_HOOK_METHODS = "register_hook", "register_prehook", "_register_hook_dict"
+
+
+@contextlib.contextmanager
+def around_backward(wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Each backward pass becomes `wrapper(run, roots, gradients, keeps_graph, ...)`."""
+    run = torch.autograd._engine_run_backward
+    torch.autograd._engine_run_backward = functools.partial(wrapper, run)
+    try:
+        yield
+    finally:
+        torch.autograd._engine_run_backward = run
+
+
+def failing_in_backward(tensor: torch.Tensor, message: str) -> torch.Tensor:
+    return torch._C._functions.DelayedError(message, 1)(tensor)  # type: ignore[attr-defined]
 
 
 def with_autograd() -> contextlib.AbstractContextManager[None]:

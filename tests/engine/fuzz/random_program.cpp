@@ -44,6 +44,11 @@ class Generator : RandomOps {
     for (int64_t variable : variables) {
       const Type type = b_.variable(variable).type;
       Value next = shaped(type.shape, type.dtype);
+      if (!portable_ && type.rank() > 0 && c_.one_in(3)) {  // which is committed in place
+        Value indices = shaped(type.shape, index_type());
+        next = b_.add(Op::Scatter, type, {b_.read(variable), indices, next},
+                      {.reducer = Reducer::Replace, .axes = {axis_of(next)}});
+      }
       b_.write(variable, portable_ ? exact_.within(next, type.dtype, ExactValues::kSmall) : next);
     }
     pool_ = outer;

@@ -71,11 +71,12 @@ class Tracer(Capture, private.DispatchMode):
             return stand_in
 
         with private.without_function_hooks():
-            result = self._dispatch(op, _map_tensors(fake, args), _map_tensors(fake, kwargs or {}))
+            result = self.dispatch(op, _map_tensors(fake, args), _map_tensors(fake, kwargs or {}))
         # An in-place operator gives back the very tensor that it got.
         return originals.get(id(result), result) if private.schema(op).is_mutable else result
 
-    def _dispatch(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+    def dispatch(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        """Records a call whose tensors are all fake."""
         if op is aten.lift_fresh.default:
             return args[0]
         if op.overloadpacket in (aten.linalg_vector_norm, aten.norm):

@@ -256,16 +256,21 @@ def embedding_bag(
     per_sample_weights: Tensor | None = None,
     include_last_offset: bool = False,
     padding_idx: int | None = None,
+    may_be_sparse: bool = False,
 ) -> Tensor:
     """Stands in for F.embedding_bag, above autograd."""
+    sparse = sparse and may_be_sparse
     if (
-        max_norm is not None
+        (sparse and (padding_idx is not None or mode == "max"))
+        or max_norm is not None
         or scale_grad_by_freq
         or input.is_floating_point()
         or (offsets is None) != (input.dim() == 2)
     ):
         return NotImplemented
-    rows = F.embedding(input.flatten(), weight).to(torch.promote_types(weight.dtype, torch.float32))
+    rows = F.embedding(input.flatten(), weight, sparse=sparse).to(
+        torch.promote_types(weight.dtype, torch.float32)
+    )
     if per_sample_weights is not None:
         rows = rows * per_sample_weights.reshape(-1, 1)
     places = torch.arange(len(rows))

@@ -1,0 +1,159 @@
+"""The backward pass of a compiled call's results, as a program of its own."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from tremula.core.function import Function
+from tremula.errors import Error
+from tremula.torch.compile.gradients import BackwardTape
+from tremula.torch.compile.program import Launch, Program
+from tremula.torch.compile.recorder import is_plain
+from tremula.torch.compile.regions import Regions
+from tremula.torch.compile.replay import Replay
+from tremula.torch.compile.tape import Buffer, Entry, Operation, Scan, View, whole
+
+Gradients = Sequence[torch.Tensor | None]
+
+
+def _made_by(entry: Entry) -> list[View]:
+    if isinstance(entry, Scan):
+        return [*entry.results, *entry.body_inputs, *(v for e in entry.body for v in _made_by(e))]
+    assert isinstance(entry, Operation)
+    return [*filter(None, entry.results), *entry.written]
+
+
+def _dense_like(view: View) -> View:
+    strides = view.strides if view.is_dense else torch.empty(view.shape, device="meta").stride()
+    return View(Buffer(0), view.shape, strides, 0, view.dtype)
+
+
+class Backward:
+    def __init__(
+        self, function: Function[Program], tape: BackwardTape, regions: Regions, object_count: int
+    ) -> None:
+        self._function, self._regions, self._object_count = function, regions, object_count
+        self._entries, self._seeds, self._gradients = tape.entries, tape.seeds, tape.gradients
+        self.sources = [held.node for held in tape.sources]
+        self._layouts = [_dense_like(held.view) for held in tape.sources]
+        own = {view.buffer for view in tape.seeds} | {
+            v.buffer for e in tape.entries for v in _made_by(e)
+        }
+        used = [v for e in tape.entries for v in e.operands] + list(filter(None, tape.gradients))
+        used = [v for v in used if v.buffer not in own and not v.is_empty]
+        from_forward = {
+            v.buffer: v.dtype
+            for v in used
+            if v.buffer.address is None and v.buffer.constant is None
+        }
+        # What the forward program must give, and the user's tensors that must stay as they are.
+        self.saved = [whole(buffer, dtype) for buffer, dtype in from_forward.items()]
+        needed = dict.fromkeys(regions.of(v) for v in used if v.buffer.address is not None)
+        self.owners = [owner for region in needed for owner in region.owners]
+        self._launches: dict[tuple[bool, ...], tuple[Launch, list[int]]] = {}
+
+    @property
+    def programs(self) -> list[Program]:
+        return [launch.program for launch, _ in self._launches.values()]
+
+    def launch_for(self, present: tuple[bool, ...]) -> tuple[Launch, list[int]]:
+        """For these of the results' gradients. Also gives the sources that then get one."""
+        if present not in self._launches:
+            with torch.no_grad(), torch.autocast("cpu", enabled=False):
+                self._launches[present] = self._compile(present)
+        return self._launches[present]
+
+    def _compile(self, present: tuple[bool, ...]) -> tuple[Launch, list[int]]:
+        replay, seeds = (
+            Replay(self._regions),
+            [s for s, given in zip(self._seeds, present) if given],
+        )
+        replay.bind(self._entries, filter(None, self._gradients))
+        for view in (*self.saved, *seeds):
+            replay.add_input(view)
+        # Autograd skips what comes only from results that have no gradient. Zeros stand for it.
+        live = {view.buffer for view in seeds}
+        skipped = {view.buffer for view in self._seeds} - live
+        zeros = [view for view in self._seeds if view.buffer in skipped]
+        for entry in self._entries:
+            for view in zeros:
+                replay.define(view, replay.graph.full(view.shape, 0, view.dtype))
+            operands, made = {view.buffer for view in entry.operands}, _made_by(entry)
+            buffers, zeros = {view.buffer for view in made}, []
+            if operands & live:
+                live, skipped = live | buffers, skipped - buffers
+            elif operands & skipped:
+                skipped |= buffers
+                if isinstance(entry, Operation):
+                    zeros = [view for view in made if not view.is_empty]
+                    continue
+            replay.play([entry])
+        wanted = [
+            k
+            for k, view in enumerate(self._gradients)
+            if view and view.buffer not in skipped and not view.is_empty
+        ]
+        layouts = [self._layouts[k] for k in wanted]
+        values = [
+            replay.value_of(self._gradients[k]).permute(self._layouts[k].memory_order)
+            for k in wanted
+        ]  # type: ignore[arg-type]
+        ir, given = replay.finish(values), [*self.saved, *seeds]
+        return Launch(self._function, replay, set(), given, layouts, ir, self._object_count), wanted
+
+    def __call__(self, saved: Sequence[torch.Tensor], gradients: Gradients) -> Gradients:
+        """`saved` has the owners' tensors, and then those from the forward program."""
+        objects: list[Any] = [None] * self._object_count
+        for (place, view, _), tensor in zip(self.owners, saved):
+            if (tensor.shape, tensor.stride(), tensor.dtype) != (
+                view.shape,
+                view.strides,
+                view.dtype,
+            ):
+                raise Error(
+                    "A tensor's .data changed its form since the forward pass. Call the function again."
+                )
+            objects[place] = tensor
+        objects += saved[len(self.owners) :]
+        objects += [x.resolve_neg().contiguous() for x in gradients if x is not None]
+        results: list[torch.Tensor | None] = [None] * len(self.sources)
+        if all(x is None for x in gradients):
+            return results
+        with self._function.store.lock:
+            launch, wanted = self.launch_for(tuple(x is not None for x in gradients))
+            first = len(objects)
+            if not launch(objects):
+                raise Error(
+                    "Tensors that shared memory in the forward pass no longer do. Call the function again."
+                )
+        for k, gradient in zip(wanted, objects[first:]):
+            results[k] = gradient
+        return results
+
+
+class CompiledCall(torch.autograd.Function):
+    """Joins results that a program has computed to the tensors that they came from."""
+
+    @staticmethod
+    def forward(
+        context: Any,
+        backward: Backward,
+        results: list[torch.Tensor],
+        saved: list[torch.Tensor],
+        in_pytorch: Callable[[Gradients], Gradients],
+        *sources: torch.Tensor,
+    ) -> tuple[torch.Tensor, ...]:
+        context.compiled, context.in_pytorch = backward, in_pytorch
+        context.set_materialize_grads(False)
+        context.save_for_backward(*saved)
+        return tuple(results)
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor | None) -> Any:
+        saved = context.saved_tensors
+        is_ordinary = not torch.is_grad_enabled() and all(
+            x is None or is_plain(x) for x in gradients
+        )
+        found = context.compiled(saved, gradients) if is_ordinary else context.in_pytorch(gradients)
+        return None, None, None, None, *found

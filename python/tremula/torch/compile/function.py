@@ -1,0 +1,238 @@
+"""What `tremula.compile` returns: it sends each call to a program, to a recording, or to PyTorch."""
+
+import contextlib
+import dataclasses
+import functools
+import re
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tremula.core import devices, locks
+from tremula.core.function import Function
+from tremula.core.store import Store
+from tremula.errors import Error, located
+from tremula.inspection import Inspection
+from tremula.log import logger
+from tremula.profiles import ProgramRecording
+from tremula.torch import private
+from tremula.torch.capture.active import active
+from tremula.torch.compile.again import differentiate_in_pytorch
+from tremula.torch.compile.backward import Gradients
+from tremula.torch.compile.conditions import Conditions
+from tremula.torch.compile.policy import History, Policy
+from tremula.torch.compile.program import Program
+from tremula.torch.compile.recording import Recording
+from tremula.torch.compile.refusals import Refusal
+from tremula.torch.compile.templates import tensors_within
+from tremula.torch.compile.variant import FAILED, OTHER_MEMORY, OTHER_PATH, Variant
+
+_MOST_CASES = 32
+_MOST_WRONG_PATHS = 8  # after so many, a quarter of the calls must not take one
+_SECOND_DERIVATIVE = (
+    "Its result is differentiated twice. Compile the function that calls backward() instead."
+)
+_MODE = (
+    "It is called under a mode, a transform or saved-tensor hooks of PyTorch's. Compile the "
+    "function that sets those up instead."
+)
+
+
+class _Case:
+    """A recorded call: waiting to recur, compiled, or refused."""
+
+    def __init__(self, recording: Recording, settings: Any, history: History) -> None:
+        self.settings, self.history = settings, history
+        self.guard, self.paths = recording.snapshot.nodes.guard, recording.snapshot.nodes.paths
+        self.conditions = Conditions(recording.numbers)
+        self.refusal = recording.refusals.first
+        self.recording = None if self.refusal else recording
+        self.variant: Variant | None = None
+
+    def match(self, arguments: Any) -> list[Any] | None:
+        objects = self.guard.match(arguments)
+        return objects if objects is not None and self.conditions.hold(objects) else None
+
+    def what_differs(self, arguments: Any) -> str:
+        passes = self.guard.match(arguments) is not None
+        node = self.conditions.failed_node if passes else self.guard.failed_node
+        path = "How its tensors share memory" if node is None else self.paths[node]
+        path = re.sub(r"^arguments\[0\]\[(\d+)\]", r"Argument \1", path)
+        return re.sub(r"^arguments\[1\]\['(\w+)'\]", r"Argument \1", path)
+
+
+class CompiledFunction:
+    def __init__(self, function: Callable[..., Any], strict: bool, is_graph: bool = False) -> None:
+        """`is_graph` is for Dynamo's graphs, whose arguments are all that they use."""
+        functools.update_wrapper(self, function, updated=())
+        self._plain, self._strict, self._is_graph = function, strict, is_graph
+        self._function: Function[Program] = Function(Store(devices.engine_state))
+        self._policy = Policy()
+        self._cases: list[_Case] = []  # the last used first
+        self._given_up: Refusal | None = None
+        self._has_warned = self._is_busy = False
+        self._compiled_calls = self._plain_calls = self._wrong_paths = 0
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        """A copy compiles anew. A decorated function is found by its name."""
+        is_decorated = getattr(self._plain, "__globals__", {}).get(self.__name__) is self  # type: ignore[attr-defined]
+        return self.__name__ if is_decorated else (type(self), (self._plain, self._strict))  # type: ignore[attr-defined]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if active.recorded_scan or active.tracer or torch.compiler.is_dynamo_compiling():
+            return self._plain(*args, **kwargs)  # it becomes part of its caller's program
+        refusal = Refusal(_MODE) if private.is_intercepted() else self._given_up
+        if refusal is None:
+            with self._function.store.lock:
+                if not self._is_busy:
+                    self._is_busy = True
+                    try:
+                        return self._dispatch(args, kwargs)
+                    finally:
+                        self._is_busy = False
+        return self._call_plain(args, kwargs, refusal)
+
+    def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        arguments, settings = (args, kwargs), private.ambient_settings()
+        for case in self._cases:
+            objects = case.match(arguments) if case.settings == settings else None
+            if objects is None:
+                continue
+            if case.variant is None and not self._compile(case):
+                case.history.plain_calls += 1
+                case.history.unused_recordings = 0
+                return self._call_plain(args, kwargs, case.refusal)
+            assert case.variant
+            result = case.variant(
+                objects, functools.partial(self._differentiate_in_pytorch, arguments)
+            )
+            if result is FAILED:  # PyTorch will say why, or the function will deal with it
+                return self._call_plain(args, kwargs, None)
+            if result is OTHER_PATH:
+                self._note_wrong_path(case.variant)
+                if self._given_up:
+                    return self._call_plain(args, kwargs, self._given_up)
+            elif result is not OTHER_MEMORY:
+                self._note_use(case)
+                return result
+        history = self._policy.history_of(arguments)
+        history.plain_calls += 1
+        if not self._policy.should_record(history):
+            return self._call_plain(args, kwargs, None)
+        last = next((case for case in self._cases if case.history is history), None)
+        if last and history.keeps_differing(what := last.what_differs(arguments)):
+            advice = "Pass what changes as a tensor of one shape."
+            self._refuse(last.refusal or Refusal(f"{what} is different in each call. {advice}", ""))
+        if locks.compiling.acquire(blocking=False):
+            try:
+                return self._record(args, kwargs, settings, history)
+            finally:
+                locks.compiling.release()
+        return self._call_plain(args, kwargs, None)
+
+    def _note_use(self, case: _Case) -> None:
+        self._compiled_calls += 1
+        case.history.unused_recordings = 0
+        if case is not self._cases[0]:
+            self._cases.remove(case)
+            self._cases.insert(0, case)
+
+    def _note_wrong_path(self, variant: Variant) -> None:
+        """Trying again with other random numbers would favour the recorded path."""
+        self._wrong_paths += 1
+        is_common = self._wrong_paths > max(_MOST_WRONG_PATHS, self._compiled_calls // 4)
+        if is_common or variant.branches_at_random:
+            self._given_up = Refusal(
+                "Python branches on the data, or takes a size from it, and that keeps changing. Use "
+                "torch.where or a mask.",
+                variant.assumptions[0],
+            )
+
+    def _record(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], settings: Any, history: History
+    ) -> Any:
+        varies = (lambda *_: False) if self._is_graph else history.varies
+        recording = Recording(varies, gates_leaves=self._is_graph)
+        self._plain_calls += 1
+        result = recording.call(self._plain, args, kwargs)
+        self._policy.note_recording(history, recording.recorder.tape)
+        history.was_refused = recording.refusals.first is not None
+        case = _Case(recording, settings, history)
+        # Only the newest waits to recur, since a recording holds on to its call's tensors.
+        older = (c for c in self._cases if c.history is not history or not c.recording)
+        self._cases = [case, *older]
+        if len(self._cases) > _MOST_CASES:
+            self._cases.pop().history.plain_calls = 0  # it has to earn its place again
+        self._drop_unused_programs()
+        if recording.outcome and recording.outcome.backward:
+            self._watch_for_second_derivatives(result)
+        if not self._function.programs and case.match((args, kwargs)) is not None:
+            self._compile(case)  # now, so that any trouble shows early
+        if case.refusal:
+            self._refuse(case.refusal, has_run=True)
+        return result
+
+    def _compile(self, case: _Case) -> bool:
+        if case.recording and self._policy.is_worth_compiling(case.history):
+            try:
+                with (
+                    torch.inference_mode(False),
+                    torch.no_grad(),
+                    torch.autocast("cpu", enabled=False),
+                ):
+                    case.variant = Variant(self._function, case.recording, case.conditions)
+            except Error as error:
+                case.refusal = Refusal(error.message, error.location)
+            case.recording = None
+        return case.variant is not None
+
+    def _drop_unused_programs(self) -> None:
+        used = {p for case in self._cases if case.variant for p in case.variant.programs}
+        programs = self._function.programs
+        for key in [key for key, program in programs.items() if program not in used]:
+            del programs[key]
+
+    def _watch_for_second_derivatives(self, result: Any) -> None:
+        def look(*_: Any) -> None:
+            if torch.is_grad_enabled():
+                self._given_up = Refusal(_SECOND_DERIVATIVE)
+
+        for tensor in tensors_within(result):
+            if tensor.grad_fn:
+                tensor.grad_fn.register_prehook(look)
+
+    def _differentiate_in_pytorch(self, arguments: Any, *call: Any) -> Gradients:
+        self._given_up = Refusal(_SECOND_DERIVATIVE)
+        self._refuse(self._given_up)
+        return differentiate_in_pytorch(self._plain, arguments, *call)
+
+    def _call_plain(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], refusal: Refusal | None
+    ) -> Any:
+        if refusal:
+            self._refuse(refusal)
+        self._plain_calls += 1
+        return self._plain(*args, **kwargs)
+
+    def _refuse(self, refusal: Refusal, has_run: bool = False) -> None:
+        if self._has_warned:
+            return
+        name = getattr(self, "__name__", type(self._plain).__name__)
+        code = getattr(getattr(self._plain, "forward", self._plain), "__code__", None)
+        line = refusal.location or (code and f"{code.co_filename}:{code.co_firstlineno}")
+        if self._strict:
+            effect = " This call has run in PyTorch." if has_run else ""
+            raise Error(f"{name} cannot be compiled. {refusal.message}{effect}", line)
+        self._has_warned = True
+        logger.warning(located(f"{name} runs in PyTorch, uncompiled. {refusal.message}", line))
+
+    def _inspect(self) -> Inspection:
+        return dataclasses.replace(self._function.inspect(), eager_calls=self._plain_calls)
+
+    def _recording(self) -> contextlib.AbstractContextManager[list[ProgramRecording]]:
+        return self._function.recording()

@@ -1,0 +1,86 @@
+"""Decides which calls are worth recording and compiling.
+
+It counts calls and reads no clock, so that a run can be repeated bit for bit.
+"""
+
+import math
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from tremula.torch.compile.tape import Entry, Operation
+
+_FEW_SIGNATURES = 6  # up to here, each is compiled as soon as it recurs
+_MOST_SIGNATURES = 4096
+_DEPTH = 3
+_FREE_RECORDINGS = 4  # in a row that no later call matched; then they grow rare
+# Rough times in microseconds, for one operator. Only their ratio matters.
+_TO_COMPILE, _TO_DISPATCH, _FOR_AN_ELEMENT = 2000, 4, 0.002
+
+
+def signature_of(value: Any, depth: int = _DEPTH + 1) -> Hashable:
+    """The shapes among a call's arguments. The guards are exact; this only sorts calls."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return value.shape
+    if depth == 0 or isinstance(value, torch.nn.Module):
+        return None
+    if not isinstance(value, tuple | list | Mapping):
+        value = getattr(value, "__dict__", ()) if not callable(value) else ()
+    items = value.values() if isinstance(value, Mapping) else value
+    return tuple(signature_of(item, depth - 1) for _, item in zip(range(64), items))
+
+
+@dataclass
+class History:
+    """Of the calls with one signature."""
+
+    plain_calls: int = 0
+    misses: int = 0  # since the last recording
+    unused_recordings: int = 0
+    was_refused: bool = False  # so stand-ins would gain nothing, and might meet foreign code
+    differences: list[str] = field(default_factory=list)
+    numbers: dict[str, set[Any]] = field(default_factory=dict)  # the values seen at each path
+
+    def varies(self, path: str, value: Any) -> bool:
+        """An integer is often a size or a mode, so it has to change twice."""
+        seen, most = self.numbers.setdefault(path, set()), 2 if type(value) is int else 1
+        if len(seen) <= most:
+            seen.add(value)
+        return len(seen) > most and not self.was_refused
+
+    def keeps_differing(self, what: str) -> bool:
+        """Told what kept the last recording from being used, before another is made."""
+        self.differences = [*self.differences[-2:], what] if self.unused_recordings else []
+        return self.differences.count(what) == 3
+
+
+class Policy:
+    def __init__(self) -> None:
+        self._histories: dict[Hashable, History] = {}
+        self._break_even = 0  # the plain calls that take twice as long as compiling would
+
+    def history_of(self, arguments: Any) -> History:
+        if len(self._histories) > _MOST_SIGNATURES:
+            del self._histories[next(iter(self._histories))]
+        return self._histories.setdefault(signature_of(arguments), History())
+
+    def is_worth_compiling(self, history: History) -> bool:
+        return len(self._histories) <= _FEW_SIGNATURES or history.plain_calls >= self._break_even
+
+    def should_record(self, history: History) -> bool:
+        """Never the first call of its kind, which may still make optimizer state and caches."""
+        history.misses += 1
+        wait = 2 * 4 ** max(history.unused_recordings - _FREE_RECORDINGS + 1, 0)
+        return history.misses >= wait and self.is_worth_compiling(history)
+
+    def note_recording(self, history: History, tape: list[Entry]) -> None:
+        history.misses = 0
+        history.unused_recordings += 1
+        operations = [entry for entry in tape if isinstance(entry, Operation)]
+        elements = sum(math.prod(x.shape) for op in operations for x in op.results if x)
+        count = max(len(operations), 1)
+        plain = _TO_DISPATCH * count + _FOR_AN_ELEMENT * elements
+        self._break_even = math.ceil(2 * _TO_COMPILE * count / plain)

@@ -1,0 +1,80 @@
+"""A compiled tape, and the call that runs it on the user's tensors."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+import tremula._engine as _engine
+from tremula.core import locks
+from tremula.core.function import CompileSettings, Function
+from tremula.core.progress import CompileProgress
+from tremula.torch import private, threads
+from tremula.torch.compile.regions import Region
+from tremula.torch.compile.replay import Replay
+from tremula.torch.compile.tape import View
+from tremula.torch.failures import explaining_failures
+
+
+@dataclass(eq=False)
+class Program:
+    executable: _engine.Executable
+    host_names: list[str]
+    fallback_ops: list[str]
+
+
+def _program_for(function: Function[Program], ir: _engine.Program, host: list[Any]) -> Program:
+    """Calls that differ only in Python's state often have the same one."""
+    key = hashlib.sha256(ir.text().encode()).digest()
+    if key not in function.programs:
+        with locks.compiling, CompileProgress(show_bar=True) as progress, explaining_failures():
+            executable = function.compile(ir, CompileSettings(), progress)
+        assert isinstance(executable, _engine.Executable)
+        fallbacks = sorted({each.name for each in host if each.is_fallback})
+        function.add(key, Program(executable, [each.name for each in host], fallbacks))
+    return function.programs[key]
+
+
+def _bound(region: Region, is_written: bool) -> _engine.Region:
+    tensors = [(place, view.address - region.start) for place, view, _ in region.owners]
+    return _engine.Region(tensors, region.end - region.start, is_written)
+
+
+class Launch:
+    """Its list of objects has the regions' owners, then `given` tensors from `first_free` on."""
+
+    def __init__(
+        self,
+        function: Function[Program],
+        replay: Replay,
+        written: set[Region],
+        given: Sequence[View],
+        outputs: Sequence[View],
+        ir: _engine.Program,
+        first_free: int,
+    ) -> None:
+        """The program's inputs are the replay's regions, followed by the `given` views."""
+        host = list(replay.host_functions)
+        self.program = _program_for(function, ir, host)
+        self._call_host = (lambda n, *addresses: host[n](*addresses)) if host else None
+        self._outputs = [(view.shape, view.strides, view.dtype) for view in outputs]
+        own = [
+            _engine.Region([(place, 0)], view.span, place >= first_free + len(given))
+            for place, view in enumerate([*given, *outputs], first_free)
+        ]
+        regions = [_bound(region, False) for region in replay.inputs] + own[: len(given)]
+        regions += [_bound(region, region in written) for region in replay.variables]
+        self.launcher = _engine.Launcher(
+            self.program.executable,
+            private.tensor_reader,
+            regions + own[len(given) :],
+            threads.OPEN_MP,
+        )
+
+    def __call__(self, objects: list[Any]) -> bool:
+        """Appends the outputs. False, with nothing done, if the tensors overlap in another way."""
+        for shape, strides, dtype in self._outputs:
+            objects.append(torch.empty_strided(shape, strides, dtype=dtype))
+        return self.launcher.run(objects, self._call_host, threads.borrowable())

@@ -1,0 +1,210 @@
+"""Makes one real call, with all that watches it, and sums up what it did."""
+
+import contextlib
+import functools
+import gc
+import pickle
+import threading
+import types
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from tremula._engine import Load
+from tremula.torch import private
+from tremula.torch.capture.active import active
+from tremula.torch.compile import arrays, effects
+from tremula.torch.compile.attributes import Attributes
+from tremula.torch.compile.frames import Frames
+from tremula.torch.compile.gradients import BackwardTape, Gradients
+from tremula.torch.compile.numbers import Numbers
+from tremula.torch.compile.recorder import Pause, Recorder
+from tremula.torch.compile.refusals import MOVE_IT_OUT, Refusal, Refusals
+from tremula.torch.compile.rewrites import Rewrites
+from tremula.torch.compile.snapshot import Snapshot
+from tremula.torch.compile.stand_ins import StandIns
+from tremula.torch.compile.templates import Template, Templates, tensors_within
+
+
+@dataclass
+class Outcome:
+    """Of a call that can be compiled."""
+
+    result: Template
+    changes: list[tuple[effects.Change, Template, Template]]  # with its key's and its value's
+    templates: Templates
+    modified: list[int]  # the nodes of the tensors whose versions autograd saw change
+    differentiable: list[int] = field(default_factory=list)  # places among the new tensors
+    in_result: list[int | None] = field(default_factory=list)  # and theirs in `tensors_within`
+    backward: BackwardTape | None = None
+
+
+def _numpys_random_state() -> bytes:
+    return pickle.dumps(np.random.get_state())
+
+
+class Recording:
+    def __init__(self, varies: Callable[[str, Any], bool], gates_leaves: bool) -> None:
+        self.refusals, self._pause = Refusals(), Pause()
+        layers: dict[int, str] = {}
+        self.recorder = Recorder(self.refusals, self._pause, layers)
+        self.numbers = Numbers(self.recorder, self._pause)
+        self.snapshot = Snapshot(
+            self.recorder, self.numbers, self.refusals, layers, varies, gates_leaves
+        )
+        self.snapshot.on_reach = self._watch
+        self._attributes = Attributes(self.snapshot, self.refusals, self._pause)
+        self._frames = Frames(
+            self.snapshot, self._attributes, StandIns(self.numbers), self.refusals, self._pause
+        )
+        self._rewrites = Rewrites(self.recorder, self.numbers, self._pause)
+        self._gradients = Gradients(self.snapshot.tensors, self.recorder)
+        self._thread = threading.get_ident()
+        self.outcome: Outcome | None = None
+
+    def _watch(self, value: Any) -> None:
+        if type(value) is types.FunctionType:
+            self._frames.watch(value)
+        else:
+            self._attributes.watch(value)
+
+    def call(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Has the effect and the result of the plain call, whatever becomes of the recording."""
+        result, collects = None, gc.isenabled()
+        gc.disable()  # or other objects' finalizers would seem to be part of the call
+        self._pause.__enter__()
+        try:
+            with contextlib.closing(self._attributes):
+                given = self._start(function, args, kwargs)
+                settings = private.ambient_settings(), _numpys_random_state()
+                with self._watching():
+                    result = function(*given[0], **given[1])
+                self._compare(*settings)
+                self._sum_up(result)
+        finally:
+            self.numbers.is_recording = False
+            result = effects.remove_stand_ins(self.snapshot, result)
+            if collects:
+                gc.enable()
+        return result
+
+    def _start(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        snapshot = self.snapshot
+        torch.clear_autocast_cache()  # its tensors are older than the call, and out of reach
+        self.recorder.generators.follow(torch.default_generator)
+        self._attributes.patch(torch.Tensor)
+        node = snapshot.nodes.add(Load.Arguments, 0, None, "arguments")
+        given = snapshot.reach(node, (args, dict(kwargs)), replaceable=True)
+        snapshot.root(function, getattr(function, "__name__", "self"))
+        for hooks in private.GLOBAL_HOOKS:
+            snapshot.root(hooks, "the global hooks")
+        return given
+
+    @contextlib.contextmanager
+    def _watching(self, is_trial: bool = False) -> Iterator[None]:
+        active.recorded_scan = self.recorder.scan
+        from_numpy, torch.from_numpy = torch.from_numpy, arrays.from_numpy
+        try:
+            with (
+                private.around_backward(functools.partial(self._run_backward, is_trial)),
+                self.recorder,
+                self._rewrites,
+                self._frames,
+            ):
+                self._pause.depth = 0
+                try:
+                    yield
+                finally:
+                    self._pause.depth = 1
+        finally:
+            active.recorded_scan, torch.from_numpy = None, from_numpy
+
+    def _run_backward(
+        self, is_trial: bool, run: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        roots, _, keeps_graph, *_ = args
+        if threading.get_ident() != self._thread:
+            return run(*args, **kwargs)
+        handles = []
+        with self._pause, private.unrecorded():
+            try:
+                if not is_trial:
+                    handles = self._gradients.before_backward(roots, keeps_graph)
+            except Refusal as refusal:
+                self.refusals.add(refusal.message)
+        try:
+            with self._rewrites:  # PyTorch has set it aside, but hooks need it too
+                return run(*args, **kwargs)
+        finally:
+            with self._pause:
+                for handle in handles:
+                    handle.remove()
+
+    def _compare(self, settings: Any, random_state: bytes) -> None:
+        self.recorder.generators.finish()
+        if private.ambient_settings() != settings:
+            self.refusals.add(
+                f"It leaves one of PyTorch's global settings changed. {MOVE_IT_OUT}", ""
+            )
+        if _numpys_random_state() != random_state:
+            self.refusals.add(
+                "It draws NumPy's random numbers. Use PyTorch's, or pass them in as a tensor.", ""
+            )
+
+    def _sum_up(self, result: Any) -> None:
+        if self.refusals.first:
+            return
+        try:
+            templates = Templates(self.snapshot, self.recorder)
+            changes = effects.find_changes(self.snapshot, self.recorder)
+            outcome = Outcome(
+                templates.of(result),
+                [(c, templates.of(c.key), templates.of(c.value)) for c in changes],
+                templates,
+                [h.node for h in self.snapshot.tensors if private.version(h.tensor) != h.version],
+            )
+            self._add_backward(outcome, result)
+            if self.recorder.uses_offsets:
+                for held in self.snapshot.tensors:
+                    self.snapshot.tensors.read_method(held, "storage_offset")
+            self.outcome = None if self.refusals.first else outcome
+        except Refusal as refusal:
+            self.refusals.add(refusal.message, "")
+        except RecursionError:
+            self.refusals.add("Its result is nested too deeply. Flatten it.", "")
+        except Exception as error:  # the call has had its effect, so its result must not be lost
+            self.refusals.add(f"Its recording failed, which is a bug in Tremula: {error!r}.", "")
+
+    def _add_backward(self, outcome: Outcome, result: Any) -> None:
+        new = [x.tensor for x in outcome.templates.tensors]
+        if not any(x.grad_fn for x in new):
+            return
+        results = self._gradients.differentiable([x for x in new if x.grad_fn])
+        sources = self._gradients.sources(
+            results, [x for x in new if x.requires_grad and x.is_leaf]
+        )
+        if not sources:
+            return
+        if self._frames.added_hooks:
+            raise Refusal(
+                "Its result's backward pass has hooks. Call backward() inside the function."
+            )
+        try:
+            outcome.backward = self._gradients.record(
+                results, sources, self._watching(is_trial=True)
+            )
+        except Refusal:
+            raise
+        except RuntimeError as error:
+            cause = str(error).partition(":")[0]
+            raise Refusal(
+                f"Its result has no backward pass ({cause}). Detach the result."
+            ) from None
+        outcome.differentiable = [k for k, x in enumerate(new) if any(x is y for y in results)]
+        places = {id(x): k for k, x in enumerate(tensors_within(result))}
+        outcome.in_result = [places.get(id(x)) for x in results]

@@ -1,0 +1,309 @@
+"""The arguments and results of compiled functions, and their gradients."""
+
+import collections
+import copy
+import dataclasses
+import os
+import pickle
+import threading
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import tremula
+from twins import assert_compiles, batch, network, run_twins
+
+Pair = collections.namedtuple("Pair", "first second")
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Record:
+    x: torch.Tensor
+    scale: float
+
+
+class Plain:
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+
+def test_nested_arguments_and_results():
+    def program(wrap):
+        @wrap
+        def f(record, *rest, named):
+            total = record.x * record.scale + rest[0]["a"][1].first + named.inner.x
+            return Plain(
+                pair=Pair(total, [total.sum().item()]), record=Record(total + 1, 2.0), same=named
+            )
+
+        for _ in range(5):
+            x, y, z = torch.randn(3, 2)
+            named = Plain(inner=Plain(x=z), unread=object())
+            result = f(Record(x, 3.0), {"a": [None, Pair(y, "text")]}, named=named)
+            assert result.same is named
+            yield result.pair.first, result.pair.second, result.record.x
+
+    assert_compiles(program)
+
+
+def test_hugging_faces_containers():
+    from transformers import BatchEncoding, BertConfig, BertForMaskedLM
+
+    def program(wrap):
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+        model = wrap(BertForMaskedLM(BertConfig(vocab_size=9, num_hidden_layers=1, **sizes)))
+        for _ in range(4):
+            ids = torch.randint(9, (2, 5))
+            output = model(**BatchEncoding({"input_ids": ids, "labels": ids}))
+            output.loss.backward()
+            yield type(output), dict(output), output.logits, model
+
+    assert_compiles(program, programs=2)
+
+
+def test_written_and_aliased_arguments():
+    def program(wrap):
+        @wrap
+        def f(a, b):
+            a.mul_(2)
+            return a, b + 1, b[1:]
+
+        for pick in (
+            lambda x: (x[:3], x[3:]),
+            lambda x: (x[:3], x[1:4]),
+            lambda x: (x[:3], x[2:5]),
+            lambda x: (x[::2], x[1::2]),
+            lambda x: [x[:3]] * 2,
+        ):
+            for _ in range(5):
+                a, b = pick(x := torch.randn(6))
+                same, total, view = f(a, b)
+                assert same is a
+                yield total, view.add_(1), x
+
+    assert_compiles(program, programs=5, eager_calls=12)
+
+
+@pytest.mark.parametrize(
+    "form", [lambda x: x.T, lambda x: x[:, 1:3], lambda x: x[:1].expand(4, 4), lambda x: x[:0]]
+)
+def test_strides(form):
+    def program(wrap):
+        f = wrap(lambda x: (x.exp(), x.sum(0)))
+        for _ in range(4):
+            results = f(form(torch.randn(4, 4)))
+            yield results, results[0].stride()
+
+    assert_compiles(program)
+
+
+def test_a_method_and_a_bound_method():
+    class Agent:
+        def __init__(self):
+            self.model, self.steps, self.history = network(), 0, []
+
+        def act(self, x):
+            return self.model(x).argmax(1)
+
+        compiled = tremula.compile(act, strict=True)
+
+    agents = Agent(), Agent()
+    bound = tremula.compile(agents[0].act, strict=True)
+    for agent in agents * 3:
+        x = batch(64)[0]
+        agent.steps += 1
+        agent.history.append(x)
+        assert torch.equal(agent.compiled(x), agent.act(x))
+        assert torch.equal(bound(x), agents[0].act(x))
+    assert (
+        tremula.inspect(agents[0].compiled).eager_calls == tremula.inspect(bound).eager_calls == 2
+    )
+
+
+def test_a_compiled_module_is_the_module():
+    model = network(nn.Dropout())
+    compiled = tremula.compile(model)
+    assert isinstance(compiled, nn.Sequential)
+    assert list(compiled.state_dict()) == list(model.state_dict())
+    compiled.eval()
+    assert not model.training
+    x = batch()[0]
+    for twin in (compiled, copy.deepcopy(compiled), pickle.loads(pickle.dumps(compiled))):
+        for _ in range(3):
+            torch.testing.assert_close(twin(x), model(x))
+        assert tremula.inspect(twin).eager_calls == 2
+
+
+def test_gradients_of_a_compiled_module():
+    def program(wrap):
+        before, model = nn.Linear(4, 4), wrap(network(nn.BatchNorm1d(8), nn.Dropout(0.2)))
+        model[0].weight.register_hook(lambda gradient: 2 * gradient)
+        optimizer = torch.optim.SGD([*before.parameters(), *model.parameters()], 0.1)
+        for _ in range(5):
+            optimizer.zero_grad()
+            # Both calls are in flight at once.
+            loss = sum(F.mse_loss(model(before(x)).mul_(2), y) for x, y in (batch(), batch()))
+            loss.backward(retain_graph=True)
+            loss.backward()
+            optimizer.step()
+            yield loss, before, model
+
+    assert_compiles(program, programs=2)
+
+
+def test_results_that_get_no_gradient_and_arguments_that_depend_on_each_other():
+    def program(wrap):
+        heads = nn.ModuleList([nn.Linear(4, 1), nn.Linear(4, 1)])
+        f = wrap(lambda a, b: (heads[0](a * b), (0 * heads[1](b)).sqrt()))
+        for _ in range(5):
+            x = batch()[0].requires_grad_()
+            a = x.sin()
+            f(a, a.exp())[0].sum().backward()
+            yield x.grad, heads
+
+    assert_compiles(program, programs=2)
+
+
+def test_an_argument_that_came_from_the_same_weights(log):
+    def program(wrap):
+        cell = wrap(nn.RNNCell(4, 4))
+        for _ in range(4):
+            state = None
+            for _ in range(3):
+                state = cell(batch()[0], state)
+            state.sum().backward()
+            yield cell
+
+    run_twins(program, strict=False)
+    assert len(log) <= 1
+
+
+@pytest.mark.parametrize("first", [0, 4])
+def test_a_second_derivative_through_a_compiled_call(log, first):
+    def program(wrap):
+        model = wrap(network(nn.BatchNorm1d(8), nn.Dropout(0.2)))
+        for number in range(7):
+            x = batch()[0].requires_grad_()
+            loss = model(x).square().sum()
+            if number >= first:
+                loss = torch.autograd.grad(loss, x, create_graph=True)[0].square().sum()
+            loss.backward()
+            yield model
+
+    run_twins(program, strict=False, tolerance=1e-3)
+    assert len(log) == 1
+    assert "differentiated twice" in log[0]
+
+
+def test_compiled_functions_inside_each_other():
+    def program(wrap):
+        model = wrap(network())
+        outer = wrap(lambda x: model(x).detach() + 1)
+        for _ in range(4):
+            yield outer(batch()[0])
+
+    assert_compiles(program)
+
+
+def test_shapes_that_recur_are_compiled_and_rare_ones_are_not(log):
+    f = tremula.compile(lambda x: x.tanh().sum(), strict=True)
+    for length in [3, 5] * 4:
+        torch.testing.assert_close(f(torch.ones(length)), torch.ones(length).tanh().sum())
+    assert (tremula.inspect(f).compilations, tremula.inspect(f).eager_calls) == (2, 4)
+    for length in [*range(10, 60)] * 5:
+        f(torch.ones(length))
+    assert tremula.inspect(f).compilations == 2
+    for _ in range(2000):
+        f(torch.ones(59))
+    assert tremula.inspect(f).compilations == 3
+    assert log == []
+
+
+def test_programs_are_bounded_and_share_an_arena(monkeypatch):
+    monkeypatch.setattr("tremula.torch.compile.function._MOST_CASES", 2)
+    f, alone = (tremula.compile(lambda x: (x @ x.T).softmax(0).sum()) for _ in range(2))
+    for length in (64, 40, 48, 56):
+        for _ in range(3):
+            f(torch.ones(length, 8))
+            alone(torch.ones(64, 8))
+    assert tremula.inspect(f).compilations == 4
+    assert len(f._function.programs) == 2
+    assert tremula.inspect(f).memory_bytes == tremula.inspect(alone).memory_bytes > 0
+
+
+def test_profile():
+    f, x = tremula.compile(lambda x: x @ x), torch.ones(32, 32)
+    for _ in range(3):
+        f(x)
+    with tremula.profile(f) as profile:
+        f(x), f(x)
+    assert sum(kernel.flops for kernel in profile.kernels) == 2 * 2 * 32**3
+    assert "test_compile_calls.py" in profile.kernels[0].line
+
+
+def test_threads_take_turns():
+    total = torch.zeros(())
+    add = tremula.compile(lambda x: total.add_(x).item())
+    for _ in range(3):
+        add(torch.zeros(()))
+    threads = [
+        threading.Thread(target=lambda: [add(torch.ones(())) for _ in range(500)]) for _ in range(4)
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert total == 2000
+
+
+def test_a_forked_child_does_without_openmp():
+    f, x = tremula.compile(lambda x: (x @ x)[0, 0].item(), strict=True), torch.ones(256, 256)
+    assert [f(x) for _ in range(4)] == [256] * 4
+    if (child := os.fork()) == 0:
+        os._exit(int(f(x) != 256))
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_what_is_no_function():
+    with pytest.raises(TypeError, match="a function, a method or a module"):
+        tremula.compile(nn.Linear)
+
+
+def test_the_back_end_with_graph_breaks_and_changing_sizes(monkeypatch, log):
+    from tremula.torch.compile import backend
+
+    graphs, make = [], backend.CompiledFunction
+    monkeypatch.setattr(
+        backend, "CompiledFunction", lambda *a, **k: graphs.append(make(*a, **k)) or graphs[-1]
+    )
+
+    class Broken(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.norm = nn.Linear(4, 4), nn.BatchNorm1d(4)
+
+        def forward(self, x):
+            hidden = self.first(x)
+            branch = self.norm(hidden).tanh()
+            torch._dynamo.graph_break()
+            return self.first(hidden * branch).view(len(x), 2, 2).sum(1)
+
+    def program(wrap):
+        model = Broken()
+        call = model if wrap(abs) is abs else torch.compile(model, backend="tremula")
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for samples in [4] * 4 + [6, 7] * 4:
+            optimizer.zero_grad()
+            call(batch(samples)[0]).square().mean().backward()
+            optimizer.step()
+            yield model
+        with torch.no_grad():
+            for _ in range(4):
+                yield call.eval()(batch()[0])
+
+    run_twins(program)
+    assert len(graphs) == 6
+    assert all(tremula.inspect(graph).compilations for graph in graphs)
+    assert log == []
