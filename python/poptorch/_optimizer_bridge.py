@@ -1,5 +1,6 @@
 """Reads an optimizer's settings for the engine, and moves its state to and from the engine."""
 
+import copy
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -10,9 +11,9 @@ import tremula._engine as _engine
 from poptorch import optim
 from poptorch._checks import expect
 from poptorch._step.session import Session
-from poptorch._step.settings import OptimizerSettings, OptimizerStructure
+from poptorch._step.settings import OptimizerSettings, OptimizerStructure, TracedOptimizer
 from tremula.core.store import Role
-from tremula.errors import located
+from tremula.errors import located, strict
 from tremula.log import logger
 
 # AdamW derives from Adam, so it comes first.
@@ -25,15 +26,55 @@ _STATE_KEYS = {
 }
 
 
+def unwrapped(optimizer: Any) -> torch.optim.Optimizer:
+    """Accelerate's wrapper only decides when to step, which a call does by itself."""
+    is_wrapper = type(optimizer).__module__.startswith("accelerate.")
+    return optimizer.optimizer if is_wrapper else optimizer
+
+
+def is_traced(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether it needs more than the IPU's optimizers had, which are the engine's own."""
+    if strict() or isinstance(optimizer, optim.Optimizer | torch.optim.LBFGS):
+        return False
+    if isinstance(optimizer, _KINDS):
+        return any(g.get("amsgrad") or g.get("maximize") for g in optimizer.param_groups)
+    return isinstance(optimizer, torch.optim.Optimizer)
+
+
 def kind_of(optimizer: torch.optim.Optimizer) -> str:
+    if is_traced(optimizer):
+        return f"traced {type(optimizer).__name__}"
     kinds = [kind for kind in _KINDS if isinstance(optimizer, kind)]
+    others = "SGD, Adam, AdamW or RMSprop" if strict() else "any optimizer but LBFGS"
     expect(
         kinds,
-        f"{type(optimizer).__name__} is not supported. Use SGD, Adam, AdamW or RMSprop from "
-        "torch.optim "
-        "or poptorch.optim, or poptorch.optim.LAMB.",
+        f"{type(optimizer).__name__} is not supported. Use {others} from torch.optim, or one from "
+        "poptorch.optim.",
     )
     return kinds[0].__name__
+
+
+def _traced(optimizer: torch.optim.Optimizer, members: dict[str, int]) -> TracedOptimizer:
+    groups = tuple(
+        {
+            key: x.item() if torch.is_tensor(x) else copy.copy(x)
+            for key, x in group.items()
+            if key != "params"
+        }
+        for group in optimizer.param_groups
+    )
+    names = tuple(tuple(n for n, own in members.items() if own == k) for k in range(len(groups)))
+    return TracedOptimizer(optimizer, groups, names)
+
+
+def _form_of(setting: Any) -> Any:
+    if isinstance(setting, tuple | list):
+        return list(map(_form_of, setting))
+    return (
+        type(setting)
+        if isinstance(setting, float | int) and not isinstance(setting, bool)
+        else setting
+    )
 
 
 def _values(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> dict[str, float]:
@@ -69,7 +110,8 @@ def read_settings(
     members = {name: held.get(id(p), len(groups)) for name, p in parameters}
     if len(groups) in members.values():
         groups.append(optimizer.defaults)
-    values = tuple(_values(optimizer, group) for group in groups)
+    traced = _traced(optimizer, members) if is_traced(optimizer) else None
+    values = tuple(_values(optimizer, {} if traced else group) for group in groups)
 
     def dtype(*names: str) -> torch.dtype:
         return next(
@@ -89,11 +131,16 @@ def read_settings(
         accumulator_type=dtype("accum_type"),
         first_moment_type=dtype("first_order_momentum_accum_type", "velocity_accum_type"),
         second_moment_type=dtype("second_order_momentum_accum_type"),
+        traced_groups=repr([_form_of(list(g.items())) for g in traced.groups]) if traced else "",
     )
-    return OptimizerSettings(structure, values, float(getattr(optimizer, "loss_scaling", 1)))
+    return OptimizerSettings(
+        structure, values, float(getattr(optimizer, "loss_scaling", 1)), traced
+    )
 
 
 def warn_of_surprises(optimizer: torch.optim.Optimizer, module: torch.nn.Module) -> None:
+    if is_traced(optimizer):
+        return
     if type(optimizer).__module__.partition(".")[0] not in ("torch", "poptorch"):
         logger.warning(
             located(

@@ -1,4 +1,4 @@
-"""Adds the IPU's names to other packages, as those are imported.
+"""Adds the IPU's names, and Tremula's, to other packages, as those are imported.
 
 `tremula.pth` runs this at each start of Python, so it imports next to nothing.
 """
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 # Each package, and the module whose `extend` takes it.
 _EXTENDED = {
+    "accelerate.utils.dataclasses": "tremula_hooks.accelerate",
     "lightning.pytorch": "tremula_hooks.lightning",
     "pytorch_lightning": "tremula_hooks.lightning",
 }

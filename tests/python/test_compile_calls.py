@@ -307,3 +307,10 @@ def test_the_back_end_with_graph_breaks_and_changing_sizes(monkeypatch, log):
     assert len(graphs) == 6
     assert all(tremula.inspect(graph).compilations for graph in graphs)
     assert log == []
+
+
+def test_accelerate_can_name_the_back_end():
+    from accelerate.utils import DynamoBackend, TorchDynamoPlugin
+
+    assert TorchDynamoPlugin(backend="tremula").to_kwargs()["backend"] == "tremula"
+    assert "TREMULA" not in DynamoBackend.list()

@@ -170,7 +170,7 @@ def test_numpy_arguments_and_a_list_that_only_grows():
             assert same is rows
             yield chosen, sums
 
-    assert_compiles(program, eager_calls=4)
+    assert_compiles(program, programs=2, eager_calls=4)
 
 
 def test_a_branch_that_seldom_changes_is_compiled():

@@ -73,7 +73,8 @@ def test_a_checkpoint_resumes_exactly(kind, settings, tmp_path):
     assert_same_state(resumed, model, tolerance=0)
 
 
-def test_what_cannot_be_honoured_is_refused():
+def test_what_cannot_be_honoured_is_refused(monkeypatch):
+    monkeypatch.setenv("TREMULA_STRICT", "1")
     model = linear_model()
     with pytest.raises(AssertionError, match="Adagrad is not supported"):
         poptorch.trainingModel(model, optimizer=torch.optim.Adagrad(model.parameters()))

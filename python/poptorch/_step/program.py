@@ -9,6 +9,7 @@ import torch
 import tremula._engine as _engine
 from poptorch._step.gradient_exchange import GradientExchange
 from poptorch._step.settings import Anchor, OptimizerSettings, RunSettings, step_spec
+from poptorch._step.traced_update import TracedUpdate
 from tremula.core.function import CompileSettings, Function
 from tremula.core.progress import CompileProgress
 from tremula.log import logger
@@ -34,6 +35,7 @@ class CompiledProgram:
         optimizer: OptimizerSettings | None,
         function: "Function[CompiledProgram]",
         tensors: dict[str, torch.Tensor],
+        update: TracedUpdate | None,
         progress: CompileProgress,
     ) -> None:
         self.micro_batch, self._settings = micro_batch, settings
@@ -46,6 +48,9 @@ class CompiledProgram:
         shared = micro_batch.trained if settings.processes > 1 else []
         self._exchange = GradientExchange([tensors[name] for name, _ in shared])
         spec = self._step_spec(optimizer)
+        self.update = update
+        if update:
+            spec.optimizer.traced = update.program
         spec.model = set(map(variable_name, tensors))
         step = self.step = _engine.build_step(micro_batch.program, spec)
         how = CompileSettings(

@@ -1,6 +1,7 @@
 """A module's state in the engine, and the programs that are compiled over it."""
 
 import collections
+import itertools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,13 @@ import tremula._engine as _engine
 from poptorch._step import gradient_exchange
 from poptorch._step.micro_batch import capture
 from poptorch._step.program import CompiledProgram
-from poptorch._step.settings import OptimizerSettings, OptimizerStructure, RunSettings
+from poptorch._step.settings import (
+    OptimizerSettings,
+    OptimizerStructure,
+    RunSettings,
+    TracedOptimizer,
+)
+from poptorch._step.traced_update import TracedUpdate
 from tremula import environment
 from tremula.core import devices, locks
 from tremula.core.function import Function
@@ -82,6 +89,7 @@ class Session:
         self._optimizer: OptimizerSettings | None = None
         self._structures: dict[OptimizerStructure, int] = {}  # numbered, as they are slow to hash
         self._structure_number = 0
+        self._update_numbers = itertools.count()
         self.random_state = [settings.seed, 0]
         self._awaits_peers = optimizer is not None and settings.processes > 1
         self._watches: dict[CompiledProgram, Watch] = {}
@@ -144,7 +152,7 @@ class Session:
             micro_batch = (
                 captured or self._captures.get(signature) or self._capture(arguments, tensors)
             )
-            if not self.function.programs:
+            if self.function.latest is None:
                 replicas = self.settings.replicas
                 per_replica = micro_batch.written_variables if replicas > 1 else ()
                 self.weights = ModuleCopy(
@@ -157,6 +165,7 @@ class Session:
                 self._optimizer,
                 self.function,
                 self.weights.tensors,
+                self._traced_update(micro_batch),
                 progress,
             )
         self.compile_seconds += time.perf_counter() - start
@@ -164,6 +173,27 @@ class Session:
         if self.settings.report_directory:
             self._watches[program] = self._watch(program, self.settings.report_directory)
         return program
+
+    def _traced_update(self, micro_batch: MicroBatch) -> TracedUpdate | None:
+        source = self._optimizer and self._optimizer.traced
+        if not source or not micro_batch.trained:
+            return None
+        weights = {name: self.weights.tensors[name] for name, _ in micro_batch.trained}
+        update = TracedUpdate(source, weights, f"hyper/update {next(self._update_numbers)}/")
+        variables = self.variables(Role.optimizer)
+        self.restore({name: x for name, x in update.states.items() if name not in variables.held})
+        self.restore(update.settings(source) or {})
+        return update
+
+    def _update_traced_settings(self, source: TracedOptimizer) -> None:
+        """A program goes if its optimizer took a branch on a setting that has now changed."""
+        for key, program in list(self.function.programs.items()):
+            if program.update and key[1] == self._structure_number:
+                settings = program.update.settings(source)
+                if settings is None:
+                    del self.function.programs[key]
+                for name, value in (settings or {}).items():
+                    self.store.write(name, value, Role.setting)
 
     def _watch(self, program: CompiledProgram, directory: str) -> Watch:
         facts = Facts(
@@ -231,6 +261,8 @@ class Session:
                     self.store.write(
                         f"hyper/{number}", torch.tensor(row, dtype=torch.float64), Role.setting
                     )
+            if optimizer.traced:
+                self._update_traced_settings(optimizer.traced)
             if old is None or old.loss_scale != optimizer.loss_scale:
                 self.store.write(
                     _engine.LOSS_SCALE,

@@ -87,7 +87,7 @@ class RunSettings:
 class OptimizerStructure:
     """The part of an optimizer that shapes the program."""
 
-    kind: str  # a name in _engine.OptimizerKind
+    kind: str  # a name in _engine.OptimizerKind, unless it is traced
     groups: tuple[tuple[bool, bool, bool], ...]  # momentum, nesterov, centered
     members: tuple[tuple[str, int], ...]  # each parameter's name and group
     clip_gradients: bool = False
@@ -96,6 +96,7 @@ class OptimizerStructure:
     accumulator_type: torch.dtype = torch.float32
     first_moment_type: torch.dtype = torch.float32
     second_moment_type: torch.dtype = torch.float32
+    traced_groups: str = ""  # their settings, but for the values of numbers
 
     @property
     def state_layout(self) -> str:
@@ -103,11 +104,20 @@ class OptimizerStructure:
         return f"{self.kind} with {self.first_moment_type} and {self.second_moment_type} moments"
 
 
+class TracedOptimizer(NamedTuple):
+    """One that the engine lacks."""
+
+    optimizer: torch.optim.Optimizer
+    groups: tuple[dict[str, Any], ...]  # as they were when it was set
+    members: tuple[tuple[str, ...], ...]  # the names of each one's parameters
+
+
 @dataclass(frozen=True)
 class OptimizerSettings:
     structure: OptimizerStructure
     values: tuple[dict[str, float], ...]  # for each group, by the names in _engine.HYPER_NAMES
     loss_scale: float = 1.0
+    traced: TracedOptimizer | None = None
 
 
 def step_spec(
@@ -127,7 +137,8 @@ def step_spec(
     groups = dict(structure.members)
     for name, variable in trained:
         spec.add_weight(variable, groups[name])
-    update.kind = _engine.OptimizerKind[structure.kind]
+    if not optimizer.traced:
+        update.kind = _engine.OptimizerKind[structure.kind]
     for group in structure.groups:
         update.add_group(*group)
     update.clip_gradients = structure.clip_gradients

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -242,3 +243,30 @@ def running_node() -> torch.autograd.graph.Node | None:
 def mark_as_stepped(optimizer: torch.optim.Optimizer) -> None:
     """Without this, schedulers warn that they came first."""
     vars(optimizer)["_opt_called"] = True
+
+
+def bare_copy(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+    """A shallow one, without hooks or a scheduler's wrapper around `step`."""
+    twin = object.__new__(type(optimizer))
+    for name, value in vars(optimizer).items():
+        if name != "step":
+            vars(twin)[name] = type(value)() if name.endswith("_hooks") else value
+    return twin
+
+
+@contextlib.contextmanager
+def branch_free(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    """Some branch on their state in Python, but for a form that they keep for accelerators."""
+    kinds = [kind for kind in (torch.optim.RAdam, torch.optim.ASGD) if isinstance(optimizer, kind)]
+    if not kinds:
+        yield
+        return
+    module: Any = sys.modules[kinds[0].__module__]
+    devices = module._get_capturable_supported_devices
+    module._get_capturable_supported_devices = lambda **_: ["cpu"]
+    for group in optimizer.param_groups:
+        group["capturable"] = True
+    try:
+        yield
+    finally:
+        module._get_capturable_supported_devices = devices

@@ -159,8 +159,10 @@ class CompiledFunction:
         varies = (lambda *_: False) if self._is_graph else history.varies
         recording = Recording(varies, gates_leaves=self._is_graph)
         self._plain_calls += 1
+        history.misses = 0
+        history.unused_recordings += 1
         result = recording.call(self._plain, args, kwargs)
-        self._policy.note_recording(history, recording.recorder.tape)
+        self._policy.estimate_from(recording.recorder.tape)
         history.was_refused = recording.refusals.first is not None
         case = _Case(recording, settings, history)
         # Only the newest waits to recur, since a recording holds on to its call's tensors.

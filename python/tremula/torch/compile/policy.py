@@ -76,9 +76,7 @@ class Policy:
         wait = 2 * 4 ** max(history.unused_recordings - _FREE_RECORDINGS + 1, 0)
         return history.misses >= wait and self.is_worth_compiling(history)
 
-    def note_recording(self, history: History, tape: list[Entry]) -> None:
-        history.misses = 0
-        history.unused_recordings += 1
+    def estimate_from(self, tape: list[Entry]) -> None:
         operations = [entry for entry in tape if isinstance(entry, Operation)]
         elements = sum(math.prod(x.shape) for op in operations for x in op.results if x)
         count = max(len(operations), 1)

@@ -86,6 +86,7 @@ class Replay:
         self.generators: set[torch.Generator] = set()
         self.inputs: list[Region] = []
         self.variables: list[Region] = []
+        self.scratch: set[Region] = set()  # what is written to these is dropped
         self._initial: dict[Region, tuple[torch.Tensor, Value]] = {}
         self._storages: dict[Buffer | Region, torch.UntypedStorage] = {}
         self._fakes: dict[View, torch.Tensor] = {}
@@ -130,6 +131,18 @@ class Replay:
         given = self.graph.input(view.dtype, [view.shape[a] for a in order])
         self.define(view, given.permute([order.index(a) for a in range(len(order))]))
 
+    def source_of(self, region: Region, is_written: bool) -> Value:
+        if not is_written and any(owner.is_input for owner in region.owners):
+            self.inputs.append(region)
+            return self.graph.input(region.dtype, region.shape)
+        return Value(self.graph, self.graph.engine.read(self._declare(region)))
+
+    def _declare(self, region: Region) -> int:
+        self.variables.append(region)
+        return self.graph.declare(
+            str(len(self.variables)), region.dtype, region.shape, is_bound=True
+        )
+
     def bind(self, entries: Sequence[Entry], results: Iterable[View]) -> None:
         """Makes an input or a variable of each region that they use."""
         uses = [
@@ -145,13 +158,7 @@ class Replay:
         written = set(map(self._regions.of, writes))
         for region in regions:
             dtype, shape = region.dtype, region.shape
-            if region not in written and any(owner.is_input for owner in region.owners):
-                value = self.graph.input(dtype, shape)
-                self.inputs.append(region)
-            else:
-                number = self.graph.declare(str(len(self.variables)), dtype, shape, is_bound=True)
-                value = Value(self.graph, self.graph.engine.read(number))
-                self.variables.append(region)
+            value = self.source_of(region, region in written)
             if len(shape) == 1:  # so that a strided slice with a short last row is still a slice
                 row = max(s for _, view, _ in region.owners for s in (1, *view.strides))
                 value = value.pad_axis(0, 0, -(-shape[0] // row) * row) if row < shape[0] else value
@@ -261,7 +268,7 @@ class Replay:
         self.graph.check_assumptions()
         written = set()
         for region, (fake, initial) in self._initial.items():
-            if (value := self._tracer.value_of(fake)) is initial:
+            if (value := self._tracer.value_of(fake)) is initial or region in self.scratch:
                 continue
             if region not in self.variables:
                 raise Refusal(
@@ -275,11 +282,7 @@ class Replay:
     def overwrite(self, region: Region, view: View) -> None:
         """Puts a dense view's elements in a region that the program does not use otherwise."""
         value = self.value_of(view).permute(view.memory_order)
-        number = self.graph.declare(
-            str(len(self.variables)), view.dtype, value.shape, is_bound=True
-        )
-        self.graph.engine.write(number, value.node)
-        self.variables.append(region)
+        self.graph.engine.write(self._declare(region), value.node)
 
     def finish(self, outputs: Sequence[Value]) -> _engine.Program:
         return self.graph.engine.finish([x.node for x in outputs])

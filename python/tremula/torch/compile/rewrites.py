@@ -1,6 +1,7 @@
 """Changes PyTorch's functions in a recorded call, where the operators alone would not tell enough."""
 
 import functools
+import inspect
 from typing import Any
 
 import torch
@@ -88,7 +89,15 @@ class Rewrites(TorchFunctionMode):
                     self._recorder.assume(tensor)
         if function in _REPLACEMENTS and _is_replaceable():
             return _REPLACEMENTS[function](*args, **kwargs)
-        return one_by_one(function, args, kwargs, self._call)
+        result = one_by_one(function, args, kwargs, self._call)
+        # A tensor's subclass would come before the Number, and switch its hook off.
+        if result is NotImplemented and any(map(is_number, (*args, *kwargs.values()))):
+            return (
+                self._numbers.call_torch(function, args, kwargs)
+                if not inspect.isfunction(function)
+                else result
+            )
+        return result
 
     def _call(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         return self.__torch_function__(function, (), args, kwargs)

@@ -45,8 +45,8 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
 }
 
 
-def _contents(array: np.ndarray) -> tuple[Any, ...]:
-    return array.shape, array.strides, array.dtype, array.tobytes()
+def _contents(array: np.ndarray) -> bytes:
+    return f"{array.shape}{array.strides}{array.dtype.str}".encode() + array.tobytes()
 
 
 def _order(mapping: collections.OrderedDict[Any, Any]) -> bool | tuple[Any, ...]:
