@@ -79,7 +79,7 @@ def maml(fused: bool) -> Step:
         return F.mse_loss(torch.func.functional_call(net, weights, x), y)
 
     def adapted_error(x: Tensor, y: Tensor) -> Tensor:
-        weights = dict(net.named_parameters())
+        weights: dict[str, Tensor] = dict(net.named_parameters())
         slopes = torch.func.grad(error)(weights, x[:10], y[:10])
         return error({name: w - 0.01 * slopes[name] for name, w in weights.items()}, x[10:], y[10:])
 

@@ -1,4 +1,4 @@
-"""Lets Hugging Face's Accelerate, and so its Trainer, name Tremula as `torch.compile`'s back end."""
+"""Lets Hugging Face's Accelerate and Trainer name Tremula as `torch.compile`'s back end."""
 
 from types import ModuleType
 from typing import Any

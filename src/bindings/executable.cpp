@@ -90,23 +90,25 @@ void bind_executable(nb::module_& module) {
           "__init__",
           [](Executable* self, const std::shared_ptr<Program>& program,
              const std::shared_ptr<State>& state, const std::shared_ptr<KernelLibrary>& library,
-             bool interpret, bool winograd, bool recompute,
+             bool interpret, bool winograd, bool recompute, int most_threads,
              const std::tuple<std::string, std::string, size_t>& cache,
              const std::function<void(std::string_view, double)>& progress) {
-            const CompileOptions options{.winograd = winograd,
-                                         .recompute = recompute,
-                                         .cache = std::make_from_tuple<CacheOptions>(cache),
-                                         .library = library,
-                                         .interpret = interpret,
-                                         .progress = [&](std::string_view phase, double done) {
-                                           check_signals();
-                                           progress(phase, done);
-                                         }};
+            CompileOptions options{.winograd = winograd,
+                                   .recompute = recompute,
+                                   .cache = std::make_from_tuple<CacheOptions>(cache),
+                                   .library = library,
+                                   .interpret = interpret,
+                                   .progress = [&](std::string_view phase, double done) {
+                                     check_signals();
+                                     progress(phase, done);
+                                   }};
+            if (most_threads > 0)
+              options.target.threads = std::min(options.target.threads, most_threads);
             const nb::gil_scoped_release released;
             new (self) Executable(program, state, options);
           },
           "program"_a, "state"_a, "library"_a, "interpret"_a, "winograd"_a, "recompute"_a,
-          "cache"_a, "progress"_a)
+          "most_threads"_a, "cache"_a, "progress"_a)
       .def(
           "run", run, "inputs"_a, "outputs"_a.noconvert(), "host"_a.none(),
           "poll"_a.none() = nb::none(),

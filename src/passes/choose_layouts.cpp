@@ -6,6 +6,7 @@
 #include <deque>
 #include <map>
 #include <queue>
+#include <unordered_set>
 
 #include "ir/ops.h"
 #include "ir/rewriter.h"
@@ -299,6 +300,7 @@ class LayoutWriter : public Rewriter {
  public:
   LayoutWriter(const Program& source, const Target& target)
       : Rewriter(source), graph_(source), assignment_(best_assignment(graph_, target)) {
+    for (const auto& node : source.main.nodes) outermost_.insert(node.get());
     for (int c : graph_.contractions) {
       const Node& node = *graph_.tensors[c].node;
       for (int k = 0; k < 2; ++k) {
@@ -312,6 +314,15 @@ class LayoutWriter : public Rewriter {
  private:
   Value rewrite(Value node) override {
     if (node->op >= Op::Loop) return clone(node);
+    const bool is_invariant = is_view(node) && std::ranges::all_of(node->operands, [&](Value x) {
+                                return outermost_.contains(x);
+                              });
+    if (!is_invariant || outermost_.contains(node)) return with_copies(node);
+    outermost_.insert(node);
+    return b_.outermost([&] { return with_copies(node); });
+  }
+
+  Value with_copies(Value node) {
     Value result = is_view(node) ? clone(node) : with_layout(node);
     // A copy stands beside its source, and so outside any loop that only reads it.
     if (auto wanted = copies_.find(node); wanted != copies_.end())
@@ -359,6 +370,7 @@ class LayoutWriter : public Rewriter {
 
   LayoutGraph graph_;
   Assignment assignment_;
+  std::unordered_set<Value> outermost_;  // in no loop, or a view that need not be
   std::unordered_map<Value, std::map<int, Value>> copies_;
 };
 

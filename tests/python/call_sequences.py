@@ -298,7 +298,6 @@ if __name__ == "__main__":
         except Exception:
             failures += 1
             print(f"Sequence {seed}:", traceback.format_exc(limit=-3), flush=True)
-    print(
-        f"{failures} of {count} sequences differ. {compiled} calls ran compiled, and {eager} in PyTorch."
-    )
+    print(f"{failures} of {count} sequences differ.")
+    print(f"{compiled} calls ran compiled, and {eager} in PyTorch.")
     sys.exit(failures > 0)

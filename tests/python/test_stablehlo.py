@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import tremula._engine as engine
 
+import tremula._engine as engine
 from tremula.core import devices
 from tremula.core.arrays import numpy_dtype
 from tremula.core.values import Graph, apply
@@ -28,7 +28,15 @@ def both(program, inputs):
     """The outputs and variables after two calls: XLA's, and the interpreter's."""
     reference, state = devices.engine_state(), devices.new_state({})
     interpreter = engine.Executable(
-        program, reference, engine.KernelLibrary(), True, False, False, ("", "", 0), lambda *_: None
+        program,
+        reference,
+        engine.KernelLibrary(),
+        True,
+        False,
+        False,
+        0,
+        ("", "", 0),
+        lambda *_: None,
     )
     outcomes = []
     for executable, kept in (

@@ -129,7 +129,7 @@ class TracedUpdate:
     def __init__(
         self, source: TracedOptimizer, weights: dict[str, torch.Tensor], prefix: str
     ) -> None:
-        """`weights` have gradients, in this order. The names of its settings start with `prefix`."""
+        """`weights` have gradients, in this order. Its settings' names start with `prefix`."""
         self._prefix = prefix
         with _explaining(source), torch.inference_mode(False):
             states = _starting_states(source, weights)

@@ -21,6 +21,7 @@ class CompileSettings(NamedTuple):
     cache_directory: str | None = None
     replicas: int = 1
     inputs_are_batches: bool = False
+    most_threads: int = 0  # unless it is 0, or TREMULA_THREADS is set
 
 
 class Program(Protocol):
@@ -74,6 +75,7 @@ class Function(Generic[P]):
             interpret=environment.is_set("TREMULA_INTERPRET"),
             winograd=not environment.is_set("TREMULA_DIRECT_CONVOLUTIONS"),
             recompute=settings.recompute,
+            most_threads=0 if environment.is_set("TREMULA_THREADS") else settings.most_threads,
             cache=_cache(settings.cache_directory),
             progress=progress,
         )

@@ -58,6 +58,7 @@ def ambient_settings() -> tuple[Any, ...]:
         torch.is_inference_mode_enabled(),
         torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
         torch.get_default_dtype(),
+        torch.get_num_threads(),
         torch.distributions.Distribution._validate_args,
     )
 
@@ -136,9 +137,10 @@ def storage_id(tensor: torch.Tensor) -> int:
     return torch._C._storage_address(tensor)  # type: ignore[attr-defined]
 
 
-def use_counts(tensor: torch.Tensor) -> tuple[int, int]:
-    """Of the tensor and of its storage, in C++."""
-    return tensor._use_count(), torch._C._storage_Use_Count(storage_id(tensor))  # type: ignore[attr-defined]
+def use_counts(tensors: list[torch.Tensor]) -> tuple[Iterator[int], Iterator[int]]:
+    """Of each tensor and of its storage, in C++."""
+    storages = map(torch._C._storage_address, tensors)  # type: ignore[attr-defined]
+    return map(torch.Tensor._use_count, tensors), map(torch._C._storage_Use_Count, storages)  # type: ignore[attr-defined]
 
 
 is_wrapped_by_func = torch._C._functorch.is_functorch_wrapped_tensor

@@ -10,7 +10,7 @@ from tremula.torch import private
 
 def _address_of(name: str) -> int:
     function = getattr(private.native_library(), name, None)
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+    return (ctypes.cast(function, ctypes.c_void_p).value or 0) if function else 0
 
 
 # Zeros, if PyTorch was built without OpenMP.

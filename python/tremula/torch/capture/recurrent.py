@@ -89,7 +89,8 @@ def _stepper(cell: Any, weight: Tensor, bias: Tensor | None) -> Body:
 def _unrolled_gradients(context: Any, inputs: Any, gradients: Tensors) -> list[Tensor | None]:
     """For a second derivative, which a loop lacks."""
     # Views of their own, or a state that came from the same weight would count it twice.
-    products, weight, bias, *state = own = [x if x is None else x.view_as(x) for x in inputs]
+    own: list[Any] = [x if x is None else x.view_as(x) for x in inputs]
+    products, weight, bias, *state = own
     step = _stepper(context.cell, weight, bias)
     last, (hidden, *_) = plain_scan(step, state, [products], context.reverse)
     needed = context.needs_input_grad[2:]

@@ -13,9 +13,9 @@ from tremula.torch.compile.variant import Variant
 from tremula.torch.private import pytree
 
 _CANNOT = (
-    "This backward pass needs a graph of its own (create_graph=True), but the compiled call that it "
-    "goes through cannot be made again. Later calls run in PyTorch, so repeat the step; or compile "
-    "the function that calls backward()."
+    "This backward pass needs a graph of its own (create_graph=True), but the compiled call that "
+    "it goes through cannot be made again. Later calls run in PyTorch, so repeat the step; or "
+    "compile the function that calls backward()."
 )
 
 

@@ -1,4 +1,4 @@
-"""Sees which attributes a recorded call reads and writes, by hooks that its classes get meanwhile."""
+"""Sees which attributes a recorded call reads and writes, by temporary hooks on classes."""
 
 import gc
 import sys
@@ -93,7 +93,6 @@ class Attributes:
     def patch(self, kind: type) -> None:
         if kind in self._patched:
             return
-        self._patched.add(kind)
         self._add_class(kind)
         get, assign, delete = (self._lookup(kind, name) for name in HOOKS)
         is_tensor = issubclass(kind, torch.Tensor)
@@ -114,6 +113,7 @@ class Attributes:
 
         for name, hook in zip(HOOKS, (__getattribute__, __setattr__, __delattr__)):
             type.__setattr__(kind, name, hook)
+        self._patched.add(kind)
 
     def close(self) -> None:
         self._thread = None
@@ -131,7 +131,7 @@ class Attributes:
             return
         is_known = self._snapshot.nodes.node_of(owner) is not None
         if (is_known and (id(owner), name) not in self._seen) or name in _UNSEEN_USES:
-            with self._pause, private.unrecorded():
+            with self._pause, private.unrecorded(), self._refusals.catching():
                 handler(owner, name)
 
     def _on_tensor_read(self, tensor: torch.Tensor, name: str) -> None:

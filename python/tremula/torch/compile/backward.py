@@ -1,11 +1,13 @@
 """The backward pass of a compiled call's results, as a program of its own."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from tremula.core.function import Function
+from tremula.core.values import Value
 from tremula.errors import Error
 from tremula.torch.compile.gradients import BackwardTape
 from tremula.torch.compile.program import Launch, Program
@@ -61,14 +63,24 @@ class Backward:
         """For these of the results' gradients. Also gives the sources that then get one."""
         if present not in self._launches:
             with torch.no_grad(), torch.autocast("cpu", enabled=False):
-                self._launches[present] = self._compile(present)
+                replay, seeds, wanted = self._replay(present)
+                layouts = [self._layouts[k] for k in wanted]
+                ir = replay.finish(list(wanted.values()))
+            given = [*self.saved, *seeds]
+            launch = Launch(self._function, replay, set(), given, layouts, ir, self._object_count)
+            self._launches[present] = launch, list(wanted)
         return self._launches[present]
 
-    def _compile(self, present: tuple[bool, ...]) -> tuple[Launch, list[int]]:
-        replay, seeds = (
-            Replay(self._regions),
-            [s for s, given in zip(self._seeds, present) if given],
-        )
+    def prepare(self) -> None:
+        """Raises Refusal early. With several results, the program depends on which get used."""
+        if len(self._seeds) == 1:
+            self.launch_for((True,))
+        else:
+            self._replay((True,) * len(self._seeds))
+
+    def _replay(self, present: tuple[bool, ...]) -> tuple[Replay, list[View], dict[int, Value]]:
+        """Also gives the seeds that are inputs, and the gradients by their source's place."""
+        replay, seeds = Replay(self._regions), list(itertools.compress(self._seeds, present))
         replay.bind(self._entries, filter(None, self._gradients))
         for view in (*self.saved, *seeds):
             replay.add_input(view)
@@ -89,18 +101,12 @@ class Backward:
                     zeros = [view for view in made if not view.is_empty]
                     continue
             replay.play([entry])
-        wanted = [
-            k
+        wanted = {
+            k: replay.value_of(view).permute(self._layouts[k].memory_order)
             for k, view in enumerate(self._gradients)
             if view and view.buffer not in skipped and not view.is_empty
-        ]
-        layouts = [self._layouts[k] for k in wanted]
-        values = [
-            replay.value_of(self._gradients[k]).permute(self._layouts[k].memory_order)
-            for k in wanted
-        ]  # type: ignore[arg-type]
-        ir, given = replay.finish(values), [*self.saved, *seeds]
-        return Launch(self._function, replay, set(), given, layouts, ir, self._object_count), wanted
+        }
+        return replay, seeds, wanted
 
     def __call__(self, saved: Sequence[torch.Tensor], gradients: Gradients) -> Gradients:
         """`saved` has the owners' tensors, and then those from the forward program."""
@@ -112,7 +118,7 @@ class Backward:
                 view.dtype,
             ):
                 raise Error(
-                    "A tensor's .data changed its form since the forward pass. Call the function again."
+                    "A tensor's .data changed its form since the forward pass. Repeat that pass."
                 )
             objects[place] = tensor
         objects += saved[len(self.owners) :]
@@ -125,7 +131,7 @@ class Backward:
             first = len(objects)
             if not launch(objects):
                 raise Error(
-                    "Tensors that shared memory in the forward pass no longer do. Call the function again."
+                    "Tensors that shared memory in the forward pass no longer do. Repeat that pass."
                 )
         for k, gradient in zip(wanted, objects[first:]):
             results[k] = gradient

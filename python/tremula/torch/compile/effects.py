@@ -107,7 +107,8 @@ def find_changes(snapshot: Snapshot, recorder: Recorder) -> list[Change]:
         # An argument's list can be as short again in the next call.
         if len(now) > len(items.given) and not path.startswith("arguments"):
             raise Refusal(
-                f"It appends to the list {path}, which it may read too. Return the value, and append it outside."
+                f"It appends to the list {path}, which it may read too. Return the value, and "
+                "append it outside."
             )
         if len(now) != len(items.given) or any(map(operator.is_not, now, items.given)):
             changes.append(Change(_set_elements, items.node, None, tuple(now)))

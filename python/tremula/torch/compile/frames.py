@@ -111,7 +111,7 @@ class Frames:
         elif frame.f_globals.get("__name__", "").startswith("tremula.") and not code.co_freevars:
             self._follows_numbers[id(code), id(frame.f_globals)] = False
         else:
-            with self._pause, private.unrecorded():
+            with self._pause, private.unrecorded(), self._refusals.catching():
                 self._on_first_call(frame)
             self._resume(frame)
 
@@ -142,7 +142,9 @@ class Frames:
             }:
                 if imported in sys.modules:
                     snapshot.root(sys.modules[imported], imported)
-        self._attributes.add_names(set(names.attributes))
+        self._attributes.add_names(
+            {*names.attributes, code.co_name}
+        )  # C may have called a method by it
 
     def _on_built_in(self, frame: types.FrameType, function: Any) -> None:
         name, module = function.__name__, frame.f_globals.get("__name__", "")

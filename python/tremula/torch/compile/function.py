@@ -1,4 +1,4 @@
-"""What `tremula.compile` returns: it sends each call to a program, to a recording, or to PyTorch."""
+"""What `tremula.compile` returns: it sends each call to a program, a recording or PyTorch."""
 
 import contextlib
 import dataclasses
@@ -25,11 +25,15 @@ from tremula.torch.compile.conditions import Conditions
 from tremula.torch.compile.policy import History, Policy
 from tremula.torch.compile.program import Program
 from tremula.torch.compile.recording import Recording
-from tremula.torch.compile.refusals import Refusal
+from tremula.torch.compile.refusals import Refusal, bug_report
 from tremula.torch.compile.templates import tensors_within
 from tremula.torch.compile.variant import FAILED, OTHER_MEMORY, OTHER_PATH, Variant
 
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+_IN_PYTORCH = object()  # in place of a result: the call is still to be made
 _MOST_CASES = 32
+_MOST_WAITING = 4  # each holds on to its call's tensors
 _MOST_WRONG_PATHS = 8  # after so many, a quarter of the calls must not take one
 _SECOND_DERIVATIVE = (
     "Its result is differentiated twice. Compile the function that calls backward() instead."
@@ -50,6 +54,11 @@ class _Case:
         self.refusal = recording.refusals.first
         self.recording = None if self.refusal else recording
         self.variant: Variant | None = None
+
+    def stop_waiting(self) -> None:
+        if self.recording:
+            self.recording.release()
+        self.recording = None
 
     def match(self, arguments: Any) -> list[Any] | None:
         objects = self.guard.match(arguments)
@@ -80,25 +89,31 @@ class CompiledFunction:
 
     def __reduce__(self) -> Any:
         """A copy compiles anew. A decorated function is found by its name."""
-        is_decorated = getattr(self._plain, "__globals__", {}).get(self.__name__) is self  # type: ignore[attr-defined]
-        return self.__name__ if is_decorated else (type(self), (self._plain, self._strict))  # type: ignore[attr-defined]
+        name = getattr(self._plain, "__name__", "")
+        is_decorated = getattr(self._plain, "__globals__", {}).get(name) is self
+        return name if is_decorated else (type(self), (self._plain, self._strict))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if active.recorded_scan or active.tracer or torch.compiler.is_dynamo_compiling():
+        if torch.compiler.is_dynamo_compiling() or active.recorded_scan or active.tracer:
             return self._plain(*args, **kwargs)  # it becomes part of its caller's program
         refusal = Refusal(_MODE) if private.is_intercepted() else self._given_up
         if refusal is None:
             with self._function.store.lock:
-                if not self._is_busy:
+                if not self._is_busy:  # as it is for a signal handler
                     self._is_busy = True
                     try:
-                        return self._dispatch(args, kwargs)
+                        result = self._dispatch((args, kwargs))
                     finally:
                         self._is_busy = False
-        return self._call_plain(args, kwargs, refusal)
+                    if result is not _IN_PYTORCH:
+                        return result
+        else:
+            self._refuse(refusal)
+        self._plain_calls += 1
+        return self._plain(*args, **kwargs)
 
-    def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        arguments, settings = (args, kwargs), private.ambient_settings()
+    def _dispatch(self, arguments: Arguments) -> Any:
+        settings = private.ambient_settings()
         for case in self._cases:
             objects = case.match(arguments) if case.settings == settings else None
             if objects is None:
@@ -106,34 +121,37 @@ class CompiledFunction:
             if case.variant is None and not self._compile(case):
                 case.history.plain_calls += 1
                 case.history.unused_recordings = 0
-                return self._call_plain(args, kwargs, case.refusal)
+                self._refuse(case.refusal)
+                return _IN_PYTORCH
             assert case.variant
-            result = case.variant(
-                objects, functools.partial(self._differentiate_in_pytorch, arguments)
-            )
-            if result is FAILED:  # PyTorch will say why, or the function will deal with it
-                return self._call_plain(args, kwargs, None)
+            again = functools.partial(self._differentiate_in_pytorch, arguments)
+            result = case.variant(objects, again)
             if result is OTHER_PATH:
                 self._note_wrong_path(case.variant)
-                if self._given_up:
-                    return self._call_plain(args, kwargs, self._given_up)
-            elif result is not OTHER_MEMORY:
+                self._refuse(self._given_up)
+            # After a failure, PyTorch will say why, or the function will deal with it.
+            if result is FAILED or (result is OTHER_PATH and self._given_up):
+                return _IN_PYTORCH
+            if result is not OTHER_PATH and result is not OTHER_MEMORY:
                 self._note_use(case)
                 return result
+        return self._without_a_program(arguments, settings)
+
+    def _without_a_program(self, arguments: Arguments, settings: Any) -> Any:
         history = self._policy.history_of(arguments)
         history.plain_calls += 1
         if not self._policy.should_record(history):
-            return self._call_plain(args, kwargs, None)
+            return _IN_PYTORCH
         last = next((case for case in self._cases if case.history is history), None)
         if last and history.keeps_differing(what := last.what_differs(arguments)):
             advice = "Pass what changes as a tensor of one shape."
             self._refuse(last.refusal or Refusal(f"{what} is different in each call. {advice}", ""))
-        if locks.compiling.acquire(blocking=False):
-            try:
-                return self._record(args, kwargs, settings, history)
-            finally:
-                locks.compiling.release()
-        return self._call_plain(args, kwargs, None)
+        if not locks.compiling.acquire(blocking=False):
+            return _IN_PYTORCH
+        try:
+            return self._record(arguments, settings, history)
+        finally:
+            locks.compiling.release()
 
     def _note_use(self, case: _Case) -> None:
         self._compiled_calls += 1
@@ -148,35 +166,35 @@ class CompiledFunction:
         is_common = self._wrong_paths > max(_MOST_WRONG_PATHS, self._compiled_calls // 4)
         if is_common or variant.branches_at_random:
             self._given_up = Refusal(
-                "Python branches on the data, or takes a size from it, and that keeps changing. Use "
-                "torch.where or a mask.",
+                "Python branches on the data, or takes a size from it, and that keeps changing. "
+                "Use torch.where or a mask.",
                 variant.assumptions[0],
             )
 
-    def _record(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], settings: Any, history: History
-    ) -> Any:
+    def _record(self, arguments: Arguments, settings: Any, history: History) -> Any:
         varies = (lambda *_: False) if self._is_graph else history.varies
         recording = Recording(varies, gates_leaves=self._is_graph)
         self._plain_calls += 1
         history.misses = 0
         history.unused_recordings += 1
-        result = recording.call(self._plain, args, kwargs)
+        result = recording.call(self._plain, *arguments)
         self._policy.estimate_from(recording.recorder.tape)
         history.was_refused = recording.refusals.first is not None
         case = _Case(recording, settings, history)
-        # Only the newest waits to recur, since a recording holds on to its call's tensors.
-        older = (c for c in self._cases if c.history is not history or not c.recording)
-        self._cases = [case, *older]
+        self._cases.insert(0, case)
+        for stale in [c for c in self._cases if c.recording][_MOST_WAITING:]:
+            stale.stop_waiting()
+            self._cases.remove(stale)
         if len(self._cases) > _MOST_CASES:
             self._cases.pop().history.plain_calls = 0  # it has to earn its place again
         self._drop_unused_programs()
         if recording.outcome and recording.outcome.backward:
             self._watch_for_second_derivatives(result)
-        if not self._function.programs and case.match((args, kwargs)) is not None:
+        if not self._function.programs and case.match(arguments) is not None:
             self._compile(case)  # now, so that any trouble shows early
-        if case.refusal:
-            self._refuse(case.refusal, has_run=True)
+        if recording.refusals.first:
+            recording.release()
+        self._refuse(case.refusal, has_run=True)
         return result
 
     def _compile(self, case: _Case) -> bool:
@@ -190,7 +208,9 @@ class CompiledFunction:
                     case.variant = Variant(self._function, case.recording, case.conditions)
             except Error as error:
                 case.refusal = Refusal(error.message, error.location)
-            case.recording = None
+            except Exception as error:
+                case.refusal = Refusal(bug_report(error), "")
+            case.stop_waiting()
         return case.variant is not None
 
     def _drop_unused_programs(self) -> None:
@@ -213,16 +233,8 @@ class CompiledFunction:
         self._refuse(self._given_up)
         return differentiate_in_pytorch(self._plain, arguments, *call)
 
-    def _call_plain(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], refusal: Refusal | None
-    ) -> Any:
-        if refusal:
-            self._refuse(refusal)
-        self._plain_calls += 1
-        return self._plain(*args, **kwargs)
-
-    def _refuse(self, refusal: Refusal, has_run: bool = False) -> None:
-        if self._has_warned:
+    def _refuse(self, refusal: Refusal | None, has_run: bool = False) -> None:
+        if refusal is None or self._has_warned:
             return
         name = getattr(self, "__name__", type(self._plain).__name__)
         code = getattr(getattr(self._plain, "forward", self._plain), "__code__", None)

@@ -92,7 +92,8 @@ class Gradients:
         held = {edge_of(h.tensor) for h in self._tensors if h.grad_fn}
         roots = [x for x in roots if not isinstance(x, torch.Tensor) or x.grad_fn]
         nodes, exits = walk(map(edge_of, roots), held, self._first)
-        if not all(hasattr(node, "variable") for node, _ in exits):
+        leaves = [getattr(node, "variable", None) for node, _ in exits]
+        if any(x is None or (not self._tensors.get(x) and self._is_unreached(x)) for x in leaves):
             raise Refusal(
                 "Its backward pass goes on into a graph from before the call. Detach that tensor, "
                 "or compute it inside the function."
@@ -117,7 +118,8 @@ class Gradients:
         others = [node for node, _ in exits - held.keys()]
         if not all(map(self._is_new_leaf, others)) or any(edge_of(x) in exits for x in new_leaves):
             raise Refusal(
-                f"Its result's gradient goes to a tensor that cannot be followed. {_CALL_BACKWARD_INSIDE}"
+                "Its result's gradient goes to a tensor that cannot be followed. "
+                + _CALL_BACKWARD_INSIDE
             )
         sources = [h for edge, h in held.items() if edge in exits]
         if depend_on_each_other([h.tensor for h in sources]):
@@ -147,5 +149,5 @@ class Gradients:
             raise Refusal(
                 f"Its result's backward pass branches on the data. {_CALL_BACKWARD_INSIDE}"
             )
-        gradients = [None if x is None else recorder.view_of(x) for x in found]
+        gradients: list[View | None] = [None if x is None else recorder.view_of(x) for x in found]
         return BackwardTape(entries, seed_views, sources, gradients)

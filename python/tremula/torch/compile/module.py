@@ -27,10 +27,11 @@ def _compiled_class(original: type) -> type:
 
 
 def compile_module(module: torch.nn.Module, strict: bool) -> torch.nn.Module:
-    """It has the module's class and the very same attributes, so `state_dict()` has the same keys."""
+    """It shares the module's attributes, so that `state_dict()` has the same keys."""
     if hasattr(type(module), "_compiled_call"):
         return module
-    twin: torch.nn.Module = object.__new__(_compiled_class(type(module)))
+    kind: type = type(module)
+    twin: torch.nn.Module = object.__new__(_compiled_class(kind))
     object.__setattr__(twin, "__dict__", vars(module))
     object.__setattr__(twin, "_compiled_call", CompiledFunction(module, strict))
     return twin

@@ -27,10 +27,11 @@ class Program:
 
 def _program_for(function: Function[Program], ir: _engine.Program, host: list[Any]) -> Program:
     """Calls that differ only in Python's state often have the same one."""
-    key = hashlib.sha256(ir.text().encode()).digest()
+    settings = CompileSettings(most_threads=torch.get_num_threads())
+    key = settings, hashlib.sha256(ir.text().encode()).digest()
     if key not in function.programs:
         with locks.compiling, CompileProgress(show_bar=True) as progress, explaining_failures():
-            executable = function.compile(ir, CompileSettings(), progress)
+            executable = function.compile(ir, settings, progress)
         assert isinstance(executable, _engine.Executable)
         fallbacks = sorted({each.name for each in host if each.is_fallback})
         function.add(key, Program(executable, [each.name for each in host], fallbacks))

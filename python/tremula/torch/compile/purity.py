@@ -1,4 +1,4 @@
-"""Which of Python's objects and built-in functions have no state or effect that a guard would miss."""
+"""Which objects and built-in functions have no state or effect that a guard would miss."""
 
 import collections
 import enum
@@ -51,7 +51,7 @@ _STATELESS = (
     *(types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType),
     *(types.GetSetDescriptorType, types.MemberDescriptorType, types.ClassMethodDescriptorType),
     *(
-        type(collections.namedtuple("Pair", "first").first),
+        type(vars(collections.namedtuple("Pair", "first"))["first"]),
         types.CodeType,
         types.GenericAlias,
         types.UnionType,

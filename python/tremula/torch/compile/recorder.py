@@ -118,11 +118,8 @@ class Recorder(private.DispatchMode):
 
     @contextlib.contextmanager
     def noting(self) -> Iterator[None]:
-        with self._pause, private.unrecorded():
-            try:
-                yield
-            except Refusal as refusal:
-                self._refusals.add(refusal.message, refusal.location)
+        with self._pause, private.unrecorded(), self._refusals.catching():
+            yield
 
     def assume(self, tensor: torch.Tensor) -> None:
         """That its values are the same in later calls."""
@@ -175,24 +172,20 @@ class Recorder(private.DispatchMode):
         given = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator)]
         generator = self.generators.known(given[0]) if given else torch.default_generator
         operands, written = None, []
-        try:
+        with self._refusals.catching():
             operands = self._views((args, kwargs))
             written = self._views(
                 written_arguments(op, args, kwargs) + _updated_statistics(op, args)
             )
-        except Refusal as refusal:
-            self._refusals.add(refusal.message)
         if draws:
             self.generators.catch_up(generator)
         result = op(*args, **kwargs)
         if operands is not None:
-            try:
-                if entry := self._entry(op, *operands, written, result):
+            with self._refusals.catching():
+                if entry := self._entry(op, operands[0], operands[1], written, result):
                     self.tape.append(entry)
                     if draws and self.generators.has_drawn(generator):
                         entry.generator = generator
-            except Refusal as refusal:
-                self._refusals.add(refusal.message)
         return result
 
     def _entry(
@@ -259,7 +252,7 @@ class Recorder(private.DispatchMode):
 
     @contextlib.contextmanager
     def trial(self) -> Iterator[list[Entry]]:
-        """A tape of its own, for work that the call did not ask for, and that must leave no trace."""
+        """A tape of its own, for work that the call did not ask for. It must leave no trace."""
         self._protected = {buffer for buffer, _ in self._buffers.values()}
         outer, self.tape = self.tape, []
         try:

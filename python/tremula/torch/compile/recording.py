@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import json
 import pickle
 import threading
 import types
@@ -20,7 +21,7 @@ from tremula.torch.compile import arrays, effects
 from tremula.torch.compile.attributes import Attributes
 from tremula.torch.compile.frames import Frames
 from tremula.torch.compile.gradients import BackwardTape, Gradients
-from tremula.torch.compile.numbers import Numbers
+from tremula.torch.compile.numbers import Numbers, is_number
 from tremula.torch.compile.recorder import Pause, Recorder
 from tremula.torch.compile.refusals import MOVE_IT_OUT, Refusal, Refusals
 from tremula.torch.compile.rewrites import Rewrites
@@ -44,6 +45,21 @@ class Outcome:
 
 def _numpys_random_state() -> bytes:
     return pickle.dumps(np.random.get_state())
+
+
+def _number_as_json(encoder: Any, value: Any, default: Any = json.JSONEncoder.default) -> Any:
+    """Loggers need this: the encoder's C takes only real floats."""
+    return value.pinned() if is_number(value) else default(encoder, value)
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
 
 
 class Recording:
@@ -80,7 +96,9 @@ class Recording:
         self._pause.__enter__()
         try:
             with contextlib.closing(self._attributes):
-                given = self._start(function, args, kwargs)
+                given = args, kwargs
+                with self.refusals.catching(line=""):
+                    given = self._start(function, args, kwargs)
                 settings = private.ambient_settings(), _numpys_random_state()
                 with self._watching():
                     result = function(*given[0], **given[1])
@@ -108,10 +126,11 @@ class Recording:
     @contextlib.contextmanager
     def _watching(self, is_trial: bool = False) -> Iterator[None]:
         active.recorded_scan = self.recorder.scan
-        from_numpy, torch.from_numpy = torch.from_numpy, arrays.from_numpy
         try:
             with (
                 private.around_backward(functools.partial(self._run_backward, is_trial)),
+                _replaced(torch, "from_numpy", arrays.from_numpy),
+                _replaced(json.JSONEncoder, "default", _number_as_json),
                 self.recorder,
                 self._rewrites,
                 self._frames,
@@ -122,7 +141,7 @@ class Recording:
                 finally:
                     self._pause.depth = 1
         finally:
-            active.recorded_scan, torch.from_numpy = None, from_numpy
+            active.recorded_scan = None
 
     def _run_backward(
         self, is_trial: bool, run: Callable[..., Any], *args: Any, **kwargs: Any
@@ -131,12 +150,9 @@ class Recording:
         if threading.get_ident() != self._thread:
             return run(*args, **kwargs)
         handles = []
-        with self._pause, private.unrecorded():
-            try:
-                if not is_trial:
-                    handles = self._gradients.before_backward(roots, keeps_graph)
-            except Refusal as refusal:
-                self.refusals.add(refusal.message)
+        with self._pause, private.unrecorded(), self.refusals.catching():
+            if not is_trial:
+                handles = self._gradients.before_backward(roots, keeps_graph)
         try:
             with self._rewrites:  # PyTorch has set it aside, but hooks need it too
                 return run(*args, **kwargs)
@@ -159,7 +175,7 @@ class Recording:
     def _sum_up(self, result: Any) -> None:
         if self.refusals.first:
             return
-        try:
+        with self.refusals.catching(line=""):
             templates = Templates(self.snapshot, self.recorder)
             changes = effects.find_changes(self.snapshot, self.recorder)
             outcome = Outcome(
@@ -173,12 +189,12 @@ class Recording:
                 for held in self.snapshot.tensors:
                     self.snapshot.tensors.read_method(held, "storage_offset")
             self.outcome = None if self.refusals.first else outcome
-        except Refusal as refusal:
-            self.refusals.add(refusal.message, "")
-        except RecursionError:
-            self.refusals.add("Its result is nested too deeply. Flatten it.", "")
-        except Exception as error:  # the call has had its effect, so its result must not be lost
-            self.refusals.add(f"Its recording failed, which is a bug in Tremula: {error!r}.", "")
+
+    def release(self) -> None:
+        """Lets go of the call's tensors now, since its parts refer to each other in circles."""
+        for part in (self.snapshot.tensors, self.snapshot.nodes, self.snapshot, self._gradients):
+            vars(part).clear()
+        self.outcome = None
 
     def _add_backward(self, outcome: Outcome, result: Any) -> None:
         new = [x.tensor for x in outcome.templates.tensors]

@@ -32,7 +32,7 @@ class Region:
         dtypes = {owner.view.dtype for owner in self.owners}
         if len(dtypes) > 1 or next(iter(dtypes)).is_complex:
             raise Refusal(
-                "It uses complex tensors, or one memory under two types. Give it real tensors of their own."
+                "It uses complex tensors, or one memory under two types. Use separate real ones."
             )
         return dtypes.pop()
 

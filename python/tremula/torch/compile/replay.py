@@ -36,7 +36,7 @@ FAILED_ASSUMPTION = "The call takes another path than the recorded one."
 
 
 class _Graph(TorchGraph):
-    """Assumptions are checked together, but before anything that might fail if one does not hold."""
+    """Assumptions are checked together, but before anything that fails unless they hold."""
 
     def __init__(self) -> None:
         super().__init__()

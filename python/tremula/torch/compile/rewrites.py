@@ -1,4 +1,4 @@
-"""Changes PyTorch's functions in a recorded call, where the operators alone would not tell enough."""
+"""Changes PyTorch's functions in a recorded call, where operators alone do not tell enough."""
 
 import functools
 import inspect
@@ -37,6 +37,7 @@ _CONVERSIONS = {
     Tensor.__int__,
     Tensor.__index__,
     Tensor.__complex__,
+    Tensor.__repr__,
     Tensor.__format__,
 }
 # Their C++ reads the integer tensors among these arguments straight from memory.

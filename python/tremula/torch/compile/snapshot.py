@@ -166,7 +166,8 @@ class Snapshot:
                 self.on_reach(value)
 
     def _reach_mutable(self, node: int, value: Any) -> None:
-        kind, path = type(value), self.nodes.paths[node]
+        kind: type = type(value)
+        path = self.nodes.paths[node]
         if not self.nodes.is_first(node, value, distinct=kind is not types.MethodType):
             if id(value) in self.logs:
                 self.read_names.add(self.logs[id(value)].name)  # under another name
@@ -217,7 +218,8 @@ class Snapshot:
     def _is_too_long(self, node: int, length: int) -> bool:
         if length > _MOST_ELEMENTS:
             self._refusals.add(
-                f"It reads {self.nodes.paths[node]}, which has over {_MOST_ELEMENTS} items. Pass it just those that it needs."
+                f"It reads {self.nodes.paths[node]}, which has over {_MOST_ELEMENTS} items. "
+                "Pass it just those that it needs."
             )
         return length > _MOST_ELEMENTS
 

@@ -1,4 +1,4 @@
-"""Recipes that make a later call's results, and the values that it stores, like a recorded one's."""
+"""Recipes that make a later call's results, and what it stores, like a recorded one's."""
 
 import collections
 import sys
@@ -24,7 +24,14 @@ from tremula.torch.compile.tape import View
 # Gets the guard's objects, the call's new tensors, and the new objects that it has made so far.
 Template = Callable[[list[Any], list[torch.Tensor], dict[int, Any]], Any]
 
-_CONTAINERS = (dict, collections.OrderedDict, collections.defaultdict, list, object)
+_CONTAINERS: tuple[type, ...] = (
+    dict,
+    collections.OrderedDict,
+    collections.defaultdict,
+    list,
+    object,
+    types.SimpleNamespace,
+)
 
 
 class _Part(NamedTuple):
@@ -47,10 +54,8 @@ def _put_attribute(owner: Any, name: str, value: Any) -> None:
 
 
 def _is_container(value: Any) -> bool:
-    return purity.native_base(type(value)) in (
-        *_CONTAINERS,
-        types.SimpleNamespace,
-    ) and not purity.is_stateless(value)
+    kind: type = type(value)
+    return purity.native_base(kind) in _CONTAINERS and not purity.is_stateless(value)
 
 
 def _parts(value: Any) -> list[_Part]:
@@ -135,7 +140,7 @@ class Templates:
         else:
             if type(tensor) is not torch.Tensor or vars(tensor):
                 raise Refusal(
-                    "It makes a Parameter, or gives a new tensor attributes. Do that outside the function."
+                    "It makes a Parameter, or gives a new tensor attributes. Do that outside it."
                 )
             self._places[id(tensor)] = len(self.tensors)
             self.tensors.append(NewTensor(tensor, self._recorder.view_of(tensor)))
@@ -159,7 +164,8 @@ class Templates:
         if _is_importable(value):
             return lambda *_: value
         raise Refusal(
-            f"It returns or keeps a new {kind.__name__}. Return tensors, numbers or plain objects that hold them."
+            f"It returns or keeps a new {kind.__name__}. Return tensors, numbers or plain "
+            "objects that hold them."
         )
 
     def _of_leaf(self, number: Number) -> Template:
@@ -192,8 +198,9 @@ class Templates:
         return with_grad
 
     def _of_object(self, value: Any) -> Template:
-        kind, number = type(value), len(self._of_objects)
-        new = purity.native_base(kind).__new__
+        kind: type = type(value)
+        number = len(self._of_objects)
+        new: Any = purity.native_base(kind).__new__
         parts: list[tuple[Any, Template, Template]] = []
 
         def make(objects: list[Any], tensors: list[torch.Tensor], made: dict[int, Any]) -> Any:

@@ -33,15 +33,17 @@ class IndexOutOfRange(Error, IndexError):
     """PyTorch raises an IndexError for some operators, and a RuntimeError for others."""
 
 
-def _holders(objects: list[Any], node: int) -> tuple[int, ...]:
-    return sys.getrefcount(objects[node]), *private.use_counts(objects[node])
+def _holders(grads: list[torch.Tensor]) -> list[tuple[int, ...]]:
+    """How many hold each in Python, hold it in C++, and hold its storage."""
+    return list(zip(map(sys.getrefcount, grads), *private.use_counts(grads)))
 
 
 @functools.cache
 def _holders_of_an_unshared_grad() -> tuple[int, ...]:
     weight = torch.zeros(1, requires_grad=True)
     weight.grad = torch.zeros(1)
-    return _holders([weight.grad], 0)
+    objects: list[Any] = [weight.grad]
+    return _holders(list(objects))[0]
 
 
 def _view_maker(view: View, place: int, offset: int) -> Callable[[list[Any]], torch.Tensor]:
@@ -86,8 +88,7 @@ class Variant:
         self._outputs: dict[Buffer, tuple[int, View]] = {}
         new = outcome.templates.tensors
         self._makers = [
-            (lambda _: None) if id(x.tensor) in reused else self._maker(x.view, regions)
-            for x in new
+            None if id(x.tensor) in reused else self._maker(x.view, regions) for x in new
         ]
         self._differentiable, self.in_result = outcome.differentiable, outcome.in_result
         self._leaves = [
@@ -98,7 +99,7 @@ class Variant:
             function, outcome.backward, regions, self._first_output
         )
         if self._backward:
-            self._backward.launch_for((True,) + (False,) * (len(self._differentiable) - 1))
+            self._backward.prepare()
             self._saved = [place for place, _, _ in self._backward.owners]
             self._saved += [self._output(view)[0] for view in self._backward.saved]
         outputs = [view for _, view in self._outputs.values()]
@@ -169,9 +170,8 @@ class Variant:
 
     def __call__(self, objects: list[Any], in_pytorch: Callable[..., Gradients]) -> Any:
         """`objects` are the guard's. `in_pytorch` serves a backward pass that a program cannot."""
-        for owner, place in self._reused:
-            if _holders(objects, place) != _holders_of_an_unshared_grad():
-                objects[owner].grad = objects[place] = objects[place].clone()
+        if self._reused:
+            self._unshare_grads(objects)
         objects += self._inputs
         may_repeat = self.generators and (self.assumptions or self._backward)
         states = [(x, x.get_state()) for x in self.generators] if may_repeat else []
@@ -193,6 +193,17 @@ class Variant:
                 self._finish(objects, states, in_pytorch, changes)
             raise
 
+    def _unshare_grads(self, objects: list[Any]) -> None:
+        """A gradient that the user has kept must stay as it is."""
+        holders, unshared = (
+            _holders([objects[p] for _, p in self._reused]),
+            _holders_of_an_unshared_grad(),
+        )
+        if holders.count(unshared) < len(holders):
+            for (owner, place), count in zip(self._reused, holders):
+                if count != unshared:
+                    objects[owner].grad = objects[place] = objects[place].clone()
+
     def _finish(
         self,
         objects: list[Any],
@@ -203,7 +214,7 @@ class Variant:
         self._function.latest = self._launch.program
         if self._modified:
             private.increment_versions([objects[place] for place in self._modified])
-        tensors = [make(objects) for make in self._makers]
+        tensors: list[Any] = [make and make(objects) for make in self._makers]
         if self._backward:
             self._join_to_autograd(objects, tensors, states, in_pytorch)
         for place in self._leaves:
