@@ -201,6 +201,8 @@ def refused():
         "tensor's numpy": lambda x: x * x.numpy().max(),
         "depends on the data": lambda x: x[x > 0].sum(),
         "more than arithmetic": lambda x: f"{x.sum().item():.2f}",
+        "uses a computed number": lambda x: json.dumps({"loss": round(x.sum().item(), 2)}),
+        "computed number for more": lambda x: str(x),
         "branches on the data": lambda x: (
             x[: x.argmax() + 1] * (2 if x[0] > 0 else 3) * (2 if x[1] > 0 else 3)
         ),

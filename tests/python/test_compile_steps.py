@@ -2,6 +2,8 @@
 
 import copy
 import math
+import signal
+import threading
 
 import pytest
 import torch
@@ -373,6 +375,49 @@ def test_generators_and_forks():
             yield draw(), torch.rand(1), torch.rand(1, generator=generator)
 
     assert_compiles(program)
+
+
+def test_ctrl_c_leaves_a_whole_step():
+    model, first, last = nn.Linear(256, 256), torch.zeros(()), torch.zeros(())
+    optimizer = torch.optim.Adam(model.parameters())
+
+    @tremula.compile(strict=True)
+    def step(x):
+        first.add_(1)
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+        last.add_(1)
+
+    x = torch.randn(256, 256)
+    for _ in range(4):
+        step(x)
+    for milliseconds in range(5, 25):
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(milliseconds / 1000, signal.raise_signal, [signal.SIGINT]).start()
+            while True:
+                step(x)
+        assert first == last == optimizer.state[model.weight]["step"]
+    assert first > 4 >= tremula.inspect(step).eager_calls
+
+
+def test_lbfgs_runs_in_pytorch(log):
+    def program(wrap):
+        model, (x, y) = network(), batch()
+        optimizer = torch.optim.LBFGS(model.parameters(), max_iter=2)
+
+        def closure():
+            optimizer.zero_grad()
+            loss = F.mse_loss(model(x), y)
+            loss.backward()
+            return loss
+
+        step = wrap(lambda: optimizer.step(closure).item())
+        for _ in range(5):
+            yield step()
+
+    assert run_twins(program, strict=False).eager_calls == 5
+    assert len(log) == 1
 
 
 def test_an_index_out_of_range_leaves_a_whole_step():
