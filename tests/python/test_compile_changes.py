@@ -130,6 +130,25 @@ def test_numbers_that_keep_changing_become_data():
     assert_compiles(program, eager_calls=8)
 
 
+def test_an_update_in_every_third_call():
+    def program(wrap):
+        model = network()
+        optimizer = torch.optim.Adam(model.parameters())
+
+        @wrap
+        def step(x, number):
+            model(x).square().mean().backward()
+            if number % 3 == 2:
+                optimizer.step()
+                optimizer.zero_grad()
+
+        for number in range(30):
+            step(torch.randn(6, 4), number)
+            yield model
+
+    assert_compiles(program, programs=4, eager_calls=12)
+
+
 def test_replaced_tensors_and_layers_need_no_program():
     def program(wrap):
         model = network()

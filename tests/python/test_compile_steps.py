@@ -377,6 +377,40 @@ def test_generators_and_forks():
     assert_compiles(program)
 
 
+def test_an_optimizer_that_looks_for_gpus_as_lightning_makes_it(monkeypatch):
+    monkeypatch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+
+    def program(wrap):
+        model = network()
+        optimizer = torch.optim.Adam(model.parameters())
+        step = wrap(lambda x: (model(x).sum().backward(), optimizer.step()))
+        for _ in range(5):
+            step(torch.randn(6, 4))
+            yield model
+
+    assert_compiles(program)
+
+
+def test_a_gradient_scaler():
+    def program(wrap):
+        model, scaler = network(), torch.amp.GradScaler("cpu", growth_interval=3)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        @wrap
+        def step(x, y):
+            optimizer.zero_grad()
+            scaler.scale(F.mse_loss(model(x), y)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+        for k in range(16):
+            x, y = batch()
+            step(x, y / 0 if k in (7, 11) else y)
+            yield list(model.parameters()), scaler.state_dict()
+
+    assert_compiles(program, programs=2, eager_calls=4)
+
+
 def test_ctrl_c_leaves_a_whole_step():
     model, first, last = nn.Linear(256, 256), torch.zeros(()), torch.zeros(())
     optimizer = torch.optim.Adam(model.parameters())

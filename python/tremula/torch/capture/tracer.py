@@ -127,7 +127,7 @@ class Tracer(Capture, private.DispatchMode):
             result = self._infer_by_running(op, args, kwargs)
         result = self._unaliased(op, args, result)
         _map_tensors(require_dense, result)
-        outputs = list(result) if isinstance(result, list | tuple) else [result]
+        outputs = pytree.tree_leaves(result)
         if result is None:
             outputs = written_arguments(op, args, kwargs)
         if outputs and all(isinstance(x, torch.Tensor) and x.numel() == 0 for x in outputs):

@@ -22,8 +22,16 @@ from tremula.torch.compile.refusals import MOVE_IT_OUT, Refusals
 from tremula.torch.compile.snapshot import Snapshot
 from tremula.torch.compile.stand_ins import StandIns
 
-# What these do happens once, and is no part of the call.
-_ASIDE = {importlib._bootstrap._find_and_load.__code__, warnings._showwarnmsg.__code__}  # type: ignore[attr-defined]
+# These are no part of the call: they act only once, or ask about the machine.
+_ASIDE = {
+    inspect.unwrap(function).__code__
+    for function in (
+        importlib._bootstrap._find_and_load,  # type: ignore[attr-defined]
+        warnings._showwarnmsg,  # type: ignore[attr-defined]
+        torch.cuda.is_available,
+        torch.cuda.device_count,
+    )
+}
 _ENVIRONMENT_LOOKUP = type(os.environ).__getitem__.__code__
 _SEEDING = inspect.unwrap(torch.manual_seed).__code__
 _FOLLOW_NUMBERS = ("torch.optim", "torch.nn.utils", "torch.nn.modules", "torch.distributions")

@@ -49,6 +49,8 @@ class History:
         seen, most = self.numbers.setdefault(path, set()), 2 if type(value) is int else 1
         if len(seen) <= most:
             seen.add(value)
+            if len(seen) > most:
+                self.differences.clear()  # it starts afresh, as data
         return len(seen) > most and not self.was_refused
 
     def keeps_differing(self, what: str) -> bool:

@@ -29,6 +29,23 @@ def shrink_backward(gradient: Tensor, x: Tensor, threshold: float) -> Tensor:
     return gradient.masked_fill(x.abs() <= threshold, 0)
 
 
+@decomposes("_amp_foreach_non_finite_check_and_unscale_")
+def unscale(gradients: list[Tensor], found: Tensor, factor: Tensor) -> None:
+    for gradient in gradients:
+        found.masked_fill_(~gradient.isfinite().all(), 1)
+        gradient.mul_(factor.reshape(()))
+
+
+@decomposes("_amp_update_scale_")
+def update_scale(
+    scale: Tensor, clean_steps: Tensor, found: Tensor, growth: float, backoff: float, interval: int
+) -> None:
+    overflowed, is_due = found.reshape(()) != 0, clean_steps + 1 == interval
+    grown = torch.where(is_due & (scale * growth).isfinite(), scale * growth, scale)
+    scale.copy_(torch.where(overflowed, scale * backoff, grown))
+    clean_steps.copy_(torch.where(overflowed | is_due, 0, clean_steps + 1))
+
+
 @decomposes("angle")
 def angle(x: Tensor) -> Tensor:
     return (

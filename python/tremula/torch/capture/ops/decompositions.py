@@ -33,7 +33,13 @@ def _functional_form(op: OpOverload) -> OpOverload | None:
     wanted = [(a.name, str(a.type)) for a in private.schema(op).arguments if not a.is_out]
     for name in packet.overloads():
         schema = private.schema(getattr(packet, name))
-        if not schema.is_mutable and [(a.name, str(a.type)) for a in schema.arguments] == wanted:
+        # Further results would stand for further writes, which would be lost.
+        is_whole = len(schema.returns) <= max(len(private.schema(op).returns), 1)
+        if (
+            is_whole
+            and not schema.is_mutable
+            and [(a.name, str(a.type)) for a in schema.arguments] == wanted
+        ):
             return getattr(packet, name)
     return None
 
@@ -45,5 +51,7 @@ def find_decomposition(op: OpOverload) -> Callable[..., Any] | None:
         return lambda *args, **kwargs: functional(
             *args, **{k: v for k, v in kwargs.items() if k not in outs}
         )
-    ours = None if private.schema(op).is_mutable else table_entry(_OURS, op)
+    name = op.overloadpacket.__name__
+    in_place = _OURS.get(name) if name.endswith("_") else None
+    ours = in_place if private.schema(op).is_mutable else table_entry(_OURS, op)
     return ours or decomposition_table.get(op)
