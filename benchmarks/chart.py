@@ -1,4 +1,4 @@
-"""Draws the first table of docs/performance.md."""
+"""Draws the table of PopTorch training in docs/performance.md."""
 
 import re
 from pathlib import Path
