@@ -71,9 +71,13 @@ class _TrainingCalls(data.Sampler[list[int]]):
         )
 
 
+def can_resize(loader: Any) -> bool:
+    return type(loader).__iter__ is data.DataLoader.__iter__ and not isinstance(loader, poptorch.DataLoader)
+
+
 def converted(loader: Any, options: poptorch.Options, training: bool) -> Any:
     """A loader with a way of its own to iterate is left alone, and its batches are cut instead."""
-    if type(loader).__iter__ is not data.DataLoader.__iter__:
+    if not can_resize(loader):
         return loader
     count = micro_batches(options)
     arguments = {name: getattr(loader, name) for name in _KEPT}

@@ -64,6 +64,7 @@ class CompiledStep:
         self.executor = poptorch.PoplarExecutor(
             _StepModule(module, name), options, optimizer is not None, None, optimizer, module
         )
+        self.executor._follows_host = True  # callbacks expect what they get on the CPU
 
     def arguments(self, batch: Any, *indices: int) -> tuple[Any, ...]:
         """The batch's index changes, so it is an input. The loader's is compiled in."""

@@ -10,7 +10,7 @@ import torch
 
 import popdist
 import poptorch
-from lightning_graphcore import _checkpoints, _loaders
+from lightning_graphcore import _callbacks, _checkpoints, _loaders
 from lightning_graphcore._steps import CompiledStep, divides
 from tremula.torch import job
 
@@ -18,12 +18,6 @@ if TYPE_CHECKING:
     _Base = Any  # see __init__.py
 else:
     _Base = object
-
-_GRADIENT_HOOKS = (
-    *("backward", "on_after_backward", "on_before_optimizer_step"),
-    "configure_gradient_clipping",
-)
-
 
 class IPUStrategy(_Base):
     """`training_opts` and `inference_opts` overrule the Trainer's devices and accumulation."""
@@ -59,7 +53,7 @@ class IPUStrategy(_Base):
         self._options = dict(self._given)
         self._trainer_arguments: set[str] = set()  # those that the user gave
         self._trainer: Any = None  # while it runs
-        self._accumulation = 1
+        self._accumulation = self._trainer_accumulation = 1
         self._steps: dict[tuple[Any, ...], CompiledStep] = {}
         self._training: CompiledStep | None = None
         self._resumed: dict[str, torch.Tensor] = {}
@@ -130,7 +124,8 @@ class IPUStrategy(_Base):
         self._release()
         self._trainer, self._options = trainer, dict(self._given)
         # A call accumulates by itself, so for Lightning each batch is a step.
-        self._accumulation, trainer.accumulate_grad_batches = trainer.accumulate_grad_batches, 1
+        self._accumulation = self._trainer_accumulation = trainer.accumulate_grad_batches
+        trainer.accumulate_grad_batches = 1
         # No public hook comes before Lightning rebuilds a loader for prediction.
         trainer._data_connector._prepare_dataloader = self._prepare_dataloader
         self._reconcile_options()
@@ -138,30 +133,64 @@ class IPUStrategy(_Base):
         if trainer.state.fn == "fit":
             self._check_trainable()
 
+    def _refusal(self, message: str) -> Exception:
+        return self._from_lightning("utilities.exceptions").MisconfigurationException(message)
+
     def _check_trainable(self) -> None:
-        module = self.lightning_module
-        if not module.automatic_optimization or len(self.optimizers) != 1:
-            raise self._from_lightning("utilities.exceptions").MisconfigurationException(
+        if not self.lightning_module.automatic_optimization or len(self.optimizers) != 1:
+            raise self._refusal(
                 "On IPUs the optimizer is part of the compiled step. Use automatic optimization, "
                 "with one optimizer; parameter groups can have their own settings."
             )
-        for hook in _GRADIENT_HOOKS:
-            if self._from_lightning("utilities.model_helpers").is_overridden(hook, module):
-                warnings.warn(
-                    f"On IPUs gradients stay inside the compiled step, so {hook} cannot see or "
-                    "change them. To clip them, use Trainer(gradient_clip_val=...).",
-                    stacklevel=1,
+        is_overridden = self._from_lightning("utilities.model_helpers").is_overridden
+        _callbacks.warn_of_gradient_hooks(self._trainer, is_overridden)
+        if _callbacks.accumulation_schedule(self._trainer):
+            if self._given[True] or self._trainer_accumulation != 1:
+                raise self._refusal(
+                    "GradientAccumulationScheduler does not go with training_opts or with "
+                    "accumulate_grad_batches. Use just one of them."
                 )
+            self._trainer.reload_dataloaders_every_n_epochs = 1  # a call's size may change
 
-    def _release(self) -> None:
+    def _follow_accumulation(self, loader: Any) -> None:
+        """As an epoch's loader is made."""
+        if not (schedule := _callbacks.accumulation_schedule(self._trainer)):
+            return
+        if not _loaders.can_resize(loader):
+            raise self._refusal(
+                f"GradientAccumulationScheduler cannot resize a {type(loader).__name__}'s batches. "
+                "Use a torch.utils.data.DataLoader."
+            )
+        accumulation = schedule.get_accumulate_grad_batches(self._trainer.current_epoch)
+        if accumulation != self._accumulation:
+            self._drop_steps()
+            self._accumulation, self._options[True] = accumulation, None
+
+    def on_train_batch_start(self, *args: Any, **kwargs: Any) -> None:
+        trainer = self._trainer
+        if trainer.fit_loop._skip_backward:
+            return
+        wanted = trainer.accumulate_grad_batches
+        if schedule := _callbacks.accumulation_schedule(trainer):
+            wanted = schedule.get_accumulate_grad_batches(trainer.current_epoch)
+        if wanted != self._accumulation and (schedule or wanted != 1):
+            raise self._refusal(
+                f"accumulate_grad_batches has become {wanted} after the epoch's loader was made. On "
+                "IPUs, change it with GradientAccumulationScheduler, from a checkpoint of an epoch's end."
+            )
+        trainer.accumulate_grad_batches = 1
+
+    def _drop_steps(self) -> None:
         if self._training:
-            _checkpoints.update_optimizer(self._training.executor, self.optimizers[0])
             self._resumed = _checkpoints.run_state(self._training.executor)
         for step in self._steps.values():
             step.executor.destroy()
         self._steps, self._training = {}, None
+
+    def _release(self) -> None:
+        self._drop_steps()
         if self._trainer is not None:
-            self._trainer.accumulate_grad_batches = self._accumulation
+            self._trainer.accumulate_grad_batches = self._trainer_accumulation
             del self._trainer._data_connector._prepare_dataloader
             self._trainer = None
 
@@ -173,6 +202,8 @@ class IPUStrategy(_Base):
         """A program copies the weights when it is compiled."""
 
     def _prepare_dataloader(self, loader: Any, shuffle: bool, mode: Any) -> Any:
+        if mode == "train":
+            self._follow_accumulation(loader)
         if isinstance(loader, poptorch.DataLoader) or not isinstance(
             loader, torch.utils.data.DataLoader
         ):
@@ -202,16 +233,35 @@ class IPUStrategy(_Base):
         return self._steps[key]
 
     def training_step(self, batch: Any, *indices: int) -> Any:
-        step, optimizer = self._compiled("training_step", (), False), self.optimizers[0]
-        step.executor.setOptimizer(optimizer)  # a scheduler may have changed it
-        if self._training is None:
-            step.executor.compile(step.arguments(batch, *indices))
-            _checkpoints.resume(step.executor, optimizer, self._resumed)
-            self._training = step
-        output = step(batch, *indices)
+        if self._trainer.fit_loop._skip_backward:
+            output = self._update_statistics(batch, *indices)
+        else:
+            output = self._train(batch, *indices)
         if isinstance(output, Mapping):
             return {**output, "loss": output["loss"].mean()}
         return output.mean()
+
+    def _train(self, batch: Any, *indices: int) -> Any:
+        step = self._compiled("training_step", (), False)
+        step.executor.setOptimizer(self.optimizers[0])  # a scheduler may have changed it
+        if self._training is None:
+            step.executor.compile(step.arguments(batch, *indices))
+            _checkpoints.resume(step.executor, self._resumed)
+            self._training = step
+        return step(batch, *indices)
+
+    def _update_statistics(self, batch: Any, *indices: int) -> Any:
+        """StochasticWeightAveraging ends with an epoch that trains nothing."""
+        key = ("statistics",)
+        if key not in self._steps:
+            options = self.training_opts.clone()
+            steps = options.device_iterations * options.Training.gradient_accumulation
+            options.set(device_iterations=steps).Training.gradientAccumulation(1)
+            options.Training.setAutomaticLossScaling(False)
+            self._steps[key] = CompiledStep(self.lightning_module, "training_step", options)
+        output = self._steps[key](batch, *indices)
+        self._steps[key].executor.copyWeightsToHost()
+        return output
 
     def _infer(self, name: str, batch: Any, *indices: int) -> Any:
         whole = not divides(batch, _loaders.micro_batches(self.inference_opts))
@@ -231,7 +281,6 @@ class IPUStrategy(_Base):
     def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
         optimizer = getattr(optimizer, "optimizer", optimizer)  # Lightning may have wrapped it
         if self._training:
-            _checkpoints.update_optimizer(self._training.executor, optimizer)
             self._resumed = _checkpoints.run_state(self._training.executor)
         return optimizer.state_dict() | {_checkpoints.RUN: self._resumed}
 

@@ -14,10 +14,12 @@ from tremula.torch.fallback import tensors_in
 _OMITTED = ...  # in place of an argument that was left out
 
 
-def _entry(module: torch.nn.Module) -> Callable[..., Any]:
-    """`forward`, unless the module's class changes the arguments in a `__call__` of its own."""
-    kinds = [p.kind for p in inspect.signature(module.__call__).parameters.values()]
-    return module.forward if inspect.Parameter.VAR_POSITIONAL in kinds else module.__call__
+def _signature(module: torch.nn.Module) -> inspect.Signature:
+    """That of `forward`, unless the module's class changes the arguments in its own `__call__`."""
+    own = inspect.signature(module.__call__)
+    passes_on = any(p.kind == p.VAR_POSITIONAL for p in own.parameters.values())
+    is_scripted = isinstance(module, torch.jit.ScriptModule)  # its `forward` has no signature
+    return inspect.signature(module.forward) if passes_on and not is_scripted else own
 
 
 class BoundForward:
@@ -25,8 +27,7 @@ class BoundForward:
 
     def __init__(self, module: torch.nn.Module, loss: Callable[..., torch.Tensor] | None) -> None:
         self._module, self.loss = module, loss
-        self.training = module.training  # the root's mode is fixed when it is wrapped
-        self._signature = inspect.signature(self._with_loss if loss else _entry(module))
+        self._signature = inspect.signature(self._with_loss) if loss else _signature(module)
         parameters = self._signature.parameters.values()
         # A default that holds tensors is an input like any other.
         self._defaults = {
@@ -75,8 +76,4 @@ class BoundForward:
             for name in given
         ):
             call.apply_defaults()
-        now, self._module.training = self._module.training, self.training
-        try:
-            return (self._with_loss if self.loss else self._module)(*call.args, **call.kwargs)
-        finally:
-            self._module.training = now
+        return (self._with_loss if self.loss else self._module)(*call.args, **call.kwargs)

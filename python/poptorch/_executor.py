@@ -3,8 +3,9 @@
 import sys
 import time
 import types
+import weakref
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -16,17 +17,18 @@ from poptorch._checks import expect
 from poptorch._optimizer_link import OptimizerLink
 from poptorch._run_settings import check_wrapping, run_settings
 from poptorch._step import anchors
+from poptorch._step.form import Form
 from poptorch._step.program import CompiledProgram
-from poptorch._step.session import Session
+from poptorch._step.session import Arguments, Session
 from poptorch._timings import Timings
 from poptorch.enums import ConnectionType, OutputMode
 from poptorch.options import Options
 from tremula.core import locks
 from tremula.errors import Error, located
 from tremula.inspection import Inspection
-from tremula.log import logger
+from tremula.log import WarnOnce, logger
 from tremula.profiles import ProgramRecording
-from tremula.torch.private import concrete
+from tremula.torch import private
 from tremula.torch.state import tracking
 from tremula.torch.state.export import MicroBatch
 
@@ -66,16 +68,19 @@ class PoplarExecutor(Timings):
         self._user_model = model if user_model is None else user_model
         self._forward = BoundForward(model, loss)
         self._attached = False
-        self._seen_version: tuple[int, int] | None = None  # of the trainer of the same module
+        self._root_mode = model.training  # which is fixed here, and the layers' at compilation
+        self._follows_host = False  # in all things, where an IPU kept its own weights and settings
+        self._tracked: dict[int, Any] = {}
+        self._warn = WarnOnce()
         self._link: OptimizerLink | None = None
         if training:
-            if tracking.trainer_of(model):
+            if tracking.trainers_of(model):
                 raise RuntimeError(
                     located("This module already has a training model. Call its destroy() first.")
                 )
             weights = [p for _, p in model.named_parameters()]
             optimizer = optimizer or optim.SGD([{"params": weights}], lr=0.01)
-            self._link = OptimizerLink(optimizer, model, self._options)
+            self._link = OptimizerLink(optimizer, model, self._options, self._warn)
             self._track_weights()
 
     def __getattr__(self, name: str) -> Any:
@@ -89,7 +94,7 @@ class PoplarExecutor(Timings):
     def __del__(self) -> None:
         # The module and the optimizer outlive the executor, and must not lose their training.
         if not sys.is_finalizing():
-            with concrete():  # the collector may strike while another model is being captured
+            with private.concrete():  # the collector may strike while another model is being captured
                 self._hand_back()
 
     @property
@@ -132,24 +137,87 @@ class PoplarExecutor(Timings):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not self._attached:
             self._expect_device()
-        session, program, tensors = self._prepare(self._forward.bind(args, kwargs))
-        start, store = time.perf_counter(), session.store
-        with store.lock:
-            if not self._attached:
-                self.attachToDevice()
-            self._synchronise()
-            try:
-                store.host_is_stale = self._training  # for a signal handler that saves the model
-                return session.run(program, tensors)
-            finally:
-                store.host_is_stale = self._training  # a failed call may have made some updates
-                self._call_times = start, time.perf_counter()
+        arguments = self._forward.bind(args, kwargs)
+        return self._with_program(arguments, self._run)
 
-    def _synchronise(self) -> None:
+    def _with_program(self, arguments: Arguments, action: Callable[..., Any]) -> Any:
+        """Calls `action` between other threads' calls, when the device is up to date."""
+        while True:
+            self._follow_host()
+            session, program, tensors = self._prepare(arguments)
+            with session.store.lock:
+                session.weights.catch_up()
+                if self._link and not program.is_dropped:
+                    self._link.before_call()
+                if not program.is_dropped:
+                    return action(session, program, arguments, tensors)
+
+    def _run(
+        self,
+        session: Session,
+        program: CompiledProgram,
+        arguments: Arguments,
+        tensors: list[torch.Tensor],
+    ) -> Any:
+        start = time.perf_counter()
+        self._attached = True
+        try:
+            self._note_training(session)  # for a signal handler that saves the model
+            return session.run(program, arguments, tensors)
+        finally:
+            self._note_training(session)  # a failed call may have made some updates
+            self._call_times = start, time.perf_counter()
+
+    def _note_training(self, session: Session) -> None:
         if self._link:
-            self._link.before_call()
-        elif self._trainer_version() != self._seen_version:
-            self.copyWeightsToDevice()
+            session.store.host_is_stale = True
+            self._link.device_has_changed()
+
+    def _follow_host(self) -> None:
+        """Finds what the program has changed since the last call."""
+        if self._link:
+            self._link.follow_loading()
+        if (session := self._session) is None:
+            return
+        session.weights.fetch_from_peers()
+        with private.without_function_hooks():
+            edited = session.weights.edited()
+            if not edited and self._attached and session.form.holds():
+                return
+        with locks.compiling, session.store.lock:
+            if self._follow_form(session):
+                return
+            if not self._attached:
+                session.weights.upload(for_peers=False)
+            elif self._follows_host:
+                session.weights.upload(edited)
+            elif edited:
+                self._warn(
+                    "edit",
+                    f"'{edited[0]}' was written on the host, but as on an IPU the model keeps its "
+                    "own copy. Call its copyWeightsToDevice() after such a write.",
+                )
+
+    def _follow_form(self, session: Session) -> bool:
+        """Whether the session has had to start over."""
+        with private.without_function_hooks():
+            change = session.function.latest and session.form.change()
+            if session.function.latest and not change and not session.weights.is_bound_to(self._model):
+                self._update_host()
+                self._track_weights()
+                session.weights.upload(session.weights.bind(self._model))
+        if change:
+            if not self._follows_host:
+                self._warn(
+                    "change",
+                    f"{change} has changed, so the model is compiled again, as it is after each "
+                    "such change. Pass what changes often as a tensor, or keep it in a buffer.",
+                )
+            session.weights.download()
+            if self._link:
+                self._link.fetch()
+            session.start_over()
+        return session.function.latest is None
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Compiles for arguments like these, without running."""
@@ -162,36 +230,45 @@ class PoplarExecutor(Timings):
         return self._session is not None
 
     def _prepare(
-        self, arguments: tuple[Any, ...], captured: MicroBatch | None = None
+        self, arguments: Arguments, captured: MicroBatch | None = None
     ) -> tuple[Session, CompiledProgram, list[torch.Tensor]]:
-        if not self._session:
-            with locks.compiling:
-                if not self._session:  # another thread may have come first
-                    return self._start_session(arguments, captured)
-        return self._session, *self._session.program_for(arguments)
+        if (session := self._session) and session.function.latest:
+            return session, *session.program_for(arguments)
+        with locks.compiling, private.on_the_cpu():
+            if (session := self._session) and session.function.latest:  # another thread came first
+                return session, *session.program_for(arguments)
+            return self._first_program(arguments, captured)
 
-    def _start_session(
-        self, arguments: tuple[Any, ...], captured: MicroBatch | None
+    def _first_program(
+        self, arguments: Arguments, captured: MicroBatch | None
     ) -> tuple[Session, CompiledProgram, list[torch.Tensor]]:
-        tracking.refresh_parts(self._model)
+        self._track_weights()  # the module may have changed since it was wrapped
         if self._link:
-            self._track_weights()  # the module may have changed since it was wrapped
             self._link.before_compiling()
-        version = self._trainer_version()
-        session = Session(
-            self._model,
-            self._forward,
-            run_settings(
-                self._options, self._training, self._model, type(self._user_model).__name__
-            ),
-            self._link.settings if self._link else None,
-        )
+        session = self._session or self._new_session()
         program, tensors = session.program_for(arguments, captured)
+        with private.without_function_hooks():
+            session.form.change()  # which warns of what is kept
         self._attached = self._options.connection_type != ConnectionType.Never
-        self._seen_version, self._session = version, session
+        self._session = session
         if self._link:
             self._link.session = session
         return session, program, tensors
+
+    def _new_session(self) -> Session:
+        name = type(self._user_model).__name__
+        form = Form(self._model, self._training, not self._follows_host, self._warn)
+        form.keep_mode(self._model, self._root_mode)
+        fetch = weakref.WeakMethod(self._update_host)
+        return Session(
+            self._model,
+            self._forward,
+            run_settings(self._options, self._training, self._model, name),
+            self._link.settings if self._link else None,
+            form,
+            (lambda: (alive := fetch()) and alive()) if self._training else None,
+            self._warn,
+        )
 
     def _compiled(self, action: str) -> Session:
         if self._session is None:
@@ -202,16 +279,21 @@ class PoplarExecutor(Timings):
 
     @property
     def rng_state(self) -> list[int]:
-        """The seed, then the number of calls so far."""
-        return self._compiled("rng_state").random_state
+        """The seed, then the number of calls since. Once it is used, it alone decides the draws."""
+        seed = self._compiled("rng_state").seed
+        seed.is_own = True
+        return seed.read()
 
     @rng_state.setter
     def rng_state(self, state: list[int]) -> None:
-        self._compiled("rng_state").random_state = state
+        seed = self._compiled("rng_state").seed
+        seed.write(state)
+        seed.is_own = True
 
     def _program(self, action: str) -> CompiledProgram:
         program = self._compiled(action).function.latest
-        assert program
+        if program is None:
+            raise Error(f"{action} needs a compiled model, but this has changed. Call it first.")
         return program
 
     def getTensorNames(self) -> list[str]:
@@ -235,29 +317,37 @@ class PoplarExecutor(Timings):
         self, filename: _saving.FileName, export_model: bool = True, save_rng_state: bool = True
     ) -> None:
         """Writes the program and all state for `poptorch.load`; see docs/exports.md."""
-        session = self._compiled("save()")
+        arguments = self._program("save()").micro_batch.arguments
         extras = {
             "module": self._model,
             "user_module": self.model,
             "optimizer": self._optimizer,
             "loss": self._forward.loss,
         }
-        with session.store.lock:
-            self._synchronise()
+
+        def write(session: Session, *_: Any) -> None:
             self._update_host()
-            _saving.save(filename, session, self.options, extras, export_model, save_rng_state)
+            session.seed.is_own |= save_rng_state
+            with session.form.kept_settings():
+                _saving.save(filename, session, self.options, extras, export_model, save_rng_state)
+
+        self._with_program(arguments, write)
 
     def compileAndExport(
         self, filename: _saving.FileName, *args: Any, export_model: bool = True, **kwargs: Any
     ) -> None:
+        self._follow_host()
         self._prepare(self._forward.bind(args, kwargs))
         self.save(filename, export_model)
 
     def loadExecutable(self, filename: _saving.FileName) -> None:
         """Compiles this module, with its own weights, for the file's arguments and random state."""
-        self._forward.training = self._model.training
+        self._root_mode = self._model.training
         arguments, random_state = _saving.read_executable(filename, self._training, self.options)
-        self._prepare(arguments)[0].restore(random_state)
+        self._follow_host()
+        session = self._prepare(arguments)[0]
+        session.restore(random_state)
+        session.seed.is_own |= bool(random_state)
 
     # The device.
 
@@ -275,8 +365,7 @@ class PoplarExecutor(Timings):
         self._expect_device()
         if self._attached:
             raise Error("The model is already attached.")
-        tracking.refresh_parts(self._model)
-        self.copyWeightsToDevice()
+        self._follow_host()
         self._attached = True
 
     def detachFromDevice(self) -> None:
@@ -292,11 +381,11 @@ class PoplarExecutor(Timings):
         if self._session is None:
             return
         self._hand_back()
+        self._session.weights.forget()
         self._session, self._attached = None, False
         if self._link:
             self._link.session = None
-            for module in (self._model, self._user_model):
-                tracking.untrack(module)
+            tracking.track([], self)
 
     def _hand_back(self) -> None:
         if self._session:
@@ -308,18 +397,20 @@ class PoplarExecutor(Timings):
 
     def _track_weights(self) -> None:
         tracking.refresh_parts(self._model)
-        for module in (self._model, self._user_model):
-            tracking.track(module, self)
+        if self._training:
+            tracking.track([self._model, self._user_model], self)
 
-    def _trainer_version(self) -> tuple[int, int] | None:
-        trainer = tracking.trainer_of(self._user_model)
-        if trainer is self or not isinstance(trainer, PoplarExecutor):
-            return None
-        trainer._update_host()
-        return id(trainer), trainer._session.store.host_version if trainer._session else 0
+    def _note_exposure(self, tensor: torch.Tensor) -> None:
+        if self._session:
+            self._session.weights.suspect(tensor)
+
+    def _between_calls(self) -> AbstractContextManager[Any]:
+        return self._session.store.lock if self._session else nullcontext()
 
     def copyWeightsToHost(self) -> None:
-        self._compiled("copyWeightsToHost()").weights.download()
+        weights = self._compiled("copyWeightsToHost()").weights
+        weights.fetch_from_peers()
+        weights.download()
 
     def copyWeightsToHostIfNeeded(self) -> bool:
         stale = self._session is not None and self._session.store.host_is_stale
@@ -327,27 +418,36 @@ class PoplarExecutor(Timings):
             self.copyWeightsToHost()
         return stale
 
-    _update_host = copyWeightsToHostIfNeeded
+    def _update_host(self) -> bool:
+        return self.copyWeightsToHostIfNeeded()
 
     def copyWeightsToDevice(self) -> None:
         """Overwrites the device's weights, and with them any training not yet fetched."""
         session = self._compiled("copyWeightsToDevice()")
-        with session.store.lock:
+        session.weights.fetch_from_peers()
+        with locks.compiling, session.store.lock:
+            if self._follow_form(session):
+                return
+            if session.store.host_is_stale and session.weights.written:
+                self._warn(
+                    "overwrite",
+                    "As on an IPU, copyWeightsToDevice() undoes the training since the weights "
+                    "were last read. To keep it, call copyWeightsToHost() first.",
+                )
             session.store.host_is_stale = False
-            tracking.refresh_parts(self._model)
-            version = self._trainer_version()
             session.weights.upload()
-            self._seen_version = version
 
     def copyNamedBuffersToDevice(self) -> None:
         session = self._compiled("copyNamedBuffersToDevice()")
         if not self._options.exists("updatable_named_buffers"):
             raise Error("No buffers are named. Use opts.updatableNamedBuffers([...]).")
-        session.weights.upload(self._options.updatable_named_buffers)
+        with locks.compiling, session.store.lock:
+            if not self._follow_form(session):
+                session.weights.upload(self._options.updatable_named_buffers)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, **options: Any) -> Any:
         self.copyWeightsToHostIfNeeded()
-        outcome = self._user_model.load_state_dict(state_dict, strict)
+        outcome = self._user_model.load_state_dict(state_dict, strict, **options)
         if self._attached:
             self.copyWeightsToDevice()
         return outcome
@@ -367,9 +467,12 @@ class PoplarExecutor(Timings):
 
 def _destroy_trainer(module: torch.nn.Module) -> None:
     """Ends the training model, and gives the module its own class back."""
-    if isinstance(trainer := tracking.trainer_of(module), PoplarExecutor):
+    for trainer in tracking.trainers_of(module):
+        assert isinstance(trainer, PoplarExecutor)
         trainer.destroy()
-    tracking.untrack(module)
+        tracking.track([], trainer)
+    for part in tracking.parts(module):
+        tracking.update_class(part)
 
 
 tracking.module_methods.update(copyWeightsToHostIfNeeded=tracking.refresh, destroy=_destroy_trainer)

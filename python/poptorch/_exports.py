@@ -7,12 +7,13 @@ from typing import Any
 import tremula._engine as _engine
 from poptorch._checks import expect
 from poptorch._executor import PoplarExecutor
-from poptorch._saving import FileName, path_of, read_settings
+from poptorch._saving import FileName, path_of, read_counters, read_settings
 from poptorch.options import Options
 from tremula.core import archive
 from tremula.core.store import Role
 from tremula.errors import Error, located
 from tremula.log import logger
+from tremula.torch import structures
 from tremula.torch.state import export
 
 _FOLD_BUDGET = 128 << 20
@@ -27,7 +28,7 @@ def load(
             if has_model := export.PICKLE in reader:
                 stored = export.StoredProgram(reader, unpickle=True)
                 training, options = read_settings(reader)
-                micro_batch = stored.micro_batch()
+                micro_batch, counters = stored.micro_batch(), read_counters(reader)
                 weights = stored.variables(Role.model)
                 state = stored.variables(Role.random, Role.optimizer, Role.other)
     except archive.NewerFormat as error:
@@ -42,6 +43,9 @@ def load(
     if edit_opts_fn:
         edit_opts_fn(options)
     graph_holds = _bearing_on_graph(options) == before  # else the module is captured again
+    # Some exports have the tensors in an argument's attributes as constants.
+    inputs = structures.tensors_of(micro_batch.arguments)
+    graph_holds &= len(inputs) == len(micro_batch.program.inputs)
     with _blaming_edits(filename) if graph_holds else contextlib.nullcontext():
         executor = PoplarExecutor(
             extras["module"],
@@ -51,8 +55,14 @@ def load(
             user_model=extras["user_module"],
             loss=extras["loss"],
         )
-        session = executor._prepare(micro_batch.arguments, micro_batch if graph_holds else None)[0]
+        captured = micro_batch if graph_holds else None
+        session, program, _ = executor._prepare(micro_batch.arguments, captured)
         session.restore(state | weights if graph_holds else state)
+        session.seed.is_own |= "random/seed" in state
+        if executor._link:
+            session.optimizer_state.adopt(counters, program.counters)
+            session.drop_programs_with_old_counters()
+            executor._link.device_has_changed()
     return executor
 
 

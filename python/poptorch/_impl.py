@@ -31,7 +31,7 @@ def unwrapIfWrapped(obj: Any) -> Any:
 
 
 def _restoreWrapperIfNecessary(obj: Any) -> Any:
-    tracking.track_again(obj)
+    tracking.update_class(obj)
     return obj
 
 

@@ -1,4 +1,4 @@
-"""Reads an optimizer's settings for the engine, and moves its state to and from the engine."""
+"""Reads an optimizer's settings for the engine."""
 
 import copy
 import math
@@ -10,20 +10,17 @@ import torch
 import tremula._engine as _engine
 from poptorch import optim
 from poptorch._checks import expect
-from poptorch._step.session import Session
 from poptorch._step.settings import OptimizerSettings, OptimizerStructure, TracedOptimizer
-from tremula.core.store import Role
+from tremula.torch import private
 from tremula.errors import located, strict
-from tremula.log import logger
+from tremula.log import WarnOnce
 
 # AdamW derives from Adam, so it comes first.
 _KINDS = (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD, torch.optim.RMSprop, optim.LAMB)
-STEP = "optimizer/step"
-_ADAM_KEYS = {"first": "Accl1___", "second": "Accl2___"}
-_STATE_KEYS = {
-    "SGD": {"first": "Accl___"},
-    "RMSprop": {"second": "Accl1___", "mean": "Accl2___", "first": "Accl3___"},
-}
+_OF_THE_WHOLE = (
+    *("loss_scaling", "max_grad_norm", "use_tf_variant", "use_combined_accum"),
+    *("velocity_accum_type", *optim._MOMENT_TYPES),
+)
 
 
 def unwrapped(optimizer: Any) -> torch.optim.Optimizer:
@@ -77,21 +74,33 @@ def _form_of(setting: Any) -> Any:
     )
 
 
-def _values(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> dict[str, float]:
-    if group.get("amsgrad") or group.get("maximize"):
-        raise ValueError(
-            located(
-                "amsgrad and maximize are not supported. Leave them out; to maximize, negate the "
-                "loss."
+def _check_group(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> None:
+    if group.get("amsgrad"):
+        raise ValueError(located("amsgrad is not supported. Leave it out."))
+    for name in _OF_THE_WHOLE if isinstance(optimizer, optim.Optimizer) else ():
+        if name in group and name in optimizer._SHARED and group[name] != getattr(optimizer, name):
+            raise ValueError(
+                located(f"A parameter group cannot have its own {name}. Give it to the optimizer.")
             )
-        )
-    beta1, beta2 = group.get("betas") or (group.get("momentum", 0), group.get("alpha", 0))
+
+
+def _flags(kind: str, group: dict[str, Any]) -> tuple[bool, ...]:
+    decoupled = group.get("decoupled_weight_decay", kind == "AdamW")
+    own = group.get("momentum"), group.get("nesterov"), group.get("centered"), decoupled
+    return (*map(bool, own), bool(group.get("maximize")))
+
+
+def _values(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> dict[str, float]:
+    _check_group(optimizer, group)
+    is_adam = not isinstance(optimizer, torch.optim.SGD | torch.optim.RMSprop)
+    others = group.get("momentum", 0), group.get("alpha", 0)
+    beta1, beta2 = group.get("betas", others) if is_adam else others
     combined = getattr(optimizer, "use_combined_accum", False)
     values = {
         "beta1": beta1,
         "beta2": beta2,
-        "bias_correction": getattr(optimizer, "bias_correction", True),
-        "max_weight_norm": group.get("max_weight_norm") or optim._DEFAULT_MAX_WEIGHT_NORM,
+        "bias_correction": optim._corrects_bias(optimizer, group),
+        "max_weight_norm": optim._max_weight_norm(group),
         "max_grad_norm": getattr(optimizer, "max_grad_norm", None) or math.inf,
         "max_grad_value": getattr(optimizer, "_max_grad_value", None) or math.inf,
         "velocity_scaling": group.get("velocity_scaling", 1) if combined else 1,
@@ -120,10 +129,7 @@ def read_settings(
 
     structure = OptimizerStructure(
         kind=kind,
-        groups=tuple(
-            (bool(g.get("momentum")), bool(g.get("nesterov")), bool(g.get("centered")))
-            for g in groups
-        ),
+        groups=tuple(_flags(kind, group) for group in groups),
         members=tuple(members.items()),
         clip_gradients=values[0]["max_grad_norm"] < math.inf,
         clamp_gradients=values[0]["max_grad_value"] < math.inf,
@@ -138,69 +144,27 @@ def read_settings(
     )
 
 
-def warn_of_surprises(optimizer: torch.optim.Optimizer, module: torch.nn.Module) -> None:
+def warn_of_surprises(
+    optimizer: torch.optim.Optimizer, weights: dict[str, torch.Tensor], warn: WarnOnce
+) -> None:
+    name = type(optimizer).__name__
+    if any(hook is not optim._before_step for hook in private.step_hooks(optimizer)):
+        warn("step hook", f"A call never runs {name}'s step hooks. Call them after the model.")
     if is_traced(optimizer):
         return
     if type(optimizer).__module__.partition(".")[0] not in ("torch", "poptorch"):
-        logger.warning(
-            located(
-                f"{type(optimizer).__name__} runs as plain {kind_of(optimizer)}: its own methods "
-                "are never called."
-            )
+        warn("subclass", f"{name} runs as plain {kind_of(optimizer)}: its own methods are never called.")
+    if isinstance(optimizer, torch.optim.SGD) and any(g["dampening"] for g in optimizer.param_groups):
+        warn(
+            "dampening",
+            "As on an IPU, SGD's dampening also shortens the first step, and steps without "
+            "momentum. For PyTorch's formula, use tremula.compile.",
         )
     held = {id(p) for group in optimizer.param_groups for p in group["params"]}
-    if missing := [
-        n for n, p in module.named_parameters() if p.requires_grad and id(p) not in held
-    ]:
-        logger.warning(
-            located(
-                f"The optimizer does not hold {', '.join(missing)}, which will be trained with its "
-                "default settings. Build the optimizer after the model is complete, or set "
-                "requires_grad to False."
-            )
+    if missing := [n for n, p in weights.items() if p.requires_grad and id(p) not in held]:
+        warn(
+            ("missing", *missing),
+            f"The optimizer does not hold {', '.join(missing)}, which will be trained with its "
+            "default settings. Build the optimizer after the model is complete, or set "
+            "requires_grad to False.",
         )
-
-
-def moment_of(variable: str) -> tuple[str, str]:
-    """Which moment an optimizer's variable is, and of which parameter, if of any."""
-    moment, _, parameter = variable.removeprefix("optimizer/").partition("/model/")
-    return moment, parameter
-
-
-def _state_keys(session: Session, kind: str) -> dict[str, str]:
-    """PopTorch's name for each of the engine's moments."""
-    prefixes, keys = _STATE_KEYS.get(kind, _ADAM_KEYS), {}
-    for name in session.variables(Role.optimizer).held:
-        moment, parameter = moment_of(name)
-        if parameter:
-            keys[name] = prefixes[moment] + parameter
-    return keys
-
-
-def download_state(session: Session, settings: OptimizerSettings) -> dict[str, Any]:
-    variables = session.variables(Role.optimizer)
-    state = {
-        key: variables.read(name)
-        for name, key in _state_keys(session, settings.structure.kind).items()
-    }
-    parameters = {"lossScaling_FLOAT": session.variables().read(_engine.LOSS_SCALE)}
-    for name, group in settings.structure.members if STEP in variables.held else ():
-        groups = session.settings.weight_groups.get(name)
-        state[f"Step___{name}"] = variables.read(STEP).repeat([max(groups) + 1] if groups else [])
-        parameters[f"learningRate___specific___{name}"] = torch.tensor(settings.values[group]["lr"])
-    return {"ipu_state": state, "ipu_param": parameters}
-
-
-def upload_state(session: Session, kind: str, saved: dict[str, Any], with_loss_scale: bool) -> None:
-    variables, state = session.variables(Role.optimizer), saved["ipu_state"]
-    for name, key in _state_keys(session, kind).items():
-        if key in state:
-            variables.write(name, state[key])
-        else:
-            logger.warning(
-                located(f"The optimizer's state has no '{key}', so the device keeps its own.")
-            )
-    if steps := [value for key, value in state.items() if key.startswith("Step___")]:
-        variables.write(STEP, steps[0].flatten()[0].double(), Role.optimizer)
-    if with_loss_scale and "lossScaling_FLOAT" in (saved["ipu_param"] or ()):
-        session.variables().write(_engine.LOSS_SCALE, saved["ipu_param"]["lossScaling_FLOAT"])

@@ -1,36 +1,65 @@
 """Keeps a training model's optimizer and the device in step."""
 
-import weakref
+import itertools
 from typing import Any
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from poptorch import _optimizer_bridge, _torch_state, optim
-from poptorch._step.session import Session
+from poptorch import _optimizer_bridge, optim
+from poptorch._moment_link import MomentLink
 from poptorch._step.settings import OptimizerSettings
 from poptorch.enums import ConnectionType, MeanReductionStrategy
 from poptorch.options import Options
 from tremula.errors import Error
+from tremula.log import WarnOnce
 from tremula.torch import private
 
 
-class OptimizerLink:
-    optimizer: torch.optim.Optimizer
-    settings: OptimizerSettings
+def _outline(optimizer: torch.optim.Optimizer) -> list[Any]:
+    """Quick to make, and different after any edit to the settings."""
+    values = [
+        len(x) if key == "params" else x.item() if isinstance(x, torch.Tensor) else x
+        for group in optimizer.param_groups
+        for key, x in group.items()
+    ]
+    return values + [getattr(optimizer, name) for name in getattr(optimizer, "_SHARED", ())]
 
+
+def _scalings(settings: OptimizerSettings) -> list[float]:
+    return [values["velocity_scaling"] for values in settings.values]
+
+
+class OptimizerLink(MomentLink):
     def __init__(
-        self, optimizer: torch.optim.Optimizer, model: torch.nn.Module, options: Options
+        self,
+        optimizer: torch.optim.Optimizer,
+        model: torch.nn.Module,
+        options: Options,
+        warn: WarnOnce,
     ) -> None:
-        self._model, self._options = model, options
-        self.session: Session | None = None
+        super().__init__(options.connection_type == ConnectionType.Never)
+        self._model, self._options, self._warn = model, options, warn
         self._hooks: list[RemovableHandle] = []
-        self._was_loaded = False
         self.set(optimizer)
+
+    def _current_weights(self, optimizer: torch.optim.Optimizer) -> dict[str, torch.Tensor]:
+        """One that has replaced a weight of the optimizer's takes that one's place."""
+        held = {id(p) for group in optimizer.param_groups for p in group["params"]}
+        with private.without_function_hooks():
+            weights: dict[str, torch.Tensor] = dict(self._model.named_parameters())
+            spare = held - {id(weight) for weight in weights.values()}
+            for name, old in self.weights.items() if spare else ():
+                new = weights.get(name, old)
+                if id(old) in spare and id(new) not in held and new.shape == old.shape:
+                    weights[name] = old
+        return weights
 
     def set(self, optimizer: torch.optim.Optimizer) -> None:
         optimizer = _optimizer_bridge.unwrapped(optimizer)
-        settings = _optimizer_bridge.read_settings(optimizer, self._model.named_parameters())
+        is_new = optimizer is not getattr(self, "optimizer", None)
+        weights = self._current_weights(optimizer)
+        settings = _optimizer_bridge.read_settings(optimizer, weights.items())
         is_combined = getattr(optimizer, "use_combined_accum", False)
         if settings.structure.accumulator_type == torch.float16 and not is_combined:
             # Only shown: sums are float32 here, so the strategy changes nothing.
@@ -45,70 +74,61 @@ class OptimizerLink:
                     "destroy() first."
                 )
             self.session.set_optimizer(settings)
-        if isinstance(optimizer, optim.Optimizer):
-            fetch = weakref.WeakMethod(self._device_state)
-            optimizer._fetch_device_state = lambda: alive() if (alive := fetch()) else None
-        elif settings.traced and optimizer is not getattr(self, "optimizer", None):
-            self._follow_state(optimizer)
-        self.optimizer, self.settings = optimizer, settings
+        if is_new:
+            self.take(optimizer)
+            self._load_unrounded(optimizer)
+        if self.session and is_combined and _scalings(settings) != _scalings(self.settings):
+            self.fetch()  # the velocities return with their new scaling
+        # Until the device starts over, its moments are under the old names.
+        self.weights = weights if not self.session or weights.keys() == self.weights.keys() else self.weights
+        self.settings, self._outline = settings, _outline(optimizer)
 
-    def _follow_state(self, optimizer: torch.optim.Optimizer) -> None:
-        """Its `state_dict()` shows the device's state, and `load_state_dict()` sets that."""
+    def _load_unrounded(self, optimizer: torch.optim.Optimizer) -> None:
         for hook in self._hooks:
             hook.remove()
-        fetch, note = weakref.WeakMethod(self._fetch_state), weakref.WeakMethod(self._note_loading)
+        loading: dict[str, Any] = {}
+
+        def after_loading(loaded: torch.optim.Optimizer) -> None:
+            restore_precision(loaded, loading)
+            loading.clear()
+
         self._hooks = [
-            optimizer.register_state_dict_pre_hook(
-                lambda _: alive() if (alive := fetch()) else None
-            ),
-            optimizer.register_load_state_dict_post_hook(
-                lambda _: alive() if (alive := note()) else None
-            ),
+            optimizer.register_load_state_dict_pre_hook(lambda _, state: loading.update(state)),
+            optimizer.register_load_state_dict_post_hook(after_loading),
         ]
 
-    def _fetch_state(self) -> None:
-        if self.session and not self._was_loaded:
-            with self.session.store.lock:
-                _torch_state.download(self.session, self.optimizer)
-
-    def _note_loading(self) -> None:
-        self._was_loaded = True
-        self.set(self.optimizer)
+    def follow_loading(self) -> None:
+        """A loaded optimizer needs no `setOptimizer`."""
+        if self.notice_loading():
+            self.set(self.optimizer)
 
     def before_compiling(self) -> None:
         """Follows changes to the module. Edits to the settings still wait for `setOptimizer`."""
-        now = _optimizer_bridge.read_settings(self.optimizer, self._model.named_parameters())
+        self.rename(self._current_weights(self.optimizer))
+        now = _optimizer_bridge.read_settings(self.optimizer, self.weights.items())
         if now.structure.members != self.settings.structure.members:
-            self.settings = now
-        _optimizer_bridge.warn_of_surprises(self.optimizer, self._model)
+            self.set(self.optimizer)
+        with private.without_function_hooks():
+            _optimizer_bridge.warn_of_surprises(self.optimizer, self.weights, self._warn)
 
     def before_call(self) -> None:
-        optimizer = self.optimizer
-        private.mark_as_stepped(optimizer)  # the call is its step
-        if self._was_loaded and self.session:
-            _torch_state.upload(self.session, optimizer)
-            self._was_loaded = False
-        if not isinstance(optimizer, optim.Optimizer) or not optimizer.ipu_state_is_dirty:
-            return
-        if self.session and optimizer._device_state:
-            _optimizer_bridge.upload_state(
-                self.session,
-                _optimizer_bridge.kind_of(optimizer),
-                optimizer._device_state,
-                self._options.Training.automatic_loss_scaling,
-            )
-            optimizer.ipu_state_is_dirty = False
+        private.mark_as_stepped(self.optimizer)  # the call is its step
+        if (outline := _outline(self.optimizer)) != self._outline:
+            self._outline = outline
+            now = _optimizer_bridge.read_settings(self.optimizer, self.weights.items())
+            if now != self.settings:
+                self._warn(
+                    "settings",
+                    "The optimizer's settings have changed, but as on an IPU the model keeps the "
+                    "old ones. Call its setOptimizer(optimizer) after each change or scheduler.step().",
+                )
+        self.push()
 
-    def hand_back(self) -> None:
-        """The optimizer outlives the device."""
-        if self.settings.traced:
-            self._fetch_state()
-        if isinstance(self.optimizer, optim.Optimizer) and not self.optimizer.ipu_state_is_dirty:
-            self.optimizer._device_state = self._device_state()
-            self.optimizer.ipu_state_is_dirty = True
 
-    def _device_state(self) -> dict[str, Any] | None:
-        if self.session is None or self._options.connection_type == ConnectionType.Never:
-            return None
-        with self.session.store.lock:
-            return _optimizer_bridge.download_state(self.session, self.settings)
+def restore_precision(optimizer: torch.optim.Optimizer, loaded: dict[str, Any]) -> None:
+    """PyTorch has rounded the moments to their parameters' type, in which small ones vanish."""
+    numbers = itertools.chain(*(group["params"] for group in loaded["param_groups"]))
+    weights = itertools.chain(*(group["params"] for group in optimizer.param_groups))
+    for number, weight in zip(numbers, weights):
+        if number in loaded["state"] and weight.dtype.itemsize == 2:
+            optimizer.state[weight].update(loaded["state"][number])

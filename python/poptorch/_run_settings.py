@@ -1,7 +1,6 @@
 """Turns Options into the engine's settings, and refuses those that it cannot honour."""
 
 import dataclasses
-import secrets
 
 import torch
 
@@ -124,7 +123,7 @@ def run_settings(
         anchors=_anchors(options),
         mean_gradients=options.Training.accumulation_and_replication_reduction_type
         == ReductionType.Mean,
-        seed=options.random_seed if options.exists("random_seed") else secrets.randbits(63),
+        seed=options.random_seed if options.exists("random_seed") else None,
         stochastic_rounding=bool(back_end.get("enableStochasticRounding")),
         automatic_loss_scaling=options.Training.automatic_loss_scaling,
         trap_floating_point=bool(back_end.get("enableFloatingPointChecks")),

@@ -1,9 +1,11 @@
 """Which samples make up a call's batch."""
 
+import copy
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils import data
 
@@ -60,17 +62,47 @@ class Partition(data.Sampler[int]):
         yield from order[start : start + self._length].tolist()
 
 
+def _is_column(part: Any) -> bool:
+    """Whether it has an entry for each sample. Strings are collated to a list."""
+    if isinstance(part, list | tuple):
+        return all(isinstance(x, str | bytes) for x in part)
+    return isinstance(part, torch.Tensor | np.ndarray)
+
+
+def _map_columns(change: Callable[..., Any], *batches: Any) -> Any:
+    first = batches[0]
+    if _is_column(first):
+        return change(*batches)
+    if isinstance(first, list | tuple):
+        items = [_map_columns(change, *parts) for parts in zip(*batches)]
+        return type(first)(*items) if hasattr(first, "_fields") else type(first)(items)
+    if isinstance(first, MutableMapping):
+        mapping = copy.copy(first)
+        mapping.update({key: _map_columns(change, *(x[key] for x in batches)) for key in first})
+        return mapping
+    return structures.rebuild(first, map(change, *map(structures.tensors_of, batches)))
+
+
+def _joined(a: Any, b: Any) -> Any:
+    if isinstance(a, list | tuple):
+        return a + b
+    return torch.cat([a, b]) if isinstance(a, torch.Tensor) else np.concatenate([a, b])
+
+
+def _samples(batch: Any) -> int:
+    lengths: list[int] = []
+    _map_columns(lambda column: lengths.append(len(column)), batch)
+    return lengths[0]
+
+
 def rebatched(batches: Iterable[Any], size: int, drop_last: bool) -> Iterator[Any]:
     """The same samples, in batches of `size`."""
-    held: list[torch.Tensor] = []
+    held, count = None, 0
     for batch in batches:
-        tensors: list[torch.Tensor] = []
-        structures.flatten(batch, tensors)
-        held = (
-            [torch.cat(pair) for pair in zip(held, tensors)] if held and len(held[0]) else tensors
-        )
-        while len(held[0]) >= size:
-            yield structures.rebuild(batch, (x[:size] for x in held))
-            held = [x[size:] for x in held]
-    if held and len(held[0]) and not drop_last:
-        yield structures.rebuild(batch, iter(held))
+        held = _map_columns(_joined, held, batch) if count else batch
+        count += _samples(batch)
+        while count >= size:
+            yield _map_columns(lambda x: x[:size], held)
+            held, count = _map_columns(lambda x: x[size:], held), count - size
+    if count and not drop_last:
+        yield held

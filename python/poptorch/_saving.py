@@ -41,6 +41,8 @@ def save(
     optimizer, program = extras["optimizer"], session.function.latest
     assert program
     description = {"training": optimizer is not None, "options": options._describe()}
+    if len(set(session.optimizer_state.counters.values())) > 1:
+        description["step_counters"] = session.optimizer_state.counters
     with archive.writing(path_of(filename)) as writer, optim._without_device_state(optimizer):
         writer.add_json("executor.json", encode(description, _refuse))
         export.write_program(
@@ -63,6 +65,10 @@ def read_settings(reader: archive.Reader) -> tuple[bool, Options]:
     """Whether the export trains, and its options."""
     description = decode(reader.read_json("executor.json"), _refuse)
     return description["training"], Options._from_description(description["options"])
+
+
+def read_counters(reader: archive.Reader) -> dict[str, str]:
+    return decode(reader.read_json("executor.json"), _refuse).get("step_counters", {})
 
 
 def read_executable(

@@ -1,5 +1,6 @@
 """The optimizers. A training model reads their settings; `step()` is for running on the CPU."""
 
+import collections
 import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -9,6 +10,8 @@ import torch
 
 from poptorch._checks import expect
 from tremula.errors import located
+from tremula.log import logger
+from tremula.torch import private
 
 _OLD_NAMES = {
     "biasCorrection": "bias_correction",
@@ -16,7 +19,7 @@ _OLD_NAMES = {
     "firstOrderMomentumAccumType": "first_order_momentum_accum_type",
     "secondOrderMomentumAccumType": "second_order_momentum_accum_type",
 }
-_IGNORED = ("maximize", "foreach", "capturable", "differentiable", "fused")
+_IGNORED = ("foreach", "capturable", "differentiable", "fused")
 _MOMENT_TYPES = (
     "accum_type",
     "first_order_momentum_accum_type",
@@ -82,7 +85,7 @@ class Optimizer:
             for group in (self.defaults, *self.param_groups):  # type: ignore[attr-defined]
                 group.setdefault(name, given.get(name, default))
         allowed = [
-            n for n in self._PARAMETERS if n not in _IGNORED and not n.endswith("accum_type")
+            n for n in self._PARAMETERS if n not in (*_IGNORED, "maximize") and not n.endswith("accum_type")
         ]
         self.variable_attrs = VariableAttributes(
             [name for name in allowed if name in given], allowed
@@ -90,6 +93,7 @@ class Optimizer:
         self._fetch_device_state: Callable[[], dict[str, Any] | None] = lambda: None
         self._device_state: dict[str, Any] | None = None
         self.ipu_state_is_dirty = False  # loaded here, and not yet on the device
+        self.register_step_pre_hook(_before_step)  # type: ignore[attr-defined]
 
     def _set_up(self, params: Any, settings: dict[str, Any]) -> None:
         super().__init__(params, **settings)  # type: ignore[call-arg]
@@ -101,6 +105,11 @@ class Optimizer:
             "ipu_state_is_dirty": self.has_state(),
         }
         return super().__getstate__() | own | state  # type: ignore[misc,operator]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[misc]
+        if _before_step not in private.step_hooks(self):  # type: ignore[arg-type]
+            self.register_step_pre_hook(_before_step)  # type: ignore[attr-defined]
 
     def _current_device_state(self) -> dict[str, Any] | None:
         fetch = getattr(self, "_fetch_device_state", None)  # a copy has none
@@ -139,9 +148,41 @@ class Optimizer:
         if "param_groups" in state:
             own = {"state": state.get("state", {}), "param_groups": state["param_groups"]}
             super().load_state_dict(own)  # type: ignore[misc]
+            self._device_state, self.ipu_state_is_dirty = None, False
         if state["ipu_state"] is not None:
             self._device_state = {name: state[name] for name in ("ipu_state", "ipu_param")}
             self.ipu_state_is_dirty = True
+
+
+def _before_step(optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """Of a step on the CPU. Any closure runs first, since the gradients are needed here."""
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    with torch.enable_grad():
+        loss = closure() if closure else None
+    weights = [p for g in optimizer.param_groups for p in g["params"] if p.grad is not None]
+    if weights and optimizer.ipu_state_is_dirty:
+        if not optimizer.state and any(k[:4] == "Accl" for k in optimizer._device_state["ipu_state"]):
+            logger.warning(
+                located(
+                    "The loaded moments are only in 'ipu_state', so step() starts without them. To "
+                    "convert them, make one call of a training model and save the optimizer again."
+                )
+            )
+        optimizer._device_state, optimizer.ipu_state_is_dirty = None, False
+    if weights and 0 < (getattr(optimizer, "max_grad_norm", None) or 0) < math.inf:
+        torch.nn.utils.clip_grad_norm_(weights, optimizer.max_grad_norm)
+    return (optimizer,), {"closure": closure and (lambda: loss)}
+
+
+def _corrects_bias(optimizer: Any, group: dict[str, Any]) -> bool:
+    is_optional = hasattr(optimizer, "bias_correction")
+    return not is_optional or group.get("bias_correction", optimizer.bias_correction)
+
+
+def _max_weight_norm(group: dict[str, Any]) -> float:
+    """At zero, the trust ratio is one."""
+    given = group.get("max_weight_norm")
+    return _DEFAULT_MAX_WEIGHT_NORM if given is None else given
 
 
 @contextlib.contextmanager
@@ -154,6 +195,8 @@ def _without_device_state(optimizer: Any) -> Iterator[None]:
     }
     for name in held:
         setattr(optimizer, name, None)
+    if optimizer is not None:
+        held["state"], optimizer.state = optimizer.state, collections.defaultdict(dict)
     try:
         yield
     finally:
@@ -224,16 +267,21 @@ def _adam_step(optimizer: Any, closure: Callable[[], Any] | None, trust_ratio: b
                     step=0, exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight)
                 )
             state["step"] += 1
-            first = state["exp_avg"].lerp_(p.grad, 1 - beta1)
-            second = state["exp_avg_sq"].lerp_(p.grad.square(), 1 - beta2)
-            if optimizer.bias_correction:
+            gradient = (-p.grad if group.get("maximize") else p.grad).to(state["exp_avg"].dtype)
+            first = state["exp_avg"].lerp_(gradient, 1 - beta1)
+            second = state["exp_avg_sq"].lerp_(gradient.square(), 1 - beta2)
+            if _corrects_bias(optimizer, group):
                 first, second = (
-                    first / (1 - beta1 ** state["step"]),
-                    second / (1 - beta2 ** state["step"]),
+                    first / (1 - beta1 ** float(state["step"])),
+                    second / (1 - beta2 ** float(state["step"])),
                 )
-            update = first / (second.sqrt() + group["eps"]) + group["weight_decay"] * weight
+            update = first / (second.sqrt() + group["eps"])
+            if not trust_ratio:
+                weight *= 1 - group["lr"] * group["weight_decay"]
+            elif group["weight_decay"]:
+                update += group["weight_decay"] * weight
             if trust_ratio:
-                size = weight.norm().clamp(max=group["max_weight_norm"] or _DEFAULT_MAX_WEIGHT_NORM)
+                size = weight.norm().clamp(max=_max_weight_norm(group))
                 update *= size / update.norm() if size and update.norm() else 1
             weight -= group["lr"] * update
     return loss

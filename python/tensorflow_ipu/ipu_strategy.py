@@ -10,10 +10,10 @@ from typing import Any
 import tensorflow as tf
 
 from tremula.errors import is_users, located
-from tremula.tensorflow import region, sessions
+from tremula.tensorflow import private, region, sessions
 from tremula.tensorflow.feeds import InfeedSocket, can_feed
 
-from . import keras, scopes
+from . import _distribution, keras, scopes
 from .ipu_infeed_queue import IPUIterator
 
 
@@ -46,8 +46,8 @@ def _make_iterators_infeeds() -> None:
     tf.data.Dataset.__iter__ = iterate
 
 
-class IPUStrategy:
-    num_replicas_in_sync = 1  # replicas are the device's business
+class IPUStrategy(tf.distribute.Strategy):  # type: ignore[misc]
+    """`num_replicas_in_sync` is 1, as on an IPU, though sums span all of the device's replicas."""
 
     def __init__(
         self,
@@ -56,6 +56,8 @@ class IPUStrategy:
         enable_dataset_iterators: bool = True,
         enable_keras_extensions: bool = True,
     ) -> None:
+        super().__init__(_distribution.Extended(self))
+        _distribution.let_the_default_strategy_follow()
         self._device, self._has_iterators = ipu_device, enable_dataset_iterators
         self._functions: dict[Any, Any] = {}
         self._sockets: dict[Any, IPUIterator] = {}
@@ -64,18 +66,27 @@ class IPUStrategy:
         if enable_keras_extensions:
             keras._explain_on_models(_is_in_scope)
 
+    @property
+    def extended(self) -> Any:
+        return _distribution.current_extended(self._extended)
+
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
         before, _scope.strategy = _scope.strategy, self
+        is_in_run = tf.distribute.has_strategy() and tf.distribute.get_replica_context()
         try:
-            with scopes._on_device(self._device):
+            with scopes._on_device(self._device), contextlib.nullcontext() if is_in_run else private.in_strategy(self):
                 yield
         finally:
             _scope.strategy = before
 
+    def _as_a_replica(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        with private.in_strategy(self):
+            return self._extended.call_for_each_replica(fn, args, kwargs)
+
     def _compiled(self, fn: Callable[..., Any]) -> Any:
         def in_region(args: Any, kwargs: Any) -> Any:
-            results = region.compile_region(lambda: fn(*args, **kwargs))
+            results = region.compile_region(lambda: self._as_a_replica(fn, args, kwargs))
             self._latest_region = region.context.latest
             return tf.nest.map_structure(
                 lambda x: None if isinstance(x, tf.Operation) else x, results
@@ -108,6 +119,8 @@ class IPUStrategy:
         """Compiles `fn` for these arguments' shapes, if it has not yet, and runs it."""
         if not callable(fn):
             raise TypeError(located(f"`run` takes a tf.function, not a {type(fn).__name__}."))
+        if sys._getframe(1).f_globals["__name__"].startswith(("keras.", "tf_keras.")):
+            return self._as_a_replica(fn, args, kwargs)  # `Model.fit` stays on TensorFlow
         arguments = tuple(args), dict(kwargs or {})
         plugged = [self._plugged_in(*each) for each in enumerate(tf.nest.flatten(arguments))]
         with self.scope(), sessions.restoring_errors():

@@ -14,9 +14,13 @@ _STANDARD = sys.stdlib_module_names - {"__main__"}
 _IPU_NAMES = "tensorflow.python.ipu"  # which lies outside TensorFlow's folder
 
 
-def is_users(frame: FrameType) -> bool:
-    package = frame.f_globals.get("__name__", "").partition(".")[0]
+def is_users_module(name: str) -> bool:
+    package = name.partition(".")[0]
     return package not in _PACKAGES and package not in _STANDARD
+
+
+def is_users(frame: FrameType) -> bool:
+    return is_users_module(frame.f_globals.get("__name__", ""))
 
 
 def library_folders() -> tuple[str, ...]:

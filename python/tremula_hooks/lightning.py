@@ -1,8 +1,10 @@
 """Gives Lightning the IPU's names back. The engine loads only when a program uses one."""
 
+import contextlib
 import functools
 import importlib
 import sys
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
@@ -31,6 +33,8 @@ def _add_names(lightning: ModuleType, path: str, names: list[str]) -> None:
         sys.modules[full_name] = ModuleType(full_name)
         setattr(sys.modules[parent], child, sys.modules[full_name])
     attributes = vars(sys.modules[full_name])
+    for name in names:  # releases 2.1 to 2.3 have classes here that only raise
+        attributes.pop(name, None)
     original = attributes.get("__getattr__")
 
     def look_up(name: str) -> Any:
@@ -52,9 +56,40 @@ def _may_ask_for_ipus(arguments: dict[str, Any]) -> bool:
     )
 
 
+@contextlib.contextmanager
+def _ipus_hidden(lightning: Any) -> Iterator[None]:
+    from unittest import mock
+
+    trainer = lightning.trainer
+    with contextlib.ExitStack() as patches:
+        for module in (trainer.setup, trainer.connectors.accelerator_connector):
+            patches.enter_context(mock.patch.object(module, "_IPU_AVAILABLE", False, create=True))
+        accelerator = lightning.accelerators.IPUAccelerator
+        patches.enter_context(mock.patch.object(accelerator, "is_available", lambda: False))
+        yield
+
+
+def _only_on_request(lightning: Any) -> None:
+    """Releases up to 2.0 have their own IPU classes, and pick them wherever `poptorch` imports."""
+    initialise = lightning.Trainer.__init__
+    parts = lightning.accelerators.IPUAccelerator, lightning.strategies.IPUStrategy
+
+    @functools.wraps(initialise)
+    def initialise_as_asked(trainer: Any, *args: Any, **arguments: Any) -> None:
+        given = arguments.get("accelerator"), arguments.get("strategy")
+        asks = arguments.get("ipus") or any(
+            isinstance(x, parts) or x in ("ipu", "ipu_strategy") for x in given
+        )
+        with contextlib.nullcontext() if asks else _ipus_hidden(lightning):
+            initialise(trainer, *args, **arguments)
+
+    lightning.Trainer.__init__ = initialise_as_asked
+
+
 def extend(lightning: Any) -> None:
-    if hasattr(lightning.accelerators, "IPUAccelerator"):  # an old release, with its own
-        return
+    own = getattr(lightning.accelerators, "IPUAccelerator", None)
+    if hasattr(own, "is_available"):
+        return _only_on_request(lightning)
     for path, names in _NAMES.items():
         _add_names(lightning, path, names)
     initialise = lightning.Trainer.__init__

@@ -1,4 +1,5 @@
 #include <cstring>
+#include <unordered_set>
 
 #include "bindings/bindings.h"
 #include "ir/builder.h"
@@ -34,6 +35,25 @@ Scalar to_scalar(nb::handle number, DType dtype) {
     return convert({.integer = whole}, DType::I64, dtype);
   }
   return Scalar::of(nb::cast<double>(number), dtype);
+}
+
+/// The variables that a value is computed from, or none if it needs more, such as an input.
+std::optional<std::vector<std::string>> variables_behind(const Graph& g, Value value) {
+  std::vector<std::string> names;
+  std::unordered_set<Value> seen = {value};
+  for (std::vector pending = {value}; !pending.empty();) {
+    Value node = pending.back();
+    pending.pop_back();
+    if (node->op == Op::Read) {
+      names.push_back(g.program->variables[node->attrs.id].name);
+    } else if (!definition(node->op).evaluate) {
+      return std::nullopt;
+    }
+    for (Value operand : node->operands) {
+      if (seen.insert(operand).second) pending.push_back(operand);
+    }
+  }
+  return names;
 }
 
 void bind_types(nb::module_& module) {
@@ -112,6 +132,7 @@ void bind_graph(nb::module_& module) {
              g.program->main.results = std::move(results);
              return g.program;
            })
+      .def("variables_behind", variables_behind)
       .def("input", &Graph::input, kBorrowed)
       .def("declare", nb::overload_cast<Variable>(&Graph::declare))
       .def("read", &Graph::read, kBorrowed)

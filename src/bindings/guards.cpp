@@ -28,7 +28,21 @@ enum class Check : uint8_t {
   Same,    // it is the object of node `count`
   Length,  // as Type, with `count` elements: the nodes added next. A dict has keys and values
   Tensor,  // as Type, with the layout that the example had
+  Sample,  // a tensor with the example's layout, and its values at a few places
 };
+
+/// A hash of a few cache lines, spread over the bytes.
+size_t sample(const std::byte* data, size_t bytes) {
+  constexpr size_t kPlaces = 4;
+  const size_t length = std::min<size_t>(bytes, 64);
+  size_t hash = 0;
+  for (size_t place = 0; place < (bytes > length ? kPlaces : 1); ++place) {
+    const auto* start = data + (bytes - length) * place / (kPlaces - 1);
+    hash =
+        31 * hash + std::hash<std::string_view>()({reinterpret_cast<const char*>(start), length});
+  }
+  return hash;
+}
 
 class Guard {
  public:
@@ -52,6 +66,13 @@ class Guard {
   void expect_tensor(size_t node, nb::handle example) {
     expect(node, Check::Tensor, nb::borrow(example.type()), 0);
     reader_.read(example, nodes_[node].layout);
+  }
+
+  /// `bytes` is how far the example's elements reach in the host's memory.
+  void expect_sample(size_t node, nb::handle example, size_t bytes) {
+    expect(node, Check::Sample, nb::none(), bytes);
+    const std::byte* data = reader_.read(example, nodes_[node].layout);
+    nodes_[node].hash = data ? sample(data, bytes) : 0;
   }
 
   /// Its object must be no other such node's.
@@ -86,6 +107,7 @@ class Guard {
     size_t count = 0;
     size_t first_element = 0;
     Dims layout;
+    size_t hash = 0;
   };
 
   static nb::handle at(nb::handle objects, size_t n) { return PyList_GET_ITEM(objects.ptr(), n); }
@@ -121,6 +143,10 @@ class Guard {
       case Check::Equal: return object.is(node.expected) || are_equal(object, node.expected);
       case Check::Type: return object.type().is(node.expected);
       case Check::Length: return object.type().is(node.expected) && unpack(n, objects);
+      case Check::Sample: {
+        const std::byte* data = reader_.read(object, layout_);
+        return layout_ == node.layout && (data ? sample(data, node.count) : 0) == node.hash;
+      }
       case Check::Tensor: break;
     }
     if (!object.type().is(node.expected)) return false;
@@ -230,6 +256,7 @@ void bind_guards(nb::module_& module) {
       .def("expect", &Guard::expect, "node"_a, "check"_a, "expected"_a.none() = nb::none(),
            "count"_a = 0)
       .def("expect_tensor", &Guard::expect_tensor)
+      .def("expect_sample", &Guard::expect_sample)
       .def("expect_distinct", &Guard::expect_distinct)
       .def("match", &Guard::match, nb::sig("def match(self, arguments: object, /) -> list | None"))
       .def_ro("failed_node", &Guard::failed_node);

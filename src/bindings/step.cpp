@@ -22,8 +22,9 @@ void bind_step(nb::module_& module) {
   nb::class_<OptimizerSpec>(module, "OptimizerSpec", "See src/step/optimizer.h.")
       .def(nb::init<>())
       .def("add_group",
-           [](OptimizerSpec& spec, bool momentum, bool nesterov, bool centered) {
-             spec.groups.push_back({momentum, nesterov, centered});
+           [](OptimizerSpec& spec, bool momentum, bool nesterov, bool centered,
+              bool decoupled_decay, bool maximize) {
+             spec.groups.push_back({momentum, nesterov, centered, decoupled_decay, maximize});
            })
       .def_rw("kind", &OptimizerSpec::kind)
       .def_prop_rw(
@@ -49,8 +50,10 @@ void bind_step(nb::module_& module) {
 
   nb::class_<StepSpec>(module, "StepSpec", "See src/step/step.h.")
       .def(nb::init<>())
-      .def("add_weight", [](StepSpec& spec, int64_t variable,
-                            int64_t group) { spec.weights.push_back({variable, group}); })
+      .def("add_weight",
+           [](StepSpec& spec, int64_t variable, int64_t group, std::string counter) {
+             spec.weights.push_back({variable, group, std::move(counter)});
+           })
       .def_rw("iterations", &StepSpec::iterations)
       .def_rw("accumulation", &StepSpec::accumulation)
       .def_rw("replicas", &StepSpec::replicas)

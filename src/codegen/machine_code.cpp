@@ -4,6 +4,8 @@
 #include <llvm/Support/TargetSelect.h>
 #include <llvm/TargetParser/Host.h>
 
+#include <bit>
+
 #include "codegen/arithmetic.h"
 #include "codegen/object_cache.h"
 #include "codegen/object_code.h"
@@ -23,6 +25,8 @@ orc::JITTargetMachineBuilder describe(const Target& target) {
       llvm::sys::getHostCPUFeatures().lookup("avx512f")) {
     machine.setCPU("x86-64-v3").setFeatures("");
   }
+  if (target.vectors == Target::Vectors::Portable && llvm::sys::getHostCPUFeatures().lookup("avx2"))
+    machine.setCPU("x86-64-v2").setFeatures("");
   // Only the sums of products ask for fused multiply-adds, so a repeated expression repeats
   // exactly.
   machine.getOptions().AllowFPOpFusion = llvm::FPOpFusion::Standard;
@@ -30,14 +34,30 @@ orc::JITTargetMachineBuilder describe(const Target& target) {
   return machine;
 }
 
+// LLVM calls these on x86 without F16C. A half travels in the low bits of a float's register.
+float extend_half(float half) {
+  const auto bits = static_cast<uint16_t>(std::bit_cast<uint32_t>(half));
+  return static_cast<float>(load_scalar(&bits, DType::F16).real);
+}
+
+float truncate_to_half(float single) {
+  uint16_t bits = 0;
+  store_scalar(&bits, DType::F16, Scalar::of(single, DType::F16));
+  return std::bit_cast<float>(uint32_t{bits});
+}
+
 void define_references(orc::LLJIT& jit) {
   orc::SymbolMap symbols;
+  auto define = [&](const std::string& name, auto* function) {
+    symbols[jit.mangleAndIntern(name)] = {orc::ExecutorAddr::fromPtr(function),
+                                          llvm::JITSymbolFlags::Exported};
+  };
   for (int number = 0; number < kFnCount; ++number) {
     const auto fn = static_cast<Fn>(number);
-    if (!definition(fn).real) continue;
-    symbols[jit.mangleAndIntern(reference_symbol(fn))] = {
-        orc::ExecutorAddr::fromPtr(definition(fn).real), llvm::JITSymbolFlags::Exported};
+    if (definition(fn).real) define(reference_symbol(fn), definition(fn).real);
   }
+  define("__extendhfsf2", extend_half);
+  define("__truncsfhf2", truncate_to_half);
   check(jit.getMainJITDylib().define(orc::absoluteSymbols(std::move(symbols))));
 }
 

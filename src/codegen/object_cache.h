@@ -13,10 +13,12 @@ class ObjectCache {
   ObjectCache(const std::string& directory, const std::string& description);
 
   std::optional<std::vector<std::string>> load() const;
-  /// Readers see the whole entry or none.
+  /// Readers see the whole entry or none. Now and then it evicts the least recently used ones.
   void store(const std::vector<std::string>& objects) const;
 
  private:
+  std::string path() const;
+
   std::string directory_;
   std::string key_;
 };

@@ -1,6 +1,7 @@
 // Schedules for kernels that memory bounds: elementwise chains, reductions, copies and scatters.
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <numeric>
 
@@ -158,8 +159,8 @@ class LoopScheduler {
     const int outer = s_.reduced_order[0];
     const double steps = accesses_.terms / (is_reduced(s_.reducing.axis) ? s_.reducing.count : 1);
     if (steps <= 2 * kTermsPerBlock) return;
-    s_.block[outer] =
-        block_for(extent(outer), s_.tile[outer], static_cast<int64_t>(steps / kTermsPerBlock));
+    const double blocks = std::min(steps / kTermsPerBlock, std::sqrt(steps));
+    s_.block[outer] = block_for(extent(outer), s_.tile[outer], static_cast<int64_t>(blocks));
     // A block's partial sums wait on the stack: at most a padded vector of doubles for each.
     int64_t room = kMaxSpillBytes / (sums_ * 2 * target_.lanes() * 8 * kIndependentSums);
     for (auto axis = s_.kept_order.rbegin(); axis != s_.kept_order.rend(); ++axis) {

@@ -61,7 +61,10 @@ bool Pool::claim(Mailbox& mailbox, int share) {
       !mailbox.status.compare_exchange_strong(expected, Claimed, std::memory_order_acquire)) {
     return false;
   }
+  const FloatMode own = float_mode();
+  if (own != mailbox.mode) set_float_mode(mailbox.mode);
   mailbox.function(mailbox.context, share);
+  if (own != mailbox.mode) set_float_mode(own);
   mailbox.status.store(Idle, std::memory_order_release);
   return true;
 }
@@ -124,10 +127,12 @@ bool Pool::try_run(int shares, Function function, const void* context) {
       serve(mailbox, share);
     }).detach();
   }
+  const FloatMode mode = shares > 1 ? float_mode() : 0;
   for (int share = 1; share < shares; ++share) {
     Mailbox& mailbox = mailboxes_[share - 1];
     mailbox.function = function;
     mailbox.context = context;
+    mailbox.mode = mode;
     if (mailbox.status.exchange(Offered) == Asleep) mailbox.status.notify_one();
   }
   function(context, 0);

@@ -5,6 +5,8 @@
 #include <functional>
 #include <mutex>
 
+#include "target/float_mode.h"
+
 namespace tremula {
 
 /// The threads of an OpenMP runtime that some framework has loaded.
@@ -53,6 +55,7 @@ class Pool {
     std::atomic<int> status = Idle;
     Function function = nullptr;
     const void* context = nullptr;
+    FloatMode mode = 0;  // the caller's, so that a result does not depend on who takes the share
   };
 
   bool try_run(int shares, Function function, const void* context);

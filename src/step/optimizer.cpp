@@ -74,17 +74,26 @@ class Update {
       if (spec_.clip_gradients) clip(gradients, sqrt(total));
     }
     if (spec_.traced) return add_traced(weights, gradients);
-    const int64_t steps = b_.declare("optimizer/step", {DType::F64, {}}, VariableRole::Optimizer);
-    step_ = read(steps).setting() + one_;
-    store(steps, step_);
+    std::unordered_map<std::string, Term> steps;
+    for (const Weight& weight : weights) {
+      if (!steps.contains(weight.counter)) steps.emplace(weight.counter, count_step(weight));
+    }
     for (size_t i = 0; i < weights.size(); ++i) {
       weight_ = weights[i];
+      step_ = steps.at(weight_.counter);
       b_.origin = sums[i]->origin;
       store(weight_.variable, updated(read(weight_.variable), clamped(gradients[i])));
     }
   }
 
  private:
+  Term count_step(const Weight& weight) {
+    const int64_t counter = b_.declare(weight.counter, {DType::F64, {}}, VariableRole::Optimizer);
+    const Term step = read(counter).setting() + one_;
+    store(counter, step);
+    return step;
+  }
+
   void add_traced(const std::vector<Weight>& weights, const std::vector<Term>& gradients) {
     const Program& update = *spec_.traced;
     require(update.inputs.size() == weights.size(), "the update is for other weights");
@@ -178,17 +187,26 @@ class Update {
     return next;
   }
 
-  Term updated(const Term& w, const Term& g) {
-    const Term decayed = g + hyper(Hyper::WeightDecay) * w;
+  /// No decay adds nothing, even to an infinite weight.
+  Term with_decay(const Term& x, const Term& w) {
+    const Term decay = hyper(Hyper::WeightDecay);
+    return decay.with(Fn::Eq, zero_).choose(x, x + decay * w);
+  }
+
+  Term updated(const Term& w, const Term& gradient) {
+    const OptimizerSpec::Group& group = spec_.groups[weight_.group];
+    const Term g = group.maximize ? gradient.map(Fn::Neg) : gradient;
     const Term rate = hyper(Hyper::LearningRate);
     switch (spec_.kind) {
-      case Kind::SGD: return w - rate * sgd(decayed);
-      case Kind::RMSprop: return w - rmsprop(decayed, rate);
-      case Kind::Adam: return w - rate * adam(decayed);
-      case Kind::AdamW: return w - rate * (adam(g) + hyper(Hyper::WeightDecay) * w);
+      case Kind::SGD: return w - rate * sgd(with_decay(g, w));
+      case Kind::RMSprop: return w - rmsprop(with_decay(g, w), rate);
+      case Kind::Adam:
+      case Kind::AdamW:
+        if (!group.decoupled_decay) return w - rate * adam(with_decay(g, w));
+        return w * (one_ - rate * hyper(Hyper::WeightDecay)) - rate * adam(g);
       case Kind::LAMB: break;
     }
-    const Term direction = adam(g) + hyper(Hyper::WeightDecay) * w;
+    const Term direction = with_decay(adam(g), w);
     const Term size = sqrt(squared_norm(w)).with(Fn::Min, hyper(Hyper::MaxWeightNorm));
     const Term reach = sqrt(squared_norm(direction));
     const Term trust = size.with(Fn::Min, reach).with(Fn::Eq, zero_).choose(one_, size / reach);

@@ -23,14 +23,16 @@ inline constexpr std::array<std::string_view, 11> kHyperNames = {
 /// The f32 variable by which the front end scales the loss. The update divides it out again.
 inline constexpr std::string_view kLossScale = "loss_scale";
 
-/// The settings that shape the program. The state is in variables named "optimizer/step" and
-/// "optimizer/<first, second or mean>/<weight>", which start at zero.
+/// The settings that shape the program. The state is in each weight's step counter and in variables
+/// named "optimizer/<first, second or mean>/<weight>". All start at zero.
 struct OptimizerSpec {
   enum class Kind : uint8_t { SGD, Adam, AdamW, RMSprop, LAMB };
   struct Group {
     bool momentum = false;
     bool nesterov = false;
     bool centered = false;
+    bool decoupled_decay = false;  // for Adam and AdamW, which differ in nothing else
+    bool maximize = false;
   };
 
   Kind kind = Kind::SGD;
@@ -50,6 +52,7 @@ struct OptimizerSpec {
 struct Weight {
   int64_t variable = 0;
   int64_t group = 0;
+  std::string counter = "optimizer/step";  // f64, shared by weights that have had the same steps
 };
 
 /// Adds one update: it writes the weights and the optimizer's state. Each gradient is a sum that

@@ -54,12 +54,15 @@ TEST(FoldBatches, RemovesTheAccumulationLoopEvenIfSamplesMix) {
 }
 
 TEST(FoldBatches, KeepsMemoryWithinItsBudget) {
-  auto arena = [](int64_t steps) {
-    const Program program = accumulating(steps, false);
-    const CompileOptions options{.fold_budget_bytes = 4096, .tile_samples = false};
+  const Program program = accumulating(6000, false);
+  auto arena = [&](int64_t budget) {
+    const CompileOptions options{.fold_budget_bytes = budget, .tile_samples = false};
     return Executable(borrowed(program), std::make_shared<State>(), options).plan().arena_bytes();
   };
-  EXPECT_LE(arena(6000), arena(600));
+  for (const int64_t budget : {4 << 10, 64 << 10, 512 << 10}) {
+    EXPECT_LE(arena(budget), budget);
+    EXPECT_GT(arena(int64_t{1} << 30), budget);  // so it is the budget that holds it back
+  }
 }
 
 TEST(TileSamples, TilesOnlyIndependentSamples) {

@@ -5,6 +5,8 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cfenv>
+#include <latch>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -29,6 +31,19 @@ TEST(Pool, ServesSeveralCallers) {
   callers.reserve(4);
   for (int i = 0; i < 4; ++i)
     callers.emplace_back([] { EXPECT_TRUE(each_share_runs_once(3, 2000)); });
+}
+
+TEST(Pool, WorkersTakeTheCallersFloatMode) {
+  for (const int rounding : {FE_TONEAREST, FE_UPWARD, FE_TONEAREST}) {
+    std::fesetround(rounding);
+    std::vector<FloatMode> modes(3);
+    std::latch together(3);  // or the caller might take all shares
+    Pool::instance().run(3, [&](int share) {
+      modes[share] = float_mode();
+      together.arrive_and_wait();
+    });
+    EXPECT_EQ(modes, std::vector(3, float_mode()));
+  }
 }
 
 thread_local int number_in_team = 0;

@@ -10,6 +10,8 @@ from poptorch._step.context import context
 from poptorch._step.losses import LOSS_FUNCTIONS, LossMarkers
 from poptorch._step.settings import RunSettings
 from tremula.errors import Error
+from tremula.torch import private
+from tremula.torch.capture.scalars import ComputedScalars
 from tremula.torch.capture.ctc import ctc_loss
 from tremula.torch.capture.ops.composites import bincount, embedding_bag
 from tremula.torch.capture.recurrent import RECURRENT_LAYERS
@@ -52,6 +54,10 @@ _REPLACEMENTS: dict[Any, Any] = RECURRENT_LAYERS | {
     torch.Tensor.bincount: bincount,
 }
 
+_RESTRIDING = {
+    getattr(torch.Tensor, f"{name}_")
+    for name in ("t", "transpose", "swapaxes", "swapdims", "squeeze", "unsqueeze")
+}
 _READS_DATA = {torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__}
 
 
@@ -96,18 +102,28 @@ def _strided_group_norm(
     return y if bias is None else y + bias.to(y.dtype).view(shape)
 
 
-def _call(function: Any, args: Any, kwargs: Any) -> Any:
-    replacement = _REPLACEMENTS.get(function)
-    result = replacement(*args, **kwargs) if replacement else NotImplemented
-    return function(*args, **kwargs) if result is NotImplemented else result
+def _restride(function: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """Autograd would replay the views of a fake tensor on its new strides, so it becomes a view."""
+    private.swap(x, getattr(x, function.__name__.removesuffix("_"))(*args, **kwargs))
+    return x
 
 
 class Conventions(TorchFunctionMode):
-    def __init__(self, tracer: Tracer, losses: LossMarkers, settings: RunSettings) -> None:
+    def __init__(
+        self, tracer: Tracer, module: torch.nn.Module, losses: LossMarkers, settings: RunSettings
+    ) -> None:
         super().__init__()
         self._tracer = tracer
+        self._scalars = ComputedScalars(tracer, module)
         self._losses = losses
         self._settings = settings
+
+    def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if function in _RESTRIDING and args[0].grad_fn and not private.is_transformed():
+            return _restride(function, *args, **kwargs)
+        replacement = _REPLACEMENTS.get(function)
+        result = replacement(*args, **kwargs) if replacement else NotImplemented
+        return self._scalars.call(function, args, kwargs) if result is NotImplemented else result
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -150,11 +166,11 @@ class Conventions(TorchFunctionMode):
         elif function in _INDEX_ARGUMENTS:
             _widen_index(args, kwargs, *_INDEX_ARGUMENTS[function])
         if function not in LOSS_FUNCTIONS:
-            return _call(function, args, kwargs)
+            return self._call(function, args, kwargs)
         # As in arithmetic, a half prediction and a float target meet as float.
         dtypes = {
             x.dtype for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)
         }
         if torch.float32 in dtypes and torch.float64 not in dtypes:
             args, kwargs = _cast_floats((args, kwargs), torch.float32)
-        return self._losses.mark(_call(function, args, kwargs))
+        return self._losses.mark(self._call(function, args, kwargs))

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -11,52 +11,40 @@ import tremula._engine as _engine
 from poptorch._step import anchors, replicas
 from poptorch._step.context import context
 from poptorch._step.conventions import Conventions
-from poptorch._step.losses import LossMarkers
+from poptorch._step.losses import LossMarkers, is_changed_after
+from poptorch._step.reads import Reads
+from poptorch._step.side_effects import SideEffects
+from poptorch._step.changed_arguments import PassedArguments
 from poptorch._step.settings import RunSettings
 from tremula.core.values import Graph, Value
-from tremula.errors import Error
+from tremula.errors import Error, is_users_module
 from tremula.torch import private, structures
 from tremula.torch.capture.active import active
 from tremula.torch.capture.origins import Origins
 from tremula.torch.capture.tracer import Tracer
 from tremula.torch.dtypes import TorchGraph
-from tremula.torch.fallback import tensors_in
-from tremula.torch.private import FakeTensor
+from tremula.torch.capture import leftovers
+from tremula.torch.capture.random_state import RandomState
+from tremula.torch.state.encoding import placeholder
 from tremula.torch.state.export import MicroBatch
 from tremula.torch.state.module_copy import named_tensors, variable_name
 
 
-@contextlib.contextmanager
-def _module_protected(module: torch.nn.Module, line: str | None) -> Iterator[None]:
-    """Leaves no fake tensor behind in the module, and refuses to rebind its state."""
-    layers = list(module.named_modules())
-    saved = [(dict(vars(m)), *map(dict, private.registries(m))) for _, m in layers]
-    rebound = []
-    try:
-        yield
-    finally:
-        for (path, layer), (attributes, *registries) in zip(layers, saved):
-            for now, before in zip(private.registries(layer), registries):
-                changed = [
-                    n for n, old in before.items() if old is not None and now.get(n) is not old
-                ]
-                rebound += [f"{path}.{name}".lstrip(".") for name in changed]
-                now.clear()
-                now.update(before)
-            for name, value in list(vars(layer).items()):
-                if value is attributes.get(name) or not any(
-                    isinstance(x, FakeTensor) for x in tensors_in(value)
-                ):
-                    continue
-                del vars(layer)[name]
-                if name in attributes:
-                    vars(layer)[name] = attributes[name]
-    if rebound:
-        raise Error(
-            f"`forward` rebinds or deletes '{rebound[0]}', which a compiled program cannot follow. "
-            "Change it in place instead, with += or .copy_().",
-            line,
-        )
+_CHANGED_LOSS = (
+    "This is the loss that is trained on, as on an IPU, though `forward` goes on to compute with "
+    "it. To train on that result, wrap it in poptorch.identity_loss(result, 'none')."
+)
+_IGNORED_GENERATOR = (
+    "Random numbers are the engine's own, so generator= has no effect in `forward`. To repeat them, "
+    "use torch.manual_seed() or Options.randomSeed()."
+)
+
+
+class Captured(NamedTuple):
+    micro_batch: MicroBatch
+    reads: Reads
+    constants: list[torch.Tensor]  # that are compiled in
+    warnings: list[tuple[str, str | None]]  # with their lines
 
 
 @contextlib.contextmanager
@@ -99,8 +87,18 @@ def _gradients(
         return {}
     scale = tracer.graph.read(_engine.LOSS_SCALE, torch.float32)
     seed = tracer.tensor_for(scale.to(loss.dtype).broadcast_to(loss.shape))
-    found = torch.autograd.grad(loss, list(weights.values()), seed, allow_unused=True)
-    return {name: gradient for name, gradient in zip(weights, found) if gradient is not None}
+    # Reentrant checkpoints and some hooks work only where gradients go to `.grad`.
+    with private.without_function_hooks():
+        leaves = {x: x.grad for x in tracer.reals() if x.is_leaf and x.requires_grad}
+        for leaf in leaves:
+            leaf.grad = None
+    try:
+        private.backward(loss, seed)
+        return {name: weight.grad for name, weight in weights.items() if weight.grad is not None}
+    finally:
+        with private.without_function_hooks():
+            for leaf, gradient in leaves.items():
+                leaf.grad = gradient
 
 
 class _Capture:
@@ -111,7 +109,7 @@ class _Capture:
         self.origins = Origins(layers, settings.placement.current)
         self.tracer = Tracer(self.graph, self.origins, settings.trap_floating_point)
         code = getattr(module.forward, "__code__", None)
-        is_users = code and not module.forward.__module__.startswith("torch.")
+        is_users = code and is_users_module(module.forward.__module__ or "torch")
         self._line = f"{code.co_filename}:{code.co_firstlineno}" if code and is_users else None
         self._state = {name: x for name, x in named_tensors(module).items() if x.numel()}
         self._initial: dict[str, Value] = {}
@@ -119,35 +117,66 @@ class _Capture:
             self._initial[name] = self.graph.read(variable_name(name), tensor.dtype, tensor.shape)
             self.tracer.bind(tensor, self._initial[name])
         self.gradients: dict[str, torch.Tensor] = {}
+        self.reads = Reads(module)
+        self.side_effects = SideEffects(module, self.tracer, self.reads)
+        self.warnings: list[tuple[str, str | None]] = []
 
     def variable(self, name: str) -> int:
         tensor = self._state[name]
         return self.graph.declare(variable_name(name), tensor.dtype, tensor.shape)
 
+    def _is_fixed(self, fake: torch.Tensor) -> bool:
+        """Whether it is made only of constants, and of state that no call changes."""
+        if not fake.numel() or fake not in self.tracer.storages:
+            return not fake.numel()
+        sources = self.graph.engine.variables_behind(self.tracer.value_of(fake).node)
+        unchanged = {
+            variable_name(name)
+            for name, x in self._state.items()
+            if name not in self.gradients and self.tracer.value_of(x) is self._initial[name]
+        }
+        return sources is not None and unchanged.issuperset(sources)
+
     def run(self, forward: Callable[..., Any], arguments: tuple[Any, ...], training: bool) -> Any:
         module, settings, tracer, losses = self._module, self._settings, self.tracer, LossMarkers()
+        weights = {n: x for n, x in self._state.items() if isinstance(x, torch.nn.Parameter)}
+        random_state = tracer.random_state = RandomState(self.graph)
         with (
             active.set(tracer),
             context.set(losses, settings),
-            _module_protected(module, self._line),
+            self.side_effects.contained(self._line, self._is_fixed),
             private.without_checks_of_values_or_mkldnn(),
             sdpa_kernel(SDPBackend.MATH),
+            torch.jit.optimized_execution(False),
             torch.set_grad_enabled(training),
+            random_state.following(tracer.data_of),
             tracer,
+            _own_shards(module, settings),
+            Conventions(tracer, module, losses, settings),
+            self.reads.recording(),
         ):
-            with (
-                settings.placement.capturing(),
-                _own_shards(module, settings),
-                Conventions(tracer, losses, settings),
-            ):
+            with settings.placement.capturing():
                 returned = forward(*arguments)
             self.origins.in_forward = False
             if training:
-                weights = {
-                    n: p for n, p in module.named_parameters() if p.requires_grad and p.numel()
-                }
-                self.gradients = _gradients(tracer, losses.final(self._line), weights)
+                loss, line = losses.final(self._line)
+                if is_changed_after(loss, structures.tensors_of(returned)):
+                    self.warnings.append((_CHANGED_LOSS, line or self._line))
+                self.gradients = _gradients(tracer, loss, weights)
+        losses.clear()
+        if random_state.ignores_a_generator:
+            self.warnings.append((_IGNORED_GENERATOR, self._line))
         return returned
+
+    def finish(self) -> list[torch.Tensor]:
+        """Gives the real tensors that are compiled in."""
+        self.gradients = {}
+        constants = self.tracer.release_reals()
+        leftovers.settle(self.tracer)
+        for tensor in (x for x, is_written in constants if is_written):
+            self.side_effects.note_written(tensor)
+        self.warnings += [(message, self._line) for message in self.side_effects.warnings]
+        return [tensor for tensor, _ in constants]
 
     def commit_writes(self) -> list[str]:
         """The tensors that `forward` has written."""
@@ -189,20 +218,23 @@ class _Capture:
         return anchored, watched
 
 
-@torch.inference_mode(False)
-def capture(
-    module: torch.nn.Module,
+def _placeholders(structure: Any) -> Any:
+    tensors = structures.tensors_of(structure)
+    return structures.rebuild(structure, (placeholder(x.shape, x.dtype) for x in tensors))
+
+
+def _micro_batch(
+    captured: _Capture,
     forward: Callable[..., Any],
     arguments: tuple[Any, ...],
     settings: RunSettings,
     training: bool,
 ) -> MicroBatch:
-    """`arguments` are those of a whole call; only their shapes and types are used."""
-    captured = _Capture(module, settings)
     tracer, given = captured.tracer, structures.tensors_of(arguments)
     values = [_input(captured.graph, x, settings) for x in given]
     inputs = [tracer.tensor_for(value) for value in values]
-    returned = captured.run(forward, structures.rebuild(arguments, iter(inputs)), training)
+    passed = PassedArguments(structures.rebuild(arguments, iter(inputs)))
+    returned = passed.with_changes(captured.run(forward, passed.arguments, training), settings)
 
     outputs = structures.tensors_of(returned)
     constants = [tracer.constant_of(x) for x in outputs]
@@ -214,8 +246,8 @@ def capture(
     results += [*anchored.values(), *captured.gradients.values()]
     return MicroBatch(
         program=captured.graph.engine.finish([tracer.value_of(x).node for x in results]),
-        arguments=structures.rebuild(arguments, (tracer.blank_like(x) for x in given)),
-        returned=returned,
+        arguments=_placeholders(arguments),
+        returned=_placeholders(returned),
         constant_outputs=constants,
         written_inputs=written_inputs,
         written_variables=written_variables,
@@ -225,3 +257,20 @@ def capture(
         stages=len(captured.origins.stages),
         host_ops=tracer.host_ops,
     )
+
+
+@torch.inference_mode(False)
+def capture(
+    module: torch.nn.Module,
+    forward: Callable[..., Any],
+    arguments: tuple[Any, ...],
+    settings: RunSettings,
+    training: bool,
+) -> Captured:
+    """`arguments` are those of a whole call; only their shapes and types are used."""
+    captured = _Capture(module, settings)
+    try:
+        micro_batch = _micro_batch(captured, forward, arguments, settings, training)
+    finally:
+        constants = captured.finish()
+    return Captured(micro_batch, captured.reads, constants, captured.warnings)

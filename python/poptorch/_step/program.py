@@ -13,7 +13,7 @@ from poptorch._step.traced_update import TracedUpdate
 from tremula.core.function import CompileSettings, Function
 from tremula.core.progress import CompileProgress
 from tremula.log import logger
-from tremula.torch import structures
+from poptorch._step import changed_arguments
 from tremula.torch.dtypes import TORCH_DTYPES
 from tremula.torch.failures import as_error
 from tremula.torch.state.export import MicroBatch
@@ -36,9 +36,14 @@ class CompiledProgram:
         function: "Function[CompiledProgram]",
         tensors: dict[str, torch.Tensor],
         update: TracedUpdate | None,
+        counters: dict[str, str],
         progress: CompileProgress,
     ) -> None:
-        self.micro_batch, self._settings = micro_batch, settings
+        """`counters` has each trained weight's count of steps."""
+        self.micro_batch, self._settings, self.counters = micro_batch, settings, counters
+        self.is_dropped = False
+        variables = {variable.name for variable in micro_batch.program.variables}
+        self.draws = settings.stochastic_rounding or _engine.RANDOM_KEY in variables
         by_name = {anchor.short_name: anchor for anchor in settings.anchors}
         self._anchors = [
             by_name[name] for name in (*micro_batch.anchored, *dict(micro_batch.watched))
@@ -70,7 +75,7 @@ class CompiledProgram:
 
     def _step_spec(self, optimizer: OptimizerSettings | None) -> _engine.StepSpec:
         micro_batch, settings = self.micro_batch, self._settings
-        spec = step_spec(settings, optimizer, micro_batch.trained)
+        spec = step_spec(settings, optimizer, micro_batch.trained, self.counters)
         modes = ["All"] * len(micro_batch.written_inputs) + [
             _mode_of_anchor(a, settings) for a in self._anchors
         ]
@@ -91,8 +96,9 @@ class CompiledProgram:
         )
         return pieces[:, list(groups)].view(-1, *x.shape[1:])
 
-    def run(self, tensors: list[torch.Tensor]) -> Any:
+    def run(self, arguments: tuple[Any, ...], tensors: list[torch.Tensor]) -> Any:
         inputs = [x.detach() if x.requires_grad else x for x in tensors]
+        inputs = [x.resolve_neg() if x.is_neg() else x for x in inputs]
         inputs = [x.contiguous() if x.dim() else x.reshape(1) for x in inputs]
         if groups := self._settings.input_groups:
             inputs = [self._for_each_replica(x, groups) for x in inputs]
@@ -119,4 +125,4 @@ class CompiledProgram:
                     0, (self._settings.iterations // anchor.period, anchor.period, -1)
                 )[:, -1].flatten(0, 1)
             self.anchored[anchor.short_name] = value
-        return structures.rebuild(micro_batch.returned, iter(returned))
+        return changed_arguments.results(micro_batch.returned, iter(returned), arguments)

@@ -11,6 +11,10 @@ import torch
 import tremula._engine as _engine
 from poptorch._step import gradient_exchange
 from poptorch._step.micro_batch import capture
+from poptorch._step.form import Form
+from poptorch._step.moments import OptimizerState
+from poptorch._step.reads import Reads
+from poptorch._step.seed import Seed
 from poptorch._step.program import CompiledProgram
 from poptorch._step.settings import (
     OptimizerSettings,
@@ -25,10 +29,10 @@ from tremula.core.function import Function
 from tremula.core.progress import CompileProgress
 from tremula.core.store import Role, Store
 from tremula.errors import Error, located, strict
-from tremula.log import logger
+from tremula.log import WarnOnce, logger
 from tremula.report.measurements import Facts
 from tremula.report.watch import Watch
-from tremula.torch import structures
+from tremula.torch import private, structures
 from tremula.torch.dtypes import engine_dtype
 from tremula.torch.failures import explaining_failures
 from tremula.torch.state.export import MicroBatch, stored_role
@@ -36,6 +40,9 @@ from tremula.torch.state.module_copy import ModuleCopy
 from tremula.torch.state.variables import Variables
 
 Arguments = tuple[Any, ...]
+
+RANDOM_VARIABLES = "random/seed", "random/calls"
+RUN_VARIABLES = *RANDOM_VARIABLES, _engine.LOSS_SCALE, "optimizer/clean_updates"
 
 before_capture: collections.OrderedDict[int, Callable[[], Any]] = collections.OrderedDict()
 after_capture: collections.OrderedDict[int, Callable[[], Any]] = collections.OrderedDict()
@@ -72,8 +79,13 @@ class Session:
         forward: Callable[..., Any],
         settings: RunSettings,
         optimizer: OptimizerSettings | None,
+        form: Form,
+        fetch: Callable[[], object] | None,
+        warn: WarnOnce,
     ) -> None:
+        """`fetch` is for a session that trains, and brings the module's tensors up to date."""
         self._module, self._forward, self.settings = module, forward, settings
+        self.form, self._warn = form, warn
         cpu_only = {
             "TREMULA_PLACEMENT=exact": environment.exact_placement(),
             "profiling": settings.report_directory,
@@ -81,16 +93,17 @@ class Session:
         self.store = Store(lambda: devices.new_state(cpu_only, settings.streaming))
         # Its programs are by signature and optimizer structure.
         self.function: Function[CompiledProgram] = Function(self.store)
-        self.weights = ModuleCopy(self.store, module, {})
+        self.weights = ModuleCopy(self.store, fetch)
+        self.optimizer_state = OptimizerState(self.store)
         self.compile_seconds = 0.0
         self._is_running = False
         self._captures: dict[Any, MicroBatch] = {}  # by signature
-        self._modes: list[tuple[torch.nn.Module, bool]] = []
         self._optimizer: OptimizerSettings | None = None
         self._structures: dict[OptimizerStructure, int] = {}  # numbered, as they are slow to hash
         self._structure_number = 0
         self._update_numbers = itertools.count()
-        self.random_state = [settings.seed, 0]
+        self.seed = Seed(self.store, settings.seed)
+        self.seed.is_own |= settings.processes > 1  # all share the first one's
         self._awaits_peers = optimizer is not None and settings.processes > 1
         self._watches: dict[CompiledProgram, Watch] = {}
         if optimizer:
@@ -107,7 +120,7 @@ class Session:
             raise Error("An argument is nested too deeply, or holds itself. Flatten it.") from None
         program = self.function.programs.get((signature, self._structure_number))
         if program is None:
-            with locks.compiling, self.store.lock:
+            with locks.compiling, self.store.lock, private.on_the_cpu():
                 self._refuse_if_running()
                 key = signature, self._structure_number
                 if key not in self.function.programs:  # another thread may have come first
@@ -124,20 +137,51 @@ class Session:
                 "Call it afterwards, or wrap the module a second time."
             )
 
-    def run(self, program: CompiledProgram, tensors: list[torch.Tensor]) -> Any:
+    def run(self, program: CompiledProgram, arguments: Arguments, tensors: list[torch.Tensor]) -> Any:
         with self.store.lock:
             self._refuse_if_running()
             if self._awaits_peers:  # not at compilation, which one process may do alone
                 gradient_exchange.start_equal(self.variables(), self.settings)
+                self.weights.written.update(self.weights.tensors)
                 self._awaits_peers = False
+            if program.draws:
+                self.seed.before_drawing()
             try:
                 self._is_running = True
                 if watch := self._watches.get(program):
                     with watch.call():
-                        return program.run(tensors)
-                return program.run(tensors)
+                        return program.run(arguments, tensors)
+                return program.run(arguments, tensors)
             finally:
                 self._is_running = False
+
+    def start_over(self) -> None:
+        """Drops the programs, the weights and the optimizer's moments. The host must have those."""
+        with self.store.lock:
+            self._refuse_if_running()
+            self.drop_programs(lambda _: True)
+            variables = self.variables()
+            kept = {name: variables.read(name) for name in RUN_VARIABLES if name in variables.held}
+            self.function.clear()
+            self.weights.forget()
+            self.form.clear()
+            self._captures.clear()
+            self.optimizer_state = OptimizerState(self.store)
+            optimizer, self._optimizer = self._optimizer, None
+            if optimizer:
+                self.set_optimizer(optimizer)
+            self.restore(kept)
+
+    def drop_programs(self, is_outdated: Callable[[CompiledProgram], bool]) -> None:
+        for key, program in list(self.function.programs.items()):
+            if is_outdated(program):
+                program.is_dropped = True
+                del self.function.programs[key]
+                self._watches.pop(program, None)
+
+    def drop_programs_with_old_counters(self) -> None:
+        counters = self.optimizer_state.counters.items()
+        self.drop_programs(lambda program: not program.counters.items() <= counters)
 
     def _compile(
         self,
@@ -155,10 +199,12 @@ class Session:
             if self.function.latest is None:
                 replicas = self.settings.replicas
                 per_replica = micro_batch.written_variables if replicas > 1 else ()
-                self.weights = ModuleCopy(
-                    self.store, self._module, dict.fromkeys(per_replica, replicas)
-                )
-                self.weights.upload(may_change_types=True)
+                self.weights.bind(self._module)
+                self.weights.copies = dict.fromkeys(per_replica, replicas)
+                self.weights.upload()
+            if captured:
+                self._assume_all_is_read()
+            trained = [name for name, _ in micro_batch.trained]
             program = CompiledProgram(
                 micro_batch,
                 self.settings,
@@ -166,13 +212,33 @@ class Session:
                 self.function,
                 self.weights.tensors,
                 self._traced_update(micro_batch),
+                self._counters_for(trained),
                 progress,
             )
         self.compile_seconds += time.perf_counter() - start
         self._captures[signature] = micro_batch
+        self.weights.written.update(trained, micro_batch.written_variables)
+        if pair := self.weights.overlapping():
+            self._warn(
+                "overlap",
+                f"'{pair[0]}' and '{pair[1]}' share memory, but the device has a copy of each, as on "
+                "an IPU. To tie them, give both layers the same tensor: b.weight = a.weight.",
+            )
         if self.settings.report_directory:
             self._watches[program] = self._watch(program, self.settings.report_directory)
         return program
+
+    def _counters_for(self, trained: list[str]) -> dict[str, str]:
+        if not self._optimizer:
+            return {}
+        counters = self.optimizer_state.counters_for(trained, self._optimizer.structure)
+        self.drop_programs_with_old_counters()
+        return counters
+
+    def _assume_all_is_read(self) -> None:
+        (reads := Reads(self._module)).add_all_attributes()
+        with self.form.kept_settings(), private.without_function_hooks():
+            self.form.add(reads.found.values(), ())
 
     def _traced_update(self, micro_batch: MicroBatch) -> TracedUpdate | None:
         source = self._optimizer and self._optimizer.traced
@@ -191,6 +257,7 @@ class Session:
             if program.update and key[1] == self._structure_number:
                 settings = program.update.settings(source)
                 if settings is None:
+                    program.is_dropped = True
                     del self.function.programs[key]
                 for name, value in (settings or {}).items():
                     self.store.write(name, value, Role.setting)
@@ -217,28 +284,20 @@ class Session:
             change = f"The arguments (now {shapes}) differ in shape, type or a constant from before"
             if strict():
                 raise Error(f"{change}. Call destroy() first, or unset TREMULA_STRICT.")
-            if len(self._captures) == 1:
-                logger.warning(
-                    located(f"{change}, so one more program is compiled for each such change.")
-                )
-        # All programs see train() and eval() as they were at the first compilation.
-        current = [(layer, layer.training) for layer in self._module.modules()]
-        if not self._captures:
-            self._modes = current
+            self._warn("signature", f"{change}, so one more program is compiled for each such change.")
         for hook in list(before_capture.values()):
             hook()
-        try:
-            for layer, mode in self._modes:
-                layer.training = mode
-            micro_batch = capture(
+        with self.form.kept_settings():
+            captured = capture(
                 self._module, self._forward, arguments, self.settings, bool(self._optimizer)
             )
-        finally:
-            for layer, mode in current:
-                layer.training = mode
+            with private.without_function_hooks():
+                self.form.add(captured.reads.found.values(), captured.constants)
+        for message, line in captured.warnings:
+            self._warn(message, message, line)
         for hook in list(after_capture.values()):
             hook()
-        return micro_batch
+        return captured.micro_batch
 
     def restore(self, values: dict[str, torch.Tensor]) -> None:
         variables = self.variables()
@@ -259,25 +318,13 @@ class Session:
                 if old is None or old.values[number : number + 1] != (values,):
                     row = [values[name] for name in _engine.HYPER_NAMES]
                     self.store.write(
-                        f"hyper/{number}", torch.tensor(row, dtype=torch.float64), Role.setting
+                        f"hyper/{number}", torch.tensor(row, dtype=torch.float64, device="cpu"), Role.setting
                     )
             if optimizer.traced:
                 self._update_traced_settings(optimizer.traced)
             if old is None or old.loss_scale != optimizer.loss_scale:
                 self.store.write(
                     _engine.LOSS_SCALE,
-                    torch.tensor(optimizer.loss_scale, dtype=torch.float32),
+                    torch.tensor(optimizer.loss_scale, dtype=torch.float32, device="cpu"),
                     Role.other,
                 )
-
-    @property
-    def random_state(self) -> list[int]:
-        """The seed, and the number of calls so far."""
-        read = self.variables(Role.random).read
-        return [int(read("random/seed")), int(read("random/calls"))]
-
-    @random_state.setter
-    def random_state(self, state: list[int]) -> None:
-        for name, number in zip(("seed", "calls"), state, strict=True):
-            wrapped = (number + 2**63) % 2**64 - 2**63
-            self.variables(Role.random).write(f"random/{name}", torch.tensor(wrapped), Role.random)

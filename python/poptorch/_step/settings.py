@@ -46,7 +46,7 @@ class RunSettings:
     period: int = 1
     anchors: tuple[Anchor, ...] = ()
     mean_gradients: bool = True
-    seed: int = 0
+    seed: int | None = None  # without one, PyTorch's generator gives it
     stochastic_rounding: bool = False
     automatic_loss_scaling: bool = False
     trap_floating_point: bool = False
@@ -88,7 +88,7 @@ class OptimizerStructure:
     """The part of an optimizer that shapes the program."""
 
     kind: str  # a name in _engine.OptimizerKind, unless it is traced
-    groups: tuple[tuple[bool, bool, bool], ...]  # momentum, nesterov, centered
+    groups: tuple[tuple[bool, ...], ...]  # the flags of OptimizerSpec's Group
     members: tuple[tuple[str, int], ...]  # each parameter's name and group
     clip_gradients: bool = False
     clamp_gradients: bool = False
@@ -97,6 +97,20 @@ class OptimizerStructure:
     first_moment_type: torch.dtype = torch.float32
     second_moment_type: torch.dtype = torch.float32
     traced_groups: str = ""  # their settings, but for the values of numbers
+
+    @property
+    def is_traced(self) -> bool:
+        return self.kind.startswith("traced")
+
+    @property
+    def counts_steps(self) -> bool:
+        """Whether the engine needs to know how many updates each weight has had."""
+        return not self.is_traced and self.kind != "SGD"
+
+    def moment_type(self, moment: str, weight: torch.dtype) -> torch.dtype:
+        if weight == torch.float64:
+            return weight
+        return self.first_moment_type if moment == "first" else self.second_moment_type
 
     @property
     def state_layout(self) -> str:
@@ -121,7 +135,7 @@ class OptimizerSettings:
 
 
 def step_spec(
-    run: RunSettings, optimizer: OptimizerSettings | None, trained: list[tuple[str, int]]
+    run: RunSettings, optimizer: OptimizerSettings | None, trained: list[tuple[str, int]], counters: dict[str, str]
 ) -> _engine.StepSpec:
     spec = _engine.StepSpec()
     spec.iterations, spec.accumulation, spec.replicas = (
@@ -136,7 +150,7 @@ def step_spec(
     structure, update = optimizer.structure, spec.optimizer
     groups = dict(structure.members)
     for name, variable in trained:
-        spec.add_weight(variable, groups[name])
+        spec.add_weight(variable, groups[name], counters[name])
     if not optimizer.traced:
         update.kind = _engine.OptimizerKind[structure.kind]
     for group in structure.groups:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from poptorch._step.moments import state_variable
 from poptorch._step.settings import TracedOptimizer
 from tremula.core.store import Role
 from tremula.core.values import Value
@@ -21,10 +22,6 @@ from tremula.torch.compile.tape import Assumption, View
 from tremula.torch.state.module_copy import variable_name
 
 States = dict[str, dict[str, Any]]  # by the weight's name
-
-
-def state_variable(key: str, weight: str) -> str:
-    return f"optimizer/{key}/{variable_name(weight)}"
 
 
 class _FirstValues(dict[str, Any]):

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from tremula.tensorflow import private
+
 from ..ops.cross_replica_ops import cross_replica_mean
 from .ipu_optimizer import IpuOptimizer
 
@@ -14,4 +16,5 @@ class CrossReplicaOptimizer(IpuOptimizer):
         self, grads_and_vars: Any, global_step: Any = None, name: Any = None
     ) -> Any:
         means = [(g if g is None else cross_replica_mean(g), v) for g, v in grads_and_vars]
-        return super().apply_gradients(means, global_step, name)
+        with private.in_strategy(None):  # an IPUStrategy would sum them again
+            return super().apply_gradients(means, global_step, name)

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import secrets
+import shutil
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -36,10 +37,13 @@ class Writer:
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[Writer]:
     """The file appears whole or not at all, and until then an older one stays as it is."""
+    path = Path(os.path.realpath(path))  # a link stays a link
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with open(partial, "xb") as file:
+            if path.exists():
+                shutil.copymode(path, partial)
             with zipfile.ZipFile(file, "w") as archive:
                 yield (writer := Writer(archive))
                 writer.add_json(

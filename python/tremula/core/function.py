@@ -85,6 +85,11 @@ class Function(Generic[P]):
         self._compilations += 1
         self._arena_bytes = max(self._arena_bytes, program.executable.arena_bytes)
 
+    def clear(self) -> None:
+        self.store.clear()
+        self.programs.clear()
+        self.latest, self._arena_bytes = None, 0
+
     def inspect(self) -> Inspection:
         if self.latest is None:
             return Inspection([], 0, 0, 0)

@@ -18,7 +18,6 @@ class Store:
         self._make_state = make_state
         self.lock = locks.lock_for(self)  # held by a run too, since that has no GIL
         self.host_is_stale = False
-        self.host_version = 0  # counts the times that it has caught up
 
     @functools.cached_property
     def state(self) -> State:
@@ -38,6 +37,8 @@ class Store:
         with self.lock:
             self.state.write(name, array, role)
 
-    def host_has_caught_up(self) -> None:
-        self.host_is_stale = False
-        self.host_version += 1
+    def clear(self) -> None:
+        """Programs that were compiled over it must go too."""
+        with self.lock:
+            vars(self).pop("state", None)
+            self.host_is_stale = False

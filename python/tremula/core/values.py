@@ -14,6 +14,8 @@ Shape = Sequence[int]
 Operand = Union["Value", float]
 
 _Kind = _engine.DType
+# Longer float32 sums are made in float64. A kernel sums in blocks, but only along one axis.
+_MOST_TERMS, _MOST_TERMS_IN_A_ROW = 1 << 20, 1 << 16
 
 
 def common_shape(shapes: Iterable[Shape]) -> tuple[int, ...]:
@@ -30,7 +32,8 @@ class Graph:
     def __init__(self, stochastic_rounding: bool = False) -> None:
         self.engine = _engine.Graph()
         self.stochastic_rounding = stochastic_rounding
-        self._random_streams = 0
+        self.random_streams = 0  # counts the draws
+        self.fixed_key: Value | None = None  # takes the place of each call's own
         self._counters: list[Value] = []  # of the loops that are open
 
     def engine_dtype(self, dtype: DType) -> _engine.DType:
@@ -80,14 +83,18 @@ class Graph:
         """Each element's index along `axis`."""
         return self.arange(shape[axis], dtype).along(axis, len(shape)).broadcast_to(shape)
 
+    @property
+    def in_loop(self) -> bool:
+        return bool(self._counters)
+
     def random_key(self) -> Value:
-        return self.read(_engine.RANDOM_KEY, self.dtype(_Kind.i64))
+        return self.fixed_key or self.read(_engine.RANDOM_KEY, self.dtype(_Kind.i64))
 
     def random_bits(self, shape: Shape, key: Value | None = None) -> Value:
         """int32 noise that differs for each element, use, turn of a loop and key."""
-        self._random_streams += 1
+        self.random_streams += 1
         key = key or self.random_key()
-        for stream in self.full((), self._random_streams, key.dtype), *self._counters:
+        for stream in self.full((), self.random_streams, key.dtype), *self._counters:
             key = key.derive_key(stream)
         return key.random_bits(shape)
 
@@ -339,7 +346,13 @@ class Value:
         return result.reshape(kept) if keep else result
 
     def sum(self, axes: Iterable[int] | None = None, keep: bool = False) -> Value:
-        return self.widened().reduce("sum", range(self.rank) if axes is None else axes, keep)
+        axes = list(range(self.rank) if axes is None or not self.rank else axes)
+        terms, extents = self.widened(), [self.shape[a] for a in axes if self.shape[a] > 1]
+        count = math.prod(extents)
+        is_long = count > _MOST_TERMS or count > _MOST_TERMS_IN_A_ROW * min(extents, default=1)
+        if is_long and terms.node.dtype == _Kind.f32:
+            return terms.to(self.graph.dtype(_Kind.f64)).reduce("sum", axes, keep).to(terms.dtype)
+        return terms.reduce("sum", axes, keep)
 
     def mean(self, axes: Iterable[int] | None = None, keep: bool = False) -> Value:
         total = self.sum(axes, keep)

@@ -1,6 +1,7 @@
 """TensorFlow's private names. Any release can change them, so other files get them here."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.compiler.xla import xla_data_pb2
 from tensorflow.compiler.xla.service import hlo_pb2
 from tensorflow.python.client.session import BaseSession
+from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager import context as eager
 from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.framework import auto_control_deps_utils, func_graph, ops
@@ -26,6 +28,7 @@ __all__ = [
     "auto_control_deps_utils",
     "control_flow_ops",
     "control_flow_util",
+    "distribute_lib",
     "eager",
     "func_graph",
     "gen_dataset_ops",
@@ -81,3 +84,19 @@ def resource_of(iterator: Any) -> tf.Tensor:
 
 def wrap_session_runs(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
     BaseSession._do_call = wrap(BaseSession._do_call)
+
+
+@contextlib.contextmanager
+def in_strategy(strategy: Any) -> Iterator[None]:
+    """Its cross-replica context, inside any other. None stands for the default strategy."""
+    own = strategy and distribute_lib._CrossReplicaThreadMode(strategy)
+    distribute_lib._push_per_thread_mode(own or distribute_lib._get_default_replica_mode())
+    try:
+        yield
+    finally:
+        distribute_lib._pop_per_thread_mode()
+
+
+def default_strategy_class() -> Any:
+    distribute_lib._get_default_replica_mode()  # made at its first use, under a lock
+    return distribute_lib._DefaultDistributionStrategy

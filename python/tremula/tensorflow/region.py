@@ -53,6 +53,20 @@ def _value_of(capture: tf.Tensor) -> tf.Tensor:
     )
 
 
+def _without_gradient(results: list[tf.Tensor], sources: list[tf.Tensor], line: str) -> Any:
+    """A tape would silently leave the region out. This fails only if a gradient is computed."""
+    floats = [x for x in sources if x.dtype.is_floating]
+    message = "A gradient cannot pass through a region. Put the GradientTape inside the function."
+
+    def refuse(*_: Any) -> list[tf.Tensor]:
+        with tf.control_dependencies([tf.raw_ops.Assert(condition=False, data=[located(message, line)])]):
+            return [tf.identity(tf.zeros_like(x)) for x in floats]
+
+    if not floats or not results:
+        return results
+    return tf.custom_gradient(lambda *_: (results, refuse))(*floats)
+
+
 class Region:
     """TensorFlow's variables stay the truth: a run reads them, and assigns them if it succeeds."""
 
@@ -77,12 +91,15 @@ class Region:
         # A scalar would arrive as a copy, whose address says nothing.
         wrapped = [tf.expand_dims(x, 0) for x in values]
         given = sessions.call_back(self._run, wrapped, [*dtypes, tf.bool], "ipu_region")
+        returned = given[: len(outputs)]
+        if tf.compat.v1.executing_eagerly_outside_functions():
+            returned = _without_gradient(returned, values, self._line)
         finished = [given[-1]] + [
             tf.raw_ops.AssignVariableOp(resource=captures[k], value=value)
             for k, value in zip(self._assigned, given[len(outputs) :])
         ]
         with tf.control_dependencies(finished):
-            results, operation = [tf.identity(x) for x in given[: len(outputs)]], tf.no_op()
+            results, operation = [tf.identity(x) for x in returned], tf.no_op()
         if not tf.executing_eagerly():
             for result, output in zip(results, outputs):
                 result.set_shape(output.shape)

@@ -66,7 +66,7 @@ class HostOp:
             # Many operators lack half kernels.
             dtype = torch.float32 if spec.dtype in HALVES and not self.is_users else spec.dtype
             if 0 in spec.shape:
-                return torch.empty(spec.shape, dtype=dtype)
+                return torch.empty(spec.shape, dtype=dtype, device="cpu")
             # A copy, since the function may keep or change it.
             return spec.at(next(addresses)).to(dtype, copy=True)
 

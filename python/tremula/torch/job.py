@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import datetime
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,9 @@ import torch.distributed as dist
 
 from tremula import environment
 from tremula.errors import Error
+
+# Gloo's errors differ only in their words.
+_LOST = re.compile(r"by peer|connection (closed|reset)|broken pipe|timed? ?out|failed to recv", re.I)
 
 
 @contextlib.contextmanager
@@ -22,6 +26,11 @@ def talking() -> Iterator[None]:
     except Error:
         raise
     except RuntimeError as error:
+        if not _LOST.search(str(error)):
+            raise Error(
+                f"The job's processes cannot talk: {error}. Check MASTER_ADDR, MASTER_PORT and "
+                "GLOO_SOCKET_IFNAME, and that all processes make the same calls."
+            ) from error
         raise Error(
             "Another process of the job has ended, or did not answer within "
             f"{environment.job_timeout()} s (TREMULA_JOB_TIMEOUT). The weights are those of the "

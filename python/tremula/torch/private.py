@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -29,6 +30,7 @@ safe_softmax = torch.ops.aten._safe_softmax
 make_subclass = torch.Tensor._make_subclass
 without_function_hooks = torch._C.DisableTorchFunction
 without_subclass_hooks = torch._C.DisableTorchFunctionSubclass
+has_subclass_hooks = torch._C._is_torch_function_enabled
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
@@ -42,6 +44,12 @@ def concrete() -> Iterator[None]:
     """Steps outside a capture, to work on real tensors."""
     with _python_dispatch._disable_current_modes(), without_function_hooks():
         yield
+
+
+def on_the_cpu() -> contextlib.AbstractContextManager[Any]:
+    """Overrules `torch.set_default_device`, at no cost where that is not in use."""
+    is_set = torch._C._is_torch_function_mode_enabled()
+    return torch.device("cpu") if is_set else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
@@ -159,6 +167,23 @@ tensor_reader = _engine.TensorReader(
 )
 
 
+is_known_zero = torch.Tensor._is_zerotensor  # it has no memory
+
+
+def revived(reference: weakref.ref[torch.Tensor]) -> torch.Tensor | None:
+    """The tensor may have been alive only in C++."""
+    if (tensor := reference()) is not None:
+        tensor._fix_weakref()
+    return tensor
+
+
+def swap(a: torch.Tensor, b: torch.Tensor) -> None:
+    """Whoever holds one now holds the other. `torch.utils.swap_tensors` refuses those in use."""
+    torch._C._swap_tensor_impl(a, b)
+    a.__class__, b.__class__ = b.__class__, a.__class__
+    a.__dict__, b.__dict__ = b.__dict__, a.__dict__
+
+
 def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
@@ -181,7 +206,7 @@ SPARSE_VIEWS = {
 
 
 def registries(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Its own parameters and buffers."""
+    """Its own parameters and buffers. A scripted module's are no dicts, and have fewer methods."""
     return module._parameters, module._buffers
 
 
@@ -221,6 +246,11 @@ def around_backward(wrapper: Callable[..., Any]) -> Iterator[None]:
         torch.autograd._engine_run_backward = run
 
 
+def backward(root: torch.Tensor, gradient: torch.Tensor) -> None:
+    """`root.backward(gradient)` would switch function modes off for what a checkpoint runs again."""
+    torch.autograd._engine_run_backward((root,), (gradient,), False, False, (), allow_unreachable=True, accumulate_grad=True)
+
+
 def failing_in_backward(tensor: torch.Tensor, message: str) -> torch.Tensor:
     return torch._C._functions.DelayedError(message, 1)(tensor)  # type: ignore[attr-defined]
 
@@ -245,6 +275,11 @@ def running_node() -> torch.autograd.graph.Node | None:
 def mark_as_stepped(optimizer: torch.optim.Optimizer) -> None:
     """Without this, schedulers warn that they came first."""
     vars(optimizer)["_opt_called"] = True
+
+
+def step_hooks(optimizer: torch.optim.Optimizer) -> list[Any]:
+    own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    return [hook for hooks in own for hook in hooks.values()]
 
 
 def bare_copy(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:

@@ -1,10 +1,17 @@
 """Takes the tensors out of nested arguments and results, and puts them back."""
 
+import argparse
 import copy
 import dataclasses
-from collections.abc import Iterator, Mapping, MutableMapping
+import functools
+import sys
+import types
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 
 
@@ -20,48 +27,80 @@ class _Frozen:
     """A value that is compiled into the program. It need not be hashable."""
 
     def __init__(self, value: Any) -> None:
-        self.value = value
+        self._kind = type(value)
+        if isinstance(value, np.ndarray | np.generic):
+            value = value.dtype.str, value.shape, value.tobytes()
+        elif isinstance(value, float | complex):
+            value = repr(value)  # NaN equals itself here, and the two zeros differ
+        elif isinstance(value, set | bytearray):
+            value = copy.copy(value)
+        self._value = value
 
     def __hash__(self) -> int:
-        return hash(type(self.value))
+        return hash(self._kind)
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, _Frozen) or type(self.value) is not type(other.value):
+        if not isinstance(other, _Frozen) or self._kind is not other._kind:
             return False
-        if self.value is other.value:
+        if self._value is other._value:
             return True
-        equal = self.value == other.value
+        equal = self._value == other._value
         return bool(equal.all() if hasattr(equal, "all") else equal)
-
-    def __repr__(self) -> str:
-        return repr(self.value)
 
 
 def _keys(mapping: Mapping[Any, Any]) -> list[Any]:
     return sorted(mapping, key=repr)  # so that the order of a dict may change between calls
 
 
-def _fields(value: Any) -> list[str] | None:
-    if not dataclasses.is_dataclass(value) or isinstance(value, type):
-        return None
-    return [field.name for field in dataclasses.fields(value)]
+@functools.lru_cache(maxsize=1024)
+def is_record(kind: type) -> bool:
+    """Whether its instances are no more than their attributes."""
+    if kind in (types.SimpleNamespace, argparse.Namespace) or dataclasses.is_dataclass(kind):
+        return True
+    package = str(kind.__module__).partition(".")[0]
+    return (
+        (package == "__main__" or package not in sys.stdlib_module_names)
+        and not issubclass(kind, torch.nn.Module)
+        and not hasattr(kind, "__del__")
+        and kind.__new__ is object.__new__
+    )
 
 
-def flatten(structure: Any, tensors: list[torch.Tensor]) -> Any:
-    """Appends the tensors. Returns a signature, equal for structures that one program serves."""
+def _attributes(value: Any) -> dict[str, Any]:
+    """Of a record. Anything else has none."""
+    found: dict[str, Any] = {}
+    if is_record(kind := type(value)):
+        for base in reversed(kind.__mro__[:-1]):
+            for name, member in vars(base).items():
+                if isinstance(member, types.MemberDescriptorType) and name[:2] != "__":
+                    found |= {name: getattr(value, name)} if hasattr(value, name) else {}
+                elif issubclass(type(member), torch.Tensor):
+                    found[name] = member
+        found |= getattr(value, "__dict__", {})
+    # Exports number a dataclass's tensors in the order of its fields.
+    fields = [f.name for f in dataclasses.fields(value)] if dataclasses.is_dataclass(kind) else []
+    return {name: found[name] for name in (*fields, *sorted(found)) if name in found}
+
+
+def flatten(structure: Any, tensors: list[torch.Tensor], records: dict[int, Any] | None = None) -> Any:
+    """Collects tensors and records. Returns a signature, equal where one program serves."""
     if isinstance(structure, torch.Tensor):
         tensors.append(structure)
         return structure.shape, structure.dtype
-    kind = type(structure)
+    kind, records = type(structure), {} if records is None else records
     if kind in custom_parsers:
         return kind, flatten(tuple(custom_parsers[kind].yieldTensors(structure)), tensors)
-    if isinstance(structure, tuple | list):
-        return kind, tuple([flatten(item, tensors) for item in structure])
+    if isinstance(structure, tuple | list | deque):
+        return kind, tuple([flatten(item, tensors, records) for item in structure])
     if isinstance(structure, MutableMapping):
-        return kind, tuple([(key, flatten(structure[key], tensors)) for key in _keys(structure)])
-    if (fields := _fields(structure)) is not None:
-        return kind, tuple([flatten(getattr(structure, name), tensors) for name in fields])
-    return _Frozen(structure)
+        items = {key: structure[key] for key in _keys(structure)}
+    elif items := _attributes(structure):
+        if id(structure) in records:
+            return list(records).index(id(structure))
+        records[id(structure)] = structure
+    else:
+        return _Frozen(structure)
+    return kind, tuple([(key, flatten(item, tensors, records)) for key, item in items.items()])
 
 
 def tensors_of(structure: Any) -> list[torch.Tensor]:
@@ -70,24 +109,66 @@ def tensors_of(structure: Any) -> list[torch.Tensor]:
     return tensors
 
 
-def rebuild(structure: Any, tensors: Iterator[Any]) -> Any:
-    """The structure, with its tensors replaced in the order of `flatten`."""
+def records_of(structure: Any) -> list[Any]:
+    records: dict[int, Any] = {}
+    flatten(structure, [], records)
+    return list(records.values())
+
+
+class _Rebuilder:
+    def __init__(self, tensors: Iterator[Any], target_of: Callable[[Any], Any]) -> None:
+        self._tensors, self._target_of = tensors, target_of
+        self._records: dict[int, Any] = {}  # by the id of the old one
+
+    def __call__(self, structure: Any) -> Any:
+        if isinstance(structure, torch.Tensor):
+            return next(self._tensors)
+        kind = type(structure)
+        if kind in custom_parsers:
+            return custom_parsers[kind].reconstruct(structure, self._tensors)
+        if isinstance(structure, tuple | list):
+            items = [self(item) for item in structure]
+            return kind(*items) if hasattr(kind, "_fields") else kind(items)
+        if isinstance(structure, deque):
+            return kind(map(self, structure), structure.maxlen)
+        if isinstance(structure, MutableMapping):
+            return self._mapping(structure)
+        if id(structure) in self._records:
+            return self._records[id(structure)]
+        if not (attributes := _attributes(structure)):
+            return structure.copy() if kind is np.ndarray else structure
+        record = self._records[id(structure)] = self._target_of(structure)
+        for name, old in attributes.items():
+            value = self(old)
+            if isinstance(getattr(kind, name, None), types.MemberDescriptorType):
+                object.__setattr__(record, name, value)
+            else:
+                vars(record)[name] = value
+        return record
+
+    def _mapping(self, old: MutableMapping[Any, Any]) -> MutableMapping[Any, Any]:
+        mapping = copy.copy(old)
+        for key in _keys(old):
+            mapping[key] = self(old[key])
+        # It may know its owner, as PyTorch Geometric's do.
+        for name, value in getattr(mapping, "__dict__", {}).items():
+            if isinstance(value, weakref.ref) and id(value()) in self._records:
+                vars(mapping)[name] = weakref.ref(self._records[id(value())])
+        return mapping
+
+
+def rebuild(structure: Any, tensors: Iterator[Any], into: Mapping[int, Any] = {}) -> Any:
+    """A copy, with its tensors replaced in the order of `flatten`.
+
+    `into` has, by a record's id, an object to write to in place of a copy of that record.
+    """
     if isinstance(structure, torch.Tensor):
         return next(tensors)
-    kind = type(structure)
-    if kind in custom_parsers:
-        return custom_parsers[kind].reconstruct(structure, tensors)
-    if isinstance(structure, tuple | list):
-        items = [rebuild(item, tensors) for item in structure]
-        return kind(*items) if hasattr(kind, "_fields") else kind(items)
-    if isinstance(structure, MutableMapping):
-        mapping = copy.copy(structure)
-        for key in _keys(structure):
-            mapping[key] = rebuild(structure[key], tensors)
-        return mapping
-    if (fields := _fields(structure)) is not None:
-        record = copy.copy(structure)
-        for name in fields:
-            object.__setattr__(record, name, rebuild(getattr(structure, name), tensors))
-        return record
-    return structure
+
+    def target_of(record: Any) -> Any:
+        if id(record) in into:
+            return into[id(record)]
+        kind = type(record)
+        return kind() if kind is types.SimpleNamespace else object.__new__(kind)
+
+    return _Rebuilder(tensors, target_of)(structure)

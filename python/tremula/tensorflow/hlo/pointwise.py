@@ -5,6 +5,8 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from tremula._engine import DType
 from tremula.core.values import Value, apply, where
 from tremula.tensorflow.hlo.importer import Importer, lowers
@@ -41,6 +43,14 @@ def in_signed_order(op: Instruction, x: Value) -> Value:
     return x ^ -(2 ** (_bits(op) - 1)) if is_wide_unsigned(op) else x
 
 
+def in_total_order(op: Instruction, x: Value) -> Value:
+    """Floats as integers: -NaN is the least, NaN the greatest, and -0 less than 0."""
+    if op.element[0] not in "FB":
+        return x
+    signed = x.bitcast(DType[f"i{_bits(op)}"])
+    return where(signed < 0, signed ^ (2 ** (_bits(op) - 1) - 1), signed)
+
+
 def _as_int64(op: Instruction, x: Value) -> Value:
     wide = x.to(DType.i64)
     return wide & (2 ** _bits(op) - 1) if op.element in ("U16", "U32") else wide
@@ -74,10 +84,13 @@ def divide(importer: Importer, op: Instruction, a: Value, b: Value) -> Value:
         # Halving brings the dividend into the signed range; the last bit is put right afterwards.
         quotient = where(b < 0, 0, ((apply("shift_right", a, 1) & (2**63 - 1)) / b) * 2)
         quotient += (in_signed_order(op, a - quotient * b) >= in_signed_order(op, b)).to(a.dtype)
-        return quotient if op.opcode == "divide" else a - quotient * b
+        return where(b.eq(0), -1, quotient) if op.opcode == "divide" else a - quotient * b
     if is_wide_unsigned(op):
         a, b = _as_int64(op, a), _as_int64(op, b)
-    return apply("div" if op.opcode == "divide" else "rem", a.widened(), b.widened())
+    result = apply("div" if op.opcode == "divide" else "rem", a.widened(), b.widened())
+    if op.element[0] in "FB" or constant_of(op.operands[1]):
+        return result
+    return where(b.eq(0), -1 if op.opcode == "divide" else a, result)  # as XLA defines it
 
 
 @lowers("maximum", "minimum")
@@ -95,15 +108,26 @@ def clamp(importer: Importer, op: Instruction, *operands: Value) -> Value:
 def compare(importer: Importer, op: Instruction, *operands: Value) -> Value:
     source = op.operands[0]
     if op.proto.comparison_type == "TOTALORDER":
-        signed = [x.bitcast(DType[f"i{_bits(source)}"]) for x in operands]
-        operands = tuple(where(x < 0, x ^ (2 ** (_bits(source) - 1) - 1), x) for x in signed)
+        operands = tuple(in_total_order(source, x) for x in operands)
     a, b = (in_signed_order(source, x) for x in operands)
     return _COMPARISONS[op.proto.comparison_direction](a, b)
+
+
+def _saturated(op: Instruction, x: Value) -> Value:
+    """A float as an integer of the result's range. The engine's int64 saturates by itself."""
+    least, most = int(np.iinfo(op.numpy_dtype).min), int(np.iinfo(op.numpy_dtype).max)
+    if op.element != "U64":
+        return x.to(DType.i64).at_least(least).at_most(most)
+    x = x.widened()
+    upper_half = (x - 2.0**63).to(DType.i64) ^ -(2**63)
+    return where(x >= 2.0**63, upper_half, x.to(DType.i64).at_least(0))
 
 
 @lowers("convert")
 def convert(importer: Importer, op: Instruction, x: Value) -> Value:
     source = op.operands[0]
+    if source.element[0] in "FB" and op.element[0] in "SU":
+        return _saturated(op, x)
     if is_wide_unsigned(source):
         x = _as_int64(source, x)
     if source.element == "U64" and op.element[0] in "FB":

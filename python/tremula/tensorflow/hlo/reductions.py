@@ -1,6 +1,7 @@
 """Reductions, pooling, sorting and batch normalisation."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from tremula._engine import DType
@@ -8,7 +9,7 @@ from tremula.core.values import Value, apply, where
 from tremula.core.windows import Window, fold, unfold
 from tremula.tensorflow.hlo.importer import Importer, lowers
 from tremula.tensorflow.hlo.module import Instruction
-from tremula.tensorflow.hlo.pointwise import constant_of, in_signed_order, is_wide_unsigned
+from tremula.tensorflow.hlo.pointwise import constant_of, in_total_order, in_signed_order, is_wide_unsigned
 from tremula.tensorflow.hlo.shapes import reversed_along
 
 _REDUCERS = {"add": "sum", "multiply": "product", "maximum": "max", "minimum": "min"}
@@ -56,7 +57,27 @@ def _prefers_larger(importer: Importer, op: Instruction) -> bool:
 
 def _opposite(x: Value) -> Value:
     """In reverse order."""
-    return -x if x.dtype.name[0] == "f" or x.is_half else ~x
+    return -x if _is_float(x) else ~x
+
+
+def _is_float(x: Value) -> bool:
+    return x.dtype.name[0] == "f" or x.is_half
+
+
+def _first_largest(x: Value, axes: Sequence[int], after_nan: int) -> Value:
+    """XLA keeps an element while it is at least the next one, so a NaN hides all before it.
+
+    If only -inf follows the last NaN, the result is `after_nan` places past that.
+    """
+    if not _is_float(x):
+        return x.reduce("argmax", axes)
+    shape = [n if a in axes else 1 for a, n in enumerate(x.shape)]
+    places = x.graph.arange(math.prod(shape), DType.i32).reshape(shape)
+    last_nan = where(x.ne(x), places, -1).reduce("max", axes, keep=True)
+    rest = where(places > last_nan, x, -math.inf)
+    first = (last_nan + after_nan).at_least(0).at_most(places.size - 1)
+    winner = rest.reduce("argmax", axes)
+    return winner.to(DType.i32).at_least(first.reshape(winner.shape))
 
 
 def _arg_extreme(importer: Importer, op: Instruction, x: Value) -> list[Value]:
@@ -65,7 +86,7 @@ def _arg_extreme(importer: Importer, op: Instruction, x: Value) -> list[Value]:
         raise importer.refusal(op, "a reduction of several arrays")
     is_max, x = _prefers_larger(importer, op), in_signed_order(op.operands[0], x)
     extreme = in_signed_order(op.operands[0], x.reduce("max" if is_max else "min", axes))
-    return [extreme, (x if is_max else _opposite(x)).reduce("argmax", axes)]
+    return [extreme, _first_largest(x if is_max else _opposite(x), axes, 1)]
 
 
 @lowers("reduce")
@@ -110,6 +131,8 @@ def reduce_window(importer: Importer, op: Instruction, x: Value, *rest: Value) -
         if (w.stride, w.dilation, w.padding) == (1, 1, 0):
             scanned = reversed_along(reversed_along(x, [w.axis]).scan(reducer, w.axis), [w.axis])
             return scanned.pad_axis(w.axis, 0, w.places, fill=fill)
+    if reducer in ("max", "min") and _is_float(x):
+        x = where(x.ne(x), fill, x)  # pooling passes over NaN, with XLA and without
     unfolded = unfold(x, windows, fill)
     reduced = unfolded.reduce(reducer, range(x.rank, unfolded.rank))
     return _from_initial(op, reduced, rest[0], reducer)
@@ -124,7 +147,7 @@ def scatter_to_winners(
     windows = _windows(op, x, source.shape)
     unfolded = unfold(x if _prefers_larger(importer, op) else -x, windows, -math.inf)
     taps = [w.taps for w in windows]
-    winner = unfolded.reduce("argmax", range(x.rank, unfolded.rank))
+    winner = _first_largest(unfolded, range(x.rank, unfolded.rank), 0)  # -inf may be padding
     winner = winner.to(DType.u8 if math.prod(taps) <= 256 else DType.i32)
     numbers = importer.arange(math.prod(taps), winner.dtype).reshape(taps)
     spread = (*source.shape, *[1] * len(windows))
@@ -144,13 +167,15 @@ def sort(importer: Importer, op: Instruction, *arrays: Value) -> list[Value]:
     for array, element in zip(op.operands[1:], comparison.parameters[2::2]):
         if element in used and array.opcode != "iota":
             raise importer.refusal(op, "a sort by several keys")
-    order = _order(op, arrays[0], axis, _prefers_larger(importer, op))
+    is_total = any(x.proto.comparison_type == "TOTALORDER" for x in comparison.instructions)
+    keys = in_total_order(op.operands[0], arrays[0]) if is_total else arrays[0]
+    order = _order(op, keys, axis, _prefers_larger(importer, op))
     return [x.gather(axis, order) for x in arrays]
 
 
 @lowers("topk")
 def top(importer: Importer, op: Instruction, x: Value) -> list[Value]:
-    order = _order(op, x, -1, op.proto.largest).narrow(-1, 0, op.proto.k)
+    order = _order(op, in_total_order(op.operands[0], x), -1, op.proto.largest).narrow(-1, 0, op.proto.k)
     return [x.gather(-1, order), order]
 
 

@@ -81,7 +81,7 @@ def _in_memory_order(value: Value, geometry: Geometry) -> Value:
 
 class _Storage:
     def __init__(self, tensor: torch.Tensor, value: Value, geometry: Geometry) -> None:
-        self.tensor = tensor  # keeps the storage's address from being used again
+        self.memory = tensor.untyped_storage()  # keeps its address from being used again
         self.value = value
         self.geometry = geometry  # covers the storage
 
@@ -168,6 +168,13 @@ class Storages:
         self._constants.add(_key(tensor))
         if self._outer:
             self._outer.add(_key(tensor))
+
+    def __contains__(self, tensor: torch.Tensor) -> bool:
+        return _key(tensor) in self._storages
+
+    def whole(self, tensor: torch.Tensor) -> Value:
+        """That of its storage, which each write replaces."""
+        return self._storages[_key(tensor)].value
 
     def read(self, tensor: torch.Tensor) -> Value:
         storage = self._storages.get(_key(tensor))

@@ -1,6 +1,7 @@
 """The fake tensors of one capture, and the IR values that they stand for."""
 
 import collections
+import weakref
 from typing import Any
 
 import torch
@@ -41,12 +42,16 @@ class Capture:
         self.fake_mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
         self.storages = Storages()
         self._stand_ins: dict[int, list[tuple[torch.Tensor, torch.Tensor]]] = {}  # by storage
+        self._literals: list[tuple[torch.Tensor, torch.Tensor, Value]] = []  # real, fake and value
+        self._fakes: list[weakref.ref[torch.Tensor]] = []
         self._origin: Origin | None = None  # set while a call is being recorded
 
     def blank_like(self, like: Value | torch.Tensor) -> torch.Tensor:
         """A fake tensor that has no value yet."""
         with concrete(), self.fake_mode:
-            return torch.empty(like.shape, dtype=like.dtype)
+            fake = torch.empty(like.shape, dtype=like.dtype)
+        self._fakes.append(weakref.ref(fake))
+        return fake
 
     def tensor_for(self, value: Value) -> torch.Tensor:
         fake = self.blank_like(value)
@@ -67,6 +72,10 @@ class Capture:
     def value_of(self, tensor: torch.Tensor) -> Value:
         with private.without_function_hooks():
             return self.storages.read(self._fake(tensor))
+
+    def is_constant(self, tensor: torch.Tensor) -> bool:
+        with concrete():
+            return not tensor.numel() or self.value_of(tensor).node.is_constant
 
     def constant_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """The tensor's data, if it depends on no input, weight or random number."""
@@ -100,11 +109,32 @@ class Capture:
                 last = offset + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride()))
                 if real.dtype == tensor.dtype and 0 <= offset <= last < real.numel():
                     return fake.as_strided(tensor.shape, tensor.stride(), offset)
+            if not tensor.numel():
+                return self.bind(tensor, None)
             data = tensor.detach().resolve_conj().resolve_neg()
+            if private.is_known_zero(data):
+                data = torch.zeros(data.shape, dtype=data.dtype)
             data = torch.view_as_real(data) if data.is_complex() else data
-            return self.bind(
-                tensor, self.graph.literal(data.contiguous()) if data.numel() else None
-            )
+            fake = self.bind(tensor, self.graph.literal(data.contiguous()))
+            self._literals.append((tensor, fake, self.storages.whole(fake)))
+            return fake
+
+    def reals(self) -> list[torch.Tensor]:
+        return [real for known in self._stand_ins.values() for real, _ in known]
+
+    def release_reals(self) -> list[tuple[torch.Tensor, bool]]:
+        """At the end. Gives the constants that live on, and whether each was written."""
+        literals = [
+            (weakref.ref(real), self.storages.whole(fake) is not value)
+            for real, fake, value in self._literals
+        ]
+        self._literals, self._stand_ins = [], {}
+        living = ((private.revived(reference), written) for reference, written in literals)
+        return [(real, written) for real, written in living if real is not None]
+
+    def living_fakes(self) -> list[torch.Tensor]:
+        living = (private.revived(reference) for reference in self._fakes)
+        return list({id(x): x for x in living if type(x) is fake_tensor.FakeTensor}.values())
 
     def call_host(
         self, name: str, function: Any, args: Any, kwargs: Any, results: list[Any]

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -15,10 +16,12 @@ from tremula.torch.capture import ops
 from tremula.torch.capture.aliasing import Geometry
 from tremula.torch.capture.fakes import Capture, require_dense
 from tremula.torch.capture.origins import Origins
+from tremula.torch.capture.random_state import RandomState
 from tremula.torch.fallback import tensors_in, written_arguments
 from tremula.torch.private import OpOverload, concrete, fake_tensor, pytree
 
 aten = torch.ops.aten
+_META = torch.device("meta")
 
 
 def _map_tensors(change: Callable[[torch.Tensor], Any], structure: Any) -> Any:
@@ -55,6 +58,7 @@ class Tracer(Capture, private.DispatchMode):
         Capture.__init__(self, graph, origins)
         private.DispatchMode.__init__(self)
         self._trap_floating_point = trap_floating_point
+        self.random_state: RandomState | None = None
 
     def __torch_dispatch__(
         self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None
@@ -63,6 +67,8 @@ class Tracer(Capture, private.DispatchMode):
             return torch.device("cpu")
         if op.namespace == "profiler":
             return op(*args, **(kwargs or {}))
+        if kwargs and kwargs.get("device") == _META:  # forward-mode autograd finds shapes there
+            kwargs = kwargs | {"device": torch.device("cpu")}
         originals: dict[int, torch.Tensor] = {}
 
         def fake(tensor: torch.Tensor) -> torch.Tensor:
@@ -72,6 +78,7 @@ class Tracer(Capture, private.DispatchMode):
 
         with private.without_function_hooks():
             result = self.dispatch(op, _map_tensors(fake, args), _map_tensors(fake, kwargs or {}))
+        _map_tensors(lambda x: self._fakes.append(weakref.ref(x)), result)
         # An in-place operator gives back the very tensor that it got.
         return originals.get(id(result), result) if private.schema(op).is_mutable else result
 
@@ -96,12 +103,35 @@ class Tracer(Capture, private.DispatchMode):
         self._origin = self.origins.current()
         self.graph.engine.set_origin(*self._origin)
         try:
-            result = self._record(op, args, kwargs)
+            if self.random_state and torch.Tag.nondeterministic_seeded in op.tags:
+                result = self._draw(self.random_state, op, args, kwargs)
+            else:
+                result = self._record(op, args, kwargs)
             if self._trap_floating_point:
                 ops.trap_floating_point(op, self._operands(args), self._operands(result))
             return result
         finally:
             self._origin = None
+
+    def _draw(self, state: RandomState, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        state.ignores_a_generator |= kwargs.get("generator") not in (None, torch.default_generator)
+        in_place = op.overloadpacket.__name__.endswith("_")
+        needs_only_shape = in_place or op.overloadpacket.__name__.endswith("_like")
+        operands = tensors_in((args[needs_only_shape:], kwargs))
+        is_known = state.is_seeded and not self.graph.in_loop and "out" not in kwargs
+        if not is_known or kwargs.get("generator") or not all(map(self.is_constant, operands)):
+            with state.drawing():
+                return self._record(op, args, kwargs)
+        # After `manual_seed`, PyTorch's own numbers are constants.
+        rest, kwargs = _map_tensors(self.data_of, (args[needs_only_shape:], kwargs))
+        with concrete():
+            like = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype) for x in args[:needs_only_shape]]
+            drawn = op(*like, *rest, **kwargs)
+        if not in_place:
+            return pytree.tree_map_only(torch.Tensor, self._fake, drawn)
+        if drawn.numel():
+            self._assign(args[0], self.value_of(drawn))
+        return args[0]
 
     def _operands(self, structure: Any) -> list[Value]:
         return [self.storages.read(x) for x in tensors_in(structure) if x.numel()]

@@ -41,7 +41,6 @@ class _Graph(TorchGraph):
     def __init__(self) -> None:
         super().__init__()
         self.doubts: list[Value] = []  # true where an assumption fails
-        self._key: Value | None = None
 
     def check_assumptions(self) -> None:
         if self.doubts:
@@ -57,11 +56,11 @@ class _Graph(TorchGraph):
         return super().host_call(*args)
 
     def use_key(self, key: Value) -> None:
-        self._key, self._random_streams = key, 0
+        self.fixed_key, self.random_streams = key, 0
 
     def random_key(self) -> Value:
-        assert self._key, "a draw must bring its key"
-        return self._key
+        assert self.fixed_key, "a draw must bring its key"
+        return self.fixed_key
 
 
 class _RecordedOrigins(Origins):

@@ -39,7 +39,7 @@ def encode(value: Any, other: Callable[[Any], int]) -> Any:
 
 def placeholder(shape: Any, dtype: torch.dtype) -> torch.Tensor:
     """A tensor of this shape and type that takes no memory."""
-    return torch.zeros((), dtype=dtype).expand(shape)
+    return torch.zeros((), dtype=dtype, device="cpu").expand(shape)
 
 
 def decode(

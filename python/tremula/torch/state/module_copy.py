@@ -1,17 +1,17 @@
 """A store's own copy of a module's parameters and buffers."""
 
 import itertools
-from collections.abc import Iterable
+import weakref
+from collections.abc import Callable, Iterable
 
 import torch
 
 from tremula.core import locks
 from tremula.core.store import Role, Store
-from tremula.errors import Error
 from tremula.torch import private
-from tremula.torch.dtypes import TORCH_DTYPES
 from tremula.torch.failures import explaining_failures
 from tremula.torch.state.variables import Variables
+from tremula.torch.state.watch import TensorWatch, reach
 
 
 def variable_name(tensor_name: str) -> str:
@@ -20,44 +20,145 @@ def variable_name(tensor_name: str) -> str:
 
 
 def named_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """Parameters and buffers; tied ones once."""
-    return dict(itertools.chain(module.named_parameters(), module.named_buffers()))
-
-
-def _plain(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory, without autograd or a subclass's hooks."""
+    """Parameters and buffers; tied ones once. Their values may be stale."""
     with private.without_function_hooks():
-        return tensor.detach()
+        return dict(itertools.chain(module.named_parameters(), module.named_buffers()))
+
+
+def _without_repeats(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """One place along each axis on which `like` is expanded."""
+    return x[tuple(slice(None if stride else 1) for stride in like.stride())]
+
+
+def _bytes(x: torch.Tensor) -> torch.Tensor:
+    return x.reshape(-1).view(torch.uint8)
+
+
+_all_copies: weakref.WeakSet["ModuleCopy"] = weakref.WeakSet()
 
 
 class ModuleCopy:
-    def __init__(self, store: Store, module: torch.nn.Module, copies: dict[str, int]) -> None:
-        """The store holds the tensors in `copies` so many times, on a new first axis."""
-        self._store, self._copies = store, copies
-        self.tensors = {name: x for name, x in named_tensors(module).items() if x.numel()}
+    """Stores that copy the same tensor are peers. What one of them trains reaches the others by way
+    of the host."""
 
-    def upload(self, names: Iterable[str] | None = None, may_change_types: bool = False) -> None:
-        with self._store.lock, locks.copying, explaining_failures():
-            held = {} if may_change_types else self._store.variables(Role.model)
-            for name in self.tensors if names is None else names:
-                data = _plain(self.tensors[name])
-                if name in self._copies:
-                    data = data.expand(self._copies[name], *data.shape)
-                if variable := held.get(variable_name(name)):
-                    dtype, shape = TORCH_DTYPES[variable.type.dtype], tuple(variable.type.shape)
-                    if (dtype, shape) != (data.dtype, data.shape):
-                        raise Error(
-                            f"'{name}' has changed its type or shape since compiling. Call "
-                            "destroy() first."
-                        )
+    def __init__(self, store: Store, fetch: Callable[[], object] | None) -> None:
+        """`fetch` is for a store that trains, and brings the host up to date."""
+        self._store, self._fetch = store, fetch
+        self.tensors: dict[str, torch.Tensor] = {}
+        self.written: set[str] = set()  # by some program
+        self.copies: dict[str, int] = {}  # these are held so many times, on a new first axis
+        self._names: dict[int, str] = {}
+        self._watches: dict[str, TensorWatch] = {}  # from when host and store last agreed
+        self._behind: set[str] = set()  # a peer has given the host newer values
+        self._suspects: set[str] = set()  # they may have been written unseen
+        self._peers: tuple[weakref.ref[ModuleCopy], ...] = ()
+
+    def bind(self, module: torch.nn.Module) -> list[str]:
+        """Takes the module's present tensors, and names those that are new."""
+        with locks.copying, private.without_function_hooks():
+            old = self.tensors
+            self.tensors = {name: x for name, x in named_tensors(module).items() if x.numel()}
+            self._names = {id(x): name for name, x in self.tensors.items()}
+            self._watches = {n: w for n, w in self._watches.items() if self.tensors.get(n) is old[n]}
+            peers = [x for x in _all_copies if x is not self and x._names.keys() & self._names]
+            self._peers = tuple(map(weakref.ref, peers))
+            for peer in peers:
+                peer._peers = tuple(map(weakref.ref, {*peer._living_peers(), self}))
+            _all_copies.add(self)
+            return [name for name, x in self.tensors.items() if old.get(name) is not x]
+
+    def is_bound_to(self, module: torch.nn.Module) -> bool:
+        present = named_tensors(module)
+        return all(present.get(name) is tensor for name, tensor in self.tensors.items())
+
+    def forget(self) -> None:
+        """For a store that is cleared or dropped."""
+        self.tensors, self.written, self.copies = {}, set(), {}
+        self._names, self._watches, self._behind, self._suspects = {}, {}, set(), set()
+
+    def _living_peers(self) -> list["ModuleCopy"]:
+        return [peer for reference in self._peers if (peer := reference())]
+
+    def _own_names(self, peer: "ModuleCopy", names: Iterable[str]) -> set[str]:
+        ids = (id(peer.tensors.get(name)) for name in names)
+        return {self._names[each] for each in ids if each in self._names}
+
+    def fetch_from_peers(self) -> None:
+        """It takes their locks, so the caller must not hold this store's."""
+        for peer in self._living_peers():
+            if peer._fetch and peer._store.host_is_stale and self._own_names(peer, peer.written):
+                peer._fetch()
+
+    def catch_up(self) -> None:
+        """Takes what peers have given the host."""
+        if self._behind:
+            self.upload(list(self._behind), for_peers=False)
+
+    def _share(self, names: Iterable[str]) -> None:
+        for peer in self._living_peers():
+            peer._behind |= peer._own_names(self, names)
+
+    def suspect(self, tensor: torch.Tensor) -> None:
+        for each in (self, *self._living_peers()):
+            if name := each._names.get(id(tensor)):
+                each._suspects.add(name)
+
+    def edited(self) -> list[str]:
+        """Those that the host has written since this was last asked. Function hooks must be off."""
+        names = [name for name, watch in self._watches.items() if watch.has_changed()]
+        if not names and not self._suspects:
+            return names
+        with self._store.lock, locks.copying, private.concrete():
+            names = [name for name, watch in self._watches.items() if watch.has_changed()]
+            # Where the store has moved on, there is nothing to compare with.
+            unknown = self.written if self._store.host_is_stale else set()
+            doubts, self._suspects = {*names, *self._suspects - unknown} - self._behind, set()
+            self._watches |= {name: TensorWatch(self.tensors[name]) for name in names}
+            variables = Variables(self._store, Role.model)
+            return [n for n in sorted(doubts) if n in unknown or not self._agrees(n, variables)]
+
+    def _read(self, name: str, variables: Variables) -> torch.Tensor:
+        data = variables.read(variable_name(name))
+        return data[0] if name in self.copies else data
+
+    def _agrees(self, name: str, variables: Variables) -> bool:
+        held, own = self._read(name, variables), self.tensors[name].detach()
+        if (held.shape, held.dtype, held.device) != (own.shape, own.dtype, own.device):
+            return False
+        return _bytes(held).equal(_bytes(own.resolve_neg().contiguous()))
+
+    def upload(self, names: Iterable[str] | None = None, for_peers: bool = True) -> None:
+        """With `for_peers`, they will take these values too, if this store trains."""
+        names = list(self.tensors if names is None else names)
+        with self._store.lock, locks.copying, private.concrete(), explaining_failures():
+            for name in names:
+                data = self.tensors[name].detach().resolve_neg()
+                if name in self.copies:
+                    data = data.expand(self.copies[name], *data.shape)
                 self._store.write(variable_name(name), data.contiguous(), Role.model)
+                self._watches[name] = TensorWatch(self.tensors[name])
+            self._behind.difference_update(names)
+            if for_peers and self._fetch:
+                self._share(names)
 
     def download(self) -> None:
         """Into the module's own tensors. Of several copies, they get the first."""
-        variables = Variables(self._store, Role.model)
         # A model that is being captured may use these weights.
         with self._store.lock, locks.copying, private.concrete():
-            for name, tensor in self.tensors.items():
-                data = variables.read(variable_name(name))
-                _plain(tensor).copy_(data[0] if name in self._copies else data)
-            self._store.host_has_caught_up()
+            variables, names = Variables(self._store, Role.model), self.written - self._behind
+            for name in names:
+                own, data = self.tensors[name].detach(), self._read(name, variables)
+                if own.shape == data.shape:  # else it was given other data, which stays
+                    _without_repeats(own, own).copy_(_without_repeats(data, own))
+            self._watches |= {name: TensorWatch(self.tensors[name]) for name in names}
+            self._store.host_is_stale = False
+            self._share(names)
+
+    def overlapping(self) -> tuple[str, str] | None:
+        """Two tensors in the same memory, of which a program writes one."""
+        with private.without_function_hooks():
+            spans = sorted((x.data_ptr(), x.data_ptr() + reach(x), name) for name, x in self.tensors.items())
+        for (_, end, first), (start, _, second) in itertools.pairwise(spans):
+            if start < end and self.written & {first, second}:
+                return first, second
+        return None

@@ -4,11 +4,14 @@ The module, its parameters and its buffers keep their identity and only change c
 and references that were taken earlier stay valid.
 """
 
+import contextlib
 import copy
 import copyreg
 import functools
+import sys
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import torch
@@ -25,25 +28,34 @@ _METADATA = {
     ),
     *(torch.Tensor.numel, torch.Tensor.size, torch.Tensor.dim, torch.Tensor.__hash__),
 }
+_NEW_PARAMETER = torch.nn.Parameter.__new__.__code__
+# What these give can be written without the tensor's knowledge.
+_EXPOSING = {torch.Tensor.data.__get__, torch.Tensor.detach, torch.Tensor.numpy}  # type: ignore[attr-defined]
 
 
 class Trainer(Protocol):
+    _tracked: dict[int, Any]  # modules and tensors, by their ids
+
     def _update_host(self) -> bool:
         """Fetches the tensors if the host's are stale, and says whether they were."""
 
+    def _note_exposure(self, tensor: torch.Tensor) -> None: ...
+
+    def _between_calls(self) -> AbstractContextManager[Any]: ...
+
 
 module_methods: dict[str, Callable[..., Any]] = {}  # further ones, for tracked modules
-# By the id of what they track.
-_trainers: weakref.WeakValueDictionary[int, Trainer] = weakref.WeakValueDictionary()
+_trainers: dict[int, weakref.ref[Trainer]] = {}
 
 
-def trainer_of(tracked: object) -> Trainer | None:
-    """The live one that tracks this module or tensor."""
-    return _trainers.get(id(tracked)) if hasattr(type(tracked), "_untracked_class") else None
+def trainers_of(tracked: object) -> list[Trainer]:
+    """The live ones. A tensor may have several, and a module one."""
+    living = (reference() for reference in list(_trainers.values()))
+    return [trainer for trainer in living if trainer and id(tracked) in trainer._tracked]
 
 
 def refresh(tracked: object) -> None:
-    if trainer := trainer_of(tracked):
+    for trainer in trainers_of(tracked):
         trainer._update_host()
 
 
@@ -51,6 +63,25 @@ def refresh_parts(module: torch.nn.Module) -> None:
     """Each may belong to another trainer."""
     for tensor in named_tensors(module).values():
         refresh(tensor)
+
+
+class _Registry(dict[str, Any]):
+    """A layer's parameters or buffers. Some functions, such as `torch.tensor`, call no hook, so a
+    tensor is fetched as it is handed out."""
+
+    def __getitem__(self, name: str) -> Any:
+        tensor = super().__getitem__(name)
+        if private.has_subclass_hooks():
+            refresh(tensor)
+        return tensor
+
+    def items(self) -> Any:
+        for tensor in self.values() if private.has_subclass_hooks() else ():
+            refresh(tensor)
+        return super().items()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return dict, (), None, None, iter(dict.items(self))
 
 
 class _TensorHooks:
@@ -63,7 +94,13 @@ class _TensorHooks:
         with private.without_subclass_hooks():
             for tensor in () if function in _METADATA else tensors_in((args, kwargs)):
                 refresh(tensor)
-            return function(*args, **(kwargs or {}))
+            result = function(*args, **(kwargs or {}))
+        for trainer in trainers_of(args[0]) if function in _EXPOSING else ():
+            trainer._note_exposure(args[0])
+        # nn.Parameter(x) insists that x.detach() is of x's class.
+        if function is torch.Tensor.detach and sys._getframe(1).f_code is _NEW_PARAMETER:
+            result.__class__ = cls
+        return result
 
     def _untracked(self: Any) -> torch.Tensor:
         plain = private.make_subclass(self._untracked_class, self.detach(), self.requires_grad)
@@ -86,6 +123,17 @@ class _ModuleHooks:
     def parameters(self, recurse: bool = True) -> Iterator[torch.nn.Parameter]:
         refresh(self)
         return self._untracked_class.parameters(self, recurse)
+
+    def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
+        """All of its tensors are of one update, even while another thread trains."""
+        with contextlib.ExitStack() as stack:
+            for trainer in trainers_of(self):
+                stack.enter_context(trainer._between_calls())
+            if own := getattr(self._untracked_class, "__deepcopy__", None):
+                return own(self, memo)
+            twin = memo[id(self)] = object.__new__(self._untracked_class)
+            twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+            return twin
 
     def __reduce_ex__(self: Any, protocol: Any) -> Any:
         return copyreg._reconstructor, (self._untracked_class, object, None), self.__getstate__()  # type: ignore[attr-defined]
@@ -114,19 +162,31 @@ def parts(module: torch.nn.Module) -> list[Any]:
     return [module, *named_tensors(module).values()]
 
 
-def track(module: torch.nn.Module, trainer: Trainer) -> None:
-    for part in parts(module):
-        if not torch.nn.parameter.is_lazy(part):
-            _trainers[id(part)] = trainer
-            track_again(part)
+def _set_registries(module: torch.nn.Module, old: type, new: type) -> None:
+    for layer in module.modules():
+        for name in private.MODULE_REGISTRIES[:2]:
+            if type(registry := vars(layer).get(name)) is old:
+                vars(layer)[name] = new(dict.items(registry))  # type: ignore[arg-type]
 
 
-def track_again(part: Any) -> None:
-    if id(part) in _trainers and not hasattr(type(part), "_untracked_class"):
-        part.__class__ = _tracked_class(part.__class__)
+def track(modules: list[torch.nn.Module], trainer: Trainer) -> None:
+    """In place of what the trainer tracked before."""
+    key, old = id(trainer), trainer._tracked
+    _trainers[key] = weakref.ref(trainer, lambda _: _trainers.pop(key, None))
+    wanted = (part for module in modules for part in parts(module))
+    trainer._tracked = {id(x): x for x in wanted if not torch.nn.parameter.is_lazy(x)}
+    for part in (*old.values(), *trainer._tracked.values()):
+        update_class(part)
+    for module in modules:
+        _set_registries(module, dict, _Registry)
 
 
-def untrack(module: torch.nn.Module) -> None:
-    for part in parts(module):
-        part.__class__ = getattr(type(part), "_untracked_class", type(part))
-        _trainers.pop(id(part), None)
+def update_class(part: Any) -> None:
+    """Makes its class say whether any trainer tracks it."""
+    original = getattr(type(part), "_untracked_class", type(part))
+    if trainers_of(part):
+        part.__class__ = _tracked_class(original)
+    elif original is not type(part):
+        part.__class__ = original
+        if isinstance(part, torch.nn.Module):
+            _set_registries(part, _Registry, dict)

@@ -1,5 +1,6 @@
 """Elementwise operators. Most others decompose into these."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -7,9 +8,12 @@ from typing import Any
 import torch
 
 from tremula.core.values import Operand, Value, apply, where
+from tremula.errors import Error
+from tremula.torch.private import concrete
 from tremula.torch.capture.ops.registry import Call, lowers
 from tremula.torch.dtypes import arithmetic_dtype
 
+_ZERO_DIVISION = "ZeroDivisionError: an integer is divided by zero. Clamp or mask the divisor."
 _ROOT_HALF = math.sqrt(0.5)
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
@@ -56,7 +60,6 @@ for _name in (
     ),
 ):
     _register_direct(_name, _name)
-_register_direct("fmod", "rem")
 
 
 @lowers(
@@ -89,19 +92,37 @@ def rsub(a: Value, b: Operand, alpha: float = 1) -> Value:
     return b - a * alpha
 
 
+def _remainder(a: Operand, b: Operand) -> Value:
+    """With the sign of `a`."""
+    result = apply("rem", a, b)
+    if not result.dtype.is_floating_point:
+        _check_divisor(b)
+    return result
+
+
+def _check_divisor(b: Operand) -> None:
+    if isinstance(b, Value):
+        b.eq(0).check_range(1, _ZERO_DIVISION)
+    elif b == 0:
+        raise Error(_ZERO_DIVISION)
+
+
+formula("fmod", "prims::fmod")(_remainder)
+
+
 def _needs_floor(remainder: Value, b: Operand) -> Value:
     return remainder.ne(0) & (remainder < 0).ne(b < 0)
 
 
 @formula("remainder", "prims::remainder")
 def remainder(a: Operand, b: Operand) -> Value:
-    truncated = apply("rem", a, b)
+    truncated = _remainder(a, b)
     return where(_needs_floor(truncated, b), truncated + b, truncated)
 
 
 @formula("floor_divide")
 def floor_divide(a: Value, b: Operand) -> Value:
-    truncated = apply("rem", a, b)
+    truncated = _remainder(a, b)
     quotient = (a - truncated) / b - _needs_floor(truncated, b).to(a.dtype)
     if not a.dtype.is_floating_point:
         return quotient
@@ -120,6 +141,8 @@ def div(a: Value, b: Operand, rounding_mode: str | None = None) -> Value:
     ):
         return a * (1 / b)  # exact for a power of two
     quotient = apply("div", a, b)
+    if not quotient.dtype.is_floating_point:
+        _check_divisor(b)
     return quotient.map("trunc") if rounding_mode and quotient.dtype.is_floating_point else quotient
 
 
@@ -153,14 +176,39 @@ def power(base: Operand, exponent: Operand) -> Value:
 
 formula("reciprocal", "prims::reciprocal")(lambda x: 1 / x)
 formula("rsqrt", "prims::rsqrt")(lambda x: 1 / x.map("sqrt"))
-formula("log2", "prims::log2")(lambda x: x.map("log") * (1 / math.log(2)))
-formula("log10", "prims::log10")(lambda x: x.map("log") * (1 / math.log(10)))
 formula("exp2", "prims::exp2")(lambda x: apply("pow", 2.0, x))
 formula("sign", "sgn", "prims::sign")(lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype))
 formula("sigmoid_backward")(lambda grad, y: grad * (1 - y) * y)
 formula("tanh_backward")(lambda grad, y: grad * (1 - y * y))
 formula("fmax", "prims::fmax")(lambda a, b: where(a.ne(a) | (b > a), b, a))
 formula("fmin", "prims::fmin")(lambda a, b: where(a.ne(a) | (b < a), b, a))
+
+
+def _split_exponent(x: Value) -> tuple[Value, Value]:
+    """(n, m), where x = 2^n * m, and m is from sqrt(1/2) to sqrt(2) if x is positive and finite."""
+    bits, places = (torch.int64, 52) if x.dtype == torch.float64 else (torch.int32, 23)
+    is_tiny = x < 2.0**-100  # it may be subnormal
+    scaled = where(is_tiny, x * 2.0**64, x).bitcast(bits)
+    n = apply("shift_right", scaled - x.graph.full((), _ROOT_HALF, x.dtype).bitcast(bits), places)
+    m = (scaled - apply("shift_left", n, places)).bitcast(x.dtype)
+    return where(is_tiny, n - 64, n).to(x.dtype), where((x > 0) & (x < math.inf), m, x)
+
+
+@formula("log2", "prims::log2")
+def log2(x: Value) -> Value:
+    """Exact for powers of two."""
+    n, m = _split_exponent(x)
+    return n + m.map("log") * (1 / math.log(2))
+
+
+@formula("log10", "prims::log10")
+def log10(x: Value) -> Value:
+    """Exact for powers of ten."""
+    n, m = _split_exponent(x)
+    wide = n.to(torch.float64) * math.log10(2) + m.map("log").to(torch.float64) * math.log10(math.e)
+    if x.dtype != torch.float64:
+        return wide.to(x.dtype)
+    return where(apply("pow", 10.0, wide.map("round")).eq(x), wide.map("round"), wide)
 
 
 @formula("sigmoid")
@@ -284,9 +332,27 @@ def signbit(call: Call, x: Value) -> Value:
     return x.widened().bitcast(torch.int64 if x.dtype == torch.float64 else torch.int32) < 0
 
 
+@functools.cache
+def _out_of_range(source: torch.dtype, target: torch.dtype) -> list[int]:
+    """What PyTorch makes of a float that is too high, too low or NaN. Processors differ."""
+    with concrete():
+        return torch.tensor([math.inf, -math.inf, math.nan], dtype=source).to(target).tolist()
+
+
+def _converted(x: Value, dtype: torch.dtype) -> Value:
+    result = x.rounded(dtype)
+    if not x.dtype.is_floating_point or dtype.is_floating_point or dtype == torch.bool:
+        return result
+    # Below this, small types wrap around.
+    limit = 2.0**63 if dtype in (torch.int64, torch.uint8) else 2.0**31
+    high, low, nan = _out_of_range(x.dtype, dtype)
+    x = x.widened()
+    return where(x >= limit, high, where(x < -limit, low, where(x.ne(x), nan, result)))
+
+
 @lowers("_to_copy", "prims::convert_element_type")
 def cast(call: Call, x: Value, *_: Any) -> Value:
-    return x.rounded(call.dtype)
+    return _converted(x, call.dtype)
 
 
 @lowers("copy", "prims::copy_to")
@@ -294,4 +360,4 @@ def copy(call: Call, target: Value, source: Operand, non_blocking: bool = False)
     if not isinstance(source, Value):
         return call.operand(source, arithmetic_dtype(call.dtype))
     # The source may have extra leading axes of one.
-    return source.reshape(source.shape[max(source.rank - target.rank, 0) :]).rounded(call.dtype)
+    return _converted(source.reshape(source.shape[max(source.rank - target.rank, 0) :]), call.dtype)

@@ -9,6 +9,8 @@ import torch
 from tremula.core.values import Value, where
 from tremula.torch.capture.ops.registry import Call, lowers
 
+_SHORT = 128  # terms, over which float32's rounding errors stay small
+
 Dims = int | Sequence[int] | None
 
 
@@ -82,14 +84,20 @@ def variance(
     average = x.mean(axes, keep=True)
     centred = x - average
     freedom = x.size // average.size - (1 if correction is None else correction)
-    return [(centred * centred).sum(axes) / max(freedom, 0), average]
+    squares = (centred * centred).sum(axes)
+    if x.size // average.size > _SHORT:  # corrected for the rounding of the average
+        squares -= (error := centred.sum(axes)) * error * (average.size / x.size)
+    return [squares.at_least(0) / max(freedom, 0), average]
 
 
 @lowers("cumsum", "cumprod")
 def running(call: Call, x: Value, dim: int) -> Value:
-    return (
-        _summable(call, x).scan("sum" if call.name == "cumsum" else "product", dim) if x.rank else x
-    )
+    if not x.rank:
+        return x
+    x = _summable(call, x)
+    if x.dtype == torch.float32 and x.shape[dim] > _SHORT:  # as PyTorch does
+        x = x.to(torch.float64)
+    return x.scan("sum" if call.name == "cumsum" else "product", dim)
 
 
 @lowers("cummax", "cummin")
