@@ -72,7 +72,9 @@ class _TrainingCalls(data.Sampler[list[int]]):
 
 
 def can_resize(loader: Any) -> bool:
-    return type(loader).__iter__ is data.DataLoader.__iter__ and not isinstance(loader, poptorch.DataLoader)
+    return type(loader).__iter__ is data.DataLoader.__iter__ and not isinstance(
+        loader, poptorch.DataLoader
+    )
 
 
 def converted(loader: Any, options: poptorch.Options, training: bool) -> Any:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 else:
     _Base = object
 
+
 class IPUStrategy(_Base):
     """`training_opts` and `inference_opts` overrule the Trainer's devices and accumulation."""
 

@@ -77,7 +77,9 @@ def _wait(processes: list[subprocess.Popen[bytes]], patience: Callable[[int], fl
             statuses = [process.poll() for process in processes]
             if not failure and (failure := next(filter(None, statuses), 0)):
                 deadline = time.monotonic() + (seconds := patience(failure))
-                message = f"A process has ended with status {failure}. Others have {seconds} s to end."
+                message = (
+                    f"A process has ended with status {failure}. Others have {seconds} s to end."
+                )
                 print(f"poprun: {message}", file=sys.stderr, flush=True)
             if None not in statuses:
                 break
@@ -106,7 +108,9 @@ def _meet_on_loopback() -> tuple[Any, dict[str, str]]:
 
     server = socket.create_server(("127.0.0.1", 0))
     host, port = server.getsockname()
-    store = TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=server.detach())
+    store = TCPStore(
+        host, port, is_master=True, wait_for_workers=False, master_listen_fd=server.detach()
+    )
     variables = {"MASTER_ADDR": host, "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
     return store, variables | {"TORCHELASTIC_USE_AGENT_STORE": "True"}
 
@@ -135,7 +139,9 @@ def _start_here(args: argparse.Namespace) -> int:
     for local, rank in enumerate(range(index * here, (index + 1) * here)):
         own = {"RANK": str(rank), "LOCAL_RANK": str(local)}
         output = None if args.only_output_from_instance in (None, rank) else subprocess.DEVNULL
-        processes.append(subprocess.Popen(args.command, env=os.environ | shared | own, stdout=output))
+        processes.append(
+            subprocess.Popen(args.command, env=os.environ | shared | own, stdout=output)
+        )
 
     def patience(_: int) -> float:
         # Each leaves its address in the store. Before they have met, there is nothing to save.
@@ -148,14 +154,22 @@ def _start_here(args: argparse.Namespace) -> int:
 def _start_by_ssh(args: argparse.Namespace) -> int:
     """The hosts have this folder and this Python at the same paths."""
     prefixes = "TREMULA_", "POPTORCH_", "GLOO_SOCKET_IFNAME"
-    variables = [f"{name}={value}" for name, value in os.environ.items() if name.startswith(prefixes)]
+    variables = [
+        f"{name}={value}" for name, value in os.environ.items() if name.startswith(prefixes)
+    ]
     processes = []
     for index, host in enumerate(args.hosts):
         command = [sys.executable, "-m", "popdist.poprun", f"--host-index={index}", *sys.argv[1:]]
-        remote = f"cd {shlex.quote(os.getcwd())} && exec {shlex.join(['env', *variables, *command])}"
+        remote = (
+            f"cd {shlex.quote(os.getcwd())} && exec {shlex.join(['env', *variables, *command])}"
+        )
         # With a terminal, the far side ends when ssh does.
-        processes.append(subprocess.Popen(["ssh", "-tt", "--", host, remote], stdin=subprocess.DEVNULL))
-    return _wait(processes, lambda status: _LAST_WORDS_SECONDS + args.timeout * (status != _SSH_FAILED))
+        processes.append(
+            subprocess.Popen(["ssh", "-tt", "--", host, remote], stdin=subprocess.DEVNULL)
+        )
+    return _wait(
+        processes, lambda status: _LAST_WORDS_SECONDS + args.timeout * (status != _SSH_FAILED)
+    )
 
 
 def main() -> None:

@@ -94,7 +94,9 @@ class PoplarExecutor(Timings):
     def __del__(self) -> None:
         # The module and the optimizer outlive the executor, and must not lose their training.
         if not sys.is_finalizing():
-            with private.concrete():  # the collector may strike while another model is being captured
+            with (
+                private.concrete()
+            ):  # the collector may strike while another model is being captured
                 self._hand_back()
 
     @property
@@ -202,7 +204,11 @@ class PoplarExecutor(Timings):
         """Whether the session has had to start over."""
         with private.without_function_hooks():
             change = session.function.latest and session.form.change()
-            if session.function.latest and not change and not session.weights.is_bound_to(self._model):
+            if (
+                session.function.latest
+                and not change
+                and not session.weights.is_bound_to(self._model)
+            ):
                 self._update_host()
                 self._track_weights()
                 session.weights.upload(session.weights.bind(self._model))
@@ -445,7 +451,9 @@ class PoplarExecutor(Timings):
             if not self._follow_form(session):
                 session.weights.upload(self._options.updatable_named_buffers)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, **options: Any) -> Any:
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, **options: Any
+    ) -> Any:
         self.copyWeightsToHostIfNeeded()
         outcome = self._user_model.load_state_dict(state_dict, strict, **options)
         if self._attached:

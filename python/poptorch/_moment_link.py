@@ -137,7 +137,9 @@ class MomentLink:
     def _push_torch_state(self, session: Session) -> None:
         self._device_is_newer = False
         moments = self._on_host()
-        lost = [n for n in session.optimizer_state.held() if n in self.weights and not moments.get(n)]
+        lost = [
+            n for n in session.optimizer_state.held() if n in self.weights and not moments.get(n)
+        ]
         if lost and not self._device_is_blank:
             if self.settings.traced:  # whose first values only a compilation finds
                 session.weights.download()

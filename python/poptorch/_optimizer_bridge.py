@@ -11,9 +11,9 @@ import tremula._engine as _engine
 from poptorch import optim
 from poptorch._checks import expect
 from poptorch._step.settings import OptimizerSettings, OptimizerStructure, TracedOptimizer
-from tremula.torch import private
 from tremula.errors import located, strict
 from tremula.log import WarnOnce
+from tremula.torch import private
 
 # AdamW derives from Adam, so it comes first.
 _KINDS = (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD, torch.optim.RMSprop, optim.LAMB)
@@ -153,8 +153,13 @@ def warn_of_surprises(
     if is_traced(optimizer):
         return
     if type(optimizer).__module__.partition(".")[0] not in ("torch", "poptorch"):
-        warn("subclass", f"{name} runs as plain {kind_of(optimizer)}: its own methods are never called.")
-    if isinstance(optimizer, torch.optim.SGD) and any(g["dampening"] for g in optimizer.param_groups):
+        warn(
+            "subclass",
+            f"{name} runs as plain {kind_of(optimizer)}: its own methods are never called.",
+        )
+    if isinstance(optimizer, torch.optim.SGD) and any(
+        g["dampening"] for g in optimizer.param_groups
+    ):
         warn(
             "dampening",
             "As on an IPU, SGD's dampening also shortens the first step, and steps without "

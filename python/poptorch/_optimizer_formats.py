@@ -46,11 +46,15 @@ def to_torch(moments: Moments, settings: OptimizerSettings) -> Moments:
 
 def from_torch(states: dict[str, dict[str, Any]], settings: OptimizerSettings) -> Moments:
     if settings.traced:
-        return {n: {k: x for k, x in own.items() if torch.is_tensor(x)} for n, own in states.items()}
+        return {
+            n: {k: x for k, x in own.items() if torch.is_tensor(x)} for n, own in states.items()
+        }
     names, scalings, moments = _names(settings), _scalings(settings), Moments()
     for weight, state in states.items():
         given = {moment: key for moment, (key, _) in names.items() if state.get(key) is not None}
-        own = moments[weight] = {m: torch.as_tensor(state[k], device="cpu") for m, k in given.items()}
+        own = moments[weight] = {
+            m: torch.as_tensor(state[k], device="cpu") for m, k in given.items()
+        }
         if "step" in own:
             own["step"] = own["step"].double()
         if "first" in own and scalings.get(weight, 1) != 1:

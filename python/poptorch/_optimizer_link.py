@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from poptorch import _optimizer_bridge, optim
+from poptorch import _optimizer_bridge
 from poptorch._moment_link import MomentLink
 from poptorch._step.settings import OptimizerSettings
 from poptorch.enums import ConnectionType, MeanReductionStrategy
@@ -80,7 +80,9 @@ class OptimizerLink(MomentLink):
         if self.session and is_combined and _scalings(settings) != _scalings(self.settings):
             self.fetch()  # the velocities return with their new scaling
         # Until the device starts over, its moments are under the old names.
-        self.weights = weights if not self.session or weights.keys() == self.weights.keys() else self.weights
+        self.weights = (
+            weights if not self.session or weights.keys() == self.weights.keys() else self.weights
+        )
         self.settings, self._outline = settings, _outline(optimizer)
 
     def _load_unrounded(self, optimizer: torch.optim.Optimizer) -> None:

@@ -85,7 +85,9 @@ class Optimizer:
             for group in (self.defaults, *self.param_groups):  # type: ignore[attr-defined]
                 group.setdefault(name, given.get(name, default))
         allowed = [
-            n for n in self._PARAMETERS if n not in (*_IGNORED, "maximize") and not n.endswith("accum_type")
+            n
+            for n in self._PARAMETERS
+            if n not in (*_IGNORED, "maximize") and not n.endswith("accum_type")
         ]
         self.variable_attrs = VariableAttributes(
             [name for name in allowed if name in given], allowed
@@ -161,7 +163,9 @@ def _before_step(optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
         loss = closure() if closure else None
     weights = [p for g in optimizer.param_groups for p in g["params"] if p.grad is not None]
     if weights and optimizer.ipu_state_is_dirty:
-        if not optimizer.state and any(k[:4] == "Accl" for k in optimizer._device_state["ipu_state"]):
+        if not optimizer.state and any(
+            k[:4] == "Accl" for k in optimizer._device_state["ipu_state"]
+        ):
             logger.warning(
                 located(
                     "The loaded moments are only in 'ipu_state', so step() starts without them. To "

@@ -79,7 +79,9 @@ class Extended(distribute_lib.StrategyExtendedV1):  # type: ignore[misc]
     def _replica_ctx_all_reduce(self, reduce_op: Any, value: Any, options: Any = None) -> Any:
         return tf.nest.map_structure(functools.partial(_reduced, reduce_op), value)
 
-    def _gather_to_implementation(self, value: Any, destinations: Any, axis: int, options: Any) -> Any:
+    def _gather_to_implementation(
+        self, value: Any, destinations: Any, axis: int, options: Any
+    ) -> Any:
         if region.context.is_tracing:
             raise NotImplementedError("A region cannot gather from its replicas. Use an outfeed.")
         return value

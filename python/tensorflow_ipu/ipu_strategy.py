@@ -75,7 +75,10 @@ class IPUStrategy(tf.distribute.Strategy):  # type: ignore[misc]
         before, _scope.strategy = _scope.strategy, self
         is_in_run = tf.distribute.has_strategy() and tf.distribute.get_replica_context()
         try:
-            with scopes._on_device(self._device), contextlib.nullcontext() if is_in_run else private.in_strategy(self):
+            with (
+                scopes._on_device(self._device),
+                contextlib.nullcontext() if is_in_run else private.in_strategy(self),
+            ):
                 yield
         finally:
             _scope.strategy = before

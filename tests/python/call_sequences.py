@@ -1,14 +1,8 @@
-"""Drives random calls and changes through a compiled function and its plain twin.
-
-python tests/python/call_sequences.py FIRST_SEED COUNT
-"""
+"""Drives random calls and changes through a compiled function and its plain twin."""
 
 import copy
 import dataclasses
-import logging
 import random
-import sys
-import traceback
 import warnings
 
 import numpy as np
@@ -18,7 +12,6 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import tremula
-from tremula.log import logger
 from twins import assert_same, frozen
 
 optim = torch.optim
@@ -284,20 +277,3 @@ def check_sequence(seed):
     assert_same(got, wanted, 2e-3, f"{world.form} with {world.features}: ")
     assert not any("a bug" in str(case.refusal) for case in world.call._cases)
     return tremula.inspect(world.call), world.call._compiled_calls
-
-
-if __name__ == "__main__":
-    first, count = map(int, sys.argv[1:])
-    logger.handlers.clear()
-    logger.addHandler(logging.NullHandler())
-    failures = compiled = eager = 0
-    for seed in range(first, first + count):
-        try:
-            facts, calls = check_sequence(seed)
-            compiled, eager = compiled + calls, eager + facts.eager_calls
-        except Exception:
-            failures += 1
-            print(f"Sequence {seed}:", traceback.format_exc(limit=-3), flush=True)
-    print(f"{failures} of {count} sequences differ.")
-    print(f"{compiled} calls ran compiled, and {eager} in PyTorch.")
-    sys.exit(failures > 0)

@@ -1,9 +1,8 @@
-import logging
-
 import pytest
 import torch
 
 import poptorch
+from support import logged
 from surroundings import ctrl_c_as_in_a_terminal, own_cache_and_device  # noqa: F401
 
 
@@ -14,11 +13,6 @@ def _seeded():
 
 @pytest.fixture
 def log():
-    """The messages that Tremula logs during the test."""
-    messages = []
-    handler = logging.Handler()
-    handler.emit = lambda record: messages.append(record.getMessage())
-    poptorch.logger.addHandler(handler)
-    yield messages
-    poptorch.logger.removeHandler(handler)
+    with logged() as messages:
+        yield messages
     poptorch.setLogLevel("WARN")

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -78,7 +79,17 @@ def collectives(folder):
     results = [hvd.allreduce(own), hvd.allreduce(own, op=hvd.Sum), hvd.broadcast(own, 1)]
     results += [hvd.allgather(own.repeat(hvd.rank() + 1)), layer.weight[0]]
     place = hvd.size(), popdist.getNumTotalReplicas(), popdist.getReplicaIndexOffset()
-    print(torch.cat(results).tolist(), place, sys.argv[3:])
+    print(torch.cat(results).tolist(), place, sys.argv[3:], os.environ["TREMULA_NOTE"])
+
+
+def listening(folder):
+    """The addresses of this process and of its launcher."""
+    import horovod.torch as hvd
+
+    hvd.init(), hvd.allreduce(torch.ones(1))
+    for line in subprocess.check_output(["ss", "-Hltnp"], text=True).splitlines():
+        if any(f"pid={pid}," in line for pid in (os.getpid(), os.getppid())):
+            print(line.split()[3], flush=True)
 
 
 def interrupted(folder):

@@ -1,9 +1,12 @@
 """Writes docs/operators.md from the outcomes of a sweep."""
 
+import re
 import textwrap
+from pathlib import Path
 
 import torch
 
+PATH = Path(__file__).parents[2] / "docs/operators.md"
 PAGE = """\
 # Operators
 
@@ -18,11 +21,17 @@ are native up to 64 rows; larger ones go to PyTorch's LAPACK.
 `python tests/python/operator_sweep.py` compared {checked} samples with eager PyTorch, values and
 gradients, and found {faults} wrong results or crashes. For each operator it draws up to {counts}.
 For random and uninitialised results it compares shapes and types only. An operator counts as native
-if none of its samples falls back.
+if none of its samples falls back. The sweep fails if an operator does worse than this page says.
 
 ## Run in PyTorch
 
 {fallbacks}
+
+## Refused in some forms
+
+These are counted, but some of their samples are refused, for a reason of the next section.
+
+{refused}
 
 ## Excluded from the count
 
@@ -40,12 +49,34 @@ def listed(outcomes):
     return textwrap.fill(", ".join(sorted(f"`{outcome.name}`" for outcome in outcomes)), 100)
 
 
-def write_report(path, outcomes, counts):
+def listed_under(heading):
+    section = PATH.read_text().partition(f"## {heading}\n")[2].partition("##")[0]
+    return set(re.findall("`(.+?)`", section))
+
+
+def regression(outcome):
+    """How the operator does worse than the page says, if it does."""
+    is_native = outcome.name in listed_under("Native")
+    if is_native and outcome.fallbacks:
+        return f"{outcome.name} was native, and now falls back to {sorted(outcome.fallbacks)}"
+    is_counted = is_native or outcome.name in listed_under("Run in PyTorch")
+    if (
+        is_counted
+        and outcome.refusals
+        and outcome.name not in listed_under("Refused in some forms")
+    ):
+        return f"{outcome.name} is now refused: {sorted(outcome.refusals)}"
+    return None
+
+
+def write_report(outcomes, counts):
     counted = [o for o in outcomes if o.checked or o.faults]
     native = [o for o in counted if not o.fallbacks and not o.faults]
     excluded = {}
     for outcome in (o for o in outcomes if o not in counted):
-        reason = min(outcome.exclusions, default="No sample in a real type on a CPU")
+        reason = min(
+            outcome.exclusions | outcome.refusals, default="No sample in a real type on a CPU"
+        )
         excluded.setdefault(reason, []).append(outcome)
     page = PAGE.format(
         total=len(counted),
@@ -59,9 +90,10 @@ def write_report(path, outcomes, counts):
             f"{n} in {str(dtype).removeprefix('torch.')}" for dtype, n in counts.items()
         ),
         fallbacks=listed(o for o in counted if o.fallbacks),
+        refused=listed(o for o in counted if o.refusals),
         exclusions="\n\n".join(
             f"**{reason}.**\n{listed(group)}" for reason, group in sorted(excluded.items())
         ),
         natives=listed(native),
     )
-    path.write_text(page)
+    PATH.write_text(page)

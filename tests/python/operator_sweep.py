@@ -10,7 +10,6 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from multiprocessing import get_context
-from pathlib import Path
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
@@ -19,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import poptorch
 import tremula
-from operator_report import write_report
+from operator_report import regression, write_report
 from support import Function
 
 OPERATORS = {op.full_name: op for op in op_db}
@@ -50,6 +49,7 @@ class Outcome:
     checked: int = 0
     fallbacks: set = field(default_factory=set)
     exclusions: set = field(default_factory=set)
+    refusals: set = field(default_factory=set)
     faults: list = field(default_factory=list)
 
 
@@ -152,7 +152,7 @@ def check_sample(op, sample, dtype, outcome):
         reasons = {reason for words, reason in REFUSALS.items() if words in str(error)}
         if not reasons:
             raise
-        outcome.exclusions |= reasons
+        outcome.refusals |= reasons
         return
 
     def precise():
@@ -202,6 +202,9 @@ def main():
     parser.add_argument(
         "--samples", type=int, default=24, help="in float32; a sixth in other types"
     )
+    parser.add_argument(
+        "--accept", action="store_true", help="rewrite the page despite regressions"
+    )
     args = parser.parse_args()
     others = (torch.float16, torch.bfloat16, torch.int64, torch.bool)
     counts = {torch.float32: args.samples} | dict.fromkeys(others, args.samples // 6)
@@ -214,9 +217,11 @@ def main():
             outcomes.append(outcome)
             for fault in outcome.faults:
                 print(fault, flush=True)
-    if not args.names:
-        write_report(Path(__file__).parents[2] / "docs/operators.md", outcomes, counts)
-    sys.exit(any(outcome.faults for outcome in outcomes))
+    regressions = [text for text in map(regression, outcomes) if text]
+    print(*regressions, sep="\n")
+    if not args.names and (args.accept or not regressions):
+        write_report(outcomes, counts)
+    sys.exit(bool(regressions) or any(outcome.faults for outcome in outcomes))
 
 
 if __name__ == "__main__":

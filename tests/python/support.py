@@ -1,6 +1,8 @@
 """Small models, and training in eager PyTorch to compare with."""
 
+import contextlib
 import copy
+import logging
 
 import torch
 from torch import nn
@@ -50,6 +52,18 @@ def infer(function, *args, opts=None):
     return poptorch.inferenceModel(module, opts)(*args)
 
 
+@contextlib.contextmanager
+def logged():
+    """The messages that Tremula logs meanwhile."""
+    messages, handler = [], logging.Handler()
+    handler.emit = lambda record: messages.append(record.getMessage())
+    poptorch.logger.addHandler(handler)
+    try:
+        yield messages
+    finally:
+        poptorch.logger.removeHandler(handler)
+
+
 def joined(results):
     """Micro-batches' results, as a call returns them."""
     if len(results) == 1:
@@ -60,8 +74,10 @@ def joined(results):
 class EagerTrainer:
     """One call's work, a micro-batch at a time. The model's last output is its loss."""
 
-    def __init__(self, model, optimizer, iterations=1, accumulation=1, replicas=1, mean=True):
-        self.model, self.optimizer = model, optimizer
+    def __init__(
+        self, model, optimizer, iterations=1, accumulation=1, replicas=1, mean=True, constants=()
+    ):
+        self.model, self.optimizer, self.constants = model, optimizer, constants
         self.iterations, self.per_update = iterations, accumulation * replicas
         self.scale = 1 / self.per_update if mean else 1
         own = dict(model.named_buffers())
@@ -73,11 +89,12 @@ class EagerTrainer:
         pieces = zip(*(x.chunk(self.iterations * self.per_update) for x in batch))
         for number, piece in enumerate(pieces):
             buffers = self.buffers[number % len(self.buffers)]
-            outputs = torch.func.functional_call(self.model, buffers, piece)
+            outputs = torch.func.functional_call(self.model, buffers, (*piece, *self.constants))
             results.append(pytree.tree_map(torch.detach, outputs))
             if not self.optimizer:
                 continue
-            outputs[-1].sum().backward()
+            if outputs[-1].requires_grad:
+                outputs[-1].sum().backward()
             if (number + 1) % self.per_update == 0:
                 for parameter in (p for p in self.model.parameters() if p.grad is not None):
                     parameter.grad *= self.scale

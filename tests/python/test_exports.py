@@ -117,3 +117,12 @@ def test_the_cache_has_a_file_for_each_program_and_survives_damage(tmp_path):
     assert entry.read_bytes() == contents
     run(torch.log)
     assert len(os.listdir(tmp_path)) == 2
+
+
+def test_saving_keeps_a_files_mode_and_the_link_to_it(saved):
+    original, path = saved
+    path.chmod(0o600)
+    (link := path.with_name("latest")).symlink_to(path)
+    original.save(link)
+    assert link.is_symlink()
+    assert path.stat().st_mode & 0o777 == 0o600

@@ -249,10 +249,18 @@ def test_processes_fill_one_cache(tmp_path):
     together = multiprocessing.get_context("fork").Barrier(3, timeout=60)
     assert [exit_code(process) for process in [start_fork(fill) for _ in range(3)]] == [0] * 3
     for folder in tmp_path.iterdir():
-        (entry,) = folder.iterdir()
+        (entry,) = folder.glob("*.kernels")
         written = entry.stat().st_mtime_ns
         cached_exp(folder)
         assert entry.stat().st_mtime_ns == written
+
+
+def test_the_cache_drops_only_its_own_old_entries(tmp_path):
+    for name in ("llvmcache-old.kernels", "notes.txt"):
+        (tmp_path / name).write_text("old")
+        os.utime(tmp_path / name, (1, 1))
+    cached_exp(tmp_path)
+    assert [x.name for x in tmp_path.iterdir() if x.stat().st_mtime == 1] == ["notes.txt"]
 
 
 def in_threads(*functions):

@@ -13,6 +13,7 @@ import pytest
 import torch
 from torch.utils import _pytree as pytree
 
+import executor_sequences
 import poptorch
 from exported_models import batch, trainer
 from random_models import random_case
@@ -69,6 +70,11 @@ def test_a_random_model_equals_eager(seed, monkeypatch):
     assert error < TOLERANCE or any(
         error < 4 * distance(in_eager(case, 3e-7), wanted) for _ in range(30)
     ), (error, case.counts, case.environment, case.blocks, case.model)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_executors_follow_a_random_sequence_of_changes_or_warn(seed):
+    executor_sequences.check_sequence(seed)
 
 
 ODD_VALUES = (None, -1, 0, 2**70, 1.5, "", "x", "float64", [], [[]], {}, {"a": 1}, True)

@@ -90,14 +90,14 @@ def test_across_two_network_namespaces(tmp_path):
 
 
 def test_horovod_and_hosts_reached_by_ssh(tmp_path):
-    (tmp_path / "ssh").write_text('#!/bin/sh\nshift 3\nexec sh -c "$1"\n')
+    (tmp_path / "ssh").write_text('#!/bin/sh\nshift 3\nexec env -i sh -c "$1"\n')
     (tmp_path / "ssh").chmod(0o755)
     flags = ["-vv", "--vipu-partition=p", "--host=localhost,localhost", "--port", free_port()]
     flags += ["--only-output-from-instance=1"]
-    environment = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    environment = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "TREMULA_NOTE": "c d"}
     output = succeed([*POPRUN, *flags, *PROGRAM, "collectives", tmp_path, "a; b'"], env=environment)
     own = [line for line in output.splitlines(True) if not line.startswith("[Gloo]")]
-    assert "".join(own) == """[1.5, 3.0, 2.0, 1.0, 2.0, 2.0, 1.0, 1.0] (2, 4, 2) ["a; b'"]\n"""
+    assert "".join(own) == """[1.5, 3.0, 2.0, 1.0, 2.0, 2.0, 1.0, 1.0] (2, 4, 2) ["a; b'"] c d\n"""
 
 
 @contextlib.contextmanager
@@ -136,6 +136,21 @@ def test_a_lost_process_ends_the_other_and_the_job_resumes(signal, timeout, tmp_
         with started_by_hand("interrupted", tmp_path, signal) as job:
             assert [process.wait(120) for process in job] == [0, 0]
         assert_trained_for(4)
+
+
+def test_under_poprun_the_survivor_gets_its_error_and_saves(tmp_path):
+    finished = run([*POPRUN, *PROGRAM, "interrupted", tmp_path, "SIGKILL"])
+    assert finished.returncode == 1
+    assert "Another process of the job has ended" in finished.stderr
+    model, _ = job_programs.trained("small", poptorch.Options().replicationFactor(4), 2)
+    assert_close(torch.load(tmp_path / "0.pt"), model.state_dict())
+
+
+def test_a_job_on_one_host_listens_only_on_loopback(tmp_path):
+    addresses = succeed([*POPRUN, *PROGRAM, "listening", tmp_path]).split()
+    assert {x.rpartition(":")[0] for x in addresses if x[-1].isdigit() and ":" in x} == {
+        "127.0.0.1"
+    }
 
 
 def test_lightning_under_torchrun(tmp_path):

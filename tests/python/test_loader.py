@@ -86,3 +86,16 @@ def test_a_worker_that_dies_raises_and_nothing_is_left_running():
     gc.collect()
     assert multiprocessing.active_children() == []
     assert threading.active_count() <= threads + 1  # a queue's feeder ends in its own time
+
+
+class Named(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        worker = torch.utils.data.get_worker_info().id
+        return ({"number": n, "name": f"n{n}"} for n in range(worker, 22, 2))
+
+
+def test_rebatching_keeps_strings_with_their_samples():
+    settings = {"num_workers": 2, "drop_last": False, "mode": DataLoaderMode.AsyncRebatched}
+    batches = list(poptorch.DataLoader(options(), Named(), 4, **settings))
+    assert [len(batch["name"]) for batch in batches] == [4] * 5 + [2]
+    assert all(list(batch["name"]) == [f"n{n}" for n in batch["number"]] for batch in batches)

@@ -5,8 +5,11 @@ import random
 import pytest
 import torch
 
+import poptorch
+from operator_report import regression
 from operator_sweep import OPERATORS, check_operator
 from support import infer
+from tremula.torch.capture import ops
 
 # Those that real models lean on, and one of each family that Tremula lowers itself.
 NATIVE = [
@@ -32,11 +35,25 @@ def test_common_operators_are_right_and_native(name):
     assert outcome.faults == []
     assert outcome.checked
     assert outcome.fallbacks == set()
+    assert regression(outcome) is None
 
 
 @pytest.mark.parametrize("name", ["linalg.cond", *random.Random(0).sample(sorted(OPERATORS), 80)])
-def test_other_operators_are_right(name):
-    assert check_operator(name, COUNTS).faults == []
+def test_other_operators_are_right_and_as_listed(name):
+    outcome = check_operator(name, COUNTS)
+    assert outcome.faults == []
+    assert regression(outcome) is None
+
+
+def test_the_sweep_notices_a_new_fallback_or_refusal(monkeypatch):
+    def refuse(*_):
+        raise poptorch.Error("A program has fixed shapes.")
+
+    monkeypatch.setattr(ops, "find_lowering", lambda op: None)
+    monkeypatch.setattr(ops, "find_decomposition", lambda op: None)
+    assert "falls back" in regression(check_operator("tanh", COUNTS))
+    monkeypatch.setattr(ops, "find_decomposition", refuse)
+    assert "refused" in regression(check_operator("tanh", COUNTS))
 
 
 @pytest.mark.parametrize("norm", [torch.norm, torch.linalg.norm, torch.ops.aten.norm])

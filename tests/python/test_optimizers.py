@@ -9,6 +9,7 @@ import poptorch
 import tremula
 from support import (
     EagerTrainer,
+    WithLoss,
     assert_same_state,
     assert_trains_like_eager,
     linear_batch,
@@ -92,3 +93,38 @@ def test_a_layer_replaced_after_the_optimizer_was_built_is_named(log):
     model.net = torch.nn.Linear(4, 3)
     poptorch.trainingModel(model, optimizer=optimizer)(*linear_batch())
     assert "net.weight, net.bias" in log[0]
+
+
+@pytest.mark.parametrize("make", [torch.optim.Adam, torch.optim.AdamW, poptorch.optim.AdamW])
+@pytest.mark.parametrize("key", ["maximize", "decoupled_weight_decay"])
+def test_a_key_of_one_group_is_honoured(make, key):
+    def grouped(parameters):
+        weight, bias = parameters
+        groups = [{"params": weight, key: True}, {"params": bias, key: False}]
+        return make(groups, lr=0.1, weight_decay=0.5)
+
+    assert_trains_like_eager(linear_model(), linear_batch(), optimizer=grouped)
+
+
+@pytest.mark.parametrize("make", [torch.optim.SGD, torch.optim.Adam, torch.optim.RMSprop])
+def test_an_infinite_bias_masks_a_class(make):
+    model = WithLoss(torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.Softmax(1)))
+    model.net[0].bias.data[0] = -torch.inf
+    assert_trains_like_eager(model, linear_batch(), optimizer=lambda p: make(p, 0.01))
+
+
+def test_lamb_without_a_weight_norm_steps_as_adam_does():
+    model, batch = linear_model(), linear_batch()
+    adam = torch.optim.Adam((reference := copy.deepcopy(model)).parameters(), 0.01, eps=1e-6)
+    lamb = poptorch.optim.LAMB(
+        model.parameters(), 0.01, eps=1e-6, weight_decay=0, max_weight_norm=0
+    )
+    poptorch.trainingModel(model, optimizer=lamb)(*batch), EagerTrainer(reference, adam)(*batch)
+    assert_same_state(model, reference)
+
+
+def test_dampening_and_step_hooks_get_warnings(log):
+    optimizer = torch.optim.SGD((model := linear_model()).parameters(), 0.1, 0.9, dampening=0.5)
+    optimizer.register_step_post_hook(print)
+    poptorch.trainingModel(model, optimizer=optimizer)(*linear_batch())
+    assert ["step hooks" in log[0], "dampening" in log[1]] == [True, True]

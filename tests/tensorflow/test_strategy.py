@@ -1,5 +1,9 @@
 """TensorFlow 2."""
 
+import contextlib
+import importlib
+import itertools
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -98,3 +102,66 @@ def test_keras_extensions_say_that_they_are_missing(capsys):
             ipu.keras.PipelineStage(0)
         model.predict(np.ones((2, 2)), verbose=0)
     assert "Model.predict runs on stock TensorFlow" in capsys.readouterr().err
+
+
+def on_two_replicas(step):
+    """They get 1 and 10."""
+    configure(2)
+    with (strategy := ipu.ipu_strategy.IPUStrategy()).scope():
+        batches = iter(tf.data.Dataset.from_tensor_slices([1.0, 10.0]))
+        return strategy.run(tf.function(lambda feed: step(next(feed))), [batches])
+
+
+@pytest.mark.parametrize("in_scope", [False, True])
+@pytest.mark.parametrize("package", ["keras", "tf_keras"])
+def test_an_optimizer_sums_over_the_replicas(package, in_scope):
+    with ipu.ipu_strategy.IPUStrategy().scope() if in_scope else contextlib.nullcontext():
+        weight, optimizer = tf.Variable(0.0), importlib.import_module(package).optimizers.SGD(0.5)
+
+    def step(x):
+        optimizer.apply_gradients([(x, weight)])
+
+    on_two_replicas(step)
+    assert weight.numpy() == -5.5
+
+
+@pytest.mark.parametrize(("how", "wanted"), [("SUM", 11), ("MEAN", 5.5)])
+def test_all_reduce_spans_the_replicas(how, wanted):
+    assert (
+        on_two_replicas(lambda x: tf.distribute.get_replica_context().all_reduce(how, x)) == wanted
+    )
+
+
+def test_it_is_tensorflows_current_strategy():
+    with (strategy := ipu.ipu_strategy.IPUStrategy()).scope():
+        assert tf.distribute.get_strategy() is strategy
+    assert not tf.distribute.has_strategy()
+    assert strategy.reduce("MEAN", tf.constant([1.0, 2.0]), axis=0) == 1.5
+
+
+def test_a_tape_around_run_is_refused():
+    weight, strategy = tf.Variable(2.0), ipu.ipu_strategy.IPUStrategy()
+    with pytest.raises(Exception, match="(?i)tape.*inside"):
+        with tf.GradientTape() as tape:
+            y = strategy.run(tf.function(lambda: weight * weight))
+        tape.gradient(y, weight)
+
+
+def pooled(x):
+    return tf.nn.max_pool1d(x[..., None], 2, 1, "VALID")
+
+
+SPECIAL = {
+    "argmax": lambda x: [tf.argmax(x, 1), tf.argmin(x, 1)],
+    "top_k": lambda x: list(tf.math.top_k(x, 2)),
+    "pooling": pooled,
+    "casts": lambda x: [tf.cast(x * 2e9, t) for t in (tf.int32, tf.int64, tf.uint8)],
+    "division by zero": lambda x: tf.truncatediv(7, tf.cast(x > 0, tf.int32)),
+}
+
+
+@pytest.mark.parametrize("name", SPECIAL)
+def test_special_values_are_as_in_xla(name):
+    x = tf.constant(list(itertools.product([-np.inf, -1, 2, np.inf, np.nan], repeat=3)), tf.float32)
+    got = ipu.ipu_strategy.IPUStrategy().run(tf.function(SPECIAL[name]), [x])
+    assert_close(got, tf.function(SPECIAL[name], jit_compile=True)(x))

@@ -11,10 +11,10 @@ from poptorch._step.losses import LOSS_FUNCTIONS, LossMarkers
 from poptorch._step.settings import RunSettings
 from tremula.errors import Error
 from tremula.torch import private
-from tremula.torch.capture.scalars import ComputedScalars
 from tremula.torch.capture.ctc import ctc_loss
 from tremula.torch.capture.ops.composites import bincount, embedding_bag
 from tremula.torch.capture.recurrent import RECURRENT_LAYERS
+from tremula.torch.capture.scalars import ComputedScalars
 from tremula.torch.capture.tracer import Tracer
 from tremula.torch.private import concrete, pytree
 

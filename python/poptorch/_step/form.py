@@ -121,7 +121,9 @@ class Form:
     def _read(self, places: Iterable[tuple[Any, ...]]) -> dict[Key, _Setting]:
         self._names = {id(x): name for name, x in named_tensors(self._module).items()}
         return {
-            (id(holder), name): _Setting(holder, name, path, self._form_of(held_value(holder, name)))
+            (id(holder), name): _Setting(
+                holder, name, path, self._form_of(held_value(holder, name))
+            )
             for holder, name, path, *_ in places
         }
 
@@ -188,7 +190,9 @@ class Form:
         def expect(node: int, value: Any, depth: int) -> None:
             if isinstance(value, np.ndarray):
                 guard.expect(node, Check.Is, value)
-                guard.expect(guard.add(Load.Call, node, _array_form), Check.Equal, _array_form(value))
+                guard.expect(
+                    guard.add(Load.Call, node, _array_form), Check.Equal, _array_form(value)
+                )
             elif (items := _items(value, depth)) is None:
                 guard.expect(node, Check.Equal if type(value) in _PLAIN else Check.Is, value)
             else:

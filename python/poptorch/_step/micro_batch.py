@@ -9,26 +9,25 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tremula._engine as _engine
 from poptorch._step import anchors, replicas
+from poptorch._step.changed_arguments import PassedArguments
 from poptorch._step.context import context
 from poptorch._step.conventions import Conventions
 from poptorch._step.losses import LossMarkers, is_changed_after
 from poptorch._step.reads import Reads
-from poptorch._step.side_effects import SideEffects
-from poptorch._step.changed_arguments import PassedArguments
 from poptorch._step.settings import RunSettings
+from poptorch._step.side_effects import SideEffects
 from tremula.core.values import Graph, Value
 from tremula.errors import Error, is_users_module
 from tremula.torch import private, structures
+from tremula.torch.capture import leftovers
 from tremula.torch.capture.active import active
 from tremula.torch.capture.origins import Origins
+from tremula.torch.capture.random_state import RandomState
 from tremula.torch.capture.tracer import Tracer
 from tremula.torch.dtypes import TorchGraph
-from tremula.torch.capture import leftovers
-from tremula.torch.capture.random_state import RandomState
 from tremula.torch.state.encoding import placeholder
 from tremula.torch.state.export import MicroBatch
 from tremula.torch.state.module_copy import named_tensors, variable_name
-
 
 _CHANGED_LOSS = (
     "This is the loss that is trained on, as on an IPU, though `forward` goes on to compute with "

@@ -28,7 +28,9 @@ class OptimizerState:
 
     def _steps(self) -> dict[str, float]:
         variables = Variables(self._store, Role.optimizer)
-        values = {c: float(variables.read(c)) for c in {*self.counters.values()} & {*variables.held}}
+        values = {
+            c: float(variables.read(c)) for c in {*self.counters.values()} & {*variables.held}
+        }
         return {name: values.get(counter, 0) for name, counter in self.counters.items()}
 
     def _regroup(self, steps: dict[str, float], apart: set[str]) -> None:

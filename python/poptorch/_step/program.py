@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 import tremula._engine as _engine
+from poptorch._step import changed_arguments
 from poptorch._step.gradient_exchange import GradientExchange
 from poptorch._step.settings import Anchor, OptimizerSettings, RunSettings, step_spec
 from poptorch._step.traced_update import TracedUpdate
 from tremula.core.function import CompileSettings, Function
 from tremula.core.progress import CompileProgress
 from tremula.log import logger
-from poptorch._step import changed_arguments
 from tremula.torch.dtypes import TORCH_DTYPES
 from tremula.torch.failures import as_error
 from tremula.torch.state.export import MicroBatch

@@ -53,7 +53,9 @@ class Reads:
         for attributes, path in list(self._owners.values()):
             for name, value in attributes.items():
                 if not isinstance(value, torch.Tensor):
-                    self.found[id(attributes), name] = Read(attributes, name, _joined(path, name), value)
+                    self.found[id(attributes), name] = Read(
+                        attributes, name, _joined(path, name), value
+                    )
 
     def _watch_class(self, kind: type) -> None:
         original: Any = kind.__getattribute__

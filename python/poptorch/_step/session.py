@@ -10,12 +10,12 @@ import torch
 
 import tremula._engine as _engine
 from poptorch._step import gradient_exchange
-from poptorch._step.micro_batch import capture
 from poptorch._step.form import Form
+from poptorch._step.micro_batch import capture
 from poptorch._step.moments import OptimizerState
+from poptorch._step.program import CompiledProgram
 from poptorch._step.reads import Reads
 from poptorch._step.seed import Seed
-from poptorch._step.program import CompiledProgram
 from poptorch._step.settings import (
     OptimizerSettings,
     OptimizerStructure,
@@ -137,7 +137,9 @@ class Session:
                 "Call it afterwards, or wrap the module a second time."
             )
 
-    def run(self, program: CompiledProgram, arguments: Arguments, tensors: list[torch.Tensor]) -> Any:
+    def run(
+        self, program: CompiledProgram, arguments: Arguments, tensors: list[torch.Tensor]
+    ) -> Any:
         with self.store.lock:
             self._refuse_if_running()
             if self._awaits_peers:  # not at compilation, which one process may do alone
@@ -284,7 +286,9 @@ class Session:
             change = f"The arguments (now {shapes}) differ in shape, type or a constant from before"
             if strict():
                 raise Error(f"{change}. Call destroy() first, or unset TREMULA_STRICT.")
-            self._warn("signature", f"{change}, so one more program is compiled for each such change.")
+            self._warn(
+                "signature", f"{change}, so one more program is compiled for each such change."
+            )
         for hook in list(before_capture.values()):
             hook()
         with self.form.kept_settings():
@@ -318,7 +322,9 @@ class Session:
                 if old is None or old.values[number : number + 1] != (values,):
                     row = [values[name] for name in _engine.HYPER_NAMES]
                     self.store.write(
-                        f"hyper/{number}", torch.tensor(row, dtype=torch.float64, device="cpu"), Role.setting
+                        f"hyper/{number}",
+                        torch.tensor(row, dtype=torch.float64, device="cpu"),
+                        Role.setting,
                     )
             if optimizer.traced:
                 self._update_traced_settings(optimizer.traced)

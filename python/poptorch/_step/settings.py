@@ -135,7 +135,10 @@ class OptimizerSettings:
 
 
 def step_spec(
-    run: RunSettings, optimizer: OptimizerSettings | None, trained: list[tuple[str, int]], counters: dict[str, str]
+    run: RunSettings,
+    optimizer: OptimizerSettings | None,
+    trained: list[tuple[str, int]],
+    counters: dict[str, str],
 ) -> _engine.StepSpec:
     spec = _engine.StepSpec()
     spec.iterations, spec.accumulation, spec.replicas = (

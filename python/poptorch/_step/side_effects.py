@@ -79,7 +79,9 @@ class SideEffects:
         self.warnings: list[str] = []
 
     @contextlib.contextmanager
-    def contained(self, line: str | None, is_fixed: Callable[[torch.Tensor], bool]) -> Iterator[None]:
+    def contained(
+        self, line: str | None, is_fixed: Callable[[torch.Tensor], bool]
+    ) -> Iterator[None]:
         """Leaves no computed tensor in the module, and refuses to rebind its state.
 
         `is_fixed` says whether a computed tensor is the same at each call.

@@ -59,7 +59,9 @@ def _without_gradient(results: list[tf.Tensor], sources: list[tf.Tensor], line: 
     message = "A gradient cannot pass through a region. Put the GradientTape inside the function."
 
     def refuse(*_: Any) -> list[tf.Tensor]:
-        with tf.control_dependencies([tf.raw_ops.Assert(condition=False, data=[located(message, line)])]):
+        with tf.control_dependencies(
+            [tf.raw_ops.Assert(condition=False, data=[located(message, line)])]
+        ):
             return [tf.identity(tf.zeros_like(x)) for x in floats]
 
     if not floats or not results:

@@ -15,7 +15,9 @@ from tremula import environment
 from tremula.errors import Error
 
 # Gloo's errors differ only in their words.
-_LOST = re.compile(r"by peer|connection (closed|reset)|broken pipe|timed? ?out|failed to recv", re.I)
+_LOST = re.compile(
+    r"by peer|connection (closed|reset)|broken pipe|timed? ?out|failed to recv", re.I
+)
 
 
 @contextlib.contextmanager

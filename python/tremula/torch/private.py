@@ -248,7 +248,9 @@ def around_backward(wrapper: Callable[..., Any]) -> Iterator[None]:
 
 def backward(root: torch.Tensor, gradient: torch.Tensor) -> None:
     """`root.backward(gradient)` would switch function modes off for what a checkpoint runs again."""
-    torch.autograd._engine_run_backward((root,), (gradient,), False, False, (), allow_unreachable=True, accumulate_grad=True)
+    torch.autograd._engine_run_backward(
+        (root,), (gradient,), False, False, (), allow_unreachable=True, accumulate_grad=True
+    )
 
 
 def failing_in_backward(tensor: torch.Tensor, message: str) -> torch.Tensor:

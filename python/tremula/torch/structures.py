@@ -82,7 +82,9 @@ def _attributes(value: Any) -> dict[str, Any]:
     return {name: found[name] for name in (*fields, *sorted(found)) if name in found}
 
 
-def flatten(structure: Any, tensors: list[torch.Tensor], records: dict[int, Any] | None = None) -> Any:
+def flatten(
+    structure: Any, tensors: list[torch.Tensor], records: dict[int, Any] | None = None
+) -> Any:
     """Collects tensors and records. Returns a signature, equal where one program serves."""
     if isinstance(structure, torch.Tensor):
         tensors.append(structure)

@@ -9,7 +9,12 @@ from tremula.core.values import Value, apply, where
 from tremula.core.windows import Window, fold, unfold
 from tremula.tensorflow.hlo.importer import Importer, lowers
 from tremula.tensorflow.hlo.module import Instruction
-from tremula.tensorflow.hlo.pointwise import constant_of, in_total_order, in_signed_order, is_wide_unsigned
+from tremula.tensorflow.hlo.pointwise import (
+    constant_of,
+    in_signed_order,
+    in_total_order,
+    is_wide_unsigned,
+)
 from tremula.tensorflow.hlo.shapes import reversed_along
 
 _REDUCERS = {"add": "sum", "multiply": "product", "maximum": "max", "minimum": "min"}
@@ -175,7 +180,9 @@ def sort(importer: Importer, op: Instruction, *arrays: Value) -> list[Value]:
 
 @lowers("topk")
 def top(importer: Importer, op: Instruction, x: Value) -> list[Value]:
-    order = _order(op, in_total_order(op.operands[0], x), -1, op.proto.largest).narrow(-1, 0, op.proto.k)
+    order = _order(op, in_total_order(op.operands[0], x), -1, op.proto.largest).narrow(
+        -1, 0, op.proto.k
+    )
     return [x.gather(-1, order), order]
 
 

@@ -15,7 +15,9 @@ Tensor = torch.Tensor
 
 def _both(*names: str) -> list[Any]:
     """The functions and methods, with their in-place forms."""
-    spellings = (getattr(o, n + end, None) for n in names for o in (torch, Tensor) for end in ("", "_"))
+    spellings = (
+        getattr(o, n + end, None) for n in names for o in (torch, Tensor) for end in ("", "_")
+    )
     return [function for function in spellings if function]
 
 
@@ -40,9 +42,15 @@ class ComputedScalars:
         self._capture = capture
         self._slices: list[_Slice] = []
         # These read their count of batches, to make a momentum of it.
-        averaging = [m for m in module.modules() if isinstance(m, private.NormBase) and m.momentum is None]
+        averaging = [
+            m for m in module.modules() if isinstance(m, private.NormBase) and m.momentum is None
+        ]
         with private.without_function_hooks():
-            self._counts = {id(m.running_mean): m.num_batches_tracked for m in averaging if m.running_mean is not None}
+            self._counts = {
+                id(m.running_mean): m.num_batches_tracked
+                for m in averaging
+                if m.running_mean is not None
+            }
         self._rules: dict[Any, Callable[..., Any]] = {
             Tensor.__getitem__: self._get,
             Tensor.__setitem__: self._set,
@@ -81,7 +89,11 @@ class ComputedScalars:
         return isinstance(x, Tensor) and x.dim() == 0 and not self._capture.is_constant(x)
 
     def _is_place(self, x: Any) -> bool:
-        return self._is_computed(x) and x.dtype not in (torch.bool, torch.uint8) and not x.is_floating_point()
+        return (
+            self._is_computed(x)
+            and x.dtype not in (torch.bool, torch.uint8)
+            and not x.is_floating_point()
+        )
 
     def _slice(self, x: Tensor, axis: int, start: Tensor, length: int = 1) -> Tensor:
         places = start.long().where(start >= 0, start + x.shape[axis]) + torch.arange(length)
@@ -114,7 +126,9 @@ class ComputedScalars:
         return None
 
     def _select(self, _: Any, input: Tensor, dim: Any, index: Any) -> Any:
-        return self._slice(input, dim, index).squeeze(dim) if self._is_place(index) else NotImplemented
+        return (
+            self._slice(input, dim, index).squeeze(dim) if self._is_place(index) else NotImplemented
+        )
 
     def _narrow(self, _: Any, input: Tensor, dim: int, start: Any, length: Any) -> Any:
         return self._slice(input, dim, start, length) if self._is_place(start) else NotImplemented
@@ -127,7 +141,9 @@ class ComputedScalars:
             x = x.index_select(dim, (torch.arange(x.shape[dim]) - shift) % x.shape[dim])
         return x.view(input.shape)
 
-    def _clamp(self, clamp: Any, input: Tensor, min: Any = None, max: Any = None, **options: Any) -> Any:
+    def _clamp(
+        self, clamp: Any, input: Tensor, min: Any = None, max: Any = None, **options: Any
+    ) -> Any:
         if min is None or max is None or self._is_computed(min) == self._is_computed(max):
             return NotImplemented
         return clamp(clamp(input, min), None, max, **options)
@@ -146,12 +162,16 @@ class ComputedScalars:
             return isinstance(x, Tensor) and x.numel() == 1 and not self._capture.is_constant(x)
 
         *rest, data = args or [None]
-        if not isinstance(data, list | tuple) or not any(map(is_computed, leaves := pytree.tree_leaves(data))):
+        if not isinstance(data, list | tuple) or not any(
+            map(is_computed, leaves := pytree.tree_leaves(data))
+        ):
             return NotImplemented
         needs_gradient = options.pop("requires_grad", False)
         with private.concrete():
             zeros = pytree.tree_map_only(Tensor, lambda x: torch.zeros((), dtype=x.dtype), data)
-            like = torch.tensor(zeros, dtype=options.get("dtype") or (rest[0].dtype if rest else None))
+            like = torch.tensor(
+                zeros, dtype=options.get("dtype") or (rest[0].dtype if rest else None)
+            )
         items = [torch.as_tensor(x, dtype=like.dtype).detach().reshape(()) for x in leaves]
         return torch.stack(items).view(like.shape).requires_grad_(needs_gradient)
 
@@ -161,13 +181,17 @@ class ComputedScalars:
             return NotImplemented
         return function(args[0], args[1] * factor.detach(), *args[2:], **options)
 
-    def _pad(self, _: Any, input: Tensor, pad: Any, mode: str = "constant", value: Any = None) -> Any:
+    def _pad(
+        self, _: Any, input: Tensor, pad: Any, mode: str = "constant", value: Any = None
+    ) -> Any:
         if mode != "constant" or not self._is_computed(value):
             return NotImplemented
         is_inside = F.pad(torch.ones_like(input, dtype=torch.bool), pad)
         return F.pad(input, pad).where(is_inside, value.detach().to(input.dtype))
 
-    def _leaky_relu(self, _: Any, input: Tensor, negative_slope: Any = 0, inplace: bool = False) -> Any:
+    def _leaky_relu(
+        self, _: Any, input: Tensor, negative_slope: Any = 0, inplace: bool = False
+    ) -> Any:
         if not self._is_computed(negative_slope):
             return NotImplemented
         result = input.where(input > 0, input * negative_slope.detach())

@@ -125,7 +125,10 @@ class Tracer(Capture, private.DispatchMode):
         # After `manual_seed`, PyTorch's own numbers are constants.
         rest, kwargs = _map_tensors(self.data_of, (args[needs_only_shape:], kwargs))
         with concrete():
-            like = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype) for x in args[:needs_only_shape]]
+            like = [
+                torch.empty_strided(x.shape, x.stride(), dtype=x.dtype)
+                for x in args[:needs_only_shape]
+            ]
             drawn = op(*like, *rest, **kwargs)
         if not in_place:
             return pytree.tree_map_only(torch.Tensor, self._fake, drawn)

@@ -57,9 +57,9 @@ def _add_tensor(writer: Writer, tensor: torch.Tensor) -> dict[str, Any]:
 
 def _read_tensor(reader: Reader, entry: dict[str, Any]) -> torch.Tensor:
     dtype, data = getattr(torch, entry["dtype"]), bytearray(reader.read(entry["member"]))
-    return (torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype, device="cpu")).view(
-        entry["shape"]
-    )
+    return (
+        torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype, device="cpu")
+    ).view(entry["shape"])
 
 
 def _host_function(name: str) -> Any:

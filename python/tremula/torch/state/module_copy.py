@@ -59,7 +59,9 @@ class ModuleCopy:
             old = self.tensors
             self.tensors = {name: x for name, x in named_tensors(module).items() if x.numel()}
             self._names = {id(x): name for name, x in self.tensors.items()}
-            self._watches = {n: w for n, w in self._watches.items() if self.tensors.get(n) is old[n]}
+            self._watches = {
+                n: w for n, w in self._watches.items() if self.tensors.get(n) is old[n]
+            }
             peers = [x for x in _all_copies if x is not self and x._names.keys() & self._names]
             self._peers = tuple(map(weakref.ref, peers))
             for peer in peers:
@@ -157,7 +159,9 @@ class ModuleCopy:
     def overlapping(self) -> tuple[str, str] | None:
         """Two tensors in the same memory, of which a program writes one."""
         with private.without_function_hooks():
-            spans = sorted((x.data_ptr(), x.data_ptr() + reach(x), name) for name, x in self.tensors.items())
+            spans = sorted(
+                (x.data_ptr(), x.data_ptr() + reach(x), name) for name, x in self.tensors.items()
+            )
         for (_, end, first), (start, _, second) in itertools.pairwise(spans):
             if start < end and self.written & {first, second}:
                 return first, second

@@ -9,9 +9,9 @@ import torch
 
 from tremula.core.values import Operand, Value, apply, where
 from tremula.errors import Error
-from tremula.torch.private import concrete
 from tremula.torch.capture.ops.registry import Call, lowers
 from tremula.torch.dtypes import arithmetic_dtype
+from tremula.torch.private import concrete
 
 _ZERO_DIVISION = "ZeroDivisionError: an integer is divided by zero. Clamp or mask the divisor."
 _ROOT_HALF = math.sqrt(0.5)
