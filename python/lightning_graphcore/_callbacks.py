@@ -17,7 +17,8 @@ def warn_of_gradient_hooks(trainer: Any, is_overridden: Any) -> None:
     for owner, hook in hooks + [(trainer.lightning_module, hook) for hook in own]:
         if is_overridden(hook, owner):
             warnings.warn(
-                f"On IPUs gradients stay inside the compiled step, so {type(owner).__name__}.{hook} "
-                "cannot see or change them. To clip them, use Trainer(gradient_clip_val=...).",
+                f"On IPUs gradients stay inside the compiled step, so "
+                f"{type(owner).__name__}.{hook} cannot see or change them. To clip them, "
+                f"use Trainer(gradient_clip_val=...).",
                 stacklevel=1,
             )

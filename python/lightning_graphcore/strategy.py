@@ -176,8 +176,9 @@ class IPUStrategy(_Base):
             wanted = schedule.get_accumulate_grad_batches(trainer.current_epoch)
         if wanted != self._accumulation and (schedule or wanted != 1):
             raise self._refusal(
-                f"accumulate_grad_batches has become {wanted} after the epoch's loader was made. On "
-                "IPUs, change it with GradientAccumulationScheduler, from a checkpoint of an epoch's end."
+                f"accumulate_grad_batches has become {wanted} after the epoch's loader was made. "
+                "On IPUs, change it with GradientAccumulationScheduler, and resume from a "
+                "checkpoint of an epoch's end."
             )
         trainer.accumulate_grad_batches = 1
 
@@ -257,7 +258,8 @@ class IPUStrategy(_Base):
         if key not in self._steps:
             options = self.training_opts.clone()
             steps = options.device_iterations * options.Training.gradient_accumulation
-            options.set(device_iterations=steps).Training.gradientAccumulation(1)
+            options.set(device_iterations=steps)
+            options.Training.gradientAccumulation(1)
             options.Training.setAutomaticLossScaling(False)
             self._steps[key] = CompiledStep(self.lightning_module, "training_step", options)
         output = self._steps[key](batch, *indices)

@@ -4,7 +4,7 @@ import sys
 import time
 import types
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -187,7 +187,7 @@ class PoplarExecutor(Timings):
             if not edited and self._attached and session.form.holds():
                 return
         with locks.compiling, session.store.lock:
-            if self._follow_form(session):
+            if self._follow_form(session, edited):
                 return
             if not self._attached:
                 session.weights.upload(for_peers=False)
@@ -200,8 +200,8 @@ class PoplarExecutor(Timings):
                     "own copy. Call its copyWeightsToDevice() after such a write.",
                 )
 
-    def _follow_form(self, session: Session) -> bool:
-        """Whether the session has had to start over."""
+    def _follow_form(self, session: Session, edited: Collection[str]) -> bool:
+        """Whether the session has had to start over. The host keeps what it has `edited`."""
         with private.without_function_hooks():
             change = session.function.latest and session.form.change()
             if (
@@ -212,6 +212,8 @@ class PoplarExecutor(Timings):
                 self._update_host()
                 self._track_weights()
                 session.weights.upload(session.weights.bind(self._model))
+                if self._link:
+                    self._link.follow_replaced_weights()
         if change:
             if not self._follows_host:
                 self._warn(
@@ -219,9 +221,11 @@ class PoplarExecutor(Timings):
                     f"{change} has changed, so the model is compiled again, as it is after each "
                     "such change. Pass what changes often as a tensor, or keep it in a buffer.",
                 )
-            session.weights.download()
             if self._link:
+                self._update_host()
                 self._link.fetch()
+            else:
+                session.weights.download(edited)
             session.start_over()
         return session.function.latest is None
 
@@ -384,10 +388,9 @@ class PoplarExecutor(Timings):
 
     def destroy(self) -> None:
         """Fetches the weights and the optimizer's state, and frees the program."""
-        if self._session is None:
-            return
-        self._hand_back()
-        self._session.weights.forget()
+        if self._session:
+            self._hand_back()
+            self._session.weights.forget()
         self._session, self._attached = None, False
         if self._link:
             self._link.session = None
@@ -414,9 +417,19 @@ class PoplarExecutor(Timings):
         return self._session.store.lock if self._session else nullcontext()
 
     def copyWeightsToHost(self) -> None:
-        weights = self._compiled("copyWeightsToHost()").weights
+        session = self._compiled("copyWeightsToHost()")
+        weights = session.weights
         weights.fetch_from_peers()
+        with private.without_function_hooks():
+            edited = [] if session.store.host_is_stale else weights.edited(weights.written)
+        if edited:
+            self._warn(
+                "edit",
+                f"As on an IPU, copyWeightsToHost() undoes the host's write to '{edited[0]}'. To "
+                "keep such a write, call copyWeightsToDevice() after it.",
+            )
         weights.download()
+        tracking.recompute_derived(self._model)
 
     def copyWeightsToHostIfNeeded(self) -> bool:
         stale = self._session is not None and self._session.store.host_is_stale
@@ -432,7 +445,7 @@ class PoplarExecutor(Timings):
         session = self._compiled("copyWeightsToDevice()")
         session.weights.fetch_from_peers()
         with locks.compiling, session.store.lock:
-            if self._follow_form(session):
+            if self._follow_form(session, session.weights.tensors):
                 return
             if session.store.host_is_stale and session.weights.written:
                 self._warn(
@@ -448,8 +461,9 @@ class PoplarExecutor(Timings):
         if not self._options.exists("updatable_named_buffers"):
             raise Error("No buffers are named. Use opts.updatableNamedBuffers([...]).")
         with locks.compiling, session.store.lock:
-            if not self._follow_form(session):
-                session.weights.upload(self._options.updatable_named_buffers)
+            names = self._options.updatable_named_buffers
+            if not self._follow_form(session, names):
+                session.weights.upload(names)
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, **options: Any
@@ -478,7 +492,6 @@ def _destroy_trainer(module: torch.nn.Module) -> None:
     for trainer in tracking.trainers_of(module):
         assert isinstance(trainer, PoplarExecutor)
         trainer.destroy()
-        tracking.track([], trainer)
     for part in tracking.parts(module):
         tracking.update_class(part)
 

@@ -129,7 +129,11 @@ class MomentLink:
         if isinstance(optimizer, optim.Optimizer) and optimizer.ipu_state_is_dirty:
             optimizer.ipu_state_is_dirty = False
             if optimizer._device_state:
-                return self._push_ipu_state(session, optimizer._device_state)
+                self._push_ipu_state(session, optimizer._device_state)
+            if optimizer._device_state is vars(optimizer).pop("_handed_back", False):
+                # Since then, `optimizer.state` may have been edited.
+                self._fetched = session.optimizer_state.read(self.settings.structure)
+                self._host_is_newer = True
         if self._host_is_newer:
             with private.concrete():
                 self._push_torch_state(session)
@@ -188,6 +192,6 @@ class MomentLink:
         """The optimizer outlives the device."""
         self.fetch()
         if isinstance(self.optimizer, optim.Optimizer) and not self.optimizer.ipu_state_is_dirty:
-            self.optimizer._device_state = self._ipu_state()
+            self.optimizer._device_state = self.optimizer._handed_back = self._ipu_state()
             self.optimizer.ipu_state_is_dirty = True
         self._device_is_blank = True

@@ -104,6 +104,11 @@ class OptimizerLink(MomentLink):
         if self.notice_loading():
             self.set(self.optimizer)
 
+    def follow_replaced_weights(self) -> None:
+        """One that the optimizer holds in place of another starts with its own moments."""
+        self.fetch()
+        self.weights = self._current_weights(self.optimizer)
+
     def before_compiling(self) -> None:
         """Follows changes to the module. Edits to the settings still wait for `setOptimizer`."""
         self.rename(self._current_weights(self.optimizer))
@@ -122,7 +127,8 @@ class OptimizerLink(MomentLink):
                 self._warn(
                     "settings",
                     "The optimizer's settings have changed, but as on an IPU the model keeps the "
-                    "old ones. Call its setOptimizer(optimizer) after each change or scheduler.step().",
+                    "old ones. Call its setOptimizer(optimizer) after each change "
+                    "or scheduler.step().",
                 )
         self.push()
 

@@ -60,6 +60,8 @@ class Optimizer:
         dict[str, Any]
     ] = {}  # likewise for the groups' settings that PyTorch lacks
 
+    _handed_back: dict[str, Any] | None  # by a device that has gone
+
     def __init__(self, params: Any, *args: Any, **kwargs: Any) -> None:
         kwargs = {_OLD_NAMES.get(name, name): value for name, value in kwargs.items()}
         unknown = [name for name in kwargs if name not in self._PARAMETERS[len(args) :]]
@@ -272,6 +274,9 @@ def _adam_step(optimizer: Any, closure: Callable[[], Any] | None, trust_ratio: b
                 )
             state["step"] += 1
             gradient = (-p.grad if group.get("maximize") else p.grad).to(state["exp_avg"].dtype)
+            is_decoupled = trust_ratio or group.get("decoupled_weight_decay", True)
+            if not is_decoupled and group["weight_decay"]:
+                gradient = gradient + group["weight_decay"] * weight
             first = state["exp_avg"].lerp_(gradient, 1 - beta1)
             second = state["exp_avg_sq"].lerp_(gradient.square(), 1 - beta2)
             if _corrects_bias(optimizer, group):
@@ -280,11 +285,10 @@ def _adam_step(optimizer: Any, closure: Callable[[], Any] | None, trust_ratio: b
                     second / (1 - beta2 ** float(state["step"])),
                 )
             update = first / (second.sqrt() + group["eps"])
-            if not trust_ratio:
+            if not trust_ratio and is_decoupled:
                 weight *= 1 - group["lr"] * group["weight_decay"]
-            elif group["weight_decay"]:
-                update += group["weight_decay"] * weight
             if trust_ratio:
+                update += group["weight_decay"] * weight if group["weight_decay"] else 0
                 size = weight.norm().clamp(max=_max_weight_norm(group))
                 update *= size / update.norm() if size and update.norm() else 1
             weight -= group["lr"] * update

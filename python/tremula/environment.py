@@ -25,6 +25,14 @@ def device() -> str:
     return name
 
 
+def max_operations(most: int) -> int:
+    """The default is low enough that a runaway loop is refused in seconds."""
+    text = os.environ.get("TREMULA_MAX_OPERATIONS") or "100000"
+    if not text.isdecimal() or not 0 < int(text) <= most:
+        raise ValueError(f"TREMULA_MAX_OPERATIONS is '{text}'. Set it to a number up to {most}.")
+    return int(text)
+
+
 def cache_directory() -> str:
     return os.path.join(
         os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tremula"

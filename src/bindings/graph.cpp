@@ -15,17 +15,18 @@ using namespace nb::literals;
 
 /// A builder that keeps its program alive, and within the limits.
 struct Graph : Builder {
-  explicit Graph(std::shared_ptr<Program> owned = std::make_shared<Program>())
-      : Builder(*owned), program(std::move(owned)) {}
+  explicit Graph(int64_t most_nodes, std::shared_ptr<Program> owned = std::make_shared<Program>())
+      : Builder(*owned), program(std::move(owned)), most_nodes_(most_nodes) {}
 
   std::shared_ptr<Program> program;
 
  private:
   Value append(Node node) override {
-    check_limits(node, ++count_, depth());
+    check_limits(node, ++count_, depth(), most_nodes_);
     return Builder::append(std::move(node));
   }
 
+  int64_t most_nodes_;
   int64_t count_ = 0;
 };
 
@@ -119,8 +120,9 @@ void bind_types(nb::module_& module) {
 void bind_graph(nb::module_& module) {
   bind_types(module);
   constexpr auto kBorrowed = nb::rv_policy::reference;
+  module.attr("MAX_NODES") = kMaxNodes;
   nb::class_<Graph>(module, "Graph", "Builds a program. See src/ir/builder.h.")
-      .def(nb::init<>())
+      .def(nb::init<int64_t>())
       .def("set_origin",
            [](Graph& g, std::string line, std::string layer, int stage, int ipu, int region,
               bool backward) {

@@ -54,15 +54,15 @@ void check_limits(const Type& type, const std::string& where) {
   }
 }
 
-void check_limits(const Node& node, int64_t number, int depth) {
+void check_limits(const Node& node, int64_t number, int depth, int64_t most_nodes) {
   const std::string where = located(node);
   check_limits(node.type, where);
   for (const Type& type : node.attrs.results) check_limits(type, where);
-  if (number > kMaxNodes) {
-    throw UserError(cat("The graph is past the limit of ", kMaxNodes,
+  if (number > most_nodes) {
+    throw UserError(cat("The graph is past the limit of ", most_nodes,
                         " operations. A Python loop is unrolled: shorten it, or make it a loop on "
                         "the device, such as poptorch.for_loop.",
-                        where));
+                        most_nodes < kMaxNodes ? " Or raise TREMULA_MAX_OPERATIONS." : "", where));
   }
   if (depth > kMaxNesting) {
     throw UserError(cat("Loops and conditionals are nested past the limit of ", kMaxNesting,

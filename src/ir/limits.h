@@ -14,7 +14,7 @@ inline constexpr int kMaxInFlight = 4096;  // each such turn has its own buffers
 
 /// Throws UserError if the node, as the `number`-th of a program and inside `depth` loops, is past
 /// a limit. It may be malformed otherwise.
-void check_limits(const Node& node, int64_t number, int depth);
+void check_limits(const Node& node, int64_t number, int depth, int64_t most_nodes = kMaxNodes);
 void check_limits(const Type& type, const std::string& where = "");
 
 }  // namespace tremula

@@ -178,3 +178,13 @@ def test_another_default_device_changes_nothing(make):
             trainer = poptorch.trainingModel(twin, optimizer=optimizer)
             losses.append([trainer(*batch)[1] for _ in range(2)] + [twin.state_dict()])
     assert_close(*losses)
+
+
+def test_a_runaway_loop_is_refused_at_its_line(monkeypatch):
+    def endless(x):
+        while True:
+            x = x.tanh()
+
+    monkeypatch.setenv("TREMULA_MAX_OPERATIONS", "300")
+    with pytest.raises(poptorch.Error, match=r"limit of 300 .*MAX_OPERATIONS.*test_capture.py"):
+        infer(endless, torch.ones(2))

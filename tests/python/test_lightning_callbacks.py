@@ -24,6 +24,9 @@ class Tuned(Model):
         self.log("loss", loss := F.cross_entropy(self.net(self.backbone(batch[0])), batch[1]))
         return loss
 
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", F.cross_entropy(self.net(self.backbone(batch[0])), batch[1]))
+
     def configure_optimizers(self):
         return torch.optim.SGD([p for p in self.parameters() if p.requires_grad], self.lr, 0.5)
 
@@ -58,6 +61,8 @@ def test_the_batch_size_finder():
 
         def train_dataloader(self):
             return DataLoader(data(64), self.batch_size)
+
+        val_dataloader = train_dataloader
 
     sizes = []
     for accelerator in ("ipu", "cpu"):

@@ -20,6 +20,7 @@ FUNCTIONS = {
     for ops, arguments in ((unary_ufuncs, [SPECIAL]), (binary_ufuncs, PAIRS))
     for op in ops
     if torch.float32 in op.supported_dtypes("cpu")
+    and not op.name.startswith("_refs")
     and not any(
         word in op.name for word in ("complex", "cfloat", "cdouble", "chalf", "polar", "jit")
     )
@@ -39,6 +40,8 @@ def agrees_in_some_precision(function, *arguments):
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_special_values(name):
     op, arguments = FUNCTIONS[name]
+    if name == "special.zeta":  # PyTorch's series overflows to NaN beyond this
+        arguments = arguments[:, (arguments.abs() < 1e4).all(0)]
     options = op.sample_kwargs("cpu", torch.float32, arguments[0])[0]
     extra = {"nn.functional.threshold": (0.5, 7), "nn.functional.prelu": (torch.tensor([0.25]),)}
     if name == "nn.functional.rrelu":

@@ -141,7 +141,7 @@ def test_it_is_tensorflows_current_strategy():
 
 def test_a_tape_around_run_is_refused():
     weight, strategy = tf.Variable(2.0), ipu.ipu_strategy.IPUStrategy()
-    with pytest.raises(Exception, match="(?i)tape.*inside"):
+    with pytest.raises(Exception, match=r"(?i)tape.*inside"):
         with tf.GradientTape() as tape:
             y = strategy.run(tf.function(lambda: weight * weight))
         tape.gradient(y, weight)

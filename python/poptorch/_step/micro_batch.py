@@ -34,8 +34,8 @@ _CHANGED_LOSS = (
     "it. To train on that result, wrap it in poptorch.identity_loss(result, 'none')."
 )
 _IGNORED_GENERATOR = (
-    "Random numbers are the engine's own, so generator= has no effect in `forward`. To repeat them, "
-    "use torch.manual_seed() or Options.randomSeed()."
+    "Random numbers are the engine's own, so generator= has no effect in `forward`. To repeat "
+    "them, use torch.manual_seed() or Options.randomSeed()."
 )
 
 

@@ -108,10 +108,14 @@ class Reads:
                 self._add(vars(value), name, _joined(path, name))
         elif isinstance(value, torch.nn.Module):
             self._owners.setdefault(id(value), (vars(value), path))
-        elif structures.is_record(kind) and hasattr(value, "__dict__"):
-            if is_users_module(kind.__module__) or kind.__module__ == "argparse":
-                self._owners.setdefault(id(value), (vars(value), path))
-                self._watch_class(kind)
+        elif _holds_settings(kind) and hasattr(value, "__dict__"):
+            self._owners.setdefault(id(value), (vars(value), path))
+            self._watch_class(kind)
+
+
+def _holds_settings(kind: type) -> bool:
+    is_users_kind = is_users_module(kind.__module__) or kind.__module__ == "argparse"
+    return is_users_kind and structures.is_record(kind)
 
 
 def _joined(path: str, name: str) -> str:

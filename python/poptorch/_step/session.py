@@ -223,8 +223,8 @@ class Session:
         if pair := self.weights.overlapping():
             self._warn(
                 "overlap",
-                f"'{pair[0]}' and '{pair[1]}' share memory, but the device has a copy of each, as on "
-                "an IPU. To tie them, give both layers the same tensor: b.weight = a.weight.",
+                f"'{pair[0]}' and '{pair[1]}' share memory, but the device has a copy of each, as "
+                "on an IPU. To tie them, give both layers the same tensor: b.weight = a.weight.",
             )
         if self.settings.report_directory:
             self._watches[program] = self._watch(program, self.settings.report_directory)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Union
 
 import tremula._engine as _engine
+from tremula import environment
 
 # An element type is whatever the front end calls it; the graph translates.
 DType = Any
@@ -30,7 +31,7 @@ class Graph:
     """A program, while it is built. A subclass may have its own names for the element types."""
 
     def __init__(self, stochastic_rounding: bool = False) -> None:
-        self.engine = _engine.Graph()
+        self.engine = _engine.Graph(environment.max_operations(_engine.MAX_NODES))
         self.stochastic_rounding = stochastic_rounding
         self.random_streams = 0  # counts the draws
         self.fixed_key: Value | None = None  # takes the place of each call's own

@@ -247,7 +247,8 @@ def around_backward(wrapper: Callable[..., Any]) -> Iterator[None]:
 
 
 def backward(root: torch.Tensor, gradient: torch.Tensor) -> None:
-    """`root.backward(gradient)` would switch function modes off for what a checkpoint runs again."""
+    """`root.backward(gradient)` would switch function modes off for what a checkpoint "
+    "runs again."""
     torch.autograd._engine_run_backward(
         (root,), (gradient,), False, False, (), allow_unreachable=True, accumulate_grad=True
     )
@@ -277,6 +278,17 @@ def running_node() -> torch.autograd.graph.Node | None:
 def mark_as_stepped(optimizer: torch.optim.Optimizer) -> None:
     """Without this, schedulers warn that they came first."""
     vars(optimizer)["_opt_called"] = True
+
+
+def derived_weights(module: torch.nn.Module) -> Iterator[tuple[torch.Tensor, Callable[[], Any]]]:
+    """The attributes that the hooks of pruning and weight normalisation set, and their formulas."""
+    for layer in module.modules():
+        for hook in layer._forward_pre_hooks.values():
+            name = getattr(hook, "_tensor_name", getattr(hook, "name", ""))
+            compute = getattr(hook, "apply_mask", getattr(hook, "compute_weight", None))
+            if compute and isinstance(tensor := vars(layer).get(name), torch.Tensor):
+                iterates = [False] * hasattr(hook, "n_power_iterations")
+                yield tensor, functools.partial(compute, layer, *iterates)
 
 
 def step_hooks(optimizer: torch.optim.Optimizer) -> list[Any]:

@@ -1,7 +1,6 @@
 """Records each ATen call as IR, while PyTorch works out shapes on fake tensors."""
 
 import functools
-import logging
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +16,7 @@ from tremula.torch.capture.aliasing import Geometry
 from tremula.torch.capture.fakes import Capture, require_dense
 from tremula.torch.capture.origins import Origins
 from tremula.torch.capture.random_state import RandomState
+from tremula.torch.capture.shapes import ShapeRules
 from tremula.torch.fallback import tensors_in, written_arguments
 from tremula.torch.private import OpOverload, concrete, fake_tensor, pytree
 
@@ -58,6 +58,7 @@ class Tracer(Capture, private.DispatchMode):
         Capture.__init__(self, graph, origins)
         private.DispatchMode.__init__(self)
         self._trap_floating_point = trap_floating_point
+        self._shapes = ShapeRules(self.fake_mode)
         self.random_state: RandomState | None = None
 
     def __torch_dispatch__(
@@ -92,7 +93,7 @@ class Tracer(Capture, private.DispatchMode):
             with self:
                 return op.decompose(*args, **kwargs)
         if only_aliases(op) and not ops.find_lowering(op):
-            return self._infer(op, args, kwargs)
+            return self._shapes.results(op, args, kwargs)
         if torch.Tag.data_dependent_output in op.tags:
             data = _map_tensors(self.data_of, args)
             with concrete():
@@ -139,21 +140,11 @@ class Tracer(Capture, private.DispatchMode):
     def _operands(self, structure: Any) -> list[Value]:
         return [self.storages.read(x) for x in tensors_in(structure) if x.numel()]
 
-    def _infer(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        # A shape error is raised to the user, so PyTorch need not log it as well.
-        fake_log = logging.getLogger(fake_tensor.__name__)
-        was_disabled, fake_log.disabled = fake_log.disabled, True
-        try:
-            with self.fake_mode:
-                return op(*args, **kwargs)
-        finally:
-            fake_log.disabled = was_disabled
-
     def _record(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         if op is aten._unique.default:  # PyTorch 2.9 would take its shape from a run on zeros
             return self._with_dynamic_shape(op, args, kwargs)
         try:
-            result = self._infer(op, args, kwargs)
+            result = self._shapes.results(op, args, kwargs)
         except (fake_tensor.DynamicOutputShapeException, fake_tensor.DataDependentOutputException):
             return self._with_dynamic_shape(op, args, kwargs)
         except (fake_tensor.UnsupportedOperatorException, NotImplementedError):

@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 
 import torch
 
@@ -105,16 +105,21 @@ class ModuleCopy:
             if name := each._names.get(id(tensor)):
                 each._suspects.add(name)
 
-    def edited(self) -> list[str]:
-        """Those that the host has written since this was last asked. Function hooks must be off."""
-        names = [name for name, watch in self._watches.items() if watch.has_changed()]
-        if not names and not self._suspects:
-            return names
+    def _changed(self, among: Container[str] | None) -> list[str]:
+        changed = (name for name, watch in self._watches.items() if watch.has_changed())
+        return [name for name in changed if among is None or name in among]
+
+    def edited(self, among: Container[str] | None = None) -> list[str]:
+        """Those that the host has written since this was last asked. Use it with hooks off."""
+        if not self._changed(among) and not self._suspects:
+            return []
         with self._store.lock, locks.copying, private.concrete():
-            names = [name for name, watch in self._watches.items() if watch.has_changed()]
+            names = self._changed(among)
+            suspects = {name for name in self._suspects if among is None or name in among}
+            self._suspects -= suspects
             # Where the store has moved on, there is nothing to compare with.
             unknown = self.written if self._store.host_is_stale else set()
-            doubts, self._suspects = {*names, *self._suspects - unknown} - self._behind, set()
+            doubts = {*names, *suspects - unknown} - self._behind
             self._watches |= {name: TensorWatch(self.tensors[name]) for name in names}
             variables = Variables(self._store, Role.model)
             return [n for n in sorted(doubts) if n in unknown or not self._agrees(n, variables)]
@@ -143,11 +148,12 @@ class ModuleCopy:
             if for_peers and self._fetch:
                 self._share(names)
 
-    def download(self) -> None:
+    def download(self, but: Iterable[str] = ()) -> None:
         """Into the module's own tensors. Of several copies, they get the first."""
         # A model that is being captured may use these weights.
         with self._store.lock, locks.copying, private.concrete():
-            variables, names = Variables(self._store, Role.model), self.written - self._behind
+            variables = Variables(self._store, Role.model)
+            names = self.written.difference(self._behind, but)
             for name in names:
                 own, data = self.tensors[name].detach(), self._read(name, variables)
                 if own.shape == data.shape:  # else it was given other data, which stays

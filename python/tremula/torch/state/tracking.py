@@ -159,7 +159,19 @@ def _tracked_class(original: type) -> type:
 
 
 def parts(module: torch.nn.Module) -> list[Any]:
-    return [module, *named_tensors(module).values()]
+    derived = (tensor for tensor, _ in private.derived_weights(module))
+    return [module, *named_tensors(module).values(), *derived]
+
+
+def recompute_derived(module: torch.nn.Module) -> None:
+    """Pruning again goes by the pruned weight, which only a forward pass on the host "
+    "would renew."""
+    with private.concrete(), torch.no_grad():
+        for tensor, compute in private.derived_weights(module):
+            value = compute()
+            with private.without_function_hooks():
+                if (tensor.shape, tensor.dtype) == (value.shape, value.dtype):
+                    tensor.data = value
 
 
 def _set_registries(module: torch.nn.Module, old: type, new: type) -> None:

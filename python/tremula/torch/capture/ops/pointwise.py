@@ -126,7 +126,8 @@ def floor_divide(a: Value, b: Operand) -> Value:
     quotient = (a - truncated) / b - _needs_floor(truncated, b).to(a.dtype)
     if not a.dtype.is_floating_point:
         return quotient
-    return where(truncated.ne(truncated), a / b, quotient.map("round"))
+    by_zero = (b if isinstance(b, Value) else a.graph.full((), b, a.dtype)).eq(0)
+    return where(by_zero, a / b, quotient.map("round"))
 
 
 @formula("div", "prims::div")
@@ -219,7 +220,8 @@ def sigmoid(x: Value) -> Value:
 @formula("hypot", "prims::hypot")
 def hypot(a: Value, b: Value) -> Value:
     a, b = a.to(torch.float64), b.to(torch.float64)
-    return (a * a + b * b).map("sqrt")
+    is_infinite = a.map("abs").eq(math.inf) | b.map("abs").eq(math.inf)  # even beside NaN
+    return where(is_infinite, math.inf, (a * a + b * b).map("sqrt"))
 
 
 def _gelu_gate(x: Value, approximate: str) -> Value:
