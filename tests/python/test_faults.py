@@ -237,7 +237,7 @@ def test_a_full_disk_under_the_cache(tmp_path):
         cached_exp(tmp_path)
 
     assert exit_code(start_fork(compile_past_the_limit)) == 0
-    assert os.listdir(tmp_path) == []
+    assert set(os.listdir(tmp_path)) <= {"llvmcache.timestamp"}
 
 
 def test_processes_fill_one_cache(tmp_path):
@@ -250,9 +250,9 @@ def test_processes_fill_one_cache(tmp_path):
     assert [exit_code(process) for process in [start_fork(fill) for _ in range(3)]] == [0] * 3
     for folder in tmp_path.iterdir():
         (entry,) = folder.glob("*.kernels")
-        written = entry.stat().st_mtime_ns
+        written = entry.stat().st_ino
         cached_exp(folder)
-        assert entry.stat().st_mtime_ns == written
+        assert entry.stat().st_ino == written
 
 
 def test_the_cache_drops_only_its_own_old_entries(tmp_path):

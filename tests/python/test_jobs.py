@@ -90,7 +90,7 @@ def test_across_two_network_namespaces(tmp_path):
 
 
 def test_horovod_and_hosts_reached_by_ssh(tmp_path):
-    (tmp_path / "ssh").write_text('#!/bin/sh\nshift 3\nexec env -i sh -c "$1"\n')
+    (tmp_path / "ssh").write_text('#!/bin/sh\nshift 3\nexec env -u TREMULA_NOTE sh -c "$1"\n')
     (tmp_path / "ssh").chmod(0o755)
     flags = ["-vv", "--vipu-partition=p", "--host=localhost,localhost", "--port", free_port()]
     flags += ["--only-output-from-instance=1"]

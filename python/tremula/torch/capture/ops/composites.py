@@ -132,7 +132,9 @@ def repeat_interleave(repeats: Tensor, output_size: int) -> Tensor:
 @decomposes("nonzero_static")
 def nonzero_static(x: Tensor, size: int, fill_value: int = -1) -> Tensor:
     positions = searchsorted((x != 0).flatten().cumsum(0), torch.arange(size), right=True)
-    places = [positions // math.prod(x.shape[a + 1 :]) % max(n, 1) for a, n in enumerate(x.shape)]
+    places = [
+        positions // max(math.prod(x.shape[a + 1 :]), 1) % max(n, 1) for a, n in enumerate(x.shape)
+    ]
     return torch.stack(places, 1).masked_fill(positions[:, None] >= x.numel(), fill_value)
 
 
