@@ -108,15 +108,15 @@ def test_the_cache_has_a_file_for_each_program_and_survives_damage(tmp_path):
         return infer(function, torch.ones(3), opts=options().enableExecutableCaching(tmp_path))
 
     run(torch.exp)
-    (entry,) = tmp_path.iterdir()
-    written, contents = entry.stat().st_mtime_ns, entry.read_bytes()
+    (entry,) = tmp_path.glob("*.kernels")
+    written, contents = entry.stat().st_ino, entry.read_bytes()
     assert_close(run(torch.exp), torch.ones(3).exp())
-    assert entry.stat().st_mtime_ns == written
+    assert entry.stat().st_ino == written
     entry.write_bytes(contents[:-9] + b"x" * 9)
     assert_close(run(torch.exp), torch.ones(3).exp())
     assert entry.read_bytes() == contents
     run(torch.log)
-    assert len(os.listdir(tmp_path)) == 2
+    assert len(list(tmp_path.glob("*.kernels"))) == 2
 
 
 def test_saving_keeps_a_files_mode_and_the_link_to_it(saved):
