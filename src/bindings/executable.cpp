@@ -80,6 +80,7 @@ void bind_executable(nb::module_& module) {
           "name"_a, "out"_a.noconvert())
       .def("variables", &State::variables)
       .def_prop_ro("bytes", &State::bytes)
+      .def_prop_ro("derived_bytes", &State::derived_bytes)
       .def_prop_ro("arena_bytes", &State::arena_bytes);
 
   nb::class_<KernelLibrary>(module, "KernelLibrary", "See src/codegen/machine_code.h.")
@@ -92,11 +93,14 @@ void bind_executable(nb::module_& module) {
              const std::shared_ptr<State>& state, const std::shared_ptr<KernelLibrary>& library,
              bool interpret, bool winograd, bool recompute, int most_threads,
              const std::tuple<std::string, std::string, size_t>& cache,
-             const std::function<void(std::string_view, double)>& progress) {
+             const std::function<void(std::string_view, double)>& progress,
+             const std::string& schedules, const decltype(CompileOptions::dump)& dump) {
             CompileOptions options{.winograd = winograd,
                                    .recompute = recompute,
                                    .cache = std::make_from_tuple<CacheOptions>(cache),
                                    .library = library,
+                                   .schedules = parse_schedules(schedules),
+                                   .dump = dump,
                                    .interpret = interpret,
                                    .progress = [&](std::string_view phase, double done) {
                                      check_signals();
@@ -108,7 +112,7 @@ void bind_executable(nb::module_& module) {
             new (self) Executable(program, state, options);
           },
           "program"_a, "state"_a, "library"_a, "interpret"_a, "winograd"_a, "recompute"_a,
-          "most_threads"_a, "cache"_a, "progress"_a)
+          "most_threads"_a, "cache"_a, "progress"_a, "schedules"_a, "dump"_a.none())
       .def(
           "run", run, "inputs"_a, "outputs"_a.noconvert(), "host"_a.none(),
           "poll"_a.none() = nb::none(),

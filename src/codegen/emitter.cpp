@@ -1,6 +1,16 @@
 #include "codegen/emitter.h"
 
+#include <utility>
+
+#include "ir/error.h"
+#include "schedule/schedule.h"
+
 namespace tremula {
+namespace {
+
+constexpr int64_t kMostStackBytes = 32 << 10;
+
+}  // namespace
 
 llvm::Type* Emitter::with_lanes(llvm::Type* element, int lanes) {
   return lanes == 1 ? element : llvm::FixedVectorType::get(element, lanes);
@@ -52,6 +62,23 @@ Reg Emitter::first_lanes(Reg count, int lanes) {
                        splat(CreateTrunc(count, getInt32Ty()), lanes));
 }
 
+Regs Emitter::transposed(Regs rows) {
+  const int lanes = lanes_of(rows[0]);
+  // Interleaving row i with row i + lanes/2, log2(lanes) times over, transposes.
+  std::vector<int> low(lanes);
+  std::vector<int> high(lanes);
+  for (int i = 0; i < lanes; ++i) high[i] = (low[i] = i / 2 + i % 2 * lanes) + lanes / 2;
+  for (int width = lanes; width > 1; width /= 2) {
+    Regs mixed;
+    for (int i = 0; i < lanes / 2; ++i) {
+      mixed.push_back(CreateShuffleVector(rows[i], rows[i + lanes / 2], low));
+      mixed.push_back(CreateShuffleVector(rows[i], rows[i + lanes / 2], high));
+    }
+    rows = mixed;
+  }
+  return rows;
+}
+
 Reg Emitter::from_memory(Reg stored, DType dtype) {
   const int lanes = lanes_of(stored);
   llvm::Type* single = register_type(DType::F32, lanes);
@@ -80,10 +107,16 @@ Reg Emitter::to_memory(Reg value, DType dtype) {
   }
 }
 
-Reg Emitter::stack_space(int64_t bytes) {
+Reg Emitter::local_space(int64_t bytes) {
   llvm::BasicBlock& entry = GetInsertBlock()->getParent()->getEntryBlock();
-  llvm::AllocaInst* space =
-      llvm::IRBuilder<>(&entry, entry.begin()).CreateAlloca(getInt8Ty(), index(bytes));
+  llvm::IRBuilder<> at_entry(&entry, entry.begin());
+  if (bytes > kMostStackBytes) {
+    const int64_t offset =
+        std::exchange(scratch_used_, scratch_used_ + round_up(bytes, kLineBytes));
+    require(scratch_used_ <= kScratchBytes, "a kernel needs too much scratch memory");
+    return at_entry.CreateGEP(getInt8Ty(), scratch_, index(offset));
+  }
+  llvm::AllocaInst* space = at_entry.CreateAlloca(getInt8Ty(), index(bytes));
   space->setAlignment(llvm::Align(64));
   return space;
 }

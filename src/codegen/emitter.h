@@ -33,10 +33,15 @@ class Emitter : public llvm::IRBuilder<> {
   /// True in the lanes below `count`; null if that is known to be all of them.
   Reg first_lanes(Reg count, int lanes);
 
+  /// Of as many vectors as each has lanes.
+  Regs transposed(Regs rows);
+
   Reg from_memory(Reg stored, DType dtype);
   Reg to_memory(Reg value, DType dtype);
-  /// Cache-line aligned space in the function's frame.
-  Reg stack_space(int64_t bytes);
+  /// Cache-line aligned: in the function's frame or, if it is large, in its thread's scratch
+  /// memory.
+  Reg local_space(int64_t bytes);
+  void set_scratch(Reg scratch) { scratch_ = scratch; }
 
   using LoopBody = std::function<Regs(Reg counter, Regs carried)>;
   /// Runs at least once. A single turn with constant bounds gets no loop.
@@ -50,6 +55,9 @@ class Emitter : public llvm::IRBuilder<> {
 
  private:
   llvm::BasicBlock* new_block();
+
+  Reg scratch_ = nullptr;
+  int64_t scratch_used_ = 0;
 };
 
 }  // namespace tremula

@@ -3,18 +3,26 @@
 #include <map>
 
 #include "codegen/emitter.h"
-#include "plan/schedule.h"
+#include "schedule/schedule.h"
 
 namespace tremula {
 
 /// What all the code of one kernel shares.
 struct KernelContext {
+  /// Bytes that each step of a reduction asks for, long before they are needed.
+  struct Stream {
+    int buffer;
+    Index index;
+    int64_t bytes;
+  };
+
   Emitter& e;
   const Kernel& kernel;
   Dependencies dependencies;
   Regs buffers;
   Regs counters;
   std::vector<bool> written;  // for each buffer
+  std::vector<Stream> streams;
 };
 
 /// Emits a kernel's expressions around one point, in straight-line code. An expression is emitted

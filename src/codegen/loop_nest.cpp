@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <ranges>
 
+#include "codegen/packed_factors.h"
 #include "codegen/reduction.h"
 
 namespace tremula {
@@ -46,7 +47,8 @@ class LoopNest {
                               s_.block[s_.reduced_order[0]] < extent(s_.reduced_order[0])
                           ? s_.reduced_order[0]
                           : -1),
-        reduction_(context, schedule, blocked_axis_ >= 0),
+        packs_(context, schedule),
+        reduction_(packs_.context(), schedule, blocked_axis_ >= 0),
         stored_(s_.stores_by_block ? s_.block : s_.tile),
         origin_(kernel_.rank(), e_.index(0)),
         corner_(origin_),
@@ -61,15 +63,18 @@ class LoopNest {
       number = e_.CreateUDiv(number, e_.index(blocks));
     }
     if (blocked_axis_ < 0) {
+      packs_.fill(origin_);
       tiles(0, e_.index(0));
     } else {
       e_.loop(e_.index(0), e_.index(extent(blocked_axis_)), s_.block[blocked_axis_],
               [&](Reg start) {
-                corner_[blocked_axis_] = start;
+                corner_[blocked_axis_] = origin_[blocked_axis_] = start;
+                packs_.fill(origin_);
                 tiles(0, e_.index(0));
               });
     }
     if (!s_.stores_by_block) return;
+    if (blocked_axis_ >= 0) origin_[blocked_axis_] = e_.index(0);
     corner_ = origin_;
     points(0, stored_, [&] { vectors(e_.index(0)); });
   }
@@ -109,6 +114,7 @@ class LoopNest {
     }
     if (!s_.prefetched.empty())
       e_.when(finished, [&] { points(0, s_.tile, [&] { prefetch_row(); }); });
+    packs_.select_panels(origin_, corner_);
     if (!reduction_.empty()) reduce(0, s_.tile, slot, resumes);
     if (s_.stores_by_block) return;
     e_.when(finished, [&] {
@@ -148,19 +154,8 @@ class LoopNest {
       evaluator.move_to(Dims(point.size()), mask);
       rows.push_back(evaluator.raw_load(load.buffer, load.dtype, load.index));
     }
-    // Interleaving row i with row i + lanes/2, log2(lanes) times over, transposes.
-    std::vector<int> low(lanes);
-    std::vector<int> high(lanes);
-    for (int i = 0; i < lanes; ++i) high[i] = (low[i] = i / 2 + i % 2 * lanes) + lanes / 2;
-    for (int width = lanes; width > 1; width /= 2) {
-      Regs mixed;
-      for (int i = 0; i < lanes / 2; ++i) {
-        mixed.push_back(e_.CreateShuffleVector(rows[i], rows[i + lanes / 2], low));
-        mixed.push_back(e_.CreateShuffleVector(rows[i], rows[i + lanes / 2], high));
-      }
-      rows = mixed;
-    }
-    Reg space = e_.stack_space(int64_t{lanes} * lanes * size_of(load.dtype));
+    rows = e_.transposed(rows);
+    Reg space = e_.local_space(int64_t{lanes} * lanes * size_of(load.dtype));
     for (int row = 0; row < lanes; ++row) {
       e_.CreateAlignedStore(rows[row], e_.CreateGEP(rows[row]->getType(), space, e_.index(row)),
                             llvm::Align(1));
@@ -243,6 +238,7 @@ class LoopNest {
   const Kernel& kernel_;
   const Schedule& s_;
   int blocked_axis_;  // the reduced axis that is cut into blocks, or -1
+  PackedFactors packs_;
   TileReduction reduction_;
   const Dims& stored_;  // the sizes of what is stored in one go
   Regs origin_;         // of the block
@@ -258,16 +254,18 @@ llvm::Function* emit_kernel(llvm::Module& module, const std::string& name, const
   Emitter e(module.getContext());
   llvm::Type* pointer = e.getPtrTy();
   auto* type = llvm::FunctionType::get(
-      e.getVoidTy(), {pointer, pointer, pointer, e.getInt64Ty(), e.getInt64Ty()}, false);
+      e.getVoidTy(), {pointer, pointer, pointer, pointer, e.getInt64Ty(), e.getInt64Ty()}, false);
   auto* function = llvm::Function::Create(type, llvm::Function::ExternalLinkage, name, module);
   function->setDoesNotThrow();
   e.SetInsertPoint(llvm::BasicBlock::Create(module.getContext(), "", function));
+  function->addParamAttr(3, llvm::Attribute::NoAlias);
+  e.set_scratch(function->getArg(3));
   const KernelContext context = load_arguments(e, *function, kernel);
   LoopNest nest(context, schedule);
   if (schedule.tasks == 1) {
     nest.task(e.index(0));
   } else {
-    e.loop(function->getArg(3), function->getArg(4), 1, [&](Reg task) { nest.task(task); });
+    e.loop(function->getArg(4), function->getArg(5), 1, [&](Reg task) { nest.task(task); });
   }
   e.CreateRetVoid();
   return function;

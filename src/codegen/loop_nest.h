@@ -2,7 +2,7 @@
 
 #include <llvm/IR/Module.h>
 
-#include "plan/schedule.h"
+#include "schedule/schedule.h"
 
 namespace tremula {
 

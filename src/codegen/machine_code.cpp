@@ -86,15 +86,13 @@ std::shared_ptr<Session> load(const std::vector<std::string>& objects, size_t ke
 MachineCode::MachineCode(const Plan& plan, const Target& target, const CacheOptions& cache,
                          KernelLibrary* library, const Progress& progress) {
   const orc::JITTargetMachineBuilder description = describe(target);
-  const std::string machine =
-      cat(description.getCPU(), ' ', target.l1_bytes, ' ', target.l2_bytes, ' ', target.threads);
   KernelLibrary own;
   auto& known = (library ? *library : own).kernels;
   std::erase_if(known, [](const auto& entry) { return entry.second.expired(); });
   Plan missing;
   std::vector<std::string> keys;  // of the missing ones
   for (const Plan::ScheduledKernel& wanted : plan.kernels) {
-    std::string key = cat(machine, wanted.schedule.text(), wanted.kernel.text());
+    std::string key = cat(description.getCPU(), ' ', wanted.schedule.text(), wanted.kernel.text());
     if (kernels_.emplace_back(known[key].lock())) continue;
     missing.kernels.push_back(wanted);
     keys.push_back(std::move(key));

@@ -43,7 +43,7 @@ TileReduction::TileReduction(const KernelContext& context, const Schedule& sched
 
   auto add = [&](int expr, DType dtype) {
     const int64_t elements = size + schedule.storing.count;  // the last load may overrun
-    sums_.push_back({expr, dtype, e_.stack_space(elements * size_of(arithmetic_type(dtype)))});
+    sums_.push_back({expr, dtype, e_.local_space(elements * size_of(arithmetic_type(dtype)))});
   };
   const std::vector<Expr>& exprs = context.kernel.exprs;
   for (int e = 0; e < std::ssize(exprs); ++e) {
@@ -109,6 +109,10 @@ Regs TileReduction::join(const Regs& a, const Regs& b) {
 
 void TileReduction::look_ahead(const Regs& point) {
   Evaluator evaluator(context_, point);
+  for (const auto& [buffer, index, bytes] : context_.streams) {
+    for (int64_t at = 0; at < bytes; at += kLineBytes)
+      evaluator.prefetch(buffer, DType::U8, index + at, 2);
+  }
   for (const auto& [load, elements] : schedule_.lookaheads) {
     const Expr& factor = context_.kernel.exprs[load];
     const int64_t per_line = kLineBytes / size_of(factor.dtype);

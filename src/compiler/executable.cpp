@@ -3,75 +3,11 @@
 #include <algorithm>
 #include <cstring>
 
-#include "codegen/machine_code.h"
 #include "compiler/memory_need.h"
-#include "ir/error.h"
 #include "ir/verifier.h"
-#include "lower/lower.h"
-#include "passes/passes.h"
+#include "target/free_memory.h"
 
 namespace tremula {
-namespace {
-
-void report(const CompileOptions& options, std::string_view phase, double done) {
-  if (options.progress) options.progress(phase, done);
-}
-
-void verify_after(std::string_view pass, const Program& program) try {
-  verify(program);
-} catch (const InternalError& error) {
-  throw InternalError(cat("after ", pass, ": ", error.what()));
-}
-
-int loop_depth(const Block& block) {
-  int depth = 0;
-  for (const auto& node : block.nodes) {
-    if (node->body) depth = std::max(depth, 1 + loop_depth(*node->body));
-  }
-  return depth;
-}
-
-}  // namespace
-
-Program tidy(const Program& program) {
-  Program current = simplify(program);
-  while (true) {
-    std::optional<Program> next = untangle_loops(current);
-    if (!next) next = defer_work(current);
-    if (!next) return current;
-    verify_after("tidying", *next);
-    current = simplify(*next);
-  }
-}
-
-Program fold(const Program& program, const CompileOptions& options) {
-  Program current = tidy(program);
-  for (int level = loop_depth(current.main); level > 0; --level) {
-    report(options, "optimize", 0);
-    current = simplify(fold_batches(current, options.fold_budget_bytes));
-    verify_after("fold_batches", current);
-  }
-  return current;
-}
-
-Program optimize(const Program& program, const CompileOptions& options) {
-  Program current = fold(program, options);
-  auto then = [&](std::string_view name, auto pass, const auto&... arguments) {
-    report(options, "optimize", 0);
-    current = pass(current, arguments...);
-    verify_after(name, current);
-  };
-  bool staged = false;
-  walk(current.main, [&](Value node) { staged |= node->attrs.in_flight > 0; });
-  if (options.tile_samples && !staged) then("tile_samples", tile_samples, options.target);
-  if (options.winograd) then("apply_winograd", apply_winograd, options.target);
-  then("pad_convolutions", pad_convolutions, options.target);
-  then("simplify", simplify);
-  then("recompute", recompute, options.recompute);
-  then("send_early", send_early);
-  then("choose_layouts", choose_layouts, options.target);
-  return current;
-}
 
 Executable::Executable(std::shared_ptr<const Program> program, std::shared_ptr<State> state,
                        const CompileOptions& options)
@@ -83,18 +19,18 @@ Executable::Executable(std::shared_ptr<const Program> program, std::shared_ptr<S
     }
     return;
   }
-  report(options, "optimize", 0);
-  const Program optimized = optimize(*program_, options);
-  report(options, "plan", 0);
-  plan_ = lower(optimized, options.target);
-  place_buffers(plan_, state_->streaming());
-  check_memory(plan_);
+  plan_ = make_plan(*program_, options, state_->streaming());
+  if (plan_.prologue_steps &&
+      plan_.derived_bytes() + plan_.arena_bytes() > free_memory_bytes() / 2) {
+    CompileOptions lean = options;
+    lean.prologue = false;
+    plan_ = make_plan(*program_, lean, state_->streaming());
+  }
   check_that_it_fits(plan_, *state_);
-  plan_pauses(plan_);
-  report(options, "generate code", 0);
+  options.report("generate code");
   code_ =
       std::make_unique<MachineCode>(plan_, options.target, options.cache, options.library.get(),
-                                    [&](double done) { report(options, "generate code", done); });
+                                    [&](double done) { options.report("generate code", done); });
   runner_ = std::make_unique<Runner>(plan_, code_->kernels(), *state_);
   runner_->attach();
 }

@@ -1,29 +1,12 @@
 #pragma once
 
-#include "codegen/machine_code.h"
+#include "compiler/pipeline.h"
 #include "runtime/runner.h"
 
 // The engine's API: make a Program (ir/builder.h, step/step.h), compile it over a State, and run
 // it.
 
 namespace tremula {
-
-struct CompileOptions {
-  Target target = Target::host();
-  /// Folding stops at this many bytes of activations, since people accumulate to save memory.
-  int64_t fold_budget_bytes = 128 << 20;
-  bool tile_samples = true;
-  bool winograd = true;
-  /// Also where the program has no checkpoints.
-  bool recompute = false;
-  CacheOptions cache;
-  /// Of the programs that this one may share kernels with.
-  std::shared_ptr<KernelLibrary> library;
-  /// Runs the program as it is on the reference interpreter instead.
-  bool interpret = false;
-  /// Called as each phase advances, with the share of it that is done. It may throw, to cancel.
-  std::function<void(std::string_view phase, double done)> progress;
-};
 
 class Executable {
  public:
@@ -53,12 +36,5 @@ class Executable {
   std::unique_ptr<MachineCode> code_;
   std::unique_ptr<Runner> runner_;
 };
-
-/// The first passes, which suit any machine and any number of replicas.
-Program tidy(const Program& program);
-/// Those, and folding: as far as another compiler's input goes.
-Program fold(const Program& program, const CompileOptions& options);
-/// All the passes, in order.
-Program optimize(const Program& program, const CompileOptions& options);
 
 }  // namespace tremula

@@ -46,7 +46,8 @@ void check_that_it_fits(const Plan& plan, const State& state) {
                         !plan.variables[buffer.number].is_bound &&
                         !state.holds(plan.variables[buffer.number].name) &&
                         !state.streaming().covers(plan.variables[buffer.number]);
-    if (is_new || buffer.kind == Buffer::Kind::Output) needed += buffer.bytes();
+    if (is_new || buffer.kind == Buffer::Kind::Output || buffer.kind == Buffer::Kind::Derived)
+      needed += buffer.bytes();
   }
   if (const int64_t available = free_memory_bytes(); needed > available)
     throw too_large(plan, needed, available);

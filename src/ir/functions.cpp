@@ -190,8 +190,16 @@ Scalar identity(Reducer reducer, DType dtype) {
   return {.integer = highest ? largest : -largest - 1};
 }
 
+bool is_transcendental(Fn fn) {
+  using enum Fn;
+  constexpr std::array kAll = {Exp,   Expm1, Log,   Log1p, Tanh,   Erf,  Sin,
+                               Cos,   Tan,   Asin,  Acos,  Atan,   Sinh, Cosh,
+                               Asinh, Acosh, Atanh, Erfc,  Lgamma, Pow,  Atan2};
+  return std::ranges::count(kAll, fn) > 0;
+}
+
 Fn joining_fn(Reducer reducer) {
-  require(reducer < Reducer::ArgMax, name_of(reducer), " has no joining function");
+  require(has_joining_fn(reducer), name_of(reducer), " has no joining function");
   return std::array{Fn::Add, Fn::Mul, Fn::Max, Fn::Min}[static_cast<int>(reducer)];
 }
 

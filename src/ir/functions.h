@@ -42,6 +42,8 @@ struct FnDef {
 
 const FnDef& definition(Fn fn);
 std::optional<Fn> fn_named(std::string_view name);
+/// True if its exact value is seldom a float, so that generated code may differ in the last bits.
+bool is_transcendental(Fn fn);
 bool accepts(Fn fn, std::span<const DType> operands, DType result);
 /// The reference value. `from` is the type of the last operand but for RoundStochastic.
 Scalar evaluate(Fn fn, std::span<const Scalar> operands, DType from, DType to);
@@ -57,6 +59,13 @@ enum class Reducer : uint8_t { Sum, Product, Max, Min, ArgMax, Replace };
 std::string_view name_of(Reducer reducer);
 Reducer reducer_named(std::string_view name);
 Scalar identity(Reducer reducer, DType dtype);
+/// True for those that round: Sum and Product.
+inline bool is_arithmetic(Reducer reducer) {
+  return reducer == Reducer::Sum || reducer == Reducer::Product;
+}
+inline bool has_joining_fn(Reducer reducer) {
+  return reducer != Reducer::ArgMax && reducer != Reducer::Replace;
+}
 /// The function that joins two partial results; none for ArgMax and Replace.
 Fn joining_fn(Reducer reducer);
 

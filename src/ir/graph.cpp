@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <unordered_set>
 
-#include "ir/error.h"
+#include "ir/ops.h"
 
 namespace tremula {
 
@@ -14,8 +14,12 @@ void walk(const Block& block, const std::function<void(Value)>& visit) {
   }
 }
 
+bool is_view(Value node) { return definition(node->op).kind == OpKind::View; }
+bool is_pure(Value node) { return is_view(node) || definition(node->op).kind == OpKind::Compute; }
+bool has_value(Value node) { return is_pure(node) || definition(node->op).kind == OpKind::Source; }
+
 bool has_effect(Value node) {
-  if (node->op != Op::Loop) return node->op > Op::Loop;
+  if (node->op != Op::Loop) return definition(node->op).kind == OpKind::Effect;
   return std::ranges::any_of(node->body->nodes,
                              [](auto& inner) { return has_effect(inner.get()); });
 }

@@ -144,7 +144,11 @@ void walk(const Block& block, const std::function<void(Value)>& visit);
 /// True if running the node changes state, calls out or can fail.
 bool has_effect(Value node);
 /// True for the ops whose every element is an element of their first operand.
-inline bool is_view(Value node) { return node->op >= Op::Reshape && node->op <= Op::Piece; }
+bool is_view(Value node);
+/// True for views and computations: the value follows from the operands alone.
+bool is_pure(Value node);
+/// False for loops and effects, which no node uses as a tensor.
+bool has_value(Value node);
 /// True for the ops that join terms into their result at places that data chooses.
 bool scatters(Value node);
 /// Its operands and, if it is a loop, the values of enclosing blocks that its body uses.

@@ -18,9 +18,18 @@ struct AxisMap {
 
 using Operands = std::span<const Tensor* const>;
 
+enum class OpKind : uint8_t {
+  Source,  // computes nothing from operands
+  View,    // each element is an element of its first operand
+  Compute,
+  Loop,    // its values come from `Op::Result`
+  Effect,  // changes state, calls out or can fail
+};
+
 struct OpDef {
   Op op;
   std::string_view name;
+  OpKind kind;
   int arity;  // -1 for any
   /// Whether the operands, attributes and type fit together.
   bool (*valid)(const Node&);

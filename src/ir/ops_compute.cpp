@@ -52,8 +52,8 @@ Dims without_axes(const Dims& dims, const Dims& axes) {
 
 bool accumulates(const Node& node) {
   const Reducer reducer = node.attrs.reducer;
-  if (node.dtype() != node.operands[0]->dtype() || reducer >= Reducer::ArgMax) return false;
-  return reducer > Reducer::Product || (!is_half(node.dtype()) && node.dtype() != DType::Bool);
+  if (node.dtype() != node.operands[0]->dtype() || !has_joining_fn(reducer)) return false;
+  return !is_arithmetic(reducer) || (!is_half(node.dtype()) && node.dtype() != DType::Bool);
 }
 
 bool valid_reduce(const Node& node) {
@@ -214,12 +214,14 @@ void evaluate_argsort(const Node& node, Operands in, Tensor& out) {
 }
 
 constexpr std::array kComputeOps = {
-    OpDef{Op::Elementwise, "elementwise", -1, valid_elementwise, aligned_axes,
+    OpDef{Op::Elementwise, "elementwise", OpKind::Compute, -1, valid_elementwise, aligned_axes,
           evaluate_elementwise},
-    OpDef{Op::Reduce, "reduce", 1, valid_reduce, reduce_axes, evaluate_reduce},
-    OpDef{Op::Contract, "contract", -1, valid_contract, contract_axes, evaluate_contract},
-    OpDef{Op::Scan, "scan", 1, valid_scan, aligned_axes, evaluate_scan, true},
-    OpDef{Op::ArgSort, "argsort", 1, valid_argsort, aligned_axes, evaluate_argsort, true},
+    OpDef{Op::Reduce, "reduce", OpKind::Compute, 1, valid_reduce, reduce_axes, evaluate_reduce},
+    OpDef{Op::Contract, "contract", OpKind::Compute, -1, valid_contract, contract_axes,
+          evaluate_contract},
+    OpDef{Op::Scan, "scan", OpKind::Compute, 1, valid_scan, aligned_axes, evaluate_scan, true},
+    OpDef{Op::ArgSort, "argsort", OpKind::Compute, 1, valid_argsort, aligned_axes, evaluate_argsort,
+          true},
 };
 
 }  // namespace

@@ -99,19 +99,19 @@ bool valid_all_gather(const Node& node) {
 }
 
 constexpr std::array kControlOps = {
-    OpDef{Op::Exit, "exit", 1, valid_exit},
-    OpDef{Op::AllGather, "all_gather", 1, valid_all_gather},
-    OpDef{Op::Input, "input", 0, always},
-    OpDef{Op::Constant, "constant", 0, valid_constant, nullptr, evaluate_constant},
-    OpDef{Op::Iota, "iota", 0, valid_iota, nullptr, evaluate_iota},
-    OpDef{Op::Read, "read", 0, always},
-    OpDef{Op::Write, "write", 1, always},
-    OpDef{Op::Loop, "loop", -1, valid_loop},
-    OpDef{Op::Counter, "counter", 0, valid_counter},
-    OpDef{Op::Carry, "carry", 0, always},
-    OpDef{Op::Result, "result", 1, valid_result},
-    OpDef{Op::Check, "check", 1, valid_check, nullptr, evaluate_check},
-    OpDef{Op::HostCall, "host_call", -1, always},
+    OpDef{Op::Exit, "exit", OpKind::Effect, 1, valid_exit},
+    OpDef{Op::AllGather, "all_gather", OpKind::Compute, 1, valid_all_gather},
+    OpDef{Op::Input, "input", OpKind::Source, 0, always},
+    OpDef{Op::Constant, "constant", OpKind::Source, 0, valid_constant, nullptr, evaluate_constant},
+    OpDef{Op::Iota, "iota", OpKind::Source, 0, valid_iota, nullptr, evaluate_iota},
+    OpDef{Op::Read, "read", OpKind::Source, 0, always},
+    OpDef{Op::Write, "write", OpKind::Effect, 1, always},
+    OpDef{Op::Loop, "loop", OpKind::Loop, -1, valid_loop},
+    OpDef{Op::Counter, "counter", OpKind::Source, 0, valid_counter},
+    OpDef{Op::Carry, "carry", OpKind::Source, 0, always},
+    OpDef{Op::Result, "result", OpKind::Source, 1, valid_result},
+    OpDef{Op::Check, "check", OpKind::Effect, 1, valid_check, nullptr, evaluate_check},
+    OpDef{Op::HostCall, "host_call", OpKind::Effect, -1, always},
 };
 
 }  // namespace

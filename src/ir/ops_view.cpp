@@ -280,16 +280,19 @@ void evaluate_scatter(const Node& node, Operands in, Tensor& out) {
 }
 
 constexpr std::array kViewOps = {
-    OpDef{Op::Reshape, "reshape", 1, valid_reshape, reshape_axes, evaluate_reshape},
-    OpDef{Op::Transpose, "transpose", 1, valid_transpose, transpose_axes, evaluate_transpose},
-    OpDef{Op::Broadcast, "broadcast", 1, valid_broadcast, broadcast_axes, evaluate_broadcast},
-    OpDef{Op::Slice, "slice", 1, valid_slice, untouched_axes, evaluate_slice},
-    OpDef{Op::Pad, "pad", 1, valid_pad, untouched_axes, evaluate_pad},
-    OpDef{Op::Window, "window", 1, valid_window, window_axes, evaluate_window},
-    OpDef{Op::Piece, "piece", 2, valid_piece, piece_axes, evaluate_piece},
-    OpDef{Op::Concat, "concat", -1, valid_concat, aligned_axes, evaluate_concat},
-    OpDef{Op::Gather, "gather", 2, valid_gather, gather_axes, evaluate_gather},
-    OpDef{Op::Scatter, "scatter", 3, valid_scatter, scatter_axes, evaluate_scatter},
+    OpDef{Op::Reshape, "reshape", OpKind::View, 1, valid_reshape, reshape_axes, evaluate_reshape},
+    OpDef{Op::Transpose, "transpose", OpKind::View, 1, valid_transpose, transpose_axes,
+          evaluate_transpose},
+    OpDef{Op::Broadcast, "broadcast", OpKind::View, 1, valid_broadcast, broadcast_axes,
+          evaluate_broadcast},
+    OpDef{Op::Slice, "slice", OpKind::View, 1, valid_slice, untouched_axes, evaluate_slice},
+    OpDef{Op::Pad, "pad", OpKind::Compute, 1, valid_pad, untouched_axes, evaluate_pad},
+    OpDef{Op::Window, "window", OpKind::View, 1, valid_window, window_axes, evaluate_window},
+    OpDef{Op::Piece, "piece", OpKind::View, 2, valid_piece, piece_axes, evaluate_piece},
+    OpDef{Op::Concat, "concat", OpKind::Compute, -1, valid_concat, aligned_axes, evaluate_concat},
+    OpDef{Op::Gather, "gather", OpKind::Compute, 2, valid_gather, gather_axes, evaluate_gather},
+    OpDef{Op::Scatter, "scatter", OpKind::Compute, 3, valid_scatter, scatter_axes,
+          evaluate_scatter},
 };
 
 }  // namespace

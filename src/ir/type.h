@@ -14,9 +14,12 @@ std::string_view name_of(DType dtype);
 DType dtype_named(std::string_view name);
 int size_of(DType dtype);
 
-inline bool is_float(DType dtype) { return dtype >= DType::F16; }
+inline bool is_float(DType dtype) {
+  using enum DType;
+  return dtype == F16 || dtype == BF16 || dtype == F32 || dtype == F64;
+}
 inline bool is_half(DType dtype) { return dtype == DType::F16 || dtype == DType::BF16; }
-inline bool is_signed(DType dtype) { return dtype > DType::U8; }
+inline bool is_signed(DType dtype) { return dtype != DType::Bool && dtype != DType::U8; }
 /// The half types only store; their arithmetic is float32.
 inline DType arithmetic_type(DType dtype) { return is_half(dtype) ? DType::F32 : dtype; }
 

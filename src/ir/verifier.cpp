@@ -37,7 +37,7 @@ class Verifier {
   void check_use(Value value, bool of_result) const {
     require(visible_.contains(value), "a value is used before its definition or outside its block");
     const bool gives_several = value->op == Op::Loop || value->op == Op::HostCall;
-    require(of_result ? gives_several : value->op < Op::Loop, name_of(*value),
+    require(of_result ? gives_several : has_value(value), name_of(*value),
             " is misused as an operand");
   }
 

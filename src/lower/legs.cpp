@@ -32,10 +32,10 @@ Legs::Legs(const Block& body, int threads) {
   threads_per_group_ = static_cast<int>(threads / groups);
 }
 
-std::vector<Step::Leg> Legs::arrange(std::vector<Fusion::Unit>& units) const {
+std::vector<Step::Leg> Legs::arrange(std::vector<Unit>& units) const {
   std::unordered_map<int, int> leg_of_unit;
   std::vector<int> waits_for(places_.size(), -1);  // the latest other leg that each needs
-  for (Fusion::Unit& unit : units) {
+  for (Unit& unit : units) {
     for (int earlier : unit.before) unit.leg = std::max(unit.leg, leg_of_unit.at(earlier));
     leg_of_unit[unit.number] = unit.leg;
     for (int earlier : unit.before) {
@@ -45,7 +45,7 @@ std::vector<Step::Leg> Legs::arrange(std::vector<Fusion::Unit>& units) const {
     // A turn has one set of loop counters, so a leg with a loop runs alone.
     if (unit.step.kind == Step::Kind::Loop) waits_for[unit.leg] = unit.leg;
   }
-  std::ranges::stable_sort(units, {}, &Fusion::Unit::leg);
+  std::ranges::stable_sort(units, {}, &Unit::leg);
 
   std::vector<Step::Leg> legs;
   for (int leg = 0, first = 0; leg < std::ssize(places_); ++leg) {

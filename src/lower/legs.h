@@ -3,7 +3,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "lower/fusion.h"
+#include "lower/units.h"
 
 namespace tremula {
 
@@ -18,7 +18,7 @@ class Legs {
   int threads_per_group() const { return threads_per_group_; }
 
   /// Sorts units that are in a valid order by their legs, and says where each leg ends.
-  std::vector<Step::Leg> arrange(std::vector<Fusion::Unit>& units) const;
+  std::vector<Step::Leg> arrange(std::vector<Unit>& units) const;
 
  private:
   std::unordered_map<Value, int> legs_;

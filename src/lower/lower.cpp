@@ -5,7 +5,7 @@
 #include <ranges>
 
 #include "ir/ops.h"
-#include "lower/fusion.h"
+#include "lower/commits.h"
 #include "lower/legs.h"
 #include "lower/stored.h"
 
@@ -168,15 +168,16 @@ class Lowering {
   }
 
   LoweredBlock lower_block(const Block& block, const Frame& frame) {
-    Fusion fusion(storage_, plan_.buffers);
+    Fusion fusion(storage_);
     for (const auto& node : block.nodes) {
       fusion.leg = frame.legs ? frame.legs->of(node.get()) : 0;
       lower_node(node.get(), frame, fusion);
     }
     fusion.leg = 0;
     for (const Member& member : frame.yielded) fusion.add(member);
+    Commits commits(fusion, storage_);
     auto commit = [&](const Member& member, bool after_effects) {
-      fusion.commit(member, [&] { return dense(member.value->type); }, after_effects);
+      commits.add(member, [&] { return dense(member.value->type); }, after_effects);
     };
     // After a failure nobody sees a carry, so it need not wait for a later stage's checks.
     for (const Member& member : frame.carried) {
@@ -187,13 +188,13 @@ class Lowering {
       Value value = node->operands[0];
       commit({value, variable(node.get()), in_place_.contains(value)}, true);
     }
+    commits.place();
 
-    std::vector<Fusion::Unit> units = fusion.in_order();
+    std::vector<Unit> units = in_order(std::move(fusion.graph), plan_.buffers);
     LoweredBlock lowered;
     if (frame.legs) lowered.legs = frame.legs->arrange(units);
-    for (const Fusion::Unit& unit : units)
-      lowered.reads.insert(unit.reads.begin(), unit.reads.end());
-    for (Fusion::Unit& unit : units) {
+    for (const Unit& unit : units) lowered.reads.insert(unit.reads.begin(), unit.reads.end());
+    for (Unit& unit : units) {
       if (!unit.group.empty()) unit.step = kernel_step(unit.group, lowered.reads, frame);
       if (unit.step.kind == Step::Kind::Kernel && unit.step.buffers.empty())
         continue;  // fed an unused result
@@ -354,15 +355,8 @@ class Lowering {
     }
     for (Store& store : kernel.stores) localize(store.buffer);
 
-    auto [entry, is_new] =
-        kernels_.try_emplace({kernel.text(), frame.threads}, plan_.kernels.size());
-    if (is_new) {
-      Target target = target_;
-      target.threads = frame.threads;
-      Schedule schedule = choose_schedule(kernel, target);
-      plan_.kernels.push_back({std::move(kernel), std::move(schedule)});
-    }
-    step.number = entry->second;
+    step.number = std::ssize(plan_.kernels);
+    plan_.kernels.push_back({std::move(kernel), {.threads = frame.threads}});
     return step;
   }
 
@@ -374,7 +368,6 @@ class Lowering {
   std::unordered_set<Value> contracted_;
   std::map<std::pair<Value, size_t>, Value> results_;  // null if unused
   std::map<int64_t, Place> variables_;
-  std::map<std::pair<std::string, int>, int64_t> kernels_;
 };
 
 }  // namespace

@@ -117,7 +117,7 @@ class Chooser {
       const bool worth_it = is_view(node) || (can_inline(node) && !facts.wanted_in_memory &&
                                               (!facts.several_kernels || facts.cheap()));
       const bool inlined = is_free(node) || (worth_it && facts.depth < kMaxDepth);
-      if (!inlined && node->op < Op::Loop) stored.insert(node);
+      if (!inlined && has_value(node)) stored.insert(node);
       const bool same_indices = inlined && node->op == Op::Elementwise;
       for (size_t k = 0; k < node->operands.size(); ++k) {
         use(node->operands[k], block, same_indices ? facts.kernel : node,

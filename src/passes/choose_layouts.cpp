@@ -9,6 +9,7 @@
 #include <unordered_set>
 
 #include "ir/ops.h"
+#include "ir/remarks.h"
 #include "ir/rewriter.h"
 #include "passes/contraction_cost.h"
 #include "passes/passes.h"
@@ -72,8 +73,8 @@ class LayoutGraph {
     std::vector<int> contractions;            // that read or make it
   };
 
-  explicit LayoutGraph(const Program& program)
-      : program_(program), variables_(program.variables.size(), kNone) {
+  LayoutGraph(const Program& program, const Costs& costs)
+      : costs(costs), program_(program), variables_(program.variables.size(), kNone) {
     add(program.main, 1, nullptr);
   }
 
@@ -84,6 +85,7 @@ class LayoutGraph {
     return {numbers.at(value), axis};
   }
 
+  const Costs& costs;
   std::vector<Tensor> tensors;
   std::unordered_map<Value, int> numbers;
   std::vector<int> contractions;
@@ -114,7 +116,7 @@ class LayoutGraph {
       if (node->op == Op::Write && variables_[node->attrs.id] != kNone) {
         link_all_axes(node->operands[0], variables_[node->attrs.id]);
       }
-      if (!is_view(node) && node->op < Op::Loop) add_tensor(node, runs, loop);
+      if (!is_view(node) && has_value(node)) add_tensor(node, runs, loop);
     }
   }
 
@@ -128,8 +130,8 @@ class LayoutGraph {
     }
     const bool from_host = node->op == Op::Result && node->operands[0]->op == Op::HostCall;
     const bool is_bound = node->op == Op::Read && program_.variables[node->attrs.id].is_bound;
-    const bool fixed =
-        node->op <= Op::Iota || from_host || is_bound || definition(node->op).is_routine;
+    const bool is_given = node->op == Op::Input || node->op == Op::Constant || node->op == Op::Iota;
+    const bool fixed = is_given || from_host || is_bound || definition(node->op).is_routine;
     numbers[node] = number;
     tensors.push_back({node, runs, fixed});
 
@@ -209,8 +211,8 @@ class Assignment {
   double cost_of(int c, const ContractionCosts::Choice& choice) const {
     const auto& tensor = graph_->tensors[c];
     const Node& node = *tensor.node;
-    auto copying = [](Value value) {
-      return ContractionCosts::kCopyCycles * static_cast<double>(value->type.elements());
+    auto copying = [&](Value value) {
+      return graph_->costs.copied_element * static_cast<double>(value->type.elements());
     };
     double cost = choice.cycles * tensor.runs;
     for (int k = 0; k < 2; ++k) {
@@ -299,21 +301,25 @@ Assignment best_assignment(const LayoutGraph& graph, const Target& target) {
 class LayoutWriter : public Rewriter {
  public:
   LayoutWriter(const Program& source, const Target& target)
-      : Rewriter(source), graph_(source), assignment_(best_assignment(graph_, target)) {
+      : Rewriter(source),
+        graph_(source, target.costs),
+        assignment_(best_assignment(graph_, target)) {
     for (const auto& node : source.main.nodes) outermost_.insert(node.get());
     for (int c : graph_.contractions) {
       const Node& node = *graph_.tensors[c].node;
       for (int k = 0; k < 2; ++k) {
         const int axis = axis_of_label(node, k, assignment_.vector_labels.at(c));
-        if (assignment_.needs_copy(node.operands[k], axis))
-          copies_[node.operands[k]][axis] = nullptr;
+        if (!assignment_.needs_copy(node.operands[k], axis)) continue;
+        remark(&node, "operand ", k, " is copied: lanes run along its axis ", axis,
+               ", but its other uses have decided on another layout");
+        copies_[node.operands[k]][axis] = nullptr;
       }
     }
   }
 
  private:
   Value rewrite(Value node) override {
-    if (node->op >= Op::Loop) return clone(node);
+    if (!has_value(node)) return clone(node);
     const bool is_invariant = is_view(node) && std::ranges::all_of(node->operands, [&](Value x) {
                                 return outermost_.contains(x);
                               });

@@ -3,7 +3,7 @@
 #include <map>
 
 #include "ir/graph.h"
-#include "target/register_tile.h"
+#include "schedule/register_tile.h"
 
 namespace tremula {
 
@@ -14,9 +14,6 @@ class ContractionCosts {
     int64_t vector_label;
     double cycles;
   };
-
-  /// What it costs to copy an element into another layout.
-  static constexpr double kCopyCycles = 0.3;
 
   explicit ContractionCosts(const Target& target) : target_(target) {}
 

@@ -13,8 +13,6 @@ namespace {
 
 using Values = std::vector<Value>;
 
-bool is_movable(Value node) { return node->op > Op::Result && node->op < Op::Loop; }
-
 /// The exit of a loop that runs its body once or not at all; else null.
 Value conditional_exit(Value node) {
   if (node->op != Op::Loop || node->attrs.limit != 1) return nullptr;
@@ -30,7 +28,7 @@ class SoleUsers {
       if (users_.try_emplace(value, user).first->second != user) users_[value] = nullptr;
     }
   }
-  Value of(Value node) { return is_movable(node) ? users_[node] : nullptr; }
+  Value of(Value node) { return is_pure(node) ? users_[node] : nullptr; }
 
  private:
   std::unordered_map<Value, Value> users_;

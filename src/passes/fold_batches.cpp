@@ -8,6 +8,7 @@
 #include <unordered_set>
 
 #include "ir/ops.h"
+#include "ir/remarks.h"
 #include "ir/rewriter.h"
 #include "passes/passes.h"
 
@@ -31,33 +32,45 @@ struct Dependence {
   ValueSet varying;
   ValueSet sequential;
   std::unordered_map<Value, int> uses;
-  bool foldable = true;
+  Value obstacle = nullptr;
+  std::string_view reason;  // why it stops the folding
   int64_t bytes_per_turn = 0;
 
   explicit Dependence(const Node& loop) {
     for (const auto& node : loop.body->nodes) classify(node.get());
     for (Value result : loop.body->results) ++uses[result];
     // A loop that only feeds pieces to its carries, as folding leaves behind, has nothing to gain.
-    if (std::ranges::none_of(varying, [](Value v) { return v->op > Op::Piece; })) foldable = false;
+    if (std::ranges::none_of(varying, [](Value v) { return !is_view(v) && v->op != Op::Counter; }))
+      refuse(&loop, "nothing in it differs between turns");
   }
 
  private:
+  void refuse(Value node, std::string_view why) {
+    if (obstacle) return;
+    obstacle = node;
+    reason = why;
+  }
+
   void classify(Value node) {
     auto follows = [&](const ValueSet& set) {
       return std::ranges::any_of(node->operands, [&](Value v) { return set.contains(v); });
     };
     for (Value operand : node->operands) ++uses[operand];
-    if (node->op >= Op::Loop && node->op != Op::Check) foldable = false;
+    if (!has_value(node) && node->op != Op::Check)
+      refuse(node, "a loop or an effect keeps its order");
     if (node->op == Op::Carry || follows(sequential)) {
       sequential.insert(node);
-      if (node->op == Op::Contract || node->op == Op::Piece) foldable = false;
+      if (node->op == Op::Contract || node->op == Op::Piece)
+        refuse(node, "it waits for the turn before");
     } else if (node->op == Op::Counter || follows(varying)) {
       varying.insert(node);
-      if (node->op == Op::Piece && varying.contains(node->operands[0])) foldable = false;
+      if (node->op == Op::Piece && varying.contains(node->operands[0]))
+        refuse(node, "what it cuts differs between turns");
       if (node->op != Op::Contract) return;
       count_activation(node);
-      for (Value indices : node->operands | std::views::drop(2))
-        foldable = foldable && !varying.contains(indices);
+      for (Value indices : node->operands | std::views::drop(2)) {
+        if (varying.contains(indices)) refuse(node, "its sparsity pattern differs between turns");
+      }
     }
   }
 
@@ -97,7 +110,14 @@ class BatchFolder : public Rewriter {
     const int64_t turns = node->attrs.limit;
     factor_ = std::min(turns, budget_ / std::max<int64_t>(dependence.bytes_per_turn, 1));
     while (factor_ > 1 && turns % factor_ != 0) --factor_;
-    if (!dependence.foldable || factor_ < 2) return clone(node);
+    if (dependence.obstacle) {
+      remark(dependence.obstacle, "its loop is not folded: ", dependence.reason);
+      return clone(node);
+    }
+    if (factor_ < turns)
+      remark(node, "folds ", std::max<int64_t>(factor_, 1), " of ", turns, " turns: each takes ",
+             dependence.bytes_per_turn, " bytes of a budget of ", budget_);
+    if (factor_ < 2) return clone(node);
 
     dependence_ = &dependence;
     const auto& yields = node->attrs.yields;

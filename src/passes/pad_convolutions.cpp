@@ -15,7 +15,7 @@ namespace {
 class ConvolutionPadder : public Rewriter {
  public:
   ConvolutionPadder(const Program& source, const Target& target)
-      : Rewriter(source), costs_(target) {}
+      : Rewriter(source), costs_(target), copy_cycles_(target.costs.copied_element) {}
 
  private:
   Value rewrite(Value node) override {
@@ -32,7 +32,7 @@ class ConvolutionPadder : public Rewriter {
     for (int t = 0; t < 2; ++t) {
       operands[t] = padded(operands[t], subscripts[t], extents);
       if (operands[t] == skipping->operands[t]) continue;
-      copying += ContractionCosts::kCopyCycles * static_cast<double>(operands[t]->type.elements());
+      copying += copy_cycles_ * static_cast<double>(operands[t]->type.elements());
     }
     if (copying == 0) return skipping;
     Value padding = b_.contract(operands[0], operands[1], subscripts, node->shape());
@@ -56,6 +56,7 @@ class ConvolutionPadder : public Rewriter {
   }
 
   ContractionCosts costs_;
+  double copy_cycles_;
 };
 
 }  // namespace

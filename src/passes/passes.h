@@ -37,6 +37,11 @@ Program pad_convolutions(const Program& program, const Target& target);
 /// checkpoints if there are any, else if `automatic` between its own. `simplify` would undo it.
 Program recompute(const Program& program, bool automatic);
 
+/// Computes attention a tile of queries at a time, in linear memory. Keys that a constant mask
+/// hides are skipped, and with them any NaN that they hold. `simplify` would undo the
+/// recomputation.
+Program tile_attention(const Program& program, const Target& target);
+
 /// Moves each host call that returns nothing up to the contractions and effects that it needs. So
 /// gradients leave for other processes while the backward pass goes on.
 Program send_early(const Program& program);

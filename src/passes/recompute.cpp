@@ -70,7 +70,7 @@ class Recomputer : public Rewriter {
     const size_t known = regions_.size();
     Values forward;
     for (const auto& node : block.nodes) {
-      const bool computes = node->op > Op::Result && node->op < Op::Loop;
+      const bool computes = is_pure(&*node);
       if (computes && node->origin && !node->origin->backward) forward.push_back(node.get());
     }
     const bool marked = std::ranges::any_of(forward, [](Value v) { return v->origin->region > 0; });
@@ -103,7 +103,7 @@ class Recomputer : public Rewriter {
   }
 
   Value rewrite(Value node) override {
-    if (!is_backward(node) || node->op >= Op::Loop || node->op == Op::Result) return clone(node);
+    if (!is_backward(node) || !has_value(node) || node->op == Op::Result) return clone(node);
     Values operands;
     for (Value operand : node->operands) operands.push_back(again(operand));
     return b_.like(*node, operands, node->shape());

@@ -32,7 +32,7 @@ std::vector<std::pair<Value, int64_t>> earliest_places(const Block& block) {
   for (int64_t at = 0; at < std::ssize(block.nodes); ++at) {
     Value node = block.nodes[at].get();
     const bool stays =
-        node->op == Op::Contract ? !owners[node] : node->op >= Op::Loop && !is_send(node);
+        node->op == Op::Contract ? !owners[node] : !has_value(node) && !is_send(node);
     int64_t need = stays ? at : 0;
     for (Value operand : node->operands) need = std::max(need, needs[operand]);
     needs[node] = need;

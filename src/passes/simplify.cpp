@@ -42,7 +42,7 @@ class UniqueBuilder : public Builder {
 
   Value append(Node node) override {
     const bool belongs_to_loop = node.op == Op::Counter || node.op == Op::Carry;
-    if (belongs_to_loop || node.op >= Op::Loop) return Builder::append(std::move(node));
+    if (belongs_to_loop || !has_value(&node)) return Builder::append(std::move(node));
     const size_t key = hash(node);
     for (auto [at, last] = known_.equal_range(key); at != last; ++at) {
       const Node& old = *at->second;
@@ -69,7 +69,7 @@ class Simplifier : public Rewriter {
   }
 
   Value rewrite(Value node) override {
-    if (node->op >= Op::Loop || node->op <= Op::Result) return clone(node);
+    if (!is_pure(node)) return clone(node);
     const Values operands = mapped(node->operands);
     Value x = operands[0];
     const Attrs& attrs = node->attrs;

@@ -8,6 +8,7 @@
 #include <map>
 
 #include "ir/ops.h"
+#include "ir/remarks.h"
 #include "ir/rewriter.h"
 #include "passes/passes.h"
 
@@ -73,14 +74,19 @@ bool worth_summing_inside(const Node& node, int64_t tiles) {
 }
 
 void place_node(Tiling& tiling, Value node, int64_t most_tiles) {
-  Place latest = Place::Before;
-  for (Value operand : node->operands) latest = std::max(latest, tiling.place(operand));
+  auto follows = [&](Place place) {
+    return std::ranges::any_of(node->operands, [&](Value x) { return tiling.place(x) == place; });
+  };
+  const bool needs_the_end = follows(Place::Summed) || follows(Place::After);
+  const Place latest = needs_the_end            ? Place::After
+                       : follows(Place::Inside) ? Place::Inside
+                                                : Place::Before;
   const AxisMap map = axis_map(*node);
   const int64_t label = tiling.labels[node] = sample_label(tiling, *node, map);
   const int axis = label == AxisMap::kOpaque ? -1 : position_of(map.result, label);
   const bool contracts = node->op == Op::Contract;
 
-  if (axis >= 0 && latest <= Place::Inside) {
+  if (axis >= 0 && !needs_the_end) {
     tiling.sample_axis[node] = axis;
     tiling.places[node] = contracts ? Place::Inside : latest;
     if (!contracts) return;
@@ -93,8 +99,9 @@ void place_node(Tiling& tiling, Value node, int64_t most_tiles) {
     tiling.places[node] = Place::Summed;
   } else if (latest != Place::Before) {
     tiling.places[node] = Place::After;
-    if (contracts && latest > Place::Inside)
-      tiling.possible = false;  // samples mix, as in BatchNorm
+    if (!contracts || !needs_the_end || !tiling.possible) return;
+    remark(node, "no sample tiles: it needs a result of all samples, as after BatchNorm");
+    tiling.possible = false;
   }
 }
 
@@ -102,7 +109,10 @@ Tiling analyse(const Block& block, const Target& target) {
   Tiling tiling;
   Values inputs;
   for (const auto& node : block.nodes) {
-    if (node->op == Op::Loop) return {.possible = false};
+    if (node->op == Op::Loop) {
+      remark(node.get(), "no sample tiles around a loop");
+      return {.possible = false};
+    }
     if ((node->op == Op::Input || node->op == Op::Piece) && node->rank() > 0)
       inputs.push_back(node.get());
   }
@@ -127,8 +137,11 @@ Tiling analyse(const Block& block, const Target& target) {
 /// How many tiles to cut, or 0.
 int64_t choose_tile_count(const Tiling& tiling, const Target& target) {
   // Weights are counted once forward and once backward, so these take half of the cache.
-  if (!tiling.possible || tiling.activation_bytes == 0 || tiling.weight_bytes > target.l2_bytes)
+  if (!tiling.possible || tiling.activation_bytes == 0) return 0;
+  if (tiling.weight_bytes > target.l2_bytes) {
+    remark(nullptr, "no sample tiles: ", tiling.weight_bytes, " bytes of weights exceed the cache");
     return 0;
+  }
   int64_t best = 0;
   double best_score = 0;
   for (int64_t tiles = 2; tiles <= tiling.samples; ++tiles) {
@@ -144,6 +157,8 @@ int64_t choose_tile_count(const Tiling& tiling, const Target& target) {
       best_score = score;
     }
   }
+  if (!best)
+    remark(nullptr, "no sample tiles: ", tiling.samples, " samples fill too few lanes or cores");
   return best;
 }
 

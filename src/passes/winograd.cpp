@@ -23,12 +23,6 @@ namespace {
 constexpr std::array kFinitePoints = {0.0, 1.0, -1.0, 0.5, -2.0};
 constexpr int64_t kMaxPoints = kFinitePoints.size() + 1;
 
-// To write an element of a transformed tensor and read it back.
-constexpr double kTripCycles = 1.0;
-
-// To start the three transforms of an axis.
-constexpr double kKernelsCycles = 20'000;
-
 enum Role : uint8_t { Image, Filter, Feature };
 
 /// One axis of a convolution, with the tensor (0 to 2) that has each role.
@@ -111,11 +105,12 @@ struct Work {
 };
 
 /// Sets each slide's tile for the fewest cycles, and returns those.
-double choose_tiles(std::span<Slide> slides, const Work& work, double terms_per_cycle) {
+double choose_tiles(std::span<Slide> slides, const Work& work, const Target& target) {
+  const double terms_per_cycle = 0.85 * target.costs.per_cycle * target.lanes();
   if (slides.empty()) return work.terms / terms_per_cycle;
   Slide& slide = slides.front();
   slide.tile = 0;
-  double least = choose_tiles(slides.subspan(1), work, terms_per_cycle);
+  double least = choose_tiles(slides.subspan(1), work, target);
   std::vector best(slides.begin(), slides.end());
   for (slide.tile = 2; slide.taps > 1 && slide.points() <= kMaxPoints; ++slide.tile) {
     const auto points = static_cast<double>(slide.points());
@@ -124,13 +119,13 @@ double choose_tiles(std::span<Slide> slides, const Work& work, double terms_per_
                                all_points / slide.positions};
     Work next = work;
     next.terms *= growth[Feature] / (slide.taps * slide.share_inside);
-    double cycles = kKernelsCycles;
+    double cycles = 3 * target.costs.kernel_start;
     for (Role role : {Image, Filter, Feature}) {
       next.elements[slide.tensors[role]] *= growth[role];
-      cycles +=
-          next.elements[slide.tensors[role]] * (kTripCycles + slide.width(role) / terms_per_cycle);
+      cycles += next.elements[slide.tensors[role]] *
+                (target.costs.element_trip + slide.width(role) / terms_per_cycle);
     }
-    cycles += choose_tiles(slides.subspan(1), next, terms_per_cycle);
+    cycles += choose_tiles(slides.subspan(1), next, target);
     if (cycles >= least) continue;
     least = cycles;
     best.assign(slides.begin(), slides.end());
@@ -154,7 +149,7 @@ std::vector<T> prepended(T first, std::vector<T> rest) {
 class WinogradRewriter : public Rewriter {
  public:
   WinogradRewriter(const Program& source, const Target& target)
-      : Rewriter(source), terms_per_cycle_(1.7 * target.lanes()) {}
+      : Rewriter(source), target_(target) {}
 
  private:
   struct Contraction {
@@ -175,7 +170,7 @@ class WinogradRewriter : public Rewriter {
     Work work{{size(c.operands[0]), size(c.operands[1]), size(direct)}, 1};
     for (int64_t extent : label_extents(*direct)) work.terms *= std::max<int64_t>(extent, 1);
     for (const Slide& slide : slides) work.terms *= slide.share_inside;
-    choose_tiles(slides, work, terms_per_cycle_);
+    choose_tiles(slides, work, target_);
     std::erase_if(slides, [](const Slide& slide) { return slide.tile == 0; });
     return slides.empty() ? clone(node) : at_points(c, slides);
   }
@@ -252,7 +247,7 @@ class WinogradRewriter : public Rewriter {
     return b_.slice_axis(b_.reshape(tiles, covered), static_cast<int>(axis), 0, shape[axis]);
   }
 
-  double terms_per_cycle_;
+  const Target& target_;
 };
 
 }  // namespace

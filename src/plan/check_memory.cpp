@@ -73,7 +73,7 @@ class MemoryCheck {
   void occupy(int number, const void* owner, bool in_parallel) {
     seen_[number] = {owner};
     const Buffer& buffer = plan_.buffers[number];
-    if (buffer.kind > Kind::Streamed) return;
+    if (!buffer.is_in_an_arena()) return;
     const int64_t end = buffer.offset + buffer.bytes();
     const int64_t room = buffer.kind == Kind::Temporary ? plan_.shared_bytes
                          : buffer.kind == Kind::Private ? plan_.worker_bytes

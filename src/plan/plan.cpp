@@ -46,8 +46,16 @@ std::vector<int32_t> Plan::written_by(const Step& step) const {
   return written;
 }
 
+int64_t Plan::derived_bytes() const {
+  int64_t total = 0;
+  for (const Buffer& buffer : buffers)
+    total += buffer.kind == Buffer::Kind::Derived ? buffer.bytes() : 0;
+  return total;
+}
+
 std::string Plan::text() const {
   std::ostringstream out;
+  if (prologue_steps) out << "The first " << prologue_steps << " steps are the prologue.\n";
   describe(steps, "", out);
   for (size_t k = 0; k < kernels.size(); ++k) {
     out << "\nkernel " << k << ": " << kernels[k].schedule.text() << kernels[k].kernel.text();

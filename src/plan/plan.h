@@ -4,7 +4,7 @@
 #include <span>
 
 #include "ir/graph.h"
-#include "plan/schedule.h"
+#include "schedule/schedule.h"
 
 namespace tremula {
 
@@ -17,6 +17,7 @@ struct Buffer {
     Output,
     Variable,
     Constant,
+    Derived,  // the prologue makes it, and it lasts from run to run
   };
   Kind kind = Kind::Temporary;
   Type type;
@@ -28,13 +29,18 @@ struct Buffer {
   int64_t born = -1;         // the first and last instant at which it is alive
   int64_t dies = -1;
 
+  std::string recipe;  // equal for derived buffers of equal contents; may be empty
+
   int64_t bytes() const;
+  bool is_in_an_arena() const {
+    return kind == Kind::Temporary || kind == Kind::Private || kind == Kind::Streamed;
+  }
 };
 
 /// The generated code of a kernel: runs tasks `begin` to `end`. Its buffer i is
 /// `table[buffers[i]]`.
 using KernelCode = void (*)(void* const* table, const int32_t* buffers, const int64_t* counters,
-                            int64_t begin, int64_t end);
+                            void* scratch, int64_t begin, int64_t end);
 
 struct Step {
   enum class Kind : uint8_t {
@@ -114,8 +120,11 @@ struct Plan {
   };
 
   std::vector<Buffer> buffers;
-  std::vector<ScheduledKernel> kernels;  // all different
+  /// Until `schedule_kernels`, each step has its own, whose schedule only limits the threads.
+  std::vector<ScheduledKernel> kernels;
   std::vector<Step> steps;
+  /// The first steps. They read only what runs do not change, and so run again only if that does.
+  int64_t prologue_steps = 0;
   std::vector<Variable> variables;
   int threads = 1;
   int64_t step_count = 0;
@@ -126,11 +135,22 @@ struct Plan {
   int64_t streamed_bytes = 0;
   int64_t private_copies = 1;
 
+  int64_t derived_bytes() const;
   int64_t arena_bytes() const { return shared_bytes + worker_bytes * private_copies; }
   std::vector<int32_t> written_by(const Step& step) const;
   std::string text() const;
 };
 
+/// Moves the kernels that read only weights which the plan never writes into the prologue.
+void hoist_prologue(Plan& plan);
+/// Schedules by the text of their kernels.
+using ForcedSchedules = std::map<std::string, std::string>;
+/// From the second part of `Plan::text`.
+ForcedSchedules parse_schedules(const std::string& text);
+/// Merges equal kernels, schedules them, and adds what they pack once to the prologue.
+void schedule_kernels(Plan& plan, const Target& target, const ForcedSchedules& forced = {});
+/// Keeps those of the prologue's results out of the arena that later steps read.
+void keep_derived_buffers(Plan& plan);
 /// Gives each temporary buffer an offset. Those whose lifetimes do not meet share memory.
 void place_buffers(Plan& plan, const Streaming& streaming = {});
 /// Throws InternalError if the offsets let one buffer overwrite another that is still needed.

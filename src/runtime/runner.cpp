@@ -11,6 +11,11 @@ namespace {
 
 constexpr auto kPollInterval = std::chrono::milliseconds(200);
 
+void* thread_scratch() {
+  thread_local const Memory scratch(kScratchBytes);
+  return scratch.data();
+}
+
 }  // namespace
 
 Runner::Runner(const Plan& plan, std::vector<KernelCode> code, State& state)
@@ -38,10 +43,36 @@ Runner::Runner(const Plan& plan, std::vector<KernelCode> code, State& state)
       case Buffer::Kind::Variable:
         if (plan.variables[buffer.number].is_bound) bound_.emplace_back(b, places[buffer.number]);
         break;
+      case Buffer::Kind::Derived:
+        set_address(b, derived_.emplace_back(state.derived(buffer.recipe, buffer.bytes()))->data());
+        break;
       case Buffer::Kind::Temporary:
       case Buffer::Kind::Private: break;
     }
   }
+  find_versions();
+}
+
+void Runner::find_versions() {
+  auto note = [&](const std::vector<int32_t>& buffers, auto& versions) {
+    for (int b : buffers) {
+      if (plan_.buffers[b].kind != Buffer::Kind::Variable) continue;
+      const Variable& variable = plan_.variables[plan_.buffers[b].number];
+      if (!variable.is_bound) versions.push_back(&state_.version(variable.name));
+    }
+  };
+  for_each_step(std::span(plan_.steps).first(plan_.prologue_steps),
+                [&](const Step& step) { note(step.buffers, prologue_versions_); });
+  for_each_step(plan_.steps,
+                [&](const Step& step) { note(plan_.written_by(step), written_versions_); });
+}
+
+void Runner::run_prologue_if_stale() {
+  int64_t version = 0;
+  for (const int64_t* each : prologue_versions_) version += *each;
+  if (version == prologue_version_) return;
+  run_steps(std::span(plan_.steps).first(plan_.prologue_steps), {});
+  prologue_version_ = version;
 }
 
 void Runner::set_address(size_t buffer, void* address) {
@@ -79,8 +110,10 @@ void Runner::run(std::span<void* const> inputs, std::span<void* const> outputs,
   callbacks_ = &callbacks;
   next_poll_ = Clock::now() + kPollInterval;
   caller_ = std::this_thread::get_id();
+  for (int64_t* version : written_versions_) ++*version;
   try {
-    run_steps(plan_.steps, {});
+    run_prologue_if_stale();
+    run_steps(std::span(plan_.steps).subspan(plan_.prologue_steps), {});
   } catch (...) {
     state_.undo_commit();
     throw;
@@ -131,7 +164,7 @@ void Runner::run_share(const Step& step, const View& view, int share) {
   int64_t begin = share_start(schedule.tasks, schedule.threads, share);
   const int64_t end = share_start(schedule.tasks, schedule.threads, share + 1);
   auto run_until = [&](int64_t until) {
-    code_[step.number](view.table.data(), step.buffers.data(), view.counter(0),
+    code_[step.number](view.table.data(), step.buffers.data(), view.counter(0), thread_scratch(),
                        std::exchange(begin, until), until);
   };
   for (int64_t parts = std::min(step.pauses, end - begin); parts > 1; --parts) {

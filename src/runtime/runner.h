@@ -56,6 +56,8 @@ class Runner {
     int64_t alongside = 1;  // threads that run steps at the same time
   };
 
+  void find_versions();
+  void run_prologue_if_stale();
   void set_address(size_t buffer, void* address);
   /// False if a step left the loop.
   bool run_steps(std::span<const Step> steps, Seat seat);
@@ -76,6 +78,10 @@ class Runner {
   State& state_;
   int64_t arrangement_ = -1;
   Memory streamed_arena_;
+  std::vector<std::shared_ptr<Memory>> derived_;
+  std::vector<const int64_t*> prologue_versions_;  // of the variables that it reads
+  int64_t prologue_version_ = -1;                  // their sum, when it last ran
+  std::vector<int64_t*> written_versions_;
   std::vector<View> views_;
   std::vector<std::pair<size_t, size_t>> bound_;  // a buffer, and its place among the variables
   size_t bound_count_ = 0;

@@ -112,6 +112,7 @@ void State::write(const Variable& variable, const void* data) {
     entries_[name] = allocate(variable, dense);
     ++arrangement_;
   }
+  ++version(name);
   const Entry& entry = entries_.at(name);
   copy(type, data, dense, entry.memory.data(), entry.strides);
   release(name);
@@ -145,6 +146,20 @@ std::byte* State::arena(int64_t bytes) {
     ++arrangement_;
   }
   return arena_.data();
+}
+
+std::shared_ptr<Memory> State::derived(const std::string& recipe, int64_t bytes) {
+  if (auto known = derived_.find(recipe); known != derived_.end()) {
+    if (std::shared_ptr<Memory> memory = known->second.lock()) return memory;
+    std::erase_if(derived_, [](const auto& entry) { return entry.second.expired(); });
+  }
+  std::shared_ptr<Memory> memory(new Memory(bytes), [total = derived_bytes_, bytes](Memory* old) {
+    *total -= bytes;
+    delete old;
+  });
+  *derived_bytes_ += bytes;
+  if (!recipe.empty()) derived_[recipe] = memory;
+  return memory;
 }
 
 void State::save(void* address, int64_t bytes) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <map>
 
 #include "ir/graph.h"
@@ -35,6 +36,12 @@ class State {
   /// Changes whenever a variable or the arena moves.
   int64_t arrangement() const { return arrangement_; }
 
+  /// Rises with each change of the variable. The reference stays valid.
+  int64_t& version(const std::string& name) { return versions_[name]; }
+  /// Memory for what a prologue makes. Programs share it while their recipes are equal.
+  std::shared_ptr<Memory> derived(const std::string& recipe, int64_t bytes);
+  int64_t derived_bytes() const { return *derived_bytes_; }
+
   /// Before a kernel overwrites a variable. Until the commit ends, `read` gives the old value.
   void save(void* address, int64_t bytes);
   void end_commit() { saved_.clear(); }
@@ -56,6 +63,9 @@ class State {
   int owner_;  // process
   std::map<std::string, Entry> entries_;
   std::map<void*, std::vector<std::byte>> saved_;
+  std::map<std::string, int64_t> versions_;
+  std::map<std::string, std::weak_ptr<Memory>> derived_;
+  std::shared_ptr<std::atomic<int64_t>> derived_bytes_ = std::make_shared<std::atomic<int64_t>>();
   Memory arena_;
   int64_t arena_bytes_ = 0;
   int64_t arrangement_ = 0;

@@ -27,8 +27,10 @@ std::string op_name(Fn fn, DType dtype) {
   if (fn == Fn::ShiftRight)
     return is_signed(dtype) ? "shift_right_arithmetic" : "shift_right_logical";
   if (kRenamed.contains(fn)) return kRenamed.at(fn);
-  const bool is_chlo = fn == Fn::Erf || (fn >= Fn::Asin && fn <= Fn::Lgamma);
-  return cat(is_chlo ? "chlo." : "", definition(fn).name);
+  using enum Fn;
+  constexpr std::array kInChlo = {Erf,   Asin,  Acos,  Atan, Sinh,  Cosh,
+                                  Asinh, Acosh, Atanh, Erfc, Lgamma};
+  return cat(std::ranges::count(kInChlo, fn) ? "chlo." : "", definition(fn).name);
 }
 
 Ssa write_elementwise(Writer& w, const Node& node, const Ssas& in) {

@@ -42,7 +42,9 @@ Vectors chosen_vectors() {
   if (asked.empty()) return widest;
   const auto chosen =
       static_cast<Vectors>(std::ranges::find(kVectorNames, asked) - kVectorNames.begin());
-  if (chosen == widest || (chosen < widest && chosen != Vectors::Neon)) return chosen;
+  if (chosen == widest || chosen == Vectors::Portable ||
+      (chosen == Vectors::Avx2 && widest == Vectors::Avx512))
+    return chosen;
   throw std::invalid_argument("TREMULA_VECTORS is '" + std::string(asked) +
                               "', which this CPU cannot run. Unset it, or set it to '" +
                               std::string(kVectorNames[static_cast<int>(widest)]) + "'.");

@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <string>
 
+#include "target/costs.h"
+
 namespace tremula {
 
 inline constexpr int64_t kLineBytes = 64;
@@ -17,6 +19,7 @@ struct Target {
   int threads = 1;
   /// A shorter kernel stays on one thread: waking another and waiting for it takes a microsecond.
   double min_shared_cycles = 8000;
+  Costs costs;
 
   /// This machine, as far as TREMULA_THREADS and TREMULA_VECTORS allow.
   static Target host();

@@ -28,7 +28,7 @@ std::vector<double> samples(int count, unsigned seed) {
 void expect_close(const Tensor& got, const Tensor& wanted, const Tensor& input, Value node) {
   const DType dtype = node->dtype();
   double tolerance = dtype == DType::F32 ? 6e-7 : 0;
-  if (is_half(dtype) && node->attrs.fn > Fn::Trunc && node->attrs.fn < Fn::RandomBits)
+  if (is_half(dtype) && (node->is(Fn::Sqrt) || is_transcendental(node->attrs.fn)))
     tolerance = 0x1p-7;
   const std::vector<double> a = elements_of(got);
   const std::vector<double> b = elements_of(wanted);

@@ -7,7 +7,6 @@
 
 #include "codegen/object_code.h"
 #include "fuzz/random_program.h"
-#include "lower/lower.h"
 #include "support.h"
 
 namespace tremula {
@@ -20,8 +19,7 @@ std::vector<uint32_t> arm_instructions(const Program& program) {
   LLVMInitializeAArch64Target();
   LLVMInitializeAArch64TargetMC();
   LLVMInitializeAArch64AsmPrinter();
-  Plan plan = lower(optimize(program, {.target = kNeon}), kNeon);
-  place_buffers(plan);
+  const Plan plan = make_plan(program, {.target = kNeon});
   const llvm::orc::JITTargetMachineBuilder machine(llvm::Triple("aarch64-linux-gnu"));
   std::vector<uint32_t> instructions;
   for (const std::string& bytes : compile_objects(plan, kNeon, machine, nullptr)) {

@@ -8,7 +8,6 @@
 #include "ir/limits.h"
 #include "ir/rewriter.h"
 #include "ir/text.h"
-#include "lower/lower.h"
 #include "support.h"
 
 namespace tremula {
@@ -19,14 +18,12 @@ TEST(MemoryCheck, NoticesAStepWhoseBuffersOverlap) {
   for (unsigned seed = 0; seed < 100; ++seed) {
     Choices choices(seed);
     const CompileOptions options = random_options(choices);
-    Plan plan = lower(optimize(random_program(choices), options), options.target);
-    place_buffers(plan);
-    check_memory(plan);
+    Plan plan = make_plan(random_program(choices), options);
     for_each_step(plan.steps, [&](const Step& step) {
       if (step.buffers.size() < 2 || step.buffers.front() == step.buffers.back()) return;
       const Buffer& first = plan.buffers[step.buffers.front()];
       Buffer& last = plan.buffers[step.buffers.back()];
-      if (first.kind != last.kind || first.kind > Buffer::Kind::Streamed) return;
+      if (first.kind != last.kind || !first.is_in_an_arena()) return;
       const int64_t own = std::exchange(last.offset, first.offset + first.bytes() - 1);
       EXPECT_THROW(check_memory(plan), InternalError) << seed;
       last.offset = own;

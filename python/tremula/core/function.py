@@ -7,6 +7,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import tremula._engine as _engine
 from tremula import environment
+from tremula.core import dumps
 from tremula.core.backend import Executable
 from tremula.core.progress import CompileProgress
 from tremula.core.store import Store
@@ -78,6 +79,8 @@ class Function(Generic[P]):
             most_threads=0 if environment.is_set("TREMULA_THREADS") else settings.most_threads,
             cache=_cache(settings.cache_directory),
             progress=progress,
+            schedules=dumps.forced_schedules(),
+            dump=dumps.writer(),
         )
 
     def add(self, key: Hashable, program: P) -> None:

@@ -50,6 +50,7 @@ void run_guarded(const Executable& executable, const Step& step, const Dims& cou
   const std::vector<int32_t> written = plan.written_by(step);
   const KernelCode code = executable.code()->kernels()[step.number];
   const int64_t tasks = plan.kernels[step.number].schedule.tasks;
+  static const Memory scratch(kScratchBytes);
   auto run = [&](bool reversed) {
     std::map<int, GuardedBuffer> buffers;
     std::vector<void*> table(plan.buffers.size());
@@ -58,9 +59,10 @@ void run_guarded(const Executable& executable, const Step& step, const Dims& cou
       table[b] =
           buffers.try_emplace(b, plan.buffers[b], b, reversed, writable).first->second.data();
     }
-    if (!reversed) code(table.data(), step.buffers.data(), counters.data(), 0, tasks);
+    if (!reversed)
+      code(table.data(), step.buffers.data(), counters.data(), scratch.data(), 0, tasks);
     for (int64_t end = tasks; reversed && end > 0; --end)
-      code(table.data(), step.buffers.data(), counters.data(), end - 1, end);
+      code(table.data(), step.buffers.data(), counters.data(), scratch.data(), end - 1, end);
     return buffers;
   };
   require(run(false) == run(true), "the tasks of kernel ", step.number, " depend on each other");

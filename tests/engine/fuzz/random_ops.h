@@ -33,9 +33,12 @@ class RandomOps : public ValuePool {
       return b_.apply(fn, {b_.convert(x, DType::F32), shaped(x->shape(), DType::I32)},
                       c_.among({DType::F16, DType::BF16}));
     }
-    if (fn >= Fn::Exp && fn <= Fn::Erf) {  // approximated, so only its first digits count
+    using enum Fn;
+    // These are approximated, so only their first digits count.
+    if (std::ranges::count(std::array{Exp, Expm1, Log, Log1p, Tanh, Erf, Sin, Cos, Pow}, fn)) {
       const DType type = c_.among({DType::F32, DType::F64});
-      Value y = b_.apply(fn, {exact_.within(x, type, {4})});
+      Value y =
+          b_.apply(fn, Values(definition(fn).arity, exact_.within(x, type, {fn == Pow ? 3. : 4.})));
       y = b_.apply(Fn::Add, {b_.apply(Fn::Mul, {y, b_.full({type}, 16)}), b_.full({type}, 0.3)});
       return exact_.note(b_.apply(Fn::Floor, {y}), {1000});
     }
@@ -127,7 +130,7 @@ class RandomOps : public ValuePool {
 
   /// `x`, such that joining this many of its elements is exact.
   Value joinable(Value x, Reducer reducer, int64_t terms) {
-    if (reducer > Reducer::Product) return x;
+    if (!is_arithmetic(reducer)) return x;
     const DType type = summable(x->dtype());
     return exact_.within(x, type,
                          {reducer == Reducer::Sum ? ExactValues::capacity(type) / terms : 1});

@@ -44,7 +44,7 @@ class Cutter : public Rewriter {
     if (node == victim_ && cut_ == Cut::Bypass) return mapped(node->operands.at(0));
     if (node == victim_ && cut_ == Cut::Inline) return first_turn(*node);
     if (node == victim_ && cut_ == Cut::Remove) {
-      if (node->op < Op::Loop) return new_input(node->type);
+      if (has_value(node)) return new_input(node->type);
       if (node->op != Op::Loop && node->op != Op::HostCall) return nullptr;
       for (const Type& type : result_types(*node)) results_[node].push_back(new_input(type));
       return nullptr;
@@ -79,8 +79,7 @@ std::optional<Program> attempt(const Program& program, Value victim, Cut cut) tr
   const bool is_outermost =
       std::ranges::count(program.main.nodes, victim, &std::unique_ptr<Node>::get);
   if (cut == Cut::EndHere && !is_outermost) return std::nullopt;
-  if (needs_value ? victim->op >= Op::Loop : cut == Cut::Inline && !victim->body)
-    return std::nullopt;
+  if (needs_value ? !has_value(victim) : cut == Cut::Inline && !victim->body) return std::nullopt;
   const Program edited = Cutter(program, victim, cut).run();
   verify(edited);
   return Cutter(edited, nullptr, Cut::Remove).run();

@@ -11,16 +11,20 @@ from tremula.torch.capture.ops.decompositions import decomposes
 from tremula.torch.dtypes import arithmetic_dtype
 
 
-def _grouped(x: Tensor, key: Tensor) -> Tensor:
-    """Query heads that share a key head become further rows of that head."""
-    return x.to(arithmetic_dtype(x.dtype)).reshape(*key.shape[:2], -1, x.shape[-1])
+def _for_each_head(x: Tensor, query: Tensor) -> Tensor:
+    """Query heads that share a key head each get it."""
+    shared = x.to(arithmetic_dtype(x.dtype)).unsqueeze(2)
+    return shared.expand(-1, -1, query.shape[1] // x.shape[1], -1, -1).flatten(1, 2)
+
+
+def _summed_over_groups(gradient: Tensor, key: Tensor) -> Tensor:
+    return gradient.unflatten(1, (key.shape[1], -1)).sum(2)
 
 
 def _scores(
     query: Tensor, key: Tensor, is_causal: bool, mask: Tensor | None, scale: float
 ) -> Tensor:
-    scores = _grouped(query, key) @ _grouped(key, key).mT * scale
-    scores = scores.reshape(*query.shape[:-1], -1)
+    scores = _for_each_head(query, query) @ _for_each_head(key, query).mT * scale
     if mask is not None:
         scores = scores + mask
     if is_causal:
@@ -41,8 +45,8 @@ def attention(
 ) -> tuple[Tensor, Tensor]:
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     scores = _scores(query, key, is_causal, attn_mask, scale)
-    weights = _grouped(private.safe_softmax(scores, -1), key)
-    return weights @ _grouped(value, key), scores.logsumexp(-1)
+    weights = private.safe_softmax(scores, -1)
+    return weights @ _for_each_head(value, query), scores.logsumexp(-1)
 
 
 @decomposes("_scaled_dot_product_flash_attention_for_cpu_backward")
@@ -60,11 +64,10 @@ def attention_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     # As in the forward pass, so that a program that has both computes them once.
-    weights = _grouped(
-        private.safe_softmax(_scores(query, key, is_causal, attn_mask, scale), -1), key
+    weights = private.safe_softmax(_scores(query, key, is_causal, attn_mask, scale), -1)
+    gradient, queries, keys, values, result = (
+        _for_each_head(x, query) for x in (gradient, query, key, value, result)
     )
-    gradient, query, key, value, result = (
-        _grouped(x, key) for x in (gradient, query, key, value, result)
-    )
-    to_scores = weights * (gradient @ value.mT - (gradient * result).sum(-1, keepdim=True)) * scale
-    return to_scores @ key, to_scores.mT @ query, weights.mT @ gradient
+    to_scores = weights * (gradient @ values.mT - (gradient * result).sum(-1, keepdim=True)) * scale
+    to_key, to_value = to_scores.mT @ queries, weights.mT @ gradient
+    return to_scores @ keys, _summed_over_groups(to_key, key), _summed_over_groups(to_value, key)

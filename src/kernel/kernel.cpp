@@ -1,4 +1,4 @@
-#include "plan/kernel.h"
+#include "kernel/kernel.h"
 
 #include <algorithm>
 #include <utility>
@@ -128,7 +128,9 @@ std::string Expr::text() const {
     case Kind::Constant:
       text += to_string(is_float(dtype) ? std::bit_cast<int64_t>(constant.real) : constant.integer);
       break;
-    case Kind::Load: text += "b" + to_string(buffer) + "[" + index.text() + "]"; break;
+    case Kind::Load:
+      text += (is_fixed ? "fixed b" : "b") + to_string(buffer) + "[" + index.text() + "]";
+      break;
     case Kind::Position: text += "position " + index.text(); break;
     case Kind::Inside: text += index.text() + " inside " + to_string(limit); break;
     case Kind::Apply: text += definition(fn).name; break;

@@ -1,17 +1,13 @@
-#include "plan/accesses.h"
+#include "schedule/accesses.h"
 
 #include <algorithm>
 #include <limits>
 #include <map>
 
 namespace tremula {
-namespace {
 
-constexpr double kCyclesPerGatheredLane = 2;
-
-}  // namespace
-
-Accesses::Accesses(const Kernel& kernel) : kernel(kernel), dependencies(kernel) {
+Accesses::Accesses(const Kernel& kernel, const Costs& costs)
+    : kernel(kernel), costs(costs), dependencies(kernel) {
   std::vector<int> terms_of_sums;
   for (const Expr& expr : kernel.exprs) {
     if (expr.kind == Expr::Kind::Reduce) terms_of_sums.push_back(expr.arguments[0]);
@@ -35,7 +31,7 @@ Accesses::Accesses(const Kernel& kernel) : kernel(kernel), dependencies(kernel) 
 double Accesses::cycles(const Access& access, int axis, int lanes) const {
   const std::optional<int64_t> stride = dependencies.stride(*access.index, axis);
   if (stride == 0) return 0.5;
-  return stride == 1 ? 1 : lanes * kCyclesPerGatheredLane;
+  return stride == 1 ? 1 : lanes * costs.gathered_lane;
 }
 
 double Accesses::footprint(const Access& access, const Dims& sizes, double per_run) const {

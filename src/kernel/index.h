@@ -26,6 +26,7 @@ class Index {
     int64_t extent = 1;  // the divisor of a quotient
     std::shared_ptr<const Index> dividend;
 
+    bool is_loop() const { return kind == Kind::Axis || kind == Kind::Counter; }
     std::strong_ordering operator<=>(const Atom& other) const;
     bool operator==(const Atom& other) const { return (*this <=> other) == 0; }
   };

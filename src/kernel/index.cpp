@@ -1,4 +1,4 @@
-#include "plan/index.h"
+#include "kernel/index.h"
 
 #include <algorithm>
 #include <numeric>

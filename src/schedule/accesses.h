@@ -1,6 +1,6 @@
 #pragma once
 
-#include "plan/schedule.h"
+#include "schedule/schedule.h"
 
 // What the two schedulers share.
 
@@ -17,7 +17,7 @@ class Accesses {
     bool reducing;  // made for each term of a reduction
   };
 
-  explicit Accesses(const Kernel& kernel);
+  Accesses(const Kernel& kernel, const Costs& costs);
 
   /// Cycles that one vector of it takes, with lanes along `axis`.
   double cycles(const Access& access, int axis, int lanes) const;
@@ -31,6 +31,7 @@ class Accesses {
   int storing_axis(AxisSet allowed, const Target& target) const;
 
   const Kernel& kernel;
+  const Costs& costs;
   Dependencies dependencies;
   std::vector<Access> all;
   AxisSet guarded = 0;

@@ -5,7 +5,7 @@
 #include <limits>
 #include <numeric>
 
-#include "plan/accesses.h"
+#include "schedule/accesses.h"
 
 namespace tremula {
 namespace {
@@ -13,12 +13,12 @@ namespace {
 using Access = Accesses::Access;
 using Role = Kernel::Role;
 
-constexpr double kTransposedCycles = 4;  // for each vector
 constexpr int64_t kIndependentSums = 4;  // hide the latency of an addition
 constexpr double kMaxUnrolledTerms = 9;  // a 3x3 pooling window
 constexpr double kTermsPerBlock = 256;   // summing in two levels keeps long sums accurate
 constexpr double kLightTerm = 24;        // instructions; heavier terms hide latency themselves
-constexpr double kMaxTaskCycles = 1e8;   // Ctrl-C waits for the end of a task
+constexpr int64_t kMaxPartialBytes = 96 << 10;
+constexpr double kMaxTaskCycles = 1e8;  // Ctrl-C waits for the end of a task
 
 class LoopScheduler {
  public:
@@ -76,7 +76,7 @@ class LoopScheduler {
       double cycles =
           accesses_.cycles(access, access.reducing || !is_reduced(axis) ? axis : -1, lanes);
       if (can_transpose(access, axis, transposed))
-        cycles = kTransposedCycles / balance(extent(transposed), lanes);
+        cycles = target_.costs.transposed_vector / balance(extent(transposed), lanes);
       (access.reducing ? per_term : per_point) += cycles;
     }
     per_point = is_reduced(axis) ? per_point / 2 + 4 : per_point * vectors;
@@ -161,8 +161,8 @@ class LoopScheduler {
     if (steps <= 2 * kTermsPerBlock) return;
     const double blocks = std::min(steps / kTermsPerBlock, std::sqrt(steps));
     s_.block[outer] = block_for(extent(outer), s_.tile[outer], static_cast<int64_t>(blocks));
-    // A block's partial sums wait on the stack: at most a padded vector of doubles for each.
-    int64_t room = kMaxSpillBytes / (sums_ * 2 * target_.lanes() * 8 * kIndependentSums);
+    // A block's partial sums wait in memory: at most a padded vector of doubles for each.
+    int64_t room = kMaxPartialBytes / (sums_ * 2 * target_.lanes() * 8 * kIndependentSums);
     for (auto axis = s_.kept_order.rbegin(); axis != s_.kept_order.rend(); ++axis) {
       const int64_t tiles = std::clamp<int64_t>(ceil_div(s_.block[*axis], s_.tile[*axis]), 1,
                                                 std::max<int64_t>(room, 1));

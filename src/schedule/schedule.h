@@ -1,6 +1,6 @@
 #pragma once
 
-#include "plan/kernel.h"
+#include "kernel/kernel.h"
 #include "target/target.h"
 
 namespace tremula {
@@ -9,8 +9,9 @@ namespace tremula {
 ///
 ///     for each block of the kept axes:                  a task, sized for the cache
 ///       for each block of the outermost reduced axis:
+///         pack the factors' parts of the block
 ///         for each tile in the block:                   sized for the registers
-///           accumulate the tile's reductions, and spill them to the stack
+///           accumulate the tile's reductions, and spill them
 ///           after the last reduced block, for each point of the tile: evaluate and store
 ///
 /// With `stores_by_block`, the last line runs once for the whole block instead, in long rows.
@@ -38,6 +39,14 @@ struct Schedule {
     int64_t elements;
   };
   std::vector<Lookahead> lookaheads;
+  /// A factor that tiles read from a copy, in the order in which they need it. See packing.h.
+  struct Pack {
+    int expr;  // a load, or a conversion of one
+    int minor_axis;
+    int lanes;  // of the copying
+    bool once;  // the plan's prologue makes the copy, which then is the load's buffer
+  };
+  std::vector<Pack> packs;
   AxisSet unrolled = 0;  // reduced axes
   /// Loads that are contiguous along this axis instead: they are transposed in square tiles.
   int transposed_axis = -1;
@@ -47,12 +56,15 @@ struct Schedule {
   int threads = 1;   // just one, unless it is long enough to pay for waking the others
   double bytes = 0;  // that it has to read and write
 
+  /// One line that has every decision.
   std::string text() const;
 };
 
 Schedule choose_schedule(const Kernel& kernel, const Target& target);
+/// Reads what `Schedule::text` wrote. Throws UserError if that cannot be this kernel's schedule.
+Schedule parse_schedule(const std::string& text, const Kernel& kernel, const Target& target);
 
-/// The most bytes that a kernel keeps on the stack for a block's partial sums.
-inline constexpr int64_t kMaxSpillBytes = 96 << 10;
+/// The memory that each thread lends its kernels, for a block's partial sums and packed factors.
+inline constexpr int64_t kScratchBytes = (2 << 20) - (8 << 10);
 
 }  // namespace tremula

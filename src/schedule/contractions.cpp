@@ -7,8 +7,9 @@
 #include <set>
 
 #include "ir/interpreter.h"
-#include "plan/accesses.h"
-#include "target/register_tile.h"
+#include "schedule/accesses.h"
+#include "schedule/packing.h"
+#include "schedule/register_tile.h"
 
 namespace tremula {
 namespace {
@@ -17,26 +18,10 @@ using Access = Accesses::Access;
 
 constexpr double kNever = std::numeric_limits<double>::infinity();
 
-// Fetching from beyond the core's own caches: cycles for each byte, and the bytes that starting a
-// new contiguous run is worth, since prefetchers need a few lines to catch on.
-constexpr double kFarCycles = 0.1;
-constexpr double kRunBytes = 256;
-constexpr double kNearCycles = 0.01;  // for a byte from the second level
-constexpr double kTileReads = 2;      // in first-level caches; only one factor has to stay there
-constexpr double kBlockBytes = 0.75;  // in second-level caches
-
 // The hardware does not foresee rows this far apart, so a tile asks for them some steps ahead.
 constexpr int64_t kFarRowBytes = 256;
 constexpr int64_t kStepsAhead = 8;
 constexpr int64_t kMaxLinesAhead = 4;  // each takes the place of a load
-
-/// The load behind a factor of the product, looking through a widening conversion.
-int load_behind(const Kernel& kernel, int e) {
-  const Expr& expr = kernel.exprs[e];
-  if (expr.kind == Expr::Kind::Apply && expr.fn == Fn::Convert)
-    return load_behind(kernel, expr.arguments[0]);
-  return expr.kind == Expr::Kind::Load ? e : -1;
-}
 
 std::vector<Access> factors(const Accesses& accesses) {
   const auto& exprs = accesses.kernel.exprs;
@@ -80,8 +65,10 @@ class ContractionScheduler {
       block_for_scattering(ordered);
       return s_;
     }
+    if (s_.stores_by_block) choose_packs();
     block_reduction();
     order_kept_axes();
+    if (!fits_scratch(s_.block, 0)) s_.packs.clear();  // only the outermost reduced axis is cut
     grow_blocks();
     if (s_.stores_by_block) {
       choose_prefetches();
@@ -93,12 +80,35 @@ class ContractionScheduler {
  private:
   int64_t extent(int axis) const { return kernel_.axes[axis].extent; }
 
+  double elements_of(const Access& access) const {
+    double elements = 1;
+    for (int a = 0; a < kernel_.rank(); ++a) elements *= has(access.axes, a) ? extent(a) : 1;
+    return elements;
+  }
+
+  bool is_fixed(const Access& factor) const { return kernel_.exprs[factor.load].is_fixed; }
+  bool is_packable_factor(const Access& access) const {
+    return access.reducing && std::ranges::count(factors_, access.load, &Access::load) &&
+           can_pack(kernel_, access.load);
+  }
+
+  const Schedule::Pack* pack_of(const Access& access) const {
+    auto found = std::ranges::find(s_.packs, access.load,
+                                   [&](auto& pack) { return load_behind(kernel_, pack.expr); });
+    return found == s_.packs.end() ? nullptr : &*found;
+  }
+
   /// What lanes along the axis cost beyond contiguous loads and stores.
   double gathering(int axis, int lanes, bool reduced) const {
     double cycles = 0;
     for (const Access& access : accesses_.all) {
       if (!access.reducing && reduced) continue;
       const double extra = std::max(accesses_.cycles(access, axis, lanes) - 1, 0.0) / lanes;
+      if (extra > 0 && !reduced && is_packable_factor(access)) {
+        if (!is_fixed(access))
+          cycles += elements_of(access) * extra * costs_.transposed_vector / lanes;
+        continue;
+      }
       cycles += extra * accesses_.points * (access.reducing ? accesses_.terms / 4 : 1);
     }
     return cycles;
@@ -123,7 +133,7 @@ class ContractionScheduler {
       for (int b = 0; b < kernel_.rank(); ++b) {
         axes[b].far_apart =
             a >= 0 && std::ranges::any_of(factors_, [&](const Access& factor) {
-              return !has(factor.axes, a) &&
+              return !has(factor.axes, a) && !(is_fixed(factor) && is_packable_factor(factor)) &&
                      std::abs(factor.index->coefficient(b)) * size_of(DType::F32) >= kLineBytes;
             });
       }
@@ -142,8 +152,59 @@ class ContractionScheduler {
     return least;
   }
 
+  /// How many register tiles read each of the factor's elements.
+  double readers_of(const Access& factor) const {
+    double tiles = 1;
+    for (int axis : s_.storing_order)
+      tiles *= has(factor.axes, axis) ? 1 : ceil_div(extent(axis), s_.tile[axis]);
+    return tiles;
+  }
+
+  void choose_packs() {
+    if (s_.reduced_order.empty()) return;
+    const auto sum = std::ranges::find(kernel_.exprs, Expr::Kind::Reduce, &Expr::kind);
+    for (int k = 0; k < 2; ++k) {
+      const Access& factor = factors_[k];
+      if (!is_packable_factor(factor)) continue;
+      auto stride = [&](int axis) { return std::abs(factor.index->coefficient(axis)); };
+      const bool has_lanes = has(factor.axes, s_.reducing.axis);
+      int minor = has_lanes ? s_.reducing.axis : -1;
+      for (int a = 0; a < kernel_.rank() && !has_lanes; ++a) {
+        if (is_fixed(factor) ? stride(a) && s_.tile[a] > 1 : stride(a) == 1) minor = a;
+      }
+      if (minor < 0) continue;
+      const double readers = readers_of(factor);
+      const bool is_narrow = factor.bytes < size_of(DType::F32);
+      const bool is_large = elements_of(factor) * factor.bytes > target_.l1_bytes;
+      const bool has_far_rows =
+          stride(s_.reduced_order.back()) * factor.bytes >= 2 * kFarRowBytes && is_large;
+      const bool is_reread = readers >= costs_.tiles_worth_packing;
+      const bool widens = is_narrow && (has_lanes ? is_reread : readers > 1);
+      if (!(has_lanes && stride(minor) != 1) && !widens &&
+          !(is_fixed(factor) ? is_large : has_far_rows && is_reread))
+        continue;
+      const bool is_kept = kernel_.axes[minor].role != Kernel::Role::Reduced;
+      const int lanes = has_lanes ? s_.reducing.count
+                        : is_fixed(factor)
+                            ? 1
+                            : target_.lanes_for(is_kept ? s_.tile[minor] : extent(minor));
+      const int widened = kernel_.exprs[sum->arguments[0]].arguments[k];
+      s_.packs.push_back(
+          {widens || !is_fixed(factor) ? widened : factor.load, minor, lanes, is_fixed(factor)});
+    }
+  }
+
+  /// As the tiles read it.
+  double footprint(const Access& factor, const Dims& sizes) const {
+    const Schedule::Pack* pack = pack_of(factor);
+    if (!pack) return accesses_.footprint(factor, sizes);
+    double bytes = size_of(kernel_.exprs[pack->expr].dtype);
+    for (int a = 0; a < kernel_.rank(); ++a) bytes *= has(factor.axes, a) ? sizes[a] : 1;
+    return bytes;
+  }
+
   double operand_bytes(const Dims& sizes) const {
-    return accesses_.footprint(factors_[0], sizes) + accesses_.footprint(factors_[1], sizes);
+    return footprint(factors_[0], sizes) + footprint(factors_[1], sizes);
   }
 
   /// Cuts the reduction so that what one tile reads is still near when the next tile wants it.
@@ -151,7 +212,7 @@ class ContractionScheduler {
     if (s_.reduced_order.empty()) return;
     const int outer = s_.reduced_order[0];
     const double excess =
-        operand_bytes(s_.block) / (static_cast<double>(target_.l1_bytes) * kTileReads);
+        operand_bytes(s_.block) / (static_cast<double>(target_.l1_bytes) * costs_.tile_reads);
     if (excess <= 1) return;
     s_.block[outer] = block_for(extent(outer), s_.tile[outer], std::ceil(excess));
   }
@@ -166,7 +227,7 @@ class ContractionScheduler {
         s_.kept_order, {}, [&](int axis) { return has(ordered, axis) ? 0 : extent(axis); });
     if (has(ordered, longest)) return;
     const auto rounds = static_cast<int64_t>(accesses_.least_traffic() /
-                                             (kBlockBytes * target_.l2_bytes * s_.threads));
+                                             (costs_.block_bytes * target_.l2_bytes * s_.threads));
     const int64_t step = longest == s_.reducing.axis ? s_.reducing.count : 1;
     s_.tile[longest] = std::min(s_.tile[longest], block_for(extent(longest), step, s_.threads));
     s_.block[longest] =
@@ -179,7 +240,7 @@ class ContractionScheduler {
     std::ranges::stable_sort(s_.kept_order, std::greater<>(), [&](int axis) {
       double bytes = 0;
       for (const Access& factor : factors_) {
-        if (has(factor.axes, axis)) bytes += accesses_.footprint(factor, s_.block);
+        if (has(factor.axes, axis)) bytes += footprint(factor, s_.block);
       }
       return bytes;
     });
@@ -198,6 +259,13 @@ class ContractionScheduler {
     return task > 0 ? 1 : share;
   }
 
+  bool fits_scratch(const Dims& block, int64_t spilled) const {
+    if (!s_.stores_by_block) return spilled <= kScratchBytes / 2;
+    Schedule changed = s_;
+    changed.block = block;
+    return scratch_bytes(changed, kernel_) <= kScratchBytes;
+  }
+
   /// Cycles of the busiest thread, or infinity if the block does not fit.
   double judge(const Dims& block) const {
     int64_t tasks = 1;
@@ -214,18 +282,24 @@ class ContractionScheduler {
     const int64_t spilled =
         s_.stores_by_block || slices > 1 ? results * padding * size_of(DType::F32) : 0;
     const double bytes = operand_bytes(block);
-    if (spilled > kMaxSpillBytes || bytes + spilled > kBlockBytes * target_.l2_bytes) return kNever;
+    if (bytes + spilled > costs_.block_bytes * target_.l2_bytes || !fits_scratch(block, spilled))
+      return kNever;
 
     double traffic = 0;
+    double packing = 0;
     for (const Access& access : accesses_.all) {
       double fetches = tasks * (access.reducing ? slices : 1);
+      const Schedule::Pack* pack = pack_of(access);
+      if (pack && !pack->once) packing += fetches * footprint(access, block) / size_of(DType::F32);
       // What the next task reads too stays in the cache.
       if (innermost >= 0 && !has(access.axes, innermost) && bytes * slices < target_.l2_bytes)
         fetches /= pieces(block, innermost);
-      traffic += fetches * accesses_.footprint(access, block, kRunBytes);
+      traffic +=
+          fetches * (pack && pack->once ? footprint(access, block)
+                                        : accesses_.footprint(access, block, costs_.run_bytes));
     }
-    double cycles = cycles_ + kFarCycles * traffic;
-    if (spilled > target_.l1_bytes / 2) cycles += 2 * kNearCycles * spilled * tasks * slices;
+    double cycles = cycles_ + costs_.far_byte * traffic + costs_.packed_element * packing;
+    if (spilled > target_.l1_bytes / 2) cycles += 2 * costs_.near_byte * spilled * tasks * slices;
     const int64_t shares = std::min<int64_t>(s_.threads, tasks);
     double busiest = 0;
     for (int64_t share = 0; share < shares; ++share) {
@@ -265,7 +339,7 @@ class ContractionScheduler {
     if (s_.reduced_order.empty() || s_.block[s_.reduced_order.back()] < 4 * kStepsAhead) return;
     for (const Access& factor : factors_) {
       const int64_t stride = factor.index->coefficient(s_.reduced_order.back());
-      if (std::abs(stride) * factor.bytes >= kFarRowBytes &&
+      if (!pack_of(factor) && std::abs(stride) * factor.bytes >= kFarRowBytes &&
           accesses_.footprint(factor, s_.tile) <= kMaxLinesAhead * kLineBytes) {
         s_.lookaheads.push_back({factor.load, kStepsAhead * stride});
       }
@@ -281,9 +355,7 @@ class ContractionScheduler {
       const int number = access.load < 0 ? -++stores : access.load;
       const int buffer =
           number < 0 ? kernel_.stores[stores - 1].buffer : kernel_.exprs[number].buffer;
-      auto is_plain = [](const Index::Term& term) {
-        return term.atom.kind <= Index::Atom::Kind::Counter;
-      };
+      auto is_plain = [](const Index::Term& term) { return term.atom.is_loop(); };
       if (!access.reducing && access.index->coefficient(s_.storing.axis) == 1 &&
           std::ranges::all_of(access.index->terms(), is_plain) &&
           accesses_.footprint(access, extents) > 0.5 * target_.l2_bytes * target_.threads &&
@@ -297,6 +369,7 @@ class ContractionScheduler {
   const Kernel& kernel_;
   std::vector<Access> factors_;
   const Target& target_;
+  const Costs& costs_ = target_.costs;
   Schedule s_;
   double cycles_ = 0;  // of the arithmetic, on one core
 };

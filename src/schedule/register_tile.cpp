@@ -1,4 +1,4 @@
-#include "target/register_tile.h"
+#include "schedule/register_tile.h"
 
 #include <algorithm>
 #include <array>
@@ -7,18 +7,6 @@
 namespace tremula {
 namespace {
 
-// A current core starts two multiply-adds and two loads a cycle, and a sum takes four cycles.
-constexpr double kPerCycle = 2;
-constexpr double kLatency = 4;
-// Loads are not free even when the ports keep up: a vector takes a whole line from the cache.
-constexpr double kVectorLoad = 0.25;
-constexpr double kBroadcast = 0.06;
-constexpr double kNewLine = 0.15;  // for a broadcast that finds its line in no earlier step
-constexpr double kLoopTurn = 0.5;
-constexpr double kGuard = 6;
-constexpr double kTileSetup = 20;
-constexpr double kFinishVector = 2;
-constexpr double kFinishAcrossLanes = 4;
 constexpr int64_t kMaxUnroll = 28;
 
 /// Up to three axes are unrolled: the vector axis, counted in vectors, and two more.
@@ -28,7 +16,10 @@ using Counts = std::array<int64_t, 3>;
 class Search {
  public:
   Search(const std::vector<ContractionAxis>& axes, int vector_axis, const Target& target)
-      : axes_(axes), vector_axis_(vector_axis), registers_(target.registers()) {
+      : costs_(target.costs),
+        axes_(axes),
+        vector_axis_(vector_axis),
+        registers_(target.registers()) {
     if (vector_axis >= 0) lanes_ = target.lanes_for(axes[vector_axis].extent);
     double unguarded_steps = 1;
     for (int a = 0; a < std::ssize(axes); ++a) {
@@ -36,7 +27,8 @@ class Search {
       (axes[a].reduced ? steps_ : results_) *= count;
       if (axes[a].reduced && !axes[a].guarded) unguarded_steps *= count;
     }
-    if (std::ranges::any_of(axes, &ContractionAxis::guarded)) guard_ = kGuard / unguarded_steps;
+    if (std::ranges::any_of(axes, &ContractionAxis::guarded))
+      guard_ = costs_.guard / unguarded_steps;
     strided_sums_ = std::ranges::all_of(
         axes, [](const ContractionAxis& a) { return !a.reduced || a.far_apart; });
   }
@@ -91,16 +83,16 @@ class Search {
   double tile_cycles(const Unrolled& unrolled, const Counts& counts) const {
     const auto sums = static_cast<double>(counts[0] * counts[1] * counts[2]);
     double all_loads = 0;
-    double step = kLoopTurn + guard_ + kNewLine * new_lines(unrolled, counts);
+    double step = costs_.loop_turn + guard_ + costs_.new_line * new_lines(unrolled, counts);
     for (auto operand : {&ContractionAxis::in_lhs, &ContractionAxis::in_rhs}) {
       const auto count = static_cast<double>(loads(unrolled, counts, operand));
       all_loads += count;
-      step +=
-          count * (vector_axis_ >= 0 && axes_[vector_axis_].*operand ? kVectorLoad : kBroadcast);
+      step += count * (vector_axis_ >= 0 && axes_[vector_axis_].*operand ? costs_.vector_load
+                                                                         : costs_.broadcast);
     }
-    step += std::max({sums / kPerCycle, all_loads / kPerCycle, kLatency});
-    return steps_ * step + kTileSetup +
-           sums * (across_lanes() ? kFinishAcrossLanes : kFinishVector);
+    step += std::max({sums / costs_.per_cycle, all_loads / costs_.per_cycle, costs_.latency});
+    return steps_ * step + costs_.tile_setup +
+           sums * (across_lanes() ? costs_.finish_across_lanes : costs_.finish_vector);
   }
 
   /// Counts the smaller tiles at the far edges too.
@@ -143,6 +135,7 @@ class Search {
     if (vector_axis_ >= 0) best_.sizes[vector_axis_] *= lanes_;
   }
 
+  const Costs& costs_;
   const std::vector<ContractionAxis>& axes_;
   int vector_axis_;
   int registers_;

@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "ir/functions.h"
-#include "plan/index.h"
+#include "kernel/index.h"
 
 namespace tremula {
 
@@ -22,6 +22,7 @@ struct Expr {
   std::vector<int> arguments;  // earlier expressions
   Index index;
   int buffer = 0;
+  bool is_fixed = false;  // the buffer is the same in every run, so it may be packed once
   int64_t limit = 0;
   Fn fn = Fn::Copy;
   Reducer reducer = Reducer::Sum;

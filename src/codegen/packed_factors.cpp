@@ -1,0 +1,171 @@
+#include "codegen/packed_factors.h"
+
+#include <algorithm>
+
+namespace tremula {
+
+PackedFactors::PackedFactors(const KernelContext& original, const Schedule& schedule)
+    : original_(original),
+      e_(original.e),
+      s_(schedule),
+      kernel_(original.kernel),
+      context_{e_,
+               kernel_,
+               original.dependencies,
+               original.buffers,
+               original.counters,
+               original.written} {
+  for (const Schedule::Pack& pack : s_.packs) {
+    const PackLayout layout(pack, s_, original.kernel);
+    const auto buffer = static_cast<int>(context_.buffers.size());
+    Reg memory = pack.once ? original.buffers[layout.load->buffer]
+                           : e_.local_space(layout.elements * size_of(layout.dtype));
+    context_.buffers.resize(buffer + 2);
+    context_.written.resize(buffer + 2, !pack.once);
+    kernel_.exprs[pack.expr] = {.kind = Expr::Kind::Load,
+                                .dtype = layout.dtype,
+                                .index = layout.within_panel(),
+                                .buffer = buffer};
+    packs_.push_back({pack, layout, memory, buffer});
+    if (pack.once && !layout.reduced.empty() && !layout.kept.empty()) add_stream(packs_.back());
+  }
+}
+
+/// Weights come from far away, and only the first of the tiles that share a panel would wait for
+/// them. So all of those tiles fetch the next panel, each an equal part.
+void PackedFactors::add_stream(Packed& packed) {
+  const PackLayout& layout = packed.layout;
+  int64_t sharers = 1;
+  for (int axis : s_.kept_order)
+    sharers *= layout.strides[axis] ? 1 : ceil_div(s_.block[axis], s_.tile[axis]);
+  const int64_t row = layout.strides[layout.reduced.back()];
+  packed.bytes_ahead = ceil_div(row * size_of(layout.dtype), sharers);
+  Index step;
+  for (int axis : layout.reduced)
+    step = step + Index::axis(axis, extent(axis)) * (layout.strides[axis] / row);
+  context_.streams.push_back({packed.buffer + 1, step * packed.bytes_ahead, packed.bytes_ahead});
+}
+
+void PackedFactors::aim_stream(const Packed& packed, Reg chunk, const Regs& origin,
+                               const Regs& corner) {
+  const PackLayout& layout = packed.layout;
+  const int outer = layout.reduced.front();
+  const int64_t row = layout.strides[layout.reduced.back()];
+  const int64_t steps_each = layout.strides[outer] / row;
+  Reg sharer = e_.index(0);
+  int64_t panels = 1;
+  for (int axis : s_.kept_order) {
+    const int64_t tiles = ceil_div(s_.block[axis], s_.tile[axis]);
+    if (layout.strides[axis]) {
+      panels *= tiles;
+      continue;
+    }
+    Reg number = e_.CreateUDiv(e_.CreateSub(corner[axis], origin[axis]), e_.index(s_.tile[axis]));
+    sharer = e_.CreateAdd(e_.CreateMul(sharer, e_.index(tiles)), number);
+  }
+  // The same panel's next block of the sum or, after the last, the start of the next task's.
+  Reg done = e_.CreateMul(corner[outer], e_.index(layout.strides[outer]));
+  Reg ahead = e_.CreateSelect(
+      e_.CreateICmpSLT(corner[outer], e_.index(extent(outer) - s_.block[outer])),
+      e_.index(s_.block[outer] * layout.strides[outer]),
+      e_.CreateSub(e_.index(panels * layout.panel_strides[layout.kept.back()]), done));
+  Reg first_step = e_.CreateSub(e_.CreateMul(sharer, e_.index(s_.block[outer])), corner[outer]);
+  context_.buffers[packed.buffer + 1] =
+      e_.CreateGEP(e_.getInt8Ty(), e_.CreateGEP(e_.memory_type(layout.dtype), chunk, ahead),
+                   e_.CreateMul(first_step, e_.index(steps_each * packed.bytes_ahead)));
+}
+
+void PackedFactors::select_panels(const Regs& origin, const Regs& corner) {
+  for (const Packed& packed : packs_) {
+    const PackLayout& layout = packed.layout;
+    Reg start = e_.index(0);
+    Reg at_corner = e_.index(0);  // what the load's index has, though it should count from there
+    for (int axis = 0; axis < kernel_.rank(); ++axis) {
+      Reg offset = packed.pack.once ? corner[axis] : e_.CreateSub(corner[axis], origin[axis]);
+      const int64_t stride =
+          layout.panel_strides[axis] ? layout.panel_strides[axis] : layout.strides[axis];
+      start = e_.CreateAdd(
+          start, e_.CreateMul(e_.CreateUDiv(offset, e_.index(s_.tile[axis])), e_.index(stride)));
+      at_corner =
+          e_.CreateAdd(at_corner, e_.CreateMul(corner[axis], e_.index(layout.strides[axis])));
+    }
+    llvm::Type* element = e_.memory_type(layout.dtype);
+    Reg chunk = e_.CreateGEP(element, packed.memory, start);
+    context_.buffers[packed.buffer] = e_.CreateGEP(element, chunk, e_.CreateNeg(at_corner));
+    if (packed.bytes_ahead) aim_stream(packed, chunk, origin, corner);
+  }
+}
+
+void PackedFactors::fill(const Regs& origin) {
+  for (const Packed& packed : packs_) {
+    if (packed.pack.once) continue;
+    std::vector<int> axes = packed.layout.kept;
+    axes.insert(axes.end(), packed.layout.reduced.begin(), packed.layout.reduced.end());
+    // In the original's order, since that is the far side.
+    std::ranges::stable_sort(axes, std::greater<>(), [&](int axis) {
+      return std::abs(packed.layout.load->index.coefficient(axis));
+    });
+    copy(packed, axes, origin, origin, e_.index(0));
+  }
+}
+
+void PackedFactors::copy(const Packed& packed, std::span<const int> axes, const Regs& origin,
+                         Regs point, Reg place) {
+  if (axes.empty()) return copy_vectors(packed, point, place);
+  const PackLayout& layout = packed.layout;
+  const int axis = axes.front();
+  const bool has_vectors = axis == packed.pack.minor_axis || axis == layout.transposed_axis;
+  auto clipped = [&](Reg start, int64_t size) {
+    return extent(axis) % size
+               ? e_.smaller(e_.index(size), e_.CreateSub(e_.index(extent(axis)), start))
+               : e_.index(size);
+  };
+  auto moved = [&](Reg from, Reg steps, int64_t stride) {
+    return e_.CreateAdd(from, e_.CreateMul(steps, e_.index(stride)));
+  };
+  const int64_t size = layout.sizes[axis];
+  auto panel = [&](Reg offset) {
+    Reg start = e_.CreateAdd(origin[axis], offset);
+    Reg first = moved(place, e_.CreateUDiv(offset, e_.index(size)), layout.panel_strides[axis]);
+    e_.loop(
+        e_.index(0), clipped(start, size), has_vectors ? packed.pack.lanes : 1, [&](Reg within) {
+          point[axis] = e_.CreateAdd(start, within);
+          copy(packed, axes.subspan(1), origin, point, moved(first, within, layout.strides[axis]));
+        });
+  };
+  if (size == s_.block[axis]) return panel(e_.index(0));
+  e_.loop(e_.index(0), clipped(origin[axis], s_.block[axis]), size, panel);
+}
+
+/// One vector or, if it transposes, a square of them.
+void PackedFactors::copy_vectors(const Packed& packed, const Regs& point, Reg place) {
+  const PackLayout& layout = packed.layout;
+  const auto [expr, minor, lanes, once] = packed.pack;
+  const bool transposes = layout.transposed_axis >= 0;
+  const int along = transposes ? layout.transposed_axis : minor;
+  auto is_ragged = [&](int axis) {
+    return extent(axis) % packed.pack.lanes || layout.sizes[axis] % packed.pack.lanes;
+  };
+  Reg mask = is_ragged(along)
+                 ? e_.first_lanes(e_.smaller(e_.CreateSub(e_.index(extent(along)), point[along]),
+                                             e_.index(lanes)),
+                                  lanes)
+                 : nullptr;
+  Regs rows;
+  for (int row = 0; row < (transposes ? lanes : 1); ++row) {
+    Regs at = point;
+    at[minor] = e_.plus(at[minor], row);
+    if (row && is_ragged(minor)) at[minor] = e_.smaller(at[minor], e_.index(extent(minor) - 1));
+    Evaluator evaluator(original_, at, {along, lanes});
+    evaluator.move_to(Dims(at.size()), mask);
+    rows.push_back(e_.to_memory(evaluator.vector(expr), layout.dtype));
+  }
+  if (transposes) rows = e_.transposed(rows);
+  for (int row = 0; row < std::ssize(rows); ++row) {
+    Reg address = e_.CreateGEP(e_.memory_type(layout.dtype), packed.memory,
+                               e_.plus(place, row * layout.strides[along]));
+    e_.CreateAlignedStore(rows[row], address, llvm::Align(1));
+  }
+}
+
+}  // namespace tremula

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "ir/graph.h"
+
+namespace tremula {
+
+/// A softmax of a product, with all that works on its scores, forward and backward. Scores have the
+/// shape [..., queries, keys]; the leading axes together count heads.
+struct Attention {
+  enum class Part : uint8_t {
+    Scores,
+    Transposed,  // a view of scores, for a product
+    Rows,        // one value for each query, such as the largest score
+    Product,     // of scores and something else, over the keys or over the queries
+  };
+
+  int64_t heads = 1;
+  int64_t queries = 1;
+  int64_t keys = 1;
+  std::unordered_map<Value, Part> parts;
+
+  bool has(Value node, Part part) const {
+    auto found = parts.find(node);
+    return found != parts.end() && found->second == part;
+  }
+  /// The operand of a product that is scores, or their transposition.
+  int scores_in(Value product) const {
+    return has(product->operands[0], Part::Scores) || has(product->operands[0], Part::Transposed)
+               ? 0
+               : 1;
+  }
+};
+
+/// Those with at least so many scores, of which nothing else needs all at once.
+std::vector<Attention> find_attentions(const Block& block, int64_t least_scores);
+
+}  // namespace tremula

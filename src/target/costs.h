@@ -1,0 +1,58 @@
+#pragma once
+
+namespace tremula {
+
+/// The constants of the cost model, in cycles of one core unless they say otherwise. The passes and
+/// the schedulers share them. `tremula-tune` fits those that choose schedules.
+struct Costs {
+  // One step of a register tile. A current core starts two multiply-adds and two loads a cycle.
+  double per_cycle = 2;
+  double latency = 4;  // of a sum
+  // Loads are not free even when the ports keep up: a vector takes a whole line from the cache.
+  double vector_load = 0.25;
+  double broadcast = 0.06;
+  double new_line = 0.15;  // for a broadcast that finds its line in no earlier step
+  double loop_turn = 0.5;
+  double guard = 6;
+
+  // Around a register tile.
+  double tile_setup = 20;
+  double finish_vector = 2;
+  double finish_across_lanes = 4;
+
+  // Memory.
+  double near_byte = 0.01;  // from the second level
+  double far_byte = 0.1;    // from beyond the core's own caches
+  double run_bytes = 256;   // what starting a contiguous run is worth: prefetchers need a few lines
+  double tile_reads = 2;    // in first-level caches; only one factor has to stay there
+  double block_bytes = 0.75;  // in second-level caches
+  double score_bytes = 0.25;  // of a tile of attention, in second-level caches
+  double gathered_lane = 2;
+  double transposed_vector = 4;
+  double copied_element = 0.3;  // into another layout
+  double element_trip = 1;      // to write a tensor and read it back
+  double kernel_start = 7000;
+
+  // Packing.
+  double packed_element = 0.15;
+  double tiles_worth_packing = 16;  // that read each element of a factor whose rows lie far apart
+};
+
+/// Calls `visit(name, member pointer)` for each constant that chooses among a kernel's schedules.
+template <class Visit>
+void for_each_scheduling_cost(Visit visit) {
+  visit("vector_load", &Costs::vector_load);
+  visit("broadcast", &Costs::broadcast);
+  visit("new_line", &Costs::new_line);
+  visit("guard", &Costs::guard);
+  visit("tile_setup", &Costs::tile_setup);
+  visit("near_byte", &Costs::near_byte);
+  visit("far_byte", &Costs::far_byte);
+  visit("run_bytes", &Costs::run_bytes);
+  visit("tile_reads", &Costs::tile_reads);
+  visit("block_bytes", &Costs::block_bytes);
+  visit("packed_element", &Costs::packed_element);
+  visit("tiles_worth_packing", &Costs::tiles_worth_packing);
+}
+
+}  // namespace tremula
