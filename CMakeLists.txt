@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.24)
 project(tremula LANGUAGES C CXX)  # LLVM's package file needs C
 
-option(TREMULA_TESTS "Build the engine's tests" OFF)
+option(TREMULA_TESTS "Build the engine's tests and tools" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -61,6 +61,9 @@ if(SKBUILD)
 endif()
 
 if(TREMULA_TESTS)
+  add_executable(tremula-opt src/tools/opt.cpp)
+  target_link_libraries(tremula-opt PRIVATE tremula_compiler)
+
   find_package(GTest REQUIRED)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS tests/engine/*.cpp)
   add_executable(engine_tests ${sources})

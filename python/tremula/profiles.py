@@ -13,6 +13,13 @@ from tremula.inspection import executor_behind
 # The names of the steps that sum gradients over a job's processes.
 SEND, RECEIVE = "send gradients", "wait for the other processes"
 
+_KINDS = {
+    "contract": "products and convolutions",
+    "reduce": "reductions",
+    **dict.fromkeys(("copy", "pad", "pack", "gather", "scatter"), "moving data"),
+    **dict.fromkeys(("check", "scan", "argsort"), "checks, scans and sorts"),
+}
+
 
 class Peak(NamedTuple):
     """What all threads reach together in loops that do nothing else."""
@@ -41,10 +48,15 @@ class KernelTime:
     runs: int
     seconds: float
     flops: float
-    """Of its matrix product or convolution, padded taps included; 0 if it has neither."""
+    """Of its matrix product or convolution, without the taps that it skips; 0 if it has neither."""
     bytes: float
     """What it has to read and write, if it touches each tensor once."""
     schedule: str
+
+    @property
+    def kind(self) -> str:
+        operation = self.name.partition(" ")[0]
+        return "in Python" if self.in_python else _KINDS.get(operation, "elementwise")
 
     @property
     def flops_per_second(self) -> float:
@@ -55,10 +67,11 @@ class KernelTime:
         return self.bytes / self.seconds
 
     def share_of(self, peak: Peak) -> float:
-        """How near it comes to the limit that binds it. Data in the caches can take it past 1."""
+        """How near it comes to the limit that binds it. Data from the caches counts as 1 "
+        "at most."""
         return max(
             self.flops_per_second / peak.flops_per_second,
-            self.bytes_per_second / peak.bytes_per_second,
+            min(self.bytes_per_second / peak.bytes_per_second, 1),
         )
 
 
@@ -116,6 +129,14 @@ class Profile:
     def seconds(self) -> float:
         return sum(kernel.seconds for kernel in self.kernels)
 
+    @property
+    def seconds_by_kind(self) -> dict[str, float]:
+        """By the kind of each kernel's main operation, the slowest first."""
+        totals = dict.fromkeys((kernel.kind for kernel in self.kernels), 0.0)
+        for kernel in self.kernels:
+            totals[kernel.kind] += kernel.seconds
+        return dict(sorted(totals.items(), key=lambda item: -item[1]))
+
     def table(self, rows: int = 20) -> str:
         peak, total = self.peak, self.seconds
         lines = [
@@ -131,7 +152,8 @@ class Profile:
                 f"{k.flops_per_second / 1e9:8.0f} {k.bytes_per_second / 1e9:6.0f} "
                 f"{k.share_of(peak):8.0%}  {k.name}  {where}"
             )
-        return "\n".join(lines)
+        shares = (f"{kind} {time / total:.0%}" for kind, time in self.seconds_by_kind.items())
+        return "\n".join([*lines, f"By kind: {', '.join(shares)}."])
 
     __str__ = table
 

@@ -76,6 +76,12 @@ void bind_profile(nb::module_& module) {
       },
       "executable"_a, "recording"_a.none());
   module.def("temporaries", temporaries);
+  module.def("scheduling_costs", [] {
+    std::map<std::string, double> costs;
+    for_each_scheduling_cost(
+        [&](const char* name, double Costs::* cost) { costs[name] = Costs{}.*cost; });
+    return costs;
+  });
   module.def("target", [] {
     const Target target = Target::host();
     return std::tuple(target.vectors_name(), target.threads, target.l1_bytes, target.l2_bytes);

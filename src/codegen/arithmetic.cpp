@@ -123,8 +123,9 @@ Reg float_fn(Emitter& e, Fn fn, Reg a, Reg b) {
     case Fn::Sqrt: return unary(intrinsic::sqrt);
     default: break;
   }
-  Reg fast = a->getType()->getScalarType()->isFloatTy() ? emit_approximation(e, fn, a) : nullptr;
-  return fast ? fast : call_reference(e, fn, a, b);
+  auto reference = [&] { return call_reference(e, fn, a, b); };
+  return a->getType()->getScalarType()->isFloatTy() ? emit_approximation(e, fn, a, b, reference)
+                                                    : reference();
 }
 
 Reg divide(Emitter& e, Fn fn, Reg a, Reg b, bool is_signed) {

@@ -79,6 +79,12 @@ Regs Emitter::transposed(Regs rows) {
   return rows;
 }
 
+void Emitter::prefetch(Reg address, int cache_level) {
+  // A read of data. LLVM counts locality down from 3, for the first level.
+  CreateIntrinsic(llvm::Intrinsic::prefetch, {getPtrTy()},
+                  {address, getInt32(0), getInt32(4 - cache_level), getInt32(1)});
+}
+
 Reg Emitter::from_memory(Reg stored, DType dtype) {
   const int lanes = lanes_of(stored);
   llvm::Type* single = register_type(DType::F32, lanes);

@@ -36,6 +36,7 @@ class Emitter : public llvm::IRBuilder<> {
   /// Of as many vectors as each has lanes.
   Regs transposed(Regs rows);
 
+  void prefetch(Reg address, int cache_level);
   Reg from_memory(Reg stored, DType dtype);
   Reg to_memory(Reg value, DType dtype);
   /// Cache-line aligned: in the function's frame or, if it is large, in its thread's scratch

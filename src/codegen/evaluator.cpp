@@ -2,6 +2,8 @@
 
 #include <llvm/IR/Module.h>
 
+#include <algorithm>
+
 #include "codegen/arithmetic.h"
 #include "ir/error.h"
 
@@ -52,6 +54,15 @@ void Evaluator::move_to(Dims offsets, Reg mask) {
 }
 
 std::pair<int, Dims> Evaluator::key(int expr) const {
+  // Overlapping windows meet the same element at different offsets.
+  const Expr& load = context_.kernel.exprs[expr];
+  if (load.kind == Expr::Kind::Load && load.arguments.empty() &&
+      std::ranges::all_of(load.index.terms(), [](auto& term) { return term.atom.is_loop(); })) {
+    int64_t distance = 0;
+    for (int a = 0; a < std::ssize(offsets_); ++a)
+      distance += load.index.coefficient(a) * offsets_[a];
+    return {expr, {distance, varies(context_.dependencies.of(expr)) ? offsets_[lanes_.axis] : 0}};
+  }
   Dims relevant = offsets_;
   for (int a = 0; a < std::ssize(relevant); ++a) {
     if (!has(context_.dependencies.of(expr), a)) relevant[a] = 0;
@@ -175,10 +186,7 @@ Reg Evaluator::raw_load(int buffer, DType dtype, const Index& index, Reg guard) 
 }
 
 void Evaluator::prefetch(int buffer, DType dtype, const Index& index, int cache_level) {
-  // A read of data. LLVM counts locality down from 3, for the first level.
-  e_.CreateIntrinsic(llvm::Intrinsic::prefetch, {e_.getPtrTy()},
-                     {address(buffer, dtype, index, false), e_.getInt32(0),
-                      e_.getInt32(4 - cache_level), e_.getInt32(1)});
+  e_.prefetch(address(buffer, dtype, index, false), cache_level);
 }
 
 void Evaluator::store(const Store& store, Reg value) {

@@ -43,6 +43,7 @@ class Evaluator {
   /// As it is in memory.
   Reg raw_load(int buffer, DType dtype, const Index& index, Reg guard = nullptr);
   void store(const Store& store, Reg value);
+  Reg address(int buffer, DType dtype, const Index& index, bool all_lanes);
   /// The index may be out of range.
   void prefetch(int buffer, DType dtype, const Index& index, int cache_level);
 
@@ -53,7 +54,6 @@ class Evaluator {
   /// In all lanes if it varies and `all_lanes` is set, else in the first.
   Reg position(const Index& index, bool all_lanes);
   Reg atom(const Index::Atom& atom);
-  Reg address(int buffer, DType dtype, const Index& index, bool all_lanes);
 
   const KernelContext& context_;
   Emitter& e_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <ranges>
 
+#include "codegen/fetch_ahead.h"
 #include "codegen/packed_factors.h"
 #include "codegen/reduction.h"
 
@@ -55,23 +56,23 @@ class LoopNest {
         within_(origin_) {}
 
   void task(Reg number) {
-    for (int axis : std::views::reverse(s_.kept_order)) {
-      const int64_t blocks = ceil_div(extent(axis), s_.block[axis]);
-      if (blocks == 1) continue;
-      origin_[axis] =
-          e_.CreateNSWMul(e_.CreateURem(number, e_.index(blocks)), e_.index(s_.block[axis]));
-      number = e_.CreateUDiv(number, e_.index(blocks));
-    }
+    origin_ = origin_of(number);
+    const Regs next_task = next_origin_ = origin_of(e_.plus(number, 1));
     if (blocked_axis_ < 0) {
       packs_.fill(origin_);
       tiles(0, e_.index(0));
     } else {
-      e_.loop(e_.index(0), e_.index(extent(blocked_axis_)), s_.block[blocked_axis_],
-              [&](Reg start) {
-                corner_[blocked_axis_] = origin_[blocked_axis_] = start;
-                packs_.fill(origin_);
-                tiles(0, e_.index(0));
-              });
+      e_.loop(
+          e_.index(0), e_.index(extent(blocked_axis_)), s_.block[blocked_axis_], [&](Reg start) {
+            corner_[blocked_axis_] = origin_[blocked_axis_] = start;
+            Reg next = e_.plus(start, s_.block[blocked_axis_]);
+            Reg goes_on = e_.CreateICmpSLT(next, e_.index(extent(blocked_axis_)));
+            for (int a = 0; a < kernel_.rank(); ++a)
+              next_origin_[a] =
+                  e_.CreateSelect(goes_on, a == blocked_axis_ ? next : origin_[a], next_task[a]);
+            packs_.fill(origin_);
+            tiles(0, e_.index(0));
+          });
     }
     if (!s_.stores_by_block) return;
     if (blocked_axis_ >= 0) origin_[blocked_axis_] = e_.index(0);
@@ -82,6 +83,18 @@ class LoopNest {
  private:
   int64_t extent(int axis) const { return kernel_.axes[axis].extent; }
   int64_t tiles_in_block(int axis) const { return ceil_div(s_.block[axis], s_.tile[axis]); }
+
+  Regs origin_of(Reg task) {
+    Regs origin(kernel_.rank(), e_.index(0));
+    for (int axis : std::views::reverse(s_.kept_order)) {
+      const int64_t blocks = ceil_div(extent(axis), s_.block[axis]);
+      if (blocks == 1) continue;
+      origin[axis] =
+          e_.CreateNSWMul(e_.CreateURem(task, e_.index(blocks)), e_.index(s_.block[axis]));
+      task = e_.CreateUDiv(task, e_.index(blocks));
+    }
+    return origin;
+  }
 
   /// How much of a run of `size` from `start` lies inside the axis.
   Reg clipped(int axis, Reg start, int64_t size) {
@@ -114,6 +127,7 @@ class LoopNest {
     }
     if (!s_.prefetched.empty())
       e_.when(finished, [&] { points(0, s_.tile, [&] { prefetch_row(); }); });
+    fetch_ahead(context_, s_, origin_, corner_, next_origin_);
     packs_.select_panels(origin_, corner_);
     if (!reduction_.empty()) reduce(0, s_.tile, slot, resumes);
     if (s_.stores_by_block) return;
@@ -244,6 +258,7 @@ class LoopNest {
   Regs origin_;         // of the block
   Regs corner_;         // of the tile
   Regs within_;         // the tile
+  Regs next_origin_;
   Regs staged_;
 };
 

@@ -2,7 +2,14 @@
 
 #include <algorithm>
 
+#include "codegen/fetch_ahead.h"
+
 namespace tremula {
+namespace {
+
+constexpr int64_t kMostBytesAhead = 2 * kLineBytes;  // each request takes the place of a load
+
+}  // namespace
 
 PackedFactors::PackedFactors(const KernelContext& original, const Schedule& schedule)
     : original_(original),
@@ -39,6 +46,7 @@ void PackedFactors::add_stream(Packed& packed) {
   for (int axis : s_.kept_order)
     sharers *= layout.strides[axis] ? 1 : ceil_div(s_.block[axis], s_.tile[axis]);
   const int64_t row = layout.strides[layout.reduced.back()];
+  if (sharers * kMostBytesAhead < row * size_of(layout.dtype)) return;
   packed.bytes_ahead = ceil_div(row * size_of(layout.dtype), sharers);
   Index step;
   for (int axis : layout.reduced)
@@ -52,17 +60,10 @@ void PackedFactors::aim_stream(const Packed& packed, Reg chunk, const Regs& orig
   const int outer = layout.reduced.front();
   const int64_t row = layout.strides[layout.reduced.back()];
   const int64_t steps_each = layout.strides[outer] / row;
-  Reg sharer = e_.index(0);
+  Reg sharer =
+      sharer_of(e_, s_, original_.dependencies.of(packed.pack.expr), origin, corner).number;
   int64_t panels = 1;
-  for (int axis : s_.kept_order) {
-    const int64_t tiles = ceil_div(s_.block[axis], s_.tile[axis]);
-    if (layout.strides[axis]) {
-      panels *= tiles;
-      continue;
-    }
-    Reg number = e_.CreateUDiv(e_.CreateSub(corner[axis], origin[axis]), e_.index(s_.tile[axis]));
-    sharer = e_.CreateAdd(e_.CreateMul(sharer, e_.index(tiles)), number);
-  }
+  for (int axis : layout.kept) panels *= ceil_div(s_.block[axis], s_.tile[axis]);
   // The same panel's next block of the sum or, after the last, the start of the next task's.
   Reg done = e_.CreateMul(corner[outer], e_.index(layout.strides[outer]));
   Reg ahead = e_.CreateSelect(

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "codegen/arithmetic.h"
+#include "schedule/packing.h"
 
 namespace tremula {
 namespace {
@@ -129,12 +130,42 @@ void TileReduction::look_ahead(const Regs& point) {
   }
 }
 
+/// Each accumulator's number and offset, once for each of the steps that are made at once. Those
+/// come in the order of the sliding factor's addresses, so that each of its loads is soon done
+/// with.
+std::vector<std::pair<int64_t, Dims>> TileReduction::terms_in_order() const {
+  const int axis =
+      schedule_.reduced_order.empty() || lanes_are_reduced_ ? -1 : schedule_.reduced_order.back();
+  const int64_t steps = axis < 0 ? 1 : schedule_.tile[axis];
+  std::vector<std::pair<int64_t, Dims>> terms;
+  for (int64_t number = 0; number < std::ssize(offsets_); ++number) {
+    for (int64_t step = 0; step < steps; ++step) {
+      terms.emplace_back(number, offsets_[number]);
+      if (step) terms.back().second[axis] = step;
+    }
+  }
+  if (steps == 1) return terms;
+  const Kernel& kernel = context_.kernel;
+  auto index_of = [&](int factor) -> const Index& {
+    return kernel.exprs[load_behind(kernel, factor)].index;
+  };
+  const Index& sliding =
+      index_of(std::ranges::max(kernel.exprs[expr(sums_[0]).arguments[0]].arguments, {},
+                                [&](int factor) { return index_of(factor).terms().size(); }));
+  std::ranges::stable_sort(terms, {}, [&](const auto& term) {
+    int64_t distance = 0;
+    for (int a = 0; a < kernel.rank(); ++a) distance += sliding.coefficient(a) * term.second[a];
+    return distance;
+  });
+  return terms;
+}
+
 Regs TileReduction::add_terms(const Regs& point, Regs partial, int64_t lanes_in_use) {
   look_ahead(point);
   const auto [axis, lanes] = schedule_.reducing;
   Evaluator evaluator(context_, point, schedule_.reducing);
-  auto own = partial.begin();
-  for (const Dims& offset : offsets_) {
+  for (const auto& [number, offset] : terms_in_order()) {
+    auto own = partial.begin() + number * std::ssize(sums_);
     const int64_t in_use =
         lanes_are_reduced_ || axis < 0 ? lanes_in_use : sizes_[axis] - offset[axis];
     Reg mask = e_.first_lanes(e_.index(in_use), lanes);
@@ -187,7 +218,7 @@ Regs TileReduction::loop_over(size_t depth, const Regs& point, Regs partial) {
     });
   };
   if (whole == extent) return full_steps();
-  // Only the lanes' axis has a step above one. It is the innermost, and no guard depends on it.
+  // Only the lanes' axis can have a remainder. It is the innermost, and no guard depends on it.
   partial = e_.branch(e_.CreateICmpSLT(begin, end), full_steps, unchanged);
   return e_.branch(
       e_.CreateICmpSGE(block_end, e_.index(extent)),

@@ -39,6 +39,7 @@ class TileReduction {
   void spill(Regs values, Reg slot, int64_t offset, Reg resumes);
   Reg spill_address(const Sum& sum, Reg slot, Reg offset);
   std::vector<Dims> tile_offsets() const;
+  std::vector<std::pair<int64_t, Dims>> terms_in_order() const;
   const Expr& expr(const Sum& sum) const { return context_.kernel.exprs[sum.expr]; }
 
   const KernelContext& context_;

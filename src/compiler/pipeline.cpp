@@ -40,6 +40,7 @@ constexpr std::array kPasses = {
          [](auto& p, auto& o) {
            return o.tile_samples && !is_staged(p) ? tile_samples(p, o.target) : unchanged(p);
          }},
+    Pass{"split_strides", [](auto& p, auto& o) { return split_strides(p, o.target); }},
     Pass{"winograd",
          [](auto& p, auto& o) { return o.winograd ? apply_winograd(p, o.target) : unchanged(p); }},
     Pass{"pad_convolutions", [](auto& p, auto& o) { return pad_convolutions(p, o.target); }},
@@ -48,6 +49,7 @@ constexpr std::array kPasses = {
     Pass{
         "tile_attention",
         [](auto& p, auto& o) { return is_staged(p) ? unchanged(p) : tile_attention(p, o.target); }},
+    Pass{"split_reductions", [](auto& p, auto& o) { return split_reductions(p, o.target); }},
     Pass{"send_early", [](auto& p, auto&) { return send_early(p); }},
     Pass{"choose_layouts", [](auto& p, auto& o) { return choose_layouts(p, o.target); }},
 };

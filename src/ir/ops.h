@@ -52,6 +52,8 @@ void verify(const Node& node);
 Dims label_extents(const Node& contraction);
 /// True if some taps of the window fall outside an axis of this extent.
 bool overhangs(const Subscript& window, const Dims& label_extents, int64_t extent);
+/// The share of a window's terms that fall inside an axis of this extent.
+double share_inside(const Subscript& window, const Dims& extents, int64_t extent);
 /// The error that a failed `Op::Check` raises.
 UserError check_failure(const std::string& message, const std::string& where, int64_t value);
 

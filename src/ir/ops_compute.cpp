@@ -243,6 +243,16 @@ Dims label_extents(const Node& contraction) {
   return extents;
 }
 
+double share_inside(const Subscript& window, const Dims& extents, int64_t extent) {
+  int64_t inside = 0;
+  for_each_index({extents[window.label], extents[window.tap]}, [&](const Dims& index) {
+    const int64_t at = index[0] * window.stride + index[1] * window.dilation - window.padding;
+    inside += at >= 0 && at < extent;
+  });
+  return static_cast<double>(inside) /
+         static_cast<double>(extents[window.label] * extents[window.tap]);
+}
+
 bool overhangs(const Subscript& window, const Dims& label_extents, int64_t extent) {
   const int64_t reach = (label_extents[window.tap] - 1) * window.dilation;
   const int64_t last = (label_extents[window.label] - 1) * window.stride;

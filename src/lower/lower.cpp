@@ -33,6 +33,31 @@ Dims strides_for(const Type& type, int64_t minor, bool spread_rows) {
   return strides;
 }
 
+/// Without the taps that the kernel skips.
+double flops_of(const Node& contraction) {
+  const Dims extents = label_extents(contraction);
+  double flops = 2;
+  for (int64_t extent : extents) flops *= std::max<int64_t>(extent, 1);
+  for (int t = 0; t < 3; ++t) {
+    const Dims& shape = t < 2 ? contraction.operands[t]->shape() : contraction.shape();
+    for (size_t a = 0; a < shape.size(); ++a) {
+      const Subscript& s = contraction.attrs.subscripts[t][a];
+      if (s.is_window()) flops *= share_inside(s, extents, shape[a]);
+    }
+  }
+  return flops;
+}
+
+/// Whether it only puts a border around an operand that is computed here.
+bool only_frames(const Node& pad) {
+  const Dims& inner = pad.operands[0]->shape();
+  for (int a = 0; a < pad.rank(); ++a) {
+    const int64_t before = pad.attrs.offsets[a];
+    if (pad.attrs.steps[a] != 1 || before < 0 || before + inner[a] > pad.shape()[a]) return false;
+  }
+  return view_source(pad.operands[0])->op != Op::Read;
+}
+
 /// Runs the op's reference evaluation on dense buffers: the operands, then any result.
 std::function<void(std::span<void* const>)> reference_routine(const Node& node) {
   auto copy = std::make_shared<const Node>(Node{node.op, node.type, {}, node.attrs, node.origin});
@@ -232,9 +257,35 @@ class Lowering {
       }
       return;
     }
+    if (node->op == Op::Pad && only_frames(*node)) return lower_frame(node, fusion);
     if (scatters(node))
-      fusion.add({node->op == Op::Scatter ? node->operands[0] : zeros(node->type), place});
+      fusion.add({node->op == Op::Scatter ? node->operands[0] : filled(node->type), place});
     fusion.add({node, place, true});
+  }
+
+  /// The operand is copied into the middle, which can join the kernel that makes it.
+  void lower_frame(Value pad, Fusion& fusion) {
+    const Dims& inner = pad->operands[0]->shape();
+    Place rest = storage_.places.at(pad);
+    Dims shape = pad->shape();
+    auto fill = [&](const Dims& part, const Place& place) {
+      fusion.add({filled({pad->dtype(), part}, pad->attrs.scalar), place});
+    };
+    for (int a = 0; a < pad->rank(); ++a) {
+      const int64_t before = pad->attrs.offsets[a];
+      const int64_t after = shape[a] - before - inner[a];
+      const int64_t to_the_end = (before + inner[a]) * rest.strides[a];
+      shape[a] = before;
+      if (before && before == after)
+        fill(prepend(2, shape), {rest.buffer, prepend(to_the_end, rest.strides), rest.base});
+      if (before && before != after) fill(shape, rest);
+      shape[a] = after;
+      if (after && before != after)
+        fill(shape, {rest.buffer, rest.strides, rest.base + to_the_end});
+      shape[a] = inner[a];
+      rest.base = rest.base + before * rest.strides[a];
+    }
+    fusion.add({pad->operands[0], rest});
   }
 
   /// Code that was not generated here works on dense row-major buffers.
@@ -268,11 +319,12 @@ class Lowering {
     fusion.add_step(std::move(step), reads, writes, has_effect(node));
   }
 
-  Value zeros(const Type& type) {
+  Value filled(const Type& type, Scalar value = {}) {
     auto make = [&](Node node) {
       return made_.nodes.emplace_back(std::make_unique<Node>(std::move(node))).get();
     };
-    return make({Op::Broadcast, type, {make({Op::Constant, {type.dtype, {}}})}});
+    return make(
+        {Op::Broadcast, type, {make({Op::Constant, {type.dtype, {}}, {}, {.scalar = value}})}});
   }
 
   void lower_loop(Value loop, const Frame& outer, Fusion& fusion) {
@@ -307,7 +359,7 @@ class Lowering {
       writes.push_back(place.buffer);
       plan_.buffers[place.buffer].accumulates = yield == Yield::Sum;
       if (yield == Yield::Carry && !in_place) fusion.add({loop->operands[i], place});
-      if (yield == Yield::Sum) fusion.add({zeros(result->type), place});
+      if (yield == Yield::Sum) fusion.add({filled(result->type), place});
       if (yield == Yield::Stack)
         place.base = frame.counter * (yielded->shape()[0] * place.strides[0]);
       if (yield == Yield::Sum && attrs.workers) {
@@ -341,10 +393,7 @@ class Lowering {
     Value first = group.front().value;
     Step step{.name = cat(group.front().defines ? name_of(*first) : "copy", ' ', first->type),
               .origin = first->origin};
-    if (group.front().defines && first->op == Op::Contract) {
-      step.flops = 2;
-      for (int64_t extent : label_extents(*first)) step.flops *= std::max<int64_t>(extent, 1);
-    }
+    if (group.front().defines && first->op == Op::Contract) step.flops = flops_of(*first);
     auto localize = [&](int& buffer) {
       const int64_t number = std::ranges::find(step.buffers, buffer) - step.buffers.begin();
       if (number == std::ssize(step.buffers)) step.buffers.push_back(buffer);

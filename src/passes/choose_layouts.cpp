@@ -6,6 +6,7 @@
 #include <deque>
 #include <map>
 #include <queue>
+#include <set>
 #include <unordered_set>
 
 #include "ir/ops.h"
@@ -24,6 +25,7 @@ constexpr int kNone = -1;
 // A half that goes to all lanes takes shuffles, on the ports that multiply; a float takes only a
 // load. So a factor that is used this often is widened beforehand.
 constexpr double kUsesWorthWidening = 128;
+constexpr double kMostUsesForPacking = 1024;
 
 bool is_chooser(const Node& node) { return node.op == Op::Contract && !is_transform(node); }
 
@@ -74,7 +76,10 @@ class LayoutGraph {
   };
 
   LayoutGraph(const Program& program, const Costs& costs)
-      : costs(costs), program_(program), variables_(program.variables.size(), kNone) {
+      : costs(costs),
+        program_(program),
+        variables_(program.variables.size(), kNone),
+        is_fixed_(fixed_variables(program)) {
     add(program.main, 1, nullptr);
   }
 
@@ -133,7 +138,14 @@ class LayoutGraph {
     const bool is_given = node->op == Op::Input || node->op == Op::Constant || node->op == Op::Iota;
     const bool fixed = is_given || from_host || is_bound || definition(node->op).is_routine;
     numbers[node] = number;
-    tensors.push_back({node, runs, fixed});
+    // What follows from fixed weights alone is made once, so a copy of it costs nothing.
+    auto is_once = [&](Value x) {
+      return x->op == Op::Constant || tensors[resolve(x, kNone).tensor].runs == 0;
+    };
+    const bool runs_once = node->op == Op::Read
+                               ? is_fixed_[node->attrs.id]
+                               : is_pure(node) && std::ranges::all_of(node->operands, is_once);
+    tensors.push_back({node, runs_once ? 0 : runs, fixed});
 
     if (is_chooser(*node)) {
       contractions.push_back(number);
@@ -154,6 +166,7 @@ class LayoutGraph {
 
   const Program& program_;
   std::vector<int> variables_;
+  std::vector<bool> is_fixed_;
 };
 
 /// The axis of a contraction's tensor along which `label` runs.
@@ -310,6 +323,8 @@ class LayoutWriter : public Rewriter {
       for (int k = 0; k < 2; ++k) {
         const int axis = axis_of_label(node, k, assignment_.vector_labels.at(c));
         if (!assignment_.needs_copy(node.operands[k], axis)) continue;
+        if (is_better_packed(node, k, assignment_.vector_labels.at(c), target)) continue;
+        copied_.emplace(&node, k);
         remark(&node, "operand ", k, " is copied: lanes run along its axis ", axis,
                ", but its other uses have decided on another layout");
         copies_[node.operands[k]][axis] = nullptr;
@@ -342,6 +357,34 @@ class LayoutWriter : public Rewriter {
     }
   }
 
+  /// The kernel transposes each block of a large operand as it packs it, which saves a trip through
+  /// memory. With many uses it would pack each block many times.
+  bool is_better_packed(const Node& contraction, int k, int64_t vector_label,
+                        const Target& target) const {
+    Value operand = contraction.operands[k];
+    const Dims extents = label_extents(contraction);
+    double uses = 1.0 / operand->type.elements();
+    for (int64_t extent : extents) uses *= std::max<int64_t>(extent, 1);
+    auto is_plain = [&](const Subscripts& tensor) {
+      return std::ranges::none_of(tensor, [&](auto& s) {
+        return s.is_lookup() ||
+               (s.is_window() && (extents[s.tap] > 1 || s.padding || s.stride > 1));
+      });
+    };
+    if (uses > kMostUsesForPacking || operand->type.bytes() < target.l2_bytes / 8 ||
+        !std::ranges::all_of(contraction.attrs.subscripts, is_plain) ||
+        axis_of_label(contraction, 2, vector_label) == kNone ||
+        axis_of_label(contraction, 1 - k, vector_label) != kNone ||
+        view_source(operand) == view_source(contraction.operands[1 - k]))
+      return false;
+    for (int axis = 0; axis < operand->rank(); ++axis) {
+      const Site site = graph_.resolve(operand, axis);
+      if (site.axis != kNone && site.axis == assignment_.minor[site.tensor])
+        return axis_of_label(contraction, 2, contraction.attrs.subscripts[k][axis].label) == kNone;
+    }
+    return false;
+  }
+
   static bool is_worth_widening(const Node& contraction, int k) {
     const Type& type = contraction.operands[k]->type;
     double terms = 1;
@@ -365,8 +408,7 @@ class LayoutWriter : public Rewriter {
         node->op == Op::Result ? clone(node)->operands : mapped(node->operands);
     for (int k = 0; is_chooser(*node) && k < 2; ++k) {
       const int axis = axis_of_label(*node, k, assignment_.vector_labels.at(tensor));
-      if (assignment_.needs_copy(node->operands[k], axis))
-        operands[k] = copies_.at(node->operands[k]).at(axis);
+      if (copied_.contains({node, k})) operands[k] = copies_.at(node->operands[k]).at(axis);
       if (axis == kNone && is_worth_widening(*node, k)) operands[k] = widened(node->operands[k]);
     }
     Attrs attrs = node->attrs;
@@ -376,7 +418,8 @@ class LayoutWriter : public Rewriter {
 
   LayoutGraph graph_;
   Assignment assignment_;
-  std::unordered_set<Value> outermost_;  // in no loop, or a view that need not be
+  std::set<std::pair<Value, int>> copied_;  // contractions and their operands
+  std::unordered_set<Value> outermost_;     // in no loop, or a view that need not be
   std::unordered_map<Value, std::map<int, Value>> copies_;
 };
 

@@ -30,6 +30,12 @@ Program tile_samples(const Program& program, const Target& target);
 /// differently, and a value that is not finite spoils its whole tile.
 Program apply_winograd(const Program& program, const Target& target);
 
+/// Makes a strided transposed convolution a plain one for each phase, where that is faster.
+Program split_strides(const Program& program, const Target& target);
+
+/// Gives each core a part of a long sum that has few results.
+Program split_reductions(const Program& program, const Target& target);
+
 /// Pads a convolution's input in memory where that is faster than skipping taps.
 Program pad_convolutions(const Program& program, const Target& target);
 

@@ -22,14 +22,14 @@ void move_windows_to_operands(std::vector<Subscripts>& subscripts) {
   }
 }
 
-double share_inside(const Subscript& window, const Dims& extents, int64_t extent) {
-  int64_t inside = 0;
-  for_each_index({extents[window.label], extents[window.tap]}, [&](const Dims& index) {
-    const int64_t at = index[0] * window.stride + index[1] * window.dilation - window.padding;
-    inside += at >= 0 && at < extent;
+std::vector<bool> fixed_variables(const Program& program) {
+  std::vector<bool> fixed;
+  for (const Variable& variable : program.variables)
+    fixed.push_back(variable.role == VariableRole::Model && !variable.is_bound);
+  walk(program.main, [&](Value node) {
+    if (node->op == Op::Write) fixed[node->attrs.id] = false;
   });
-  return static_cast<double>(inside) /
-         static_cast<double>(extents[window.label] * extents[window.tap]);
+  return fixed;
 }
 
 bool is_transform(const Node& node) {

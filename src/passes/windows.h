@@ -10,8 +10,9 @@ namespace tremula {
 /// is `dx[i] += dy[i - t] * w[t]`.
 void move_windows_to_operands(std::vector<Subscripts>& subscripts);
 
-/// The share of a window's terms that fall inside an axis of this extent.
-double share_inside(const Subscript& window, const Dims& extents, int64_t extent);
+/// For each variable, whether it is a weight that the program only reads, and so prepares just
+/// once.
+std::vector<bool> fixed_variables(const Program& program);
 
 /// True for a product with a small constant matrix along one axis, as in Winograd's transforms. Its
 /// time goes on memory, so it should follow the layout around it as elementwise ops do.

@@ -102,6 +102,7 @@ std::vector<Slide> slides_of(const Node& contraction) {
 struct Work {
   std::array<double, 3> elements;  // of both operands and the result
   double terms;
+  std::array<bool, 3> is_fixed;  // transformed once, but read from far away in each run
 };
 
 /// Sets each slide's tile for the fewest cycles, and returns those.
@@ -122,6 +123,11 @@ double choose_tiles(std::span<Slide> slides, const Work& work, const Target& tar
     double cycles = 3 * target.costs.kernel_start;
     for (Role role : {Image, Filter, Feature}) {
       next.elements[slide.tensors[role]] *= growth[role];
+      if (work.is_fixed[slide.tensors[role]]) {
+        cycles += 4 * target.costs.far_byte *
+                  (next.elements[slide.tensors[role]] - work.elements[slide.tensors[role]]);
+        continue;
+      }
       cycles += next.elements[slide.tensors[role]] *
                 (target.costs.element_trip + slide.width(role) / terms_per_cycle);
     }
@@ -149,7 +155,7 @@ std::vector<T> prepended(T first, std::vector<T> rest) {
 class WinogradRewriter : public Rewriter {
  public:
   WinogradRewriter(const Program& source, const Target& target)
-      : Rewriter(source), target_(target) {}
+      : Rewriter(source), target_(target), fixed_(fixed_variables(source)) {}
 
  private:
   struct Contraction {
@@ -167,7 +173,12 @@ class WinogradRewriter : public Rewriter {
     Value direct = contract(c);
     std::vector<Slide> slides = slides_of(*direct);
     auto size = [](Value value) { return static_cast<double>(value->type.elements()); };
-    Work work{{size(c.operands[0]), size(c.operands[1]), size(direct)}, 1};
+    auto is_fixed = [&](Value x) {
+      return view_source(x)->op == Op::Read && fixed_[view_source(x)->attrs.id];
+    };
+    Work work{{size(c.operands[0]), size(c.operands[1]), size(direct)},
+              1,
+              {is_fixed(c.operands[0]), is_fixed(c.operands[1]), false}};
     for (int64_t extent : label_extents(*direct)) work.terms *= std::max<int64_t>(extent, 1);
     for (const Slide& slide : slides) work.terms *= slide.share_inside;
     choose_tiles(slides, work, target_);
@@ -248,6 +259,7 @@ class WinogradRewriter : public Rewriter {
   }
 
   const Target& target_;
+  std::vector<bool> fixed_;
 };
 
 }  // namespace

@@ -16,9 +16,11 @@ namespace tremula {
 namespace {
 
 constexpr int kChains = 12;  // independent ones: enough to hide the latency on every core
-constexpr int64_t kRounds = 1 << 20;
+constexpr int64_t kRounds = 1 << 17;
 constexpr int64_t kStreamBytes = 256 << 20;
-constexpr int kTrials = 5;
+// Many and short, so that some meet no neighbour on the core, and a clock that has sped up.
+constexpr int kComputingTrials = 400;
+constexpr int kReadingTrials = 8;
 
 template <int Lanes>
 using Floats [[gnu::vector_size(4 * Lanes)]] = float;
@@ -54,9 +56,9 @@ float read_lines(const std::byte* start, int64_t bytes) {
 }
 
 template <class Job>
-double best_seconds(int threads, const Job& job) {
+double best_seconds(int trials, int threads, const Job& job) {
   double best = 1e9;
-  for (int trial = 0; trial < kTrials; ++trial) {
+  for (int trial = 0; trial < trials; ++trial) {
     const auto start = std::chrono::steady_clock::now();
     Pool::instance().run(
         threads, [&](int share) { [[maybe_unused]] const volatile float kept = job(share); });
@@ -72,13 +74,15 @@ Peak measure_peak(const Target& target) {
   const int lanes = target.lanes();
   const auto arithmetic = lanes == 16 ? on_16_lanes : lanes == 8 ? on_8_lanes : on_4_lanes;
   const volatile float seed = 0.5;
-  const double computing = best_seconds(target.threads, [&](int) { return arithmetic(seed); });
+  const double computing =
+      best_seconds(kComputingTrials, target.threads, [&](int) { return arithmetic(seed); });
 
   const Memory memory(kStreamBytes);
   std::memset(memory.data(), 1, kStreamBytes);
   const int64_t each = kStreamBytes / target.threads;
-  const double reading = best_seconds(
-      target.threads, [&](int share) { return read_lines(memory.data() + share * each, each); });
+  const double reading = best_seconds(kReadingTrials, target.threads, [&](int share) {
+    return read_lines(memory.data() + share * each, each);
+  });
   return {2.0 * kRounds * kChains * lanes * target.threads / computing, kStreamBytes / reading};
 }
 

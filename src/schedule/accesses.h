@@ -41,6 +41,10 @@ class Accesses {
 
 /// Empty unless the kernel's one reduction is a sum of products of two loads.
 std::optional<Schedule> schedule_contraction(const Accesses& accesses, const Target& target);
+/// For a depthwise convolution or its gradients, whose factors both fill the lanes: chooses a tile
+/// that makes several steps at once, so that overlapping windows share their loads.
+void slide_window(const Accesses& accesses, std::span<const Accesses::Access> factors,
+                  const Target& target, Schedule& schedule);
 Schedule schedule_loops(const Accesses& accesses, const Target& target);
 
 /// The block size that cuts an axis into `pieces` nearly equal runs of whole tiles.

@@ -23,6 +23,11 @@ constexpr int64_t kFarRowBytes = 256;
 constexpr int64_t kStepsAhead = 8;
 constexpr int64_t kMaxLinesAhead = 4;  // each takes the place of a load
 
+bool is_plain(const Index& index) {
+  return std::ranges::all_of(index.terms(),
+                             [](const Index::Term& term) { return term.atom.is_loop(); });
+}
+
 std::vector<Access> factors(const Accesses& accesses) {
   const auto& exprs = accesses.kernel.exprs;
   if (std::ranges::count(exprs, Expr::Kind::Reduce, &Expr::kind) != 1) return {};
@@ -52,13 +57,15 @@ class ContractionScheduler {
 
   Schedule run() {
     cycles_ = choose_tile();
-    if (cycles_ > target_.min_shared_cycles) s_.threads = target_.threads;
+    if (cycles_ + costs_.far_byte * accesses_.least_traffic() > target_.min_shared_cycles)
+      s_.threads = target_.threads;
 
     s_.storing_order = accesses_.by_stride(false);
     const AxisSet ordered = kernel_.with_role(Kernel::Role::Ordered);
     s_.stores_by_block = !ordered && s_.reducing.axis >= 0 && s_.reducing.axis == s_.storing.axis;
     s_.reduced_order = accesses_.by_stride(true);
     std::ranges::stable_partition(s_.reduced_order, [&](int a) { return a != s_.reducing.axis; });
+    if (s_.stores_by_block) slide_window(accesses_, factors_, target_, s_);
     s_.block = s_.tile;
     for (int axis : s_.reduced_order) s_.block[axis] = extent(axis);
     if (ordered) {
@@ -73,6 +80,7 @@ class ContractionScheduler {
     if (s_.stores_by_block) {
       choose_prefetches();
       choose_lookaheads();
+      choose_fetches_ahead();
     }
     return s_;
   }
@@ -161,7 +169,7 @@ class ContractionScheduler {
   }
 
   void choose_packs() {
-    if (s_.reduced_order.empty()) return;
+    if (s_.reduced_order.empty() || s_.tile[s_.reduced_order.back()] > 1) return;
     const auto sum = std::ranges::find(kernel_.exprs, Expr::Kind::Reduce, &Expr::kind);
     for (int k = 0; k < 2; ++k) {
       const Access& factor = factors_[k];
@@ -211,8 +219,9 @@ class ContractionScheduler {
   void block_reduction() {
     if (s_.reduced_order.empty()) return;
     const int outer = s_.reduced_order[0];
-    const double excess =
-        operand_bytes(s_.block) / (static_cast<double>(target_.l1_bytes) * costs_.tile_reads);
+    // Lanes that are added up at the end of each block need long ones.
+    const double room = target_.l1_bytes * costs_.tile_reads * (s_.stores_by_block ? 1 : 3);
+    const double excess = operand_bytes(s_.block) / room;
     if (excess <= 1) return;
     s_.block[outer] = block_for(extent(outer), s_.tile[outer], std::ceil(excess));
   }
@@ -259,8 +268,25 @@ class ContractionScheduler {
     return task > 0 ? 1 : share;
   }
 
+  /// What the tiles of one block bring into the first level. A part stays there while consecutive
+  /// tiles read it, or if the whole block's is small.
+  double near_bytes(const Access& factor, const Dims& block) const {
+    const double whole = footprint(factor, block);
+    if (whole < target_.l1_bytes / 4.0) return whole;
+    double passes = 1;
+    bool has_moved = false;
+    for (int axis : std::views::reverse(s_.kept_order)) {
+      const int64_t tiles = block[axis] / s_.tile[axis];
+      if (has(factor.axes, axis)) has_moved |= tiles > 1;
+      if (!has(factor.axes, axis) && has_moved) passes *= tiles;
+    }
+    return whole * passes;
+  }
+
   bool fits_scratch(const Dims& block, int64_t spilled) const {
     if (!s_.stores_by_block) return spilled <= kScratchBytes / 2;
+    if (s_.packs.empty() || std::ranges::all_of(s_.packs, &Schedule::Pack::once))
+      return spilled <= kScratchBytes / 2;
     Schedule changed = s_;
     changed.block = block;
     return scratch_bytes(changed, kernel_) <= kScratchBytes;
@@ -286,20 +312,23 @@ class ContractionScheduler {
       return kNever;
 
     double traffic = 0;
+    double near = spilled > target_.l1_bytes / 2 ? 2.0 * spilled * tasks * slices : 0;
+    for (const Access& factor : factors_) near += tasks * slices * near_bytes(factor, block);
     double packing = 0;
     for (const Access& access : accesses_.all) {
       double fetches = tasks * (access.reducing ? slices : 1);
       const Schedule::Pack* pack = pack_of(access);
       if (pack && !pack->once) packing += fetches * footprint(access, block) / size_of(DType::F32);
       // What the next task reads too stays in the cache.
-      if (innermost >= 0 && !has(access.axes, innermost) && bytes * slices < target_.l2_bytes)
+      if (innermost >= 0 && !has(access.axes, innermost) &&
+          bytes * slices < costs_.block_bytes * target_.l2_bytes)
         fetches /= pieces(block, innermost);
       traffic +=
           fetches * (pack && pack->once ? footprint(access, block)
                                         : accesses_.footprint(access, block, costs_.run_bytes));
     }
-    double cycles = cycles_ + costs_.far_byte * traffic + costs_.packed_element * packing;
-    if (spilled > target_.l1_bytes / 2) cycles += 2 * costs_.near_byte * spilled * tasks * slices;
+    const double cycles = cycles_ + costs_.far_byte * traffic + costs_.near_byte * near +
+                          costs_.packed_element * packing;
     const int64_t shares = std::min<int64_t>(s_.threads, tasks);
     double busiest = 0;
     for (int64_t share = 0; share < shares; ++share) {
@@ -346,6 +375,25 @@ class ContractionScheduler {
     }
   }
 
+  void choose_fetches_ahead() {
+    Dims extents;
+    for (const Kernel::Axis& axis : kernel_.axes) extents.push_back(axis.extent);
+    for (const Access& factor : factors_) {
+      Dims part = s_.block;
+      double sharers = 1;
+      for (int axis : s_.kept_order) {
+        part[axis] = s_.tile[axis];
+        if (!has(factor.axes, axis)) sharers *= ceil_div(s_.block[axis], s_.tile[axis]);
+      }
+      const Schedule::Pack* pack = pack_of(factor);
+      const double lines = accesses_.footprint(factor, part) / kLineBytes;
+      if (!(pack && pack->once) && is_plain(*factor.index) &&
+          lines <= costs_.lines_fetched_ahead * sharers &&
+          accesses_.footprint(factor, extents) > 0.5 * target_.l2_bytes)
+        s_.fetched_ahead.push_back(factor.load);
+    }
+  }
+
   void choose_prefetches() {
     Dims extents;
     for (const Kernel::Axis& axis : kernel_.axes) extents.push_back(axis.extent);
@@ -355,9 +403,8 @@ class ContractionScheduler {
       const int number = access.load < 0 ? -++stores : access.load;
       const int buffer =
           number < 0 ? kernel_.stores[stores - 1].buffer : kernel_.exprs[number].buffer;
-      auto is_plain = [](const Index::Term& term) { return term.atom.is_loop(); };
       if (!access.reducing && access.index->coefficient(s_.storing.axis) == 1 &&
-          std::ranges::all_of(access.index->terms(), is_plain) &&
+          is_plain(*access.index) &&
           accesses_.footprint(access, extents) > 0.5 * target_.l2_bytes * target_.threads &&
           seen.emplace(buffer, *access.index).second) {
         s_.prefetched.push_back(number);

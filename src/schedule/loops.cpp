@@ -27,6 +27,7 @@ class LoopScheduler {
     std::vector<int> terms;
     for (const Expr& expr : kernel_.exprs) {
       if (expr.kind == Expr::Kind::Reduce) terms.push_back(expr.arguments[0]);
+      if (expr.kind == Expr::Kind::Reduce) sum_registers_ += ceil_div(size_of(expr.dtype), 4);
     }
     sums_ = std::ssize(terms);
     const std::vector<bool> in_term = needed_by(kernel_, terms, false);
@@ -125,6 +126,16 @@ class LoopScheduler {
     }
     if (term_work_ > kLightTerm) return;
     int64_t wanted = std::max<int64_t>(kIndependentSums / sums_, 1);
+    // Down columns, a tile takes as much of each row as it can, so that memory is read in order.
+    if (const int axis = s_.reducing.axis;
+        axis >= 0 && !across_lanes && accesses_.terms > kTermsPerBlock / 4) {
+      const int64_t vectors = ceil_div(extent(axis), s_.tile[axis]);
+      const int64_t most = std::clamp<int64_t>(target_.registers() / 2 / sum_registers_, 1,
+                                               std::max<int64_t>(tile_count() / s_.threads, 1));
+      const int64_t factor = ceil_div(vectors, ceil_div(vectors, most));
+      s_.tile[axis] *= factor;
+      wanted /= factor;
+    }
     for (auto axis = s_.kept_order.rbegin(); axis != s_.kept_order.rend(); ++axis) {
       if (has(accesses_.guarded, *axis)) continue;
       const int64_t factor =
@@ -161,8 +172,10 @@ class LoopScheduler {
     if (steps <= 2 * kTermsPerBlock) return;
     const double blocks = std::min(steps / kTermsPerBlock, std::sqrt(steps));
     s_.block[outer] = block_for(extent(outer), s_.tile[outer], static_cast<int64_t>(blocks));
-    // A block's partial sums wait in memory: at most a padded vector of doubles for each.
-    int64_t room = kMaxPartialBytes / (sums_ * 2 * target_.lanes() * 8 * kIndependentSums);
+    // A block's partial sums wait in memory: at most padded vectors of doubles.
+    int64_t tile = 1;
+    for (int axis : s_.kept_order) tile *= s_.tile[axis];
+    int64_t room = kMaxPartialBytes / (sums_ * 8 * round_up(tile, target_.lanes()));
     for (auto axis = s_.kept_order.rbegin(); axis != s_.kept_order.rend(); ++axis) {
       const int64_t tiles = std::clamp<int64_t>(ceil_div(s_.block[*axis], s_.tile[*axis]), 1,
                                                 std::max<int64_t>(room, 1));
@@ -176,6 +189,7 @@ class LoopScheduler {
   const Target& target_;
   Schedule s_;
   int64_t sums_ = 0;
+  int64_t sum_registers_ = 0;  // that one vector of each takes
   double term_work_ = 0;
   double point_work_ = 0;
 };

@@ -87,7 +87,9 @@ bool is_valid(const Schedule::Pack& pack, const Schedule& schedule, const Kernel
   const int load = load_behind(kernel, pack.expr);
   const Index& index = kernel.exprs[load].index;
   const bool has_lanes = index.coefficient(schedule.reducing.axis) != 0;
-  return can_pack(kernel, load) && index.coefficient(pack.minor_axis) != 0 &&
+  const bool slides =
+      !schedule.reduced_order.empty() && schedule.tile[schedule.reduced_order.back()] > 1;
+  return !slides && can_pack(kernel, load) && index.coefficient(pack.minor_axis) != 0 &&
          (!has_lanes || pack.minor_axis == schedule.reducing.axis) && pack.lanes >= 1 &&
          pack.lanes <= 16 && std::has_single_bit(static_cast<unsigned>(pack.lanes)) &&
          (!pack.once || kernel.exprs[load].is_fixed) &&

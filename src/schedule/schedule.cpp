@@ -20,6 +20,7 @@ void for_each_decision(auto& s, const auto& visit) {
   visit("storing_order", s.storing_order);
   visit("stores_by_block", s.stores_by_block);
   visit("prefetched", s.prefetched);
+  visit("fetched_ahead", s.fetched_ahead);
   visit("lookaheads", s.lookaheads);
   visit("packs", s.packs);
   visit("unrolled", s.unrolled);
@@ -71,6 +72,7 @@ bool is_variant(const Schedule& s, const Schedule& chosen, const Accesses& acces
     rest.kept_order = s.kept_order;
     rest.packs = s.packs;
     if (s.lookaheads.empty()) rest.lookaheads.clear();
+    if (s.fetched_ahead.empty()) rest.fetched_ahead.clear();
     if (s.prefetched.empty()) rest.prefetched.clear();
   }
   return rest.text() == s.text() && (!is_product || scratch_bytes(s, kernel) <= kScratchBytes);

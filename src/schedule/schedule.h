@@ -23,7 +23,7 @@ struct Schedule {
 
   Lanes reducing;  // while accumulating; the axis may be a reduced one
   Lanes storing;
-  Dims tile;                       // for each axis
+  Dims tile;                       // for each axis; along a reduced one, the steps made at once
   Dims block;                      // for each axis, a multiple of the tile
   std::vector<int> kept_order;     // outermost first
   std::vector<int> reduced_order;  // outermost first
@@ -32,6 +32,8 @@ struct Schedule {
   /// What the stores will read (an expression) or write (-1 - its number), if it is likely to be
   /// far from the core. Each tile asks for its part while it accumulates.
   std::vector<int> prefetched;
+  /// Factors that come from far away. The tiles of a block together ask for the next block's part.
+  std::vector<int> fetched_ahead;
   /// A factor whose rows lie too far apart for the hardware to foresee. Each step of the reduction
   /// asks for what lies this many elements past its own.
   struct Lookahead {

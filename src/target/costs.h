@@ -10,7 +10,7 @@ struct Costs {
   double latency = 4;  // of a sum
   // Loads are not free even when the ports keep up: a vector takes a whole line from the cache.
   double vector_load = 0.25;
-  double broadcast = 0.06;
+  double broadcast = 0.2;
   double new_line = 0.15;  // for a broadcast that finds its line in no earlier step
   double loop_turn = 0.5;
   double guard = 6;
@@ -21,12 +21,13 @@ struct Costs {
   double finish_across_lanes = 4;
 
   // Memory.
-  double near_byte = 0.01;  // from the second level
+  double near_byte = 0.02;  // from the second level
   double far_byte = 0.1;    // from beyond the core's own caches
   double run_bytes = 256;   // what starting a contiguous run is worth: prefetchers need a few lines
-  double tile_reads = 2;    // in first-level caches; only one factor has to stay there
+  double tile_reads = 0.75;   // what a tile reads in one block of the sum, in first-level caches
   double block_bytes = 0.75;  // in second-level caches
   double score_bytes = 0.25;  // of a tile of attention, in second-level caches
+  double lines_fetched_ahead = 32;  // by one tile, at most
   double gathered_lane = 2;
   double transposed_vector = 4;
   double copied_element = 0.3;  // into another layout
@@ -51,6 +52,8 @@ void for_each_scheduling_cost(Visit visit) {
   visit("run_bytes", &Costs::run_bytes);
   visit("tile_reads", &Costs::tile_reads);
   visit("block_bytes", &Costs::block_bytes);
+  visit("lines_fetched_ahead", &Costs::lines_fetched_ahead);
+  visit("score_bytes", &Costs::score_bytes);
   visit("packed_element", &Costs::packed_element);
   visit("tiles_worth_packing", &Costs::tiles_worth_packing);
 }

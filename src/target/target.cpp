@@ -8,6 +8,7 @@
 #include <charconv>
 #include <cstdlib>
 #include <fstream>
+#include <sstream>
 #include <stdexcept>
 
 namespace tremula {
@@ -81,10 +82,26 @@ int thread_count() {
   return std::max(static_cast<int>(std::min(cores, quota_cores())) / sharers, 1);
 }
 
+Costs chosen_costs() {
+  Costs costs;
+  std::istringstream words{std::string(setting("TREMULA_COSTS"))};
+  for (std::string name; std::getline(words >> std::ws, name, '=');) {
+    bool is_valid = false;
+    for_each_scheduling_cost([&](std::string_view own, double Costs::* cost) {
+      is_valid |= own == name && words >> costs.*cost && costs.*cost > 0;
+    });
+    if (!is_valid)
+      throw std::invalid_argument("TREMULA_COSTS cannot set '" + name +
+                                  "'. Give positive values to constants of src/target/costs.h, as "
+                                  "in 'far_byte=0.2 guard=4'.");
+  }
+  return costs;
+}
+
 }  // namespace
 
 Target Target::host() {
-  Target target{.vectors = chosen_vectors(), .threads = thread_count()};
+  Target target{.vectors = chosen_vectors(), .threads = thread_count(), .costs = chosen_costs()};
   // Some C libraries answer 0 for "unknown".
   if (const int64_t l1 = sysconf(_SC_LEVEL1_DCACHE_SIZE); l1 > 0) target.l1_bytes = l1;
   if (const int64_t l2 = sysconf(_SC_LEVEL2_CACHE_SIZE); l2 > 0) target.l2_bytes = l2;

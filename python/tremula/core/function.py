@@ -96,11 +96,13 @@ class Function(Generic[P]):
     def inspect(self) -> Inspection:
         if self.latest is None:
             return Inspection([], 0, 0, 0)
+        state = self.store.state
+        derived_bytes = state.derived_bytes if isinstance(state, _engine.State) else 0
         return Inspection(
             fallback_ops=sorted({op for p in self.programs.values() for op in p.fallback_ops}),
             compilations=self._compilations,
             kernels=self.latest.executable.kernels,
-            memory_bytes=self.store.state.bytes + self._arena_bytes,
+            memory_bytes=state.bytes + derived_bytes + self._arena_bytes,
         )
 
     @contextlib.contextmanager

@@ -13,6 +13,7 @@ from tremula.errors import Error
 from tremula.torch import private
 from tremula.torch.capture.aliasing import Geometry, Storages
 from tremula.torch.capture.origins import Origin, Origins
+from tremula.torch.capture.shapes import new_fake
 from tremula.torch.dtypes import engine_dtype
 from tremula.torch.fallback import HostOp, tensors_in
 from tremula.torch.private import concrete, fake_tensor
@@ -62,8 +63,7 @@ class Capture:
         """From now on the real tensor, and any view of it, stands for the value."""
         with concrete():
             shape, strides, key = real.shape, real.stride(), private.storage_id(real)
-            with self.fake_mode:
-                fake = torch.empty_strided(shape, strides, dtype=real.dtype)
+            fake = new_fake(self.fake_mode, shape, strides, real.dtype)
             if value is not None:
                 self.storages.define_everywhere(fake, value)
         self._stand_ins.setdefault(key, []).append((real, fake))

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -19,13 +20,19 @@ class _Result(NamedTuple):
     dtype: torch.dtype
     offset: int | None  # in the first argument's storage, for a view
 
+    @property
+    def is_plain(self) -> bool:
+        return self.offset is None and self.strides == _dense_strides(self.shape)
 
-def _key(value: Any) -> Any:
+
+def _key(value: Any, free: list[tuple[int, ...]]) -> Any:
     kind = type(value)
     if kind is FakeTensor and not value.dtype.is_complex and not value.is_neg():
+        if value.shape in free:
+            return free.index(value.shape), value.dtype
         return value.shape, value.stride(), value.dtype, value.storage_offset()
     if kind in (list, tuple):
-        return tuple(map(_key, value))
+        return tuple(_key(item, free) for item in value)
     if kind in _PLAIN or kind is torch.memory_format:
         return kind, value
     return object()  # equal to no other key
@@ -47,30 +54,59 @@ def _described(x: Any, op: OpOverload, args: Any) -> _Result | None:
     return _Result(x.shape, x.stride(), x.dtype, None) if is_dense and not op.is_view else None
 
 
+def new_fake(
+    mode: fake_tensor.FakeTensorMode, shape: Any, strides: Any, dtype: torch.dtype
+) -> torch.Tensor:
+    return FakeTensor(mode, torch.empty_strided(shape, strides, dtype=dtype, device=_META), _CPU)
+
+
+@functools.cache
+def _dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _free_shapes(op: OpOverload, args: Any) -> list[tuple[int, ...]]:
+    """Shapes on whose sizes the operator's rule does not depend: it only passes them on."""
+    is_norm = op.overloadpacket.__name__ in ("native_batch_norm", "native_batch_norm_backward")
+    if not (is_norm or torch.Tag.pointwise in op.tags) or type(args[0]) is not FakeTensor:
+        return []
+    shape = tuple(args[0].shape)
+    free = [shape, shape[1:2]] if is_norm else [shape]
+    tensors = [x for x in args if type(x) is FakeTensor and x.dim()]
+    is_regular = all(x.shape in free and x.stride() == _dense_strides(x.shape) for x in tensors)
+    return free if is_regular and len(shape) > 1 and min(shape) > 0 else []
+
+
 class ShapeRules:
     def __init__(self, mode: fake_tensor.FakeTensorMode) -> None:
         self._mode = mode
-        self._known: dict[Any, tuple[type, list[Any]]] = {}
+        self._known: dict[Any, tuple[type, list[Any], list[tuple[int, ...]]]] = {}
 
     def results(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         """Fake tensors with no values yet."""
         if not _may_be_remembered(op):
             return self._ask(op, args, kwargs)
-        key = op, _key(args), _key([*kwargs.items()]), torch.get_default_dtype()
+        free = [] if kwargs else _free_shapes(op, args)
+        key = op, _key(args, free), _key([*kwargs.items()], []), torch.get_default_dtype()
         if known := self._known.get(key):
-            made = [self._made(result, args) for result in known[1]]
-            return made[0] if known[0] is FakeTensor else known[0](made)
+            kind, results, first_free = known
+            shapes = dict(zip(first_free, free))
+            made = [self._made(result, args, shapes) for result in results]
+            return made[0] if kind is FakeTensor else kind(made)
         answer = self._ask(op, args, kwargs)
         parts = answer if type(answer) in (list, tuple) else [answer]
         results = [_described(x, op, args) for x in parts]
-        if all(results):
-            self._known[key] = type(answer), results
+        if all(x and (not free or x.is_plain) for x in results):
+            self._known[key] = type(answer), results, free
         return answer
 
-    def _made(self, result: _Result, args: Any) -> torch.Tensor:
-        meta = torch.empty_strided(result.shape, result.strides, dtype=result.dtype, device=_META)
-        if result.offset is not None:
-            meta.set_(args[0].untyped_storage(), result.offset, result.shape, result.strides)
+    def _made(self, result: _Result, args: Any, shapes: dict[Any, Any]) -> torch.Tensor:
+        if shape := shapes.get(result.shape):
+            return new_fake(self._mode, shape, _dense_strides(shape), result.dtype)
+        if result.offset is None:
+            return new_fake(self._mode, result.shape, result.strides, result.dtype)
+        meta = torch.empty(0, dtype=result.dtype, device=_META)
+        meta.set_(args[0].untyped_storage(), result.offset, result.shape, result.strides)
         return FakeTensor(self._mode, meta, _CPU)
 
     def _ask(self, op: OpOverload, args: Any, kwargs: Any) -> Any:

@@ -2,8 +2,12 @@
 
 from collections.abc import Sequence
 
-from tremula.core.values import Shape, Value
+import torch
+
+from tremula.core.values import Shape, Value, apply
 from tremula.torch.capture.ops.registry import Call, lowers
+
+_LARGE = 1 << 18  # elements
 
 
 def _moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
@@ -11,6 +15,15 @@ def _moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
     mean = x.mean(axes, keep=True)
     centred = x - mean
     return mean, (centred * centred).mean(axes, keep=True)
+
+
+def _moments_in_one_pass(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
+    """For tensors that outgrow the caches. Sums in float64 keep the digits that cancel."""
+    if x.dtype == torch.float64 or x.size < _LARGE:
+        return _moments(x, axes)
+    wide = x.to(torch.float64)
+    mean, mean_square = wide.mean(axes, keep=True), (wide * wide).mean(axes, keep=True)
+    return mean.to(x.dtype), apply("max", mean_square - mean * mean, 0).to(x.dtype)
 
 
 def _inverse_deviation(variance: Value, eps: float) -> Value:
@@ -46,7 +59,7 @@ def batch_norm(
 ) -> list[Value]:
     x, shape = x.widened(), _channel_shape(x)
     if training or running_mean is None or running_var is None:
-        mean, variance = _moments(x, [0, *range(2, x.rank)])
+        mean, variance = _moments_in_one_pass(x, [0, *range(2, x.rank)])
         count = x.size // x.shape[1]
         updates = [(running_mean, mean), (running_var, variance * (count / max(count - 1, 1)))]
         for tensor, (old, new) in zip(call.args[3:5], updates):
@@ -58,6 +71,10 @@ def batch_norm(
                 call.assign(tensor, blend.rounded(old.dtype))
     else:
         mean, variance = (s.to(x.dtype).reshape(shape) for s in (running_mean, running_var))
+        # One factor and one term for each channel, which an inference model works out once.
+        scale = _inverse_deviation(variance, eps)
+        factor = _affine(scale, weight, None, shape)
+        return [x * factor + _affine(-mean * factor, None, bias, shape), mean, scale]
     scale = _inverse_deviation(variance, eps)
     return [
         _affine((x - mean) * _affine(scale, weight, None, shape), None, bias, shape),
@@ -137,7 +154,7 @@ def group_norm(
     eps: float,
 ) -> list[Value]:
     grouped = _grouped(x, groups)
-    mean, variance = _moments(grouped, range(2, grouped.rank))
+    mean, variance = _moments_in_one_pass(grouped, range(2, grouped.rank))
     scale = _inverse_deviation(variance, eps)
     return [
         _affine(((grouped - mean) * scale).reshape(x.shape), weight, bias, _channel_shape(x)),

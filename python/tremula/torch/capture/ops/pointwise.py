@@ -224,6 +224,22 @@ def hypot(a: Value, b: Value) -> Value:
     return where(is_infinite, math.inf, (a * a + b * b).map("sqrt"))
 
 
+@formula("hardsigmoid")
+def hardsigmoid(x: Value) -> Value:
+    """It multiplies, since a division would take longer than all the rest."""
+    return apply("min", apply("max", x + 3, 0), 6) * (1 / 6)
+
+
+@formula("hardswish")
+def hardswish(x: Value) -> Value:
+    return x * hardsigmoid(x)
+
+
+@formula("hardswish_backward")
+def hardswish_backward(grad: Value, x: Value) -> Value:
+    return where(x <= -3, 0, where(x < 3, grad * (x * (1 / 3) + 0.5), grad))
+
+
 def _gelu_gate(x: Value, approximate: str) -> Value:
     if approximate == "tanh":
         return (_GELU_SCALE * (x + _GELU_CUBIC * x * x * x)).map("tanh")
