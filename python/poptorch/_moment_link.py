@@ -155,12 +155,16 @@ class MomentLink:
 
     def _push_ipu_state(self, session: Session, saved: dict[str, Any]) -> None:
         state, settings = saved["ipu_state"], saved["ipu_param"] or {}
+        moments, self._device_is_newer = formats.from_ipu(state, self.settings), False
+        # Those go by names, which pruning changes. PyTorch's go by the weights' positions.
+        moments |= {name: own for name, own in self._on_host().items() if not moments.get(name)}
         held: Any = session.optimizer_state.held()
-        for key in formats.to_ipu(held, self.settings).keys() - state.keys():
+        given = formats.to_ipu(moments, self.settings)
+        for key in formats.to_ipu(held, self.settings).keys() - given.keys():
             logger.warning(
                 located(f"The optimizer's state has no '{key}', so the device keeps its own.")
             )
-        self._write(session, formats.from_ipu(state, self.settings))
+        self._write(session, moments)
         if session.settings.automatic_loss_scaling and "lossScaling_FLOAT" in settings:
             session.variables().write(_engine.LOSS_SCALE, settings["lossScaling_FLOAT"])
 

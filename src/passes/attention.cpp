@@ -137,6 +137,26 @@ bool has_plain_products(const Attention& attention) {
 
 }  // namespace
 
+std::pair<int64_t, int64_t> labels_of(const Attention& attention, Value product) {
+  const int tensor = attention.has(product, Part::Product) ? attention.scores_in(product) : 2;
+  const Subscripts& subscripts = product->attrs.subscripts[tensor];
+  const int64_t first = subscripts.end()[-2].label;
+  const int64_t second = subscripts.back().label;
+  if (tensor < 2 && attention.has(product->operands[tensor], Part::Transposed))
+    return {second, first};
+  return {first, second};
+}
+
+int axis_of(Value product, int tensor, int64_t label) {
+  const Subscripts& subscripts = product->attrs.subscripts[tensor];
+  return subscripts.back().label == label ? 2 : subscripts.end()[-2].label == label ? 1 : -1;
+}
+
+Value without_reshapes(Value value) {
+  while (value->op == Op::Reshape) value = value->operands[0];
+  return value;
+}
+
 std::vector<Attention> find_attentions(const Block& block, int64_t least_scores) {
   std::vector<Value> softmaxes;
   for (const auto& node : block.nodes) {

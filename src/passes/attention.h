@@ -33,6 +33,16 @@ struct Attention {
   }
 };
 
+/// The labels of the queries and the keys, in a product that makes or takes scores.
+std::pair<int64_t, int64_t> labels_of(const Attention& attention, Value product);
+/// Of a product's tensor, once its leading axes are one; or -1.
+int axis_of(Value product, int tensor, int64_t label);
+Value without_reshapes(Value value);
+
+/// Drops the parts of masks that are the same everywhere. In a softmax's gradient, takes the sum
+/// over each row from the attention's result, so that no tile needs a whole row.
+Program simplify_attention(const Program& program);
+
 /// Those with at least so many scores, of which nothing else needs all at once.
 std::vector<Attention> find_attentions(const Block& block, int64_t least_scores);
 

@@ -75,8 +75,8 @@ class LayoutGraph {
     std::vector<int> contractions;            // that read or make it
   };
 
-  LayoutGraph(const Program& program, const Costs& costs)
-      : costs(costs),
+  LayoutGraph(const Program& program, const Target& target)
+      : target(target),
         program_(program),
         variables_(program.variables.size(), kNone),
         is_fixed_(fixed_variables(program)) {
@@ -90,7 +90,7 @@ class LayoutGraph {
     return {numbers.at(value), axis};
   }
 
-  const Costs& costs;
+  const Target& target;
   std::vector<Tensor> tensors;
   std::unordered_map<Value, int> numbers;
   std::vector<int> contractions;
@@ -225,7 +225,9 @@ class Assignment {
     const auto& tensor = graph_->tensors[c];
     const Node& node = *tensor.node;
     auto copying = [&](Value value) {
-      return graph_->costs.copied_element * static_cast<double>(value->type.elements());
+      const Target& target = graph_->target;
+      const bool stays_near = value->type.bytes() < target.l2_bytes / 4;
+      return (target.costs.copied_element + (stays_near ? 0 : target.costs.element_trip)) * value->type.elements();
     };
     double cost = choice.cycles * tensor.runs;
     for (int k = 0; k < 2; ++k) {
@@ -315,7 +317,7 @@ class LayoutWriter : public Rewriter {
  public:
   LayoutWriter(const Program& source, const Target& target)
       : Rewriter(source),
-        graph_(source, target.costs),
+        graph_(source, target),
         assignment_(best_assignment(graph_, target)) {
     for (const auto& node : source.main.nodes) outermost_.insert(node.get());
     for (int c : graph_.contractions) {

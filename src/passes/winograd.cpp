@@ -124,7 +124,7 @@ double choose_tiles(std::span<Slide> slides, const Work& work, const Target& tar
     for (Role role : {Image, Filter, Feature}) {
       next.elements[slide.tensors[role]] *= growth[role];
       if (work.is_fixed[slide.tensors[role]]) {
-        cycles += 4 * target.costs.far_byte *
+        cycles += 8 * target.costs.far_byte *
                   (next.elements[slide.tensors[role]] - work.elements[slide.tensors[role]]);
         continue;
       }

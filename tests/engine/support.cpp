@@ -137,6 +137,12 @@ void check_against_interpreter(const Program& program, const CompileOptions& opt
   for (int turn = 0; turn < 2; ++turn) {
     Tensors inputs;
     for (const Type& type : program.inputs) inputs.push_back(small_numbers(type, random));
+    for (const Variable& variable : program.variables) {
+      if (turn == 0 || variable.role != VariableRole::Model || random() % 4) continue;
+      const Tensor changed = small_numbers(variable.type, random);
+      state->write(variable, changed.data());
+      reference_state->write(variable, changed.data());
+    }
     const Tensors got = observe(compiled, *state, inputs);
     const Tensors wanted = observe(reference, *reference_state, inputs);
     if (tolerance == kAnyValues) break;

@@ -16,6 +16,8 @@ void for_each_setting(auto& options, const auto& visit) {
   visit("fold_budget_bytes", options.fold_budget_bytes);
   visit("tile_samples", options.tile_samples);
   visit("recompute", options.recompute);
+  visit("tiles_worth_packing", options.target.costs.tiles_worth_packing);
+  visit("kernel_start", options.target.costs.kernel_start);
 }
 
 }  // namespace
@@ -25,7 +27,9 @@ CompileOptions random_options(Choices& choices) {
                      .l1_bytes = choices.among({32 << 10, 4 << 10, 1 << 10}),
                      .l2_bytes = choices.among({1 << 20, 64 << 10, 8 << 10}),
                      .threads = choices.among({1, 2, 2, 3, 4, 7}),
-                     .min_shared_cycles = choices.among({8000., 100., 0.})},
+                     .min_shared_cycles = choices.among({8000., 100., 0.}),
+                     .costs = {.kernel_start = choices.among({7000., 0.}),
+                               .tiles_worth_packing = choices.among({16., 1.})}},
           .fold_budget_bytes = choices.among({0, 128 << 20, 128 << 20, 20 << 10, 2 << 10}),
           .tile_samples = choices.among({false, true, true}),
           .winograd = false,  // which rounds
@@ -48,7 +52,7 @@ CompileOptions parse_options(const std::string& text) {
     if (word == Target{.vectors = vectors}.vectors_name()) options.target.vectors = vectors;
   }
   for_each_setting(options, [&](const char* name, auto& value) {
-    require(words >> word >> value && word == name, "expected ", name, " in ", text);
+    if (words >> word) require(word == name && words >> value, "expected ", name, " in ", text);
   });
   return options;
 }

@@ -45,6 +45,10 @@ class ValuePool {
 
   Value fresh(const Dims& dims, DType type) {
     if (wild(5)) return b_.literal(awkward_numbers({type, dims}, c_.generator()));
+    if (wild(4)) {  // a weight that is only read, which the prologue prepares
+      const int64_t weight = b_.declare(cat("w", weights_++), {type, dims}, VariableRole::Model);
+      return exact_.note(b_.outermost([&] { return b_.read(weight); }), ExactValues::kSmall);
+    }
     Value x = b_.outermost([&] { return b_.input({portable_ ? DType::F32 : type, dims}); });
     return exact_.convert(exact_.note(x, ExactValues::kSmall), type);
   }
@@ -92,7 +96,8 @@ class ValuePool {
   Choices& c_;
   bool portable_;
   ExactValues exact_{b_, c_};
-  Values pool_;    // what later nodes may use; none is 0-d
+  Values pool_;  // what later nodes may use; none is 0-d
+  int weights_ = 0;
   int depth_ = 0;  // of loops
 };
 
