@@ -183,8 +183,10 @@ class PoplarExecutor(Timings):
             return
         session.weights.fetch_from_peers()
         with private.without_function_hooks():
-            edited = session.weights.edited()
-            if not edited and self._attached and session.form.holds():
+            holds, weights = self._attached and session.form.holds(), session.weights
+            only_warns = holds and not self._follows_host
+            edited = weights.probably_edited() if only_warns else weights.edited()
+            if holds and not edited:
                 return
         with locks.compiling, session.store.lock:
             if self._follow_form(session, edited):

@@ -31,6 +31,8 @@ enum class Check : uint8_t {
   Sample,  // a tensor with the example's layout, and its values at a few places
 };
 
+constexpr size_t kNodesAhead = 24;
+
 /// A hash of a few cache lines, spread over the bytes.
 size_t sample(const std::byte* data, size_t bytes) {
   constexpr size_t kPlaces = 4;
@@ -50,7 +52,8 @@ class Guard {
       : reader_(reader), missing_(std::move(missing)) {}
 
   size_t add(Load load, size_t source, nb::object key) {
-    require(load <= Load::Constant || source < nodes_.size(), "a node's source must come first");
+    require(load == Load::Arguments || load == Load::Constant || source < nodes_.size(),
+            "a node's source must come first");
     nodes_.push_back({load, source, std::move(key)});
     return nodes_.size() - 1;
   }
@@ -85,7 +88,11 @@ class Guard {
   nb::object match(nb::handle arguments) {
     auto objects = nb::steal<nb::list>(PyList_New(std::ssize(nodes_)));
     for (size_t n = 0; n < nodes_.size(); ++n) {
+      // A large model's run has pushed all these objects out of the caches.
+      if (n + kNodesAhead < nodes_.size())
+        __builtin_prefetch(nodes_[n + kNodesAhead].last_object, 1);
       if (nodes_[n].load != Load::Element) put(objects, n, load(nodes_[n], objects, arguments));
+      nodes_[n].last_object = at(objects, n).ptr();
       if (!passes(n, objects)) return fail(n);
     }
     for (size_t n : aliases_) {
@@ -108,6 +115,7 @@ class Guard {
     size_t first_element = 0;
     Dims layout;
     size_t hash = 0;
+    const void* last_object = nullptr;  // may be dead
   };
 
   static nb::handle at(nb::handle objects, size_t n) { return PyList_GET_ITEM(objects.ptr(), n); }

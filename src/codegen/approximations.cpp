@@ -2,6 +2,8 @@
 // The coefficients of exp, log, sin and cos are from Stephen Moshier's Cephes, those of erf from
 // Eigen.
 
+#include <llvm/IR/IntrinsicsX86.h>
+
 #include <limits>
 #include <numbers>
 
@@ -27,13 +29,16 @@ class Approximations {
 
   Reg exp(Reg x) {
     const Reduced reduced = reduce(x);
-    return scale(e_.CreateFAdd(reduced.expm1, c(1)), reduced.n);
+    // Masks bring many such x, and a product that underflows takes some processors a hundred
+    // cycles.
+    Reg vanishes = e_.CreateFCmpOLT(x, c(-104));
+    return scale(e_.CreateSelect(vanishes, c(0), e_.CreateFAdd(reduced.expm1, c(1))), reduced.n);
   }
 
   Reg expm1(Reg x) {
     const Reduced reduced = reduce(x);
     Reg large = e_.CreateFSub(scale(e_.CreateFAdd(reduced.expm1, c(1)), reduced.n), c(1));
-    return e_.CreateSelect(e_.CreateIsNull(reduced.n), reduced.expm1, large);
+    return e_.CreateSelect(e_.CreateFCmpOEQ(reduced.n, c(0)), reduced.expm1, large);
   }
 
   Reg tanh(Reg x) {
@@ -168,18 +173,25 @@ class Approximations {
 
   Reduced reduce(Reg x) {
     x = at_least(at_most(x, 89), -104);  // beyond these, the result is infinite or zero
-    // Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits.
+    // Adding 1.5 * 2^23 rounds to an integer.
     Reg shifted = multiply_add(e_, x, c(1.44269504088896341), c(0x1.8p23));
     Reg n = e_.CreateFSub(shifted, c(0x1.8p23));
     Reg r = multiply_add(e_, n, c(-kLn2Low), multiply_add(e_, n, c(-kLn2High), x));
     Reg tail = polynomial(r, {1.9875691500e-4, 1.3981999507e-3, 8.3334519073e-3, 4.1665795894e-2,
                               1.6666665459e-1, 5.0000001201e-1});
-    return {e_.CreateSub(e_.CreateBitCast(shifted, integers_), i(0x4b400000)),
-            multiply_add(e_, e_.CreateFMul(r, r), tail, r)};
+    return {n, multiply_add(e_, e_.CreateFMul(r, r), tail, r)};
   }
 
-  /// x * 2^n in two steps, since 2^n itself may be out of range.
-  Reg scale(Reg x, Reg n) {
+  /// x * 2^n. Without an instruction for it, in two steps, since 2^n itself may be out of range.
+  Reg scale(Reg x, Reg whole) {
+    if (e_.has_avx512 && Emitter::lanes_of(x) == 16) {
+      constexpr int kUsualRounding = 4;
+      return e_.CreateIntrinsic(llvm::Intrinsic::x86_avx512_mask_scalef_ps_512, {},
+                                {x, whole, x, e_.getInt16(0xffff), e_.getInt32(kUsualRounding)});
+    }
+    // Adding 1.5 * 2^23 leaves a whole number in the low bits.
+    Reg n =
+        e_.CreateSub(e_.CreateBitCast(e_.CreateFAdd(whole, c(0x1.8p23)), integers_), i(0x4b400000));
     auto power = [&](Reg k) {
       return e_.CreateBitCast(e_.CreateShl(e_.CreateAdd(k, i(127)), 23), floats_);
     };

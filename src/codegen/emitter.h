@@ -18,6 +18,9 @@ class Emitter : public llvm::IRBuilder<> {
  public:
   using llvm::IRBuilder<>::IRBuilder;
 
+  /// Of the processor, which may differ from what the schedule was made for.
+  bool has_avx512 = false;
+
   llvm::Type* register_type(DType dtype, int lanes = 1);
   llvm::Type* memory_type(DType dtype, int lanes = 1);
   static int lanes_of(Reg value);

@@ -265,8 +265,9 @@ class LoopNest {
 }  // namespace
 
 llvm::Function* emit_kernel(llvm::Module& module, const std::string& name, const Kernel& kernel,
-                            const Schedule& schedule) {
+                            const Schedule& schedule, bool has_avx512) {
   Emitter e(module.getContext());
+  e.has_avx512 = has_avx512;
   llvm::Type* pointer = e.getPtrTy();
   auto* type = llvm::FunctionType::get(
       e.getVoidTy(), {pointer, pointer, pointer, pointer, e.getInt64Ty(), e.getInt64Ty()}, false);

@@ -67,7 +67,8 @@ std::unique_ptr<llvm::MemoryBuffer> compile_module(const Plan& plan, size_t firs
   module.setTargetTriple(machine.getTargetTriple().str());
   for (size_t k = first; k < std::min(first + kKernelsPerModule, plan.kernels.size()); ++k) {
     const auto& [kernel, schedule] = plan.kernels[k];
-    llvm::Function* function = emit_kernel(module, kernel_symbol(k), kernel, schedule);
+    llvm::Function* function = emit_kernel(module, kernel_symbol(k), kernel, schedule,
+                                           machine.getTargetFeatureString().contains("+avx512f"));
     function->addFnAttr("prefer-vector-width", "512");
     std::string faults;
     llvm::raw_string_ostream stream(faults);

@@ -178,13 +178,19 @@ int axis_of_label(const Node& contraction, int tensor, int64_t label) {
                                                 : static_cast<int>(found - subscripts.begin());
 }
 
+bool slides_along(const Node& contraction, int64_t label) {
+  return std::ranges::any_of(contraction.attrs.subscripts, [&](const Subscripts& tensor) {
+    return std::ranges::any_of(tensor, [&](auto& s) { return s.is_window() && s.label == label; });
+  });
+}
+
 /// One greedy round of choices.
 class Assignment {
  public:
   using Choices = std::unordered_map<int, std::vector<ContractionCosts::Choice>>;
 
   Assignment(const LayoutGraph& graph, const Choices& choices, const std::vector<int>& by_weight,
-             std::optional<ContractionCosts::Choice> first)
+             std::optional<ContractionCosts::Choice> first, bool shuns_pixels = false)
       : graph_(&graph) {
     for (const auto& tensor : graph.tensors)
       minor.push_back(tensor.fixed ? last_real_axis(tensor.node->shape()) : kNone);
@@ -195,7 +201,11 @@ class Assignment {
         const int c = by_weight[frontier_.top()];
         frontier_.pop();
         if (vector_labels.contains(c)) continue;
-        auto cost = [&](const auto& choice) { return cost_of(c, choice); };
+        auto cost = [&](const auto& choice) {
+          const bool is_shunned =
+              shuns_pixels && slides_along(*graph.tensors[c].node, choice.vector_label);
+          return cost_of(c, choice) * (is_shunned ? 2 : 1);
+        };
         decide(c, first && c == by_weight[0] ? *first : std::ranges::min(choices.at(c), {}, cost));
       }
     }
@@ -227,7 +237,8 @@ class Assignment {
     auto copying = [&](Value value) {
       const Target& target = graph_->target;
       const bool stays_near = value->type.bytes() < target.l2_bytes / 4;
-      return (target.costs.copied_element + (stays_near ? 0 : target.costs.element_trip)) * value->type.elements();
+      return (target.costs.copied_element + (stays_near ? 0 : target.costs.element_trip)) *
+             value->type.elements();
     };
     double cost = choice.cycles * tensor.runs;
     for (int k = 0; k < 2; ++k) {
@@ -310,15 +321,15 @@ Assignment best_assignment(const LayoutGraph& graph, const Target& target) {
     Assignment other(graph, choices, by_weight, first);
     if (other.cycles < best.cycles) best = std::move(other);
   }
-  return best;
+  // One narrow layer may prefer pixels in its lanes, and so cost its neighbours two copies.
+  Assignment channels(graph, choices, by_weight, std::nullopt, true);
+  return channels.cycles < best.cycles ? channels : best;
 }
 
 class LayoutWriter : public Rewriter {
  public:
   LayoutWriter(const Program& source, const Target& target)
-      : Rewriter(source),
-        graph_(source, target),
-        assignment_(best_assignment(graph_, target)) {
+      : Rewriter(source), graph_(source, target), assignment_(best_assignment(graph_, target)) {
     for (const auto& node : source.main.nodes) outermost_.insert(node.get());
     for (int c : graph_.contractions) {
       const Node& node = *graph_.tensors[c].node;
@@ -373,7 +384,7 @@ class LayoutWriter : public Rewriter {
                (s.is_window() && (extents[s.tap] > 1 || s.padding || s.stride > 1));
       });
     };
-    if (uses > kMostUsesForPacking || operand->type.bytes() < target.l2_bytes / 8 ||
+    if (uses > kMostUsesForPacking || view_source(operand)->type.bytes() < target.l2_bytes / 8 ||
         !std::ranges::all_of(contraction.attrs.subscripts, is_plain) ||
         axis_of_label(contraction, 2, vector_label) == kNone ||
         axis_of_label(contraction, 1 - k, vector_label) != kNone ||

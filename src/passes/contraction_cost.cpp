@@ -12,6 +12,7 @@ std::vector<ContractionCosts::Choice> ContractionCosts::choices(const Node& cont
   std::vector<ContractionAxis> axes;
   for (int64_t extent : extents) axes.push_back({std::max<int64_t>(extent, 1), false, false, true});
   Dims strided;
+  Dims sliding;
   double share = 1;
   for (int t = 0; t < 3; ++t) {
     const Dims& shape = t < 2 ? contraction.operands[t]->shape() : contraction.shape();
@@ -24,6 +25,7 @@ std::vector<ContractionCosts::Choice> ContractionCosts::choices(const Node& cont
       if (s.is_lookup()) strided.push_back(s.label);
       if (!s.is_window()) continue;
       if (t < 2) note(s.tap);
+      if (extents[s.tap] > 1) sliding.push_back(s.label);
       if (t == 2 || overhangs(s, extents, shape[a]))
         axes[s.label].guarded = axes[s.tap].guarded = true;
       if (s.stride != 1) strided.push_back(s.label);
@@ -37,7 +39,18 @@ std::vector<ContractionCosts::Choice> ContractionCosts::choices(const Node& cont
       continue;
     auto [entry, is_new] = known_.try_emplace({axes, label});
     if (is_new) entry->second = best_register_tile(axes, label, target_).cycles;
-    choices.push_back({label, entry->second * share});
+    double cycles = entry->second;
+    if (label >= 0 && contains(sliding, label)) cycles *= target_.costs.unaligned_loads;
+    const bool is_depthwise =
+        label >= 0 && axes[label].in_lhs && axes[label].in_rhs && !axes[label].reduced;
+    if (is_depthwise && !sliding.empty() && std::ranges::none_of(axes, &ContractionAxis::guarded)) {
+      // Overlapping windows share their loads; see `slide_window`.
+      const int lanes = target_.lanes_for(axes[label].extent);
+      double vectors = 1 / (lanes * balance(axes[label].extent, lanes));
+      for (const ContractionAxis& axis : axes) vectors *= axis.extent;
+      cycles = std::min(cycles, target_.costs.sliding_term * vectors);
+    }
+    choices.push_back({label, cycles * share});
   }
   return choices;
 }

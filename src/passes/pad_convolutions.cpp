@@ -18,6 +18,13 @@ class ConvolutionPadder : public Rewriter {
       : Rewriter(source), costs_(target), copy_cycles_(target.costs.copied_element) {}
 
  private:
+  std::vector<Value> rewrite_block(const Block& block) override {
+    auto outer = interiors_;
+    std::vector<Value> results = Rewriter::rewrite_block(block);
+    interiors_ = std::move(outer);
+    return results;
+  }
+
   Value rewrite(Value node) override {
     Value skipping = clone(node);
     if (node->op != Op::Contract || node->operands.size() > 2 || is_transform(*node))
@@ -28,16 +35,31 @@ class ConvolutionPadder : public Rewriter {
         b_.contract(skipping->operands[0], skipping->operands[1], subscripts, node->shape());
     const Dims extents = label_extents(*gathering);
     std::vector<Value> operands = skipping->operands;
+    std::vector<Value> pads;
     double copying = 0;
     for (int t = 0; t < 2; ++t) {
       operands[t] = padded(operands[t], subscripts[t], extents);
       if (operands[t] == skipping->operands[t]) continue;
+      if (operands[t]->op == Op::Pad) pads.push_back(operands[t]);
       copying += copy_cycles_ * static_cast<double>(operands[t]->type.elements());
     }
     if (copying == 0) return skipping;
     Value padding = b_.contract(operands[0], operands[1], subscripts, node->shape());
-    return costs_.best_cycles(*padding) + copying < costs_.best_cycles(*skipping) ? padding
-                                                                                  : skipping;
+    if (costs_.best_cycles(*padding) + copying >= costs_.best_cycles(*skipping)) return skipping;
+    for (Value pad : pads) {
+      Value inner = pad->operands[0];
+      Dims ends = pad->attrs.offsets;
+      std::ranges::transform(ends, inner->shape(), ends.begin(), std::plus<>());
+      if (std::ranges::min(pad->attrs.offsets) >= 0 &&
+          std::ranges::equal(ends, pad->shape(), std::less_equal<>()))
+        interiors_[inner] = b_.slice(pad, pad->attrs.offsets, pad->attrs.steps, inner->shape());
+    }
+    // A weight's gradient reads the features' where the image's has padded it, so it is stored
+    // once.
+    for (Value& operand : operands) {
+      if (interiors_.contains(operand)) operand = interiors_.at(operand);
+    }
+    return b_.contract(operands[0], operands[1], subscripts, node->shape());
   }
 
   Value padded(Value operand, Subscripts& subscripts, const Dims& extents) {
@@ -55,6 +77,7 @@ class ConvolutionPadder : public Rewriter {
     return b_.pad(operand, offsets, Dims(operand->rank(), 1), shape);
   }
 
+  std::unordered_map<Value, Value> interiors_;  // the same values, inside their padded copies
   ContractionCosts costs_;
   double copy_cycles_;
 };

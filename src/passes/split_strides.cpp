@@ -13,7 +13,7 @@ namespace tremula {
 namespace {
 
 constexpr int64_t kMostPhases = 16;  // each has its own kernels
-constexpr double kLeastGain = 1.5;
+constexpr double kLeastGain = 1.05;  // the estimate is kind to a tile that shares no weights
 
 bool is_strided(const Subscript& s) { return s.is_window() && s.stride > 1; }
 

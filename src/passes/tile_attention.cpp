@@ -33,6 +33,7 @@ class BandChooser {
       : attention_(phase.attention),
         results_(phase.results),
         can_cut_keys_(phase.can_cut_keys()),
+        is_forward_(phase.softmax()),
         target_(target),
         ranges_(ranges) {}
 
@@ -47,8 +48,9 @@ class BandChooser {
       const auto scores = static_cast<int64_t>(target_.costs.score_bytes * target_.l2_bytes) / 4;
       if (whole.queries * whole.keys > 2 * scores) {
         if (can_cut_keys_)
-          whole.columns =
-              columns_for(whole.keys, scores / std::min(whole.queries, kMostRows * least));
+          whole.columns = columns_for(
+              whole.keys,
+              scores / std::min(whole.queries, (is_forward_ ? 1 : 2) * kMostRows * least));
         whole.rows =
             std::min(std::max(scores / whole.columns / least, int64_t{1}) * least, whole.queries);
         while (whole.queries % whole.rows >= least) whole.rows -= least;
@@ -105,6 +107,7 @@ class BandChooser {
   const Attention& attention_;
   const Values& results_;
   bool can_cut_keys_;
+  bool is_forward_;  // which keeps a partial result for each tile of keys
   const Target& target_;
   ValueRanges& ranges_;
 };

@@ -32,6 +32,7 @@ struct Tiling {
   std::unordered_map<Value, int> sample_axis;
   std::unordered_map<Value, Place> places;
   std::unordered_map<Value, int64_t> labels;
+  int contractions = 0;
   int64_t weight_bytes = 0;
   int64_t activation_bytes = 0;
   bool possible = true;
@@ -90,6 +91,7 @@ void place_node(Tiling& tiling, Value node, int64_t most_tiles) {
     tiling.sample_axis[node] = axis;
     tiling.places[node] = contracts ? Place::Inside : latest;
     if (!contracts) return;
+    ++tiling.contractions;
     tiling.activation_bytes += 2 * node->type.bytes();
     for (size_t k = 0; k < 2; ++k) {
       if (!contains(map.operands[k], label)) tiling.weight_bytes += node->operands[k]->type.bytes();
@@ -97,6 +99,7 @@ void place_node(Tiling& tiling, Value node, int64_t most_tiles) {
   } else if (latest == Place::Inside && label != AxisMap::kOpaque &&
              worth_summing_inside(*node, most_tiles)) {
     tiling.places[node] = Place::Summed;
+    tiling.contractions += contracts;
   } else if (latest != Place::Before) {
     tiling.places[node] = Place::After;
     if (!contracts || !needs_the_end || !tiling.possible) return;
@@ -140,6 +143,10 @@ int64_t choose_tile_count(const Tiling& tiling, const Target& target) {
   if (!tiling.possible || tiling.activation_bytes == 0) return 0;
   if (tiling.weight_bytes > target.l2_bytes) {
     remark(nullptr, "no sample tiles: ", tiling.weight_bytes, " bytes of weights exceed the cache");
+    return 0;
+  }
+  if (tiling.contractions == 1) {
+    remark(nullptr, "no sample tiles: a single product has nothing to keep in the cache");
     return 0;
   }
   int64_t best = 0;

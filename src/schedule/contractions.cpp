@@ -20,6 +20,7 @@ constexpr double kNever = std::numeric_limits<double>::infinity();
 
 // The hardware does not foresee rows this far apart, so a tile asks for them some steps ahead.
 constexpr int64_t kFarRowBytes = 256;
+constexpr int64_t kCrowdedRowBytes = 4096;
 constexpr int64_t kStepsAhead = 8;
 constexpr int64_t kMaxLinesAhead = 4;  // each takes the place of a load
 
@@ -65,6 +66,7 @@ class ContractionScheduler {
     s_.stores_by_block = !ordered && s_.reducing.axis >= 0 && s_.reducing.axis == s_.storing.axis;
     s_.reduced_order = accesses_.by_stride(true);
     std::ranges::stable_partition(s_.reduced_order, [&](int a) { return a != s_.reducing.axis; });
+    if (s_.stores_by_block) narrow_tile_for_threads();
     if (s_.stores_by_block) slide_window(accesses_, factors_, target_, s_);
     s_.block = s_.tile;
     for (int axis : s_.reduced_order) s_.block[axis] = extent(axis);
@@ -77,6 +79,7 @@ class ContractionScheduler {
     order_kept_axes();
     if (!fits_scratch(s_.block, 0)) s_.packs.clear();  // only the outermost reduced axis is cut
     grow_blocks();
+    reshape_blocks();
     if (s_.stores_by_block) {
       choose_prefetches();
       choose_lookaheads();
@@ -160,12 +163,34 @@ class ContractionScheduler {
     return least;
   }
 
+  /// A matrix times a vector has few tiles, but waits for memory, which more cores read faster.
+  void narrow_tile_for_threads() {
+    int64_t tiles = 1;
+    for (int axis : s_.storing_order) tiles *= ceil_div(extent(axis), s_.tile[axis]);
+    if (balance(tiles, s_.threads) >= 0.9) return;
+    const auto [axis, lanes] = s_.reducing;
+    if (tiles == ceil_div(extent(axis), s_.tile[axis]))
+      s_.tile[axis] = block_for(extent(axis), lanes, round_up(tiles, s_.threads));
+  }
+
   /// How many register tiles read each of the factor's elements.
   double readers_of(const Access& factor) const {
     double tiles = 1;
     for (int axis : s_.storing_order)
       tiles *= has(factor.axes, axis) ? 1 : ceil_div(extent(axis), s_.tile[axis]);
     return tiles;
+  }
+
+  /// Whether its steps lie far apart, or its rows fall into just a few of the caches' sets.
+  bool lies_badly(const Access& factor) const {
+    auto bytes_along = [&](int axis) {
+      return std::abs(factor.index->coefficient(axis)) * factor.bytes;
+    };
+    auto is_crowded = [&](int axis) {
+      return s_.tile[axis] > 1 && bytes_along(axis) && bytes_along(axis) % kCrowdedRowBytes == 0;
+    };
+    return bytes_along(s_.reduced_order.back()) >= 2 * kFarRowBytes ||
+           std::ranges::any_of(s_.storing_order, is_crowded);
   }
 
   void choose_packs() {
@@ -182,15 +207,14 @@ class ContractionScheduler {
       }
       if (minor < 0) continue;
       const double readers = readers_of(factor);
-      const bool is_narrow = factor.bytes < size_of(DType::F32);
       const bool is_large = elements_of(factor) * factor.bytes > target_.l1_bytes;
-      const bool has_far_rows =
-          stride(s_.reduced_order.back()) * factor.bytes >= 2 * kFarRowBytes && is_large;
-      const bool is_reread = readers >= costs_.tiles_worth_packing;
-      const bool widens = is_narrow && (has_lanes ? is_reread : readers > 1);
-      if (!(has_lanes && stride(minor) != 1) && !widens &&
-          !(is_fixed(factor) ? is_large : has_far_rows && is_reread))
-        continue;
+      // A tile that broadcasts a factor uses each element for several vectors.
+      const bool is_reread = readers * (has_lanes ? 1 : 4) >= costs_.tiles_worth_packing;
+      const bool widens =
+          factor.bytes < size_of(DType::F32) && (has_lanes ? is_reread : readers > 1);
+      const bool transposes = has_lanes && stride(minor) != 1;
+      const bool gains = is_large && (is_fixed(factor) || (is_reread && lies_badly(factor)));
+      if (!transposes && !widens && !gains) continue;
       const bool is_kept = kernel_.axes[minor].role != Kernel::Role::Reduced;
       const int lanes = has_lanes ? s_.reducing.count
                         : is_fixed(factor)
@@ -361,6 +385,35 @@ class ContractionScheduler {
       if (least >= best) continue;
       best = least;
       s_.block = current;
+    }
+  }
+
+  /// Growing can end in a long thin block, if the threads share the squarer ones on the way badly.
+  /// So this tries the two axes with the most tiles together.
+  void reshape_blocks() {
+    if (s_.kept_order.size() < 2 || cycles_ < 100 * target_.min_shared_cycles) return;
+    std::vector<int> axes = s_.kept_order;
+    std::ranges::stable_sort(axes, std::greater<>(),
+                             [&](int axis) { return pieces(s_.tile, axis); });
+    auto sizes_along = [&](int axis) {
+      std::set<int64_t> sizes;
+      for (int64_t count = 1; count <= pieces(s_.tile, axis);
+           count += std::max<int64_t>(count / 4 * 2, 1))
+        sizes.insert(block_for(extent(axis), s_.tile[axis], count));
+      return sizes;
+    };
+    double best = judge(s_.block);
+    Dims block = s_.block;
+    for (int64_t first : sizes_along(axes[0])) {
+      for (int64_t second : sizes_along(axes[1])) {
+        block[axes[0]] = first;
+        block[axes[1]] = second;
+        const double cycles = judge(block);
+        if (cycles == kNever) break;
+        if (cycles >= best) continue;
+        best = cycles;
+        s_.block = block;
+      }
     }
   }
 

@@ -111,7 +111,8 @@ class Search {
       // Each kind of edge is more code to compile, so a tie goes to the tile that divides.
       if (tiles > 0) total += tiles * tile_cycles(unrolled, actual) * (edges ? 1.02 : 1);
     }
-    return total;
+    // A ragged last panel also shares out badly among blocks.
+    return total * (units(unrolled[0]) % counts[0] ? 1.015 : 1);
   }
 
   void try_sizes(const Unrolled& unrolled) {

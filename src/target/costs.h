@@ -14,6 +14,8 @@ struct Costs {
   double new_line = 0.15;  // for a broadcast that finds its line in no earlier step
   double loop_turn = 0.5;
   double guard = 6;
+  double unaligned_loads = 1.3;  // a factor, for lanes along a window
+  double sliding_term = 0.8;     // for each vector of a depthwise convolution
 
   // Around a register tile.
   double tile_setup = 20;
@@ -25,7 +27,7 @@ struct Costs {
   double far_byte = 0.1;    // from beyond the core's own caches
   double run_bytes = 256;   // what starting a contiguous run is worth: prefetchers need a few lines
   double tile_reads = 0.75;   // what a tile reads in one block of the sum, in first-level caches
-  double block_bytes = 0.75;  // in second-level caches
+  double block_bytes = 0.45;  // in second-level caches
   double score_bytes = 0.25;  // of a tile of attention, in second-level caches
   double lines_fetched_ahead = 32;  // by one tile, at most
   double gathered_lane = 2;

@@ -1,6 +1,7 @@
 """A store's own copy of a module's parameters and buffers."""
 
 import itertools
+import time
 import weakref
 from collections.abc import Callable, Container, Iterable
 
@@ -11,7 +12,7 @@ from tremula.core.store import Role, Store
 from tremula.torch import private
 from tremula.torch.failures import explaining_failures
 from tremula.torch.state.variables import Variables
-from tremula.torch.state.watch import TensorWatch, reach
+from tremula.torch.state.watch import QuickWatch, TensorWatch, reach
 
 
 def variable_name(tensor_name: str) -> str:
@@ -49,6 +50,7 @@ class ModuleCopy:
         self.copies: dict[str, int] = {}  # these are held so many times, on a new first axis
         self._names: dict[int, str] = {}
         self._watches: dict[str, TensorWatch] = {}  # from when host and store last agreed
+        self._quick_watch = QuickWatch()
         self._behind: set[str] = set()  # a peer has given the host newer values
         self._suspects: set[str] = set()  # they may have been written unseen
         self._peers: tuple[weakref.ref[ModuleCopy], ...] = ()
@@ -62,6 +64,7 @@ class ModuleCopy:
             self._watches = {
                 n: w for n, w in self._watches.items() if self.tensors.get(n) is old[n]
             }
+            self._quick_watch.watch(self.tensors.values())
             peers = [x for x in _all_copies if x is not self and x._names.keys() & self._names]
             self._peers = tuple(map(weakref.ref, peers))
             for peer in peers:
@@ -76,6 +79,7 @@ class ModuleCopy:
     def forget(self) -> None:
         """For a store that is cleared or dropped."""
         self.tensors, self.written, self.copies = {}, set(), {}
+        self._quick_watch = QuickWatch()
         self._names, self._watches, self._behind, self._suspects = {}, {}, set(), set()
 
     def _living_peers(self) -> list["ModuleCopy"]:
@@ -123,6 +127,14 @@ class ModuleCopy:
             self._watches |= {name: TensorWatch(self.tensors[name]) for name in names}
             variables = Variables(self._store, Role.model)
             return [n for n in sorted(doubts) if n in unknown or not self._agrees(n, variables)]
+
+    def probably_edited(self) -> list[str]:
+        """Like `edited`, but a write through `.data` or NumPy may be found some calls late."""
+        if not self._quick_watch.is_worth_asking() and not self._suspects:
+            return []
+        start, names = time.monotonic(), self.edited()
+        self._quick_watch.was_asked(start)
+        return names
 
     def _read(self, name: str, variables: Variables) -> torch.Tensor:
         data = variables.read(variable_name(name))
