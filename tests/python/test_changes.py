@@ -165,6 +165,18 @@ def test_a_deep_copy_beside_training_is_of_one_update():
     assert all(torch.cat([*each.counts]).unique().numel() == 1 for each in copies)
 
 
+def test_an_optimizers_checkpoint_from_just_after_pruning():
+    trainer, eager = twins(lambda p: poptorch.optim.AdamW(p, 0.1))
+    optimizers = trainer._optimizer, eager.optimizer
+    for each in (trainer, eager):
+        CHANGES["pruning"](each.model.net)
+    saved = [copy.deepcopy(optimizer.state_dict()) for optimizer in optimizers]
+    assert_steps_agree(trainer, eager)
+    for optimizer, state in zip(optimizers, saved):
+        optimizer.load_state_dict(state)
+    assert_steps_agree(trainer, eager)
+
+
 def test_weights_tied_by_their_memory_get_a_warning(log):
     model = WithLoss(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 3)))
     model.net[1].weight.data = model.net[0].weight.data

@@ -52,3 +52,29 @@ def test_ctrl_c_ends_it_and_leaves_the_model_usable(phase, monkeypatch):
         patch.setattr(CompileProgress, "__call__", interrupt)
         trainer(*batch)
     assert trainer(*batch)[1] > trainer(*batch)[1]
+
+
+@pytest.mark.engine_only
+def test_a_dumped_plan_can_be_forced(tmp_path, monkeypatch):
+    layer, x = torch.nn.Linear(40, 48), torch.randn(7, 40)
+    monkeypatch.setenv("TREMULA_DUMP", str(tmp_path))
+    infer(layer, x)
+    (plan,) = tmp_path.glob("*/*-plan.txt")
+    (schedules := tmp_path / "schedules").write_text("\ufeff" + plan.read_text(), newline="\r\n")
+    monkeypatch.setenv("TREMULA_SCHEDULES", str(schedules))
+    torch.testing.assert_close(infer(layer, x), layer(x))
+    schedules.write_text(plan.read_text().replace("threads ( 1", "threads ( 0"))
+    with pytest.raises(poptorch.Error, match="cannot be forced"):
+        infer(layer, x)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_prepared_weights_follow_each_copy_to_the_device(dtype):
+    layers = [torch.nn.Conv2d(64, 128, 3), torch.nn.BatchNorm2d(128), torch.nn.Linear(14, 900)]
+    model, x = torch.nn.Sequential(*layers).eval().to(dtype), torch.randn(1, 64, 16, 16).to(dtype)
+    executor, tolerance = poptorch.inferenceModel(model), 1e-4 if dtype == torch.float32 else 0.1
+    for tensor in [torch.ones(1), layers[0].weight, layers[1].running_var, layers[2].weight]:
+        executor(x)
+        tensor.detach().mul_(2)
+        executor.copyWeightsToDevice()
+        torch.testing.assert_close(executor(x), model(x), rtol=tolerance, atol=tolerance)

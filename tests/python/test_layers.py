@@ -220,3 +220,9 @@ def test_compiling_under_inference_mode():
         assert_close(
             infer(nn.Sequential(layer, Function(lambda y: y[torch.arange(2)])), x), layer(x)[:2]
         )
+
+
+@pytest.mark.parametrize(("size", "stride", "padding"), [(4, 2, 1), (3, 2, 1), (2, 3, 0)])
+def test_a_transposed_convolution_of_one_large_image(size, stride, padding):
+    layer, x = nn.ConvTranspose2d(48, 64, size, stride, padding), torch.randn(1, 48, 30, 29)
+    assert_trains_like_eager(WithLoss(layer), (x, torch.randn_like(layer(x))))

@@ -61,6 +61,7 @@ def test_logarithms_of_powers_are_whole(dtype):
     twos, tens = torch.arange(-120, 121, dtype=dtype), torch.arange(10, dtype=dtype)
     assert infer(torch.log2, 2**twos).equal(twos)
     assert infer(torch.log10, 10**tens).equal(tens)
+    assert infer(torch.pow, torch.full_like(tens, 10), tens).equal(10**tens)
     assert infer(torch.exp2, twos).equal(2**twos)
 
 

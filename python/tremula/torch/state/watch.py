@@ -39,7 +39,7 @@ class TensorWatch:
 class QuickWatch:
     """Says when tensors' own watches are worth asking, which for a large model takes a millisecond.
 
-    That is after any new version, in the first calls, and then often enough for writes that count none.
+    That is after any new version, in the first calls, and now and then for writes that count none.
     """
 
     def __init__(self) -> None:
