@@ -197,7 +197,7 @@ class LoopBuilder {
                          [&](Value x) { return sums_keys(attention_, x); });
     const auto largest =
         std::ranges::find(sums, Reducer::Max, [](Value x) { return x->attrs.reducer; });
-    std::iter_swap(sums.begin(), largest);
+    std::rotate(sums.begin(), largest, largest + 1);
     auto unless_hidden = [&](Value peak, Value value) {
       Value is_hidden =
           b_.apply(Fn::Eq, {peak, b_.full(peak->type, -std::numeric_limits<double>::infinity())});

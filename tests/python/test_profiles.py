@@ -25,6 +25,8 @@ def test_a_profile_counts_the_work_of_its_own_calls(samples):
     assert flops("net.0", False) == flops("net.0", True) == each * 20 * 30
     assert 2 * flops("net.2", False) == flops("net.2", True) == 2 * each * 30 * 7
     assert "net.2 (backward)" in profile.table(100)
+    assert sum(profile.seconds_by_kind.values()) == pytest.approx(profile.seconds)
+    assert "products and convolutions" in profile.table().splitlines()[-1]
 
 
 def test_bytes_and_fallbacks_are_reported():
