@@ -64,7 +64,9 @@ def compiled(job: Any, costs: Costs) -> tuple[Callable[[], object], str]:
     model = Stack(*(copy.deepcopy(layer) for _ in range(repeats) for layer in layers))
     executor = (poptorch.trainingModel if trains else poptorch.inferenceModel)(model)
     executor(x := torch.randn(shape))
-    return lambda: executor(x), executor._program("A plan").executable.plan_text()
+    executable = executor._program("A plan").executable
+    assert isinstance(executable, _engine.Executable)
+    return lambda: executor(x), executable.plan_text()
 
 
 def setting(costs: Costs) -> str:
@@ -73,7 +75,8 @@ def setting(costs: Costs) -> str:
 
 def speedup(old: Callable[[], object], new: Callable[[], object], seconds: float) -> float:
     """They take turns call by call, so that a noisy machine slows them alike."""
-    ratios, end = [], time.perf_counter() + seconds
+    ratios: list[float] = []
+    end = time.perf_counter() + seconds
     while time.perf_counter() < end or len(ratios) < 7:
         start = time.perf_counter()
         old()

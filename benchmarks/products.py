@@ -6,6 +6,7 @@ marks one that lies transposed in memory.
 
 import statistics
 from collections.abc import Callable
+from typing import Any
 
 import onnx
 import onnxruntime
@@ -28,19 +29,19 @@ class Product(nn.Module):
     def __init__(self, form: str, weight: torch.Tensor) -> None:
         super().__init__()
         self.form = form
-        self.weight = nn.Parameter(weight, False) if form == "x @ weight" else None
+        self.weight = nn.Parameter(weight if form == "x @ weight" else torch.empty(0), False)
 
-    def forward(self, x: torch.Tensor, y: torch.Tensor | None = None) -> torch.Tensor:
-        y = self.weight if y is None else y
+    def forward(self, x: torch.Tensor, *given: torch.Tensor) -> torch.Tensor:
+        y = given[0] if given else self.weight
         return (x.T if self.form == "xt @ y" else x) @ (y.T if self.form == "x @ yt" else y)
 
 
 def onnx_runtime(form: str, x: torch.Tensor, y: torch.Tensor) -> Call:
-    def described(name: str, shape: torch.Size | None) -> onnx.ValueInfoProto:
+    def described(name: str, shape: tuple[int, ...] | None) -> onnx.ValueInfoProto:
         return onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape)
 
     feeds = {"x": x.numpy()} | ({} if form == "x @ weight" else {"y": y.numpy()})
-    flags = {"transA": int(form == "xt @ y"), "transB": int(form == "x @ yt")}
+    flags: dict[str, Any] = {"transA": int(form == "xt @ y"), "transB": int(form == "x @ yt")}
     graph = onnx.helper.make_graph(
         [onnx.helper.make_node("Gemm", ["x", "y"], ["z"], **flags)],
         "product",

@@ -77,8 +77,9 @@ def _form_of(setting: Any) -> Any:
 def _check_group(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> None:
     if group.get("amsgrad"):
         raise ValueError(located("amsgrad is not supported. Leave it out."))
-    for name in _OF_THE_WHOLE if isinstance(optimizer, optim.Optimizer) else ():
-        if name in group and name in optimizer._SHARED and group[name] != getattr(optimizer, name):
+    for name in _OF_THE_WHOLE:
+        is_shared = name in getattr(optimizer, "_SHARED", ())
+        if name in group and is_shared and group[name] != getattr(optimizer, name):
             raise ValueError(
                 located(f"A parameter group cannot have its own {name}. Give it to the optimizer.")
             )

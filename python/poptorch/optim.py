@@ -194,7 +194,7 @@ def _max_weight_norm(group: dict[str, Any]) -> float:
 @contextlib.contextmanager
 def _without_device_state(optimizer: Any) -> Iterator[None]:
     """For pickling it beside a copy of that state."""
-    held = {
+    held: dict[str, Any] = {
         name: vars(optimizer)[name]
         for name in ("_device_state", "_fetch_device_state")
         if isinstance(optimizer, Optimizer) and name in vars(optimizer)

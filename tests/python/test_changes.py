@@ -1,6 +1,7 @@
 """What changes around a compiled model is followed, or warned of. The fuzzer mixes these."""
 
 import copy
+import gc
 import threading
 import types
 
@@ -14,6 +15,7 @@ from torch.testing import assert_close
 import poptorch
 import tremula
 from support import EagerTrainer, Function, WithLoss, assert_same_state, linear_batch, linear_model
+from tremula.torch.private import fake_tensor
 
 GAIN = 1.0
 
@@ -188,3 +190,13 @@ def test_an_expanded_buffer_does_not_stop_the_weights_return():
     (model := linear_model()).register_buffer("positions", torch.arange(4).expand(3, 4))
     eager = EagerTrainer(twin := copy.deepcopy(model), torch.optim.SGD(twin.parameters(), 0.01))
     assert_steps_agree(poptorch.trainingModel(model), eager)
+
+
+def test_a_trainer_that_is_collected_inside_a_shape_rule_hands_back_its_weights():
+    trainer, eager = twins()
+    trainer(*(batch := linear_batch())), eager(*batch)
+    model = trainer.model
+    with fake_tensor.in_kernel_invocation_manager(fake_tensor.FakeTensorMode()):
+        del trainer
+        gc.collect()
+    assert_same_state(model, eager.model)

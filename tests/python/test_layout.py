@@ -10,10 +10,12 @@ ROOT = Path(__file__).parents[2]
 # From the bottom up. A layer may use those on earlier lines, but none on its own.
 ENGINE = """
 ir target
+kernel
+schedule
 step passes plan stablehlo
 lower codegen runtime
 compiler
-bindings
+bindings tools
 """
 PYTHON = """
 tremula_hooks popart

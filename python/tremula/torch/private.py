@@ -46,6 +46,14 @@ def concrete() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def concrete_anywhere() -> Iterator[None]:
+    """For a finaliser, which may even run inside a shape rule, where new tensors get no data."""
+    with concrete(), torch._C._PreserveDispatchKeyGuard():
+        torch._C._set_meta_in_tls_dispatch_include(False)
+        yield
+
+
 def on_the_cpu() -> contextlib.AbstractContextManager[Any]:
     """Overrules `torch.set_default_device`, at no cost where that is not in use."""
     is_set = torch._C._is_torch_function_mode_enabled()
@@ -173,7 +181,7 @@ is_known_zero = torch.Tensor._is_zerotensor  # it has no memory
 def revived(reference: weakref.ref[torch.Tensor]) -> torch.Tensor | None:
     """The tensor may have been alive only in C++."""
     if (tensor := reference()) is not None:
-        tensor._fix_weakref()
+        tensor._fix_weakref()  # type: ignore[attr-defined]
     return tensor
 
 

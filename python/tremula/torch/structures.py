@@ -69,7 +69,8 @@ def is_record(kind: type) -> bool:
 def _attributes(value: Any) -> dict[str, Any]:
     """Of a record. Anything else has none."""
     found: dict[str, Any] = {}
-    if is_record(kind := type(value)):
+    kind: Any = type(value)
+    if is_record(kind):
         for base in reversed(kind.__mro__[:-1]):
             for name, member in vars(base).items():
                 if isinstance(member, types.MemberDescriptorType) and name[:2] != "__":

@@ -169,9 +169,8 @@ class ComputedScalars:
         needs_gradient = options.pop("requires_grad", False)
         with private.concrete():
             zeros = pytree.tree_map_only(Tensor, lambda x: torch.zeros((), dtype=x.dtype), data)
-            like = torch.tensor(
-                zeros, dtype=options.get("dtype") or (rest[0].dtype if rest else None)
-            )
+            own_type = getattr(rest[0], "dtype", None) if rest else None
+            like = torch.tensor(zeros, dtype=options.get("dtype") or own_type)
         items = [torch.as_tensor(x, dtype=like.dtype).detach().reshape(()) for x in leaves]
         return torch.stack(items).view(like.shape).requires_grad_(needs_gradient)
 
@@ -206,7 +205,8 @@ class ComputedScalars:
         if count is None or not options["training"]:
             return NotImplemented
         of_batch = torch.zeros_like(mean), torch.zeros_like(variance)
-        result = F.batch_norm(x, *of_batch, **options | {"momentum": 1.0})
+        options["momentum"] = 1.0
+        result = F.batch_norm(x, *of_batch, **options)
         for average, new in zip((mean, variance), of_batch):
             average.add_((new - average) / count)
         return result

@@ -195,7 +195,7 @@ def track(modules: list[torch.nn.Module], trainer: Trainer) -> None:
 
 def update_class(part: Any) -> None:
     """Makes its class say whether any trainer tracks it."""
-    original = getattr(type(part), "_untracked_class", type(part))
+    original: Any = getattr(type(part), "_untracked_class", type(part))
     if trainers_of(part):
         part.__class__ = _tracked_class(original)
     elif original is not type(part):
