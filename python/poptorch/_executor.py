@@ -94,9 +94,7 @@ class PoplarExecutor(Timings):
     def __del__(self) -> None:
         # The module and the optimizer outlive the executor, and must not lose their training.
         if not sys.is_finalizing():
-            with (
-                private.concrete()
-            ):  # the collector may strike while another model is being captured
+            with private.concrete_anywhere():
                 self._hand_back()
 
     @property

@@ -192,6 +192,7 @@ def test_an_expanded_buffer_does_not_stop_the_weights_return():
     assert_steps_agree(poptorch.trainingModel(model), eager)
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_a_trainer_that_is_collected_inside_a_shape_rule_hands_back_its_weights():
     trainer, eager = twins()
     trainer(*(batch := linear_batch())), eager(*batch)
