@@ -31,7 +31,10 @@ class Frozen:
     x: torch.Tensor
 
 
-@pytest.mark.parametrize("kind", [Plain, Slotted, Frozen])
+MadeAtRunTime = type("Made", (Plain,), {"__module__": "abc"})
+
+
+@pytest.mark.parametrize("kind", [Plain, Slotted, Frozen, MadeAtRunTime])
 def test_tensors_inside_objects_are_inputs(kind):
     model = poptorch.inferenceModel(Function(lambda batch: kind(batch.x * 2)), options(2))
     batch = kind(torch.zeros(4))

@@ -57,9 +57,10 @@ def is_record(kind: type) -> bool:
     """Whether its instances are no more than their attributes."""
     if kind in (types.SimpleNamespace, argparse.Namespace) or dataclasses.is_dataclass(kind):
         return True
-    package = str(kind.__module__).partition(".")[0]
+    # A class that is made at run time, as PyTorch Geometric's batches are, may claim any module.
+    packages = {str(base.__module__).partition(".")[0] for base in kind.__mro__}
     return (
-        (package == "__main__" or package not in sys.stdlib_module_names)
+        ("__main__" in packages or not packages <= sys.stdlib_module_names)
         and not issubclass(kind, torch.nn.Module)
         and not hasattr(kind, "__del__")
         and kind.__new__ is object.__new__
