@@ -112,7 +112,8 @@ void bind_executable(nb::module_& module) {
             new (self) Executable(program, state, options);
           },
           "program"_a, "state"_a, "library"_a, "interpret"_a, "winograd"_a, "recompute"_a,
-          "most_threads"_a, "cache"_a, "progress"_a, "schedules"_a, "dump"_a.none())
+          "most_threads"_a, "cache"_a, "progress"_a, "schedules"_a = "",
+          "dump"_a.none() = nb::none())
       .def(
           "run", run, "inputs"_a, "outputs"_a.noconvert(), "host"_a.none(),
           "poll"_a.none() = nb::none(),
