@@ -14,6 +14,7 @@ def describe_machine() -> dict[str, str]:
     return {
         "CPU": names[0] if names else platform.machine(),
         "Vector unit": vectors,
+        "Dot instruction": _engine.dot_instruction() or "none",
         "Threads": str(threads),
         "CPU caches": f"{l1_bytes >> 10} KiB L1, {l2_bytes >> 10} KiB L2",
     }

@@ -82,6 +82,10 @@ void bind_profile(nb::module_& module) {
         [&](const char* name, double Costs::* cost) { costs[name] = Costs{}.*cost; });
     return costs;
   });
+  module.def("dot_instruction", [] {
+    const int dot = Target::host().dot;
+    return std::string(dot < 0 ? "" : dot_instructions()[dot].name);
+  });
   module.def("target", [] {
     const Target target = Target::host();
     return std::tuple(target.vectors_name(), target.threads, target.l1_bytes, target.l2_bytes);

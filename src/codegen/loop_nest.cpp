@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <ranges>
 
+#include "codegen/dot_product.h"
 #include "codegen/fetch_ahead.h"
 #include "codegen/packed_factors.h"
 #include "codegen/reduction.h"
@@ -55,12 +56,27 @@ class LoopNest {
         corner_(origin_),
         within_(origin_) {}
 
+  void emit(Reg first_task, Reg end_task) {
+    if (s_.has_dot()) dot_.emplace(context_, s_);
+    if (s_.tasks == 1) {
+      task(e_.index(0));
+    } else {
+      e_.loop(first_task, end_task, 1, [&](Reg number) { task(number); });
+    }
+    if (dot_) dot_->finish();
+  }
+
+ private:
+  void block() {
+    dot_ ? dot_->fill(origin_) : packs_.fill(origin_);
+    tiles(0, e_.index(0));
+  }
+
   void task(Reg number) {
     origin_ = origin_of(number);
     const Regs next_task = next_origin_ = origin_of(e_.plus(number, 1));
     if (blocked_axis_ < 0) {
-      packs_.fill(origin_);
-      tiles(0, e_.index(0));
+      block();
     } else {
       e_.loop(
           e_.index(0), e_.index(extent(blocked_axis_)), s_.block[blocked_axis_], [&](Reg start) {
@@ -70,8 +86,7 @@ class LoopNest {
             for (int a = 0; a < kernel_.rank(); ++a)
               next_origin_[a] =
                   e_.CreateSelect(goes_on, a == blocked_axis_ ? next : origin_[a], next_task[a]);
-            packs_.fill(origin_);
-            tiles(0, e_.index(0));
+            block();
           });
     }
     if (!s_.stores_by_block) return;
@@ -80,7 +95,6 @@ class LoopNest {
     points(0, stored_, [&] { vectors(e_.index(0)); });
   }
 
- private:
   int64_t extent(int axis) const { return kernel_.axes[axis].extent; }
   int64_t tiles_in_block(int axis) const { return ceil_div(s_.block[axis], s_.tile[axis]); }
 
@@ -129,7 +143,12 @@ class LoopNest {
       e_.when(finished, [&] { points(0, s_.tile, [&] { prefetch_row(); }); });
     fetch_ahead(context_, s_, origin_, corner_, next_origin_);
     packs_.select_panels(origin_, corner_);
-    if (!reduction_.empty()) reduce(0, s_.tile, slot, resumes);
+    if (dot_) {
+      dot_->accumulate(origin_, corner_, reduction_.sums_in(slot),
+                       reduction_.sum_stride(s_.dot.row_axis), resumes);
+    } else if (!reduction_.empty()) {
+      reduce(0, s_.tile, slot, resumes);
+    }
     if (s_.stores_by_block) return;
     e_.when(finished, [&] {
       staged_.clear();
@@ -254,6 +273,7 @@ class LoopNest {
   int blocked_axis_;  // the reduced axis that is cut into blocks, or -1
   PackedFactors packs_;
   TileReduction reduction_;
+  std::optional<DotProduct> dot_;
   const Dims& stored_;  // the sizes of what is stored in one go
   Regs origin_;         // of the block
   Regs corner_;         // of the tile
@@ -277,12 +297,7 @@ llvm::Function* emit_kernel(llvm::Module& module, const std::string& name, const
   function->addParamAttr(3, llvm::Attribute::NoAlias);
   e.set_scratch(function->getArg(3));
   const KernelContext context = load_arguments(e, *function, kernel);
-  LoopNest nest(context, schedule);
-  if (schedule.tasks == 1) {
-    nest.task(e.index(0));
-  } else {
-    e.loop(function->getArg(4), function->getArg(5), 1, [&](Reg task) { nest.task(task); });
-  }
+  LoopNest(context, schedule).emit(function->getArg(4), function->getArg(5));
   e.CreateRetVoid();
   return function;
 }

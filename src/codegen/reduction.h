@@ -14,6 +14,10 @@ class TileReduction {
   /// How far apart on the stack two tiles lie that are neighbours along `axis`.
   int64_t slot_stride(int axis) const { return slot_strides_[axis]; }
 
+  /// Where a product's tile keeps its sums, and how far apart those lie along `axis`.
+  Reg sums_in(Reg slot) { return spill_address(sums_[0], slot, e_.index(0)); }
+  int64_t sum_stride(int axis) const { return spill_strides_[axis]; }
+
   bool empty() const { return sums_.empty(); }
 
   /// Reduces the tile of these `sizes` at `point`, over the block of the outermost reduced axis

@@ -384,7 +384,10 @@ class LayoutWriter : public Rewriter {
                (s.is_window() && (extents[s.tap] > 1 || s.padding || s.stride > 1));
       });
     };
-    if (uses > kMostUsesForPacking || view_source(operand)->type.bytes() < target.l2_bytes / 8 ||
+    const bool is_packed_anyway = suits_dot_instruction(contraction, target);
+    const bool pays =
+        uses <= kMostUsesForPacking && view_source(operand)->type.bytes() >= target.l2_bytes / 8;
+    if (!(is_packed_anyway || pays) ||
         !std::ranges::all_of(contraction.attrs.subscripts, is_plain) ||
         axis_of_label(contraction, 2, vector_label) == kNone ||
         axis_of_label(contraction, 1 - k, vector_label) != kNone ||
@@ -422,7 +425,9 @@ class LayoutWriter : public Rewriter {
     for (int k = 0; is_chooser(*node) && k < 2; ++k) {
       const int axis = axis_of_label(*node, k, assignment_.vector_labels.at(tensor));
       if (copied_.contains({node, k})) operands[k] = copies_.at(node->operands[k]).at(axis);
-      if (axis == kNone && is_worth_widening(*node, k)) operands[k] = widened(node->operands[k]);
+      if (axis == kNone && is_worth_widening(*node, k) &&
+          !suits_dot_instruction(*node, graph_.target))
+        operands[k] = widened(node->operands[k]);
     }
     Attrs attrs = node->attrs;
     attrs.minor = assignment_.minor[tensor];

@@ -6,6 +6,28 @@
 #include "passes/windows.h"
 
 namespace tremula {
+namespace {
+
+constexpr double kUsesWorthADot = 32;
+
+}  // namespace
+
+bool suits_dot_instruction(const Node& contraction, const Target& target) {
+  if (target.dot < 0) return false;
+  const Dims extents = label_extents(contraction);
+  double terms = 1;
+  for (int64_t extent : extents) terms *= std::max<int64_t>(extent, 1);
+  auto is_unguarded = [&](const Subscript& s, int64_t extent) {
+    return !s.is_lookup() && !(s.is_window() && overhangs(s, extents, extent));
+  };
+  for (int k = 0; k < 2; ++k) {
+    Value operand = contraction.operands[k];
+    if (operand->dtype() != DType::BF16 || terms < kUsesWorthADot * operand->type.elements() ||
+        !std::ranges::equal(contraction.attrs.subscripts[k], operand->shape(), is_unguarded))
+      return false;
+  }
+  return std::ranges::none_of(contraction.attrs.subscripts[2], &Subscript::is_window);
+}
 
 std::vector<ContractionCosts::Choice> ContractionCosts::choices(const Node& contraction) {
   const Dims extents = label_extents(contraction);
@@ -56,7 +78,8 @@ std::vector<ContractionCosts::Choice> ContractionCosts::choices(const Node& cont
 }
 
 double ContractionCosts::best_cycles(const Node& contraction) {
-  return std::ranges::min(choices(contraction), {}, &Choice::cycles).cycles;
+  const double cycles = std::ranges::min(choices(contraction), {}, &Choice::cycles).cycles;
+  return suits_dot_instruction(contraction, target_) ? cycles / target_.costs.dot_gain : cycles;
 }
 
 }  // namespace tremula

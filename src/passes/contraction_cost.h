@@ -7,6 +7,9 @@
 
 namespace tremula {
 
+/// Such a product packs its factors, however they lie, and wants them narrow.
+bool suits_dot_instruction(const Node& contraction, const Target& target);
+
 /// Estimates of contractions' running times, before layouts are fixed.
 class ContractionCosts {
  public:

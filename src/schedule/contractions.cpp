@@ -8,6 +8,7 @@
 
 #include "ir/interpreter.h"
 #include "schedule/accesses.h"
+#include "schedule/dot_tile.h"
 #include "schedule/packing.h"
 #include "schedule/register_tile.h"
 
@@ -56,28 +57,35 @@ class ContractionScheduler {
         factors_(std::move(factors)),
         target_(target) {}
 
-  Schedule run() {
+  /// Empty if the panels of a dot instruction turn out not to fit.
+  std::optional<Schedule> run(bool tries_dot) {
     cycles_ = choose_tile();
+    s_.reduced_order = accesses_.by_stride(true);
+    std::ranges::stable_partition(s_.reduced_order, [&](int a) { return a != s_.reducing.axis; });
+    if (tries_dot)
+      cycles_ = choose_dot_tile(accesses_, factors_, target_, cycles_, s_).value_or(cycles_);
     if (cycles_ + costs_.far_byte * accesses_.least_traffic() > target_.min_shared_cycles)
       s_.threads = target_.threads;
 
     s_.storing_order = accesses_.by_stride(false);
     const AxisSet ordered = kernel_.with_role(Kernel::Role::Ordered);
     s_.stores_by_block = !ordered && s_.reducing.axis >= 0 && s_.reducing.axis == s_.storing.axis;
-    s_.reduced_order = accesses_.by_stride(true);
-    std::ranges::stable_partition(s_.reduced_order, [&](int a) { return a != s_.reducing.axis; });
     if (s_.stores_by_block) narrow_tile_for_threads();
-    if (s_.stores_by_block) slide_window(accesses_, factors_, target_, s_);
+    if (s_.stores_by_block && !s_.has_dot()) slide_window(accesses_, factors_, target_, s_);
     s_.block = s_.tile;
-    for (int axis : s_.reduced_order) s_.block[axis] = extent(axis);
+    for (int axis : s_.reduced_order)
+      s_.block[axis] = round_up(extent(axis), s_.has_dot() ? s_.tile[axis] : 1);
     if (ordered) {
       block_for_scattering(ordered);
       return s_;
     }
-    if (s_.stores_by_block) choose_packs();
+    if (s_.stores_by_block && !s_.has_dot()) choose_packs();
     block_reduction();
     order_kept_axes();
-    if (!fits_scratch(s_.block, 0)) s_.packs.clear();  // only the outermost reduced axis is cut
+    if (!fits_scratch(s_.block, 0)) {  // only the outermost reduced axis is cut
+      if (s_.has_dot()) return std::nullopt;
+      s_.packs.clear();
+    }
     grow_blocks();
     reshape_blocks();
     if (s_.stores_by_block) {
@@ -107,6 +115,11 @@ class ContractionScheduler {
     auto found = std::ranges::find(s_.packs, access.load,
                                    [&](auto& pack) { return load_behind(kernel_, pack.expr); });
     return found == s_.packs.end() ? nullptr : &*found;
+  }
+
+  bool is_packed_by_block(const Access& access) const {
+    const Schedule::Pack* pack = pack_of(access);
+    return pack ? !pack->once : s_.has_dot() && access.reducing;
   }
 
   /// What lanes along the axis cost beyond contiguous loads and stores.
@@ -229,8 +242,8 @@ class ContractionScheduler {
   /// As the tiles read it.
   double footprint(const Access& factor, const Dims& sizes) const {
     const Schedule::Pack* pack = pack_of(factor);
-    if (!pack) return accesses_.footprint(factor, sizes);
-    double bytes = size_of(kernel_.exprs[pack->expr].dtype);
+    if (!pack && !s_.has_dot()) return accesses_.footprint(factor, sizes);
+    double bytes = pack ? size_of(kernel_.exprs[pack->expr].dtype) : factor.bytes;
     for (int a = 0; a < kernel_.rank(); ++a) bytes *= has(factor.axes, a) ? sizes[a] : 1;
     return bytes;
   }
@@ -244,7 +257,8 @@ class ContractionScheduler {
     if (s_.reduced_order.empty()) return;
     const int outer = s_.reduced_order[0];
     // Lanes that are added up at the end of each block need long ones.
-    const double room = target_.l1_bytes * costs_.tile_reads * (s_.stores_by_block ? 1 : 3);
+    const double room = target_.l1_bytes * (s_.has_dot() ? costs_.dot_reads : costs_.tile_reads) *
+                        (s_.stores_by_block ? 1 : 3);
     const double excess = operand_bytes(s_.block) / room;
     if (excess <= 1) return;
     s_.block[outer] = block_for(extent(outer), s_.tile[outer], std::ceil(excess));
@@ -309,7 +323,7 @@ class ContractionScheduler {
 
   bool fits_scratch(const Dims& block, int64_t spilled) const {
     if (!s_.stores_by_block) return spilled <= kScratchBytes / 2;
-    if (s_.packs.empty() || std::ranges::all_of(s_.packs, &Schedule::Pack::once))
+    if (!s_.has_dot() && std::ranges::all_of(s_.packs, &Schedule::Pack::once))
       return spilled <= kScratchBytes / 2;
     Schedule changed = s_;
     changed.block = block;
@@ -342,7 +356,8 @@ class ContractionScheduler {
     for (const Access& access : accesses_.all) {
       double fetches = tasks * (access.reducing ? slices : 1);
       const Schedule::Pack* pack = pack_of(access);
-      if (pack && !pack->once) packing += fetches * footprint(access, block) / size_of(DType::F32);
+      if (is_packed_by_block(access))
+        packing += fetches * footprint(access, block) / size_of(DType::F32);
       // What the next task reads too stays in the cache.
       if (innermost >= 0 && !has(access.axes, innermost) &&
           bytes * slices < costs_.block_bytes * target_.l2_bytes)
@@ -421,7 +436,7 @@ class ContractionScheduler {
     if (s_.reduced_order.empty() || s_.block[s_.reduced_order.back()] < 4 * kStepsAhead) return;
     for (const Access& factor : factors_) {
       const int64_t stride = factor.index->coefficient(s_.reduced_order.back());
-      if (!pack_of(factor) && std::abs(stride) * factor.bytes >= kFarRowBytes &&
+      if (!pack_of(factor) && !s_.has_dot() && std::abs(stride) * factor.bytes >= kFarRowBytes &&
           accesses_.footprint(factor, s_.tile) <= kMaxLinesAhead * kLineBytes) {
         s_.lookaheads.push_back({factor.load, kStepsAhead * stride});
       }
@@ -479,7 +494,8 @@ class ContractionScheduler {
 std::optional<Schedule> schedule_contraction(const Accesses& accesses, const Target& target) {
   std::vector<Access> found = factors(accesses);
   if (found.empty()) return std::nullopt;
-  return ContractionScheduler(accesses, std::move(found), target).run();
+  if (auto schedule = ContractionScheduler(accesses, found, target).run(true)) return schedule;
+  return ContractionScheduler(accesses, std::move(found), target).run(false);
 }
 
 }  // namespace tremula

@@ -4,6 +4,8 @@
 #include <bit>
 #include <ranges>
 
+#include "schedule/dot_tile.h"
+
 namespace tremula {
 
 PackLayout::PackLayout(const Schedule::Pack& pack, const Schedule& schedule, const Kernel& kernel)
@@ -106,6 +108,9 @@ int64_t scratch_bytes(const Schedule& schedule, const Kernel& kernel) {
     const PackLayout layout(pack, schedule, kernel);
     if (!pack.once) bytes += layout.elements * size_of(layout.dtype);
   }
+  if (!schedule.has_dot()) return bytes;
+  for (const DotLayout& layout : dot_layouts(kernel, schedule))
+    bytes += layout.words * size_of(DType::I32);
   return bytes;
 }
 

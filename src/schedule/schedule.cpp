@@ -23,6 +23,7 @@ void for_each_decision(auto& s, const auto& visit) {
   visit("fetched_ahead", s.fetched_ahead);
   visit("lookaheads", s.lookaheads);
   visit("packs", s.packs);
+  visit("dot", s.dot);
   visit("unrolled", s.unrolled);
   visit("transposed_axis", s.transposed_axis);
   visit("transposed_loads", s.transposed_loads);
@@ -33,6 +34,8 @@ void for_each_number(auto& field, const auto& visit) {
     visit(field.expr), visit(field.minor_axis), visit(field.lanes), visit(field.once);
   } else if constexpr (requires { field.elements; }) {
     visit(field.load), visit(field.elements);
+  } else if constexpr (requires { field.row_axis; }) {
+    visit(field.instruction), visit(field.row_axis);
   } else if constexpr (requires { field.count; }) {
     visit(field.axis), visit(field.count);
   } else if constexpr (requires { field.size(); }) {
@@ -66,11 +69,11 @@ bool is_variant(const Schedule& s, const Schedule& chosen, const Accesses& acces
       if (s.tile[a] < 1 || s.tile[a] % step || s.block[a] < 1 || s.block[a] % s.tile[a] ||
           s.block[a] > round_up(kernel.axes[a].extent, s.tile[a]) || s.tile[a] > 32 * step)
         return false;
-      if (!is_reduced && !has(accesses.guarded, a)) rest.tile[a] = s.tile[a];
+      if (!is_reduced && !has(accesses.guarded, a) && !chosen.has_dot()) rest.tile[a] = s.tile[a];
       if (!is_reduced || a == chosen.reduced_order[0]) rest.block[a] = s.block[a];
     }
     rest.kept_order = s.kept_order;
-    rest.packs = s.packs;
+    if (!chosen.has_dot()) rest.packs = s.packs;
     if (s.lookaheads.empty()) rest.lookaheads.clear();
     if (s.fetched_ahead.empty()) rest.fetched_ahead.clear();
     if (s.prefetched.empty()) rest.prefetched.clear();

@@ -49,6 +49,12 @@ struct Schedule {
     bool once;  // the plan's prologue makes the copy, which then is the load's buffer
   };
   std::vector<Pack> packs;
+  /// If it has one, both factors are packed for that instruction instead. See dot_tile.h.
+  struct Dot {
+    int instruction = -1;
+    int row_axis = -1;
+  };
+  Dot dot;
   AxisSet unrolled = 0;  // reduced axes
   /// Loads that are contiguous along this axis instead: they are transposed in square tiles.
   int transposed_axis = -1;
@@ -58,6 +64,7 @@ struct Schedule {
   int threads = 1;   // just one, unless it is long enough to pay for waking the others
   double bytes = 0;  // that it has to read and write
 
+  bool has_dot() const { return dot.instruction >= 0; }
   /// One line that has every decision.
   std::string text() const;
 };

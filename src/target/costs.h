@@ -39,6 +39,13 @@ struct Costs {
   // Packing.
   double packed_element = 0.15;
   double tiles_worth_packing = 16;  // that read each element of a factor whose rows lie far apart
+
+  // Dot instructions.
+  double dot_slowdown = 1.5;  // a factor: their operands come from the second level
+  double dot_gain = 2;        // over multiply-adds, as the passes reckon it
+  double dot_handicap = 1;    // a factor, beside multiply-adds
+  double dot_reads = 1.4;     // as `tile_reads`
+  double dot_rereads = 256;   // rows or lanes of the other factor, for each time that one is packed
 };
 
 /// Calls `visit(name, member pointer)` for each constant that chooses among a kernel's schedules.
@@ -56,6 +63,8 @@ void for_each_scheduling_cost(Visit visit) {
   visit("block_bytes", &Costs::block_bytes);
   visit("lines_fetched_ahead", &Costs::lines_fetched_ahead);
   visit("score_bytes", &Costs::score_bytes);
+  visit("dot_slowdown", &Costs::dot_slowdown);
+  visit("dot_reads", &Costs::dot_reads);
   visit("packed_element", &Costs::packed_element);
   visit("tiles_worth_packing", &Costs::tiles_worth_packing);
 }

@@ -51,6 +51,18 @@ Vectors chosen_vectors() {
                               std::string(kVectorNames[static_cast<int>(widest)]) + "'.");
 }
 
+int chosen_dot(Vectors vectors) {
+  const std::string_view asked = setting("TREMULA_DOTS");
+  for (int dot = 0; vectors == Vectors::Avx512 && dot < std::ssize(dot_instructions()); ++dot) {
+    const DotInstruction& instruction = dot_instructions()[dot];
+    const bool is_wanted = asked.empty() ? instruction.is_fast() : asked == instruction.name;
+    if (is_wanted && instruction.is_present()) return dot;
+  }
+  if (asked.empty() || asked == "none") return -1;
+  throw std::invalid_argument("TREMULA_DOTS is '" + std::string(asked) +
+                              "', which this CPU cannot run. Unset it, or set it to 'none'.");
+}
+
 /// The cores that a container's quota pays for, in cgroup v2 or v1.
 int64_t quota_cores() {
   int64_t quota = 0;
@@ -102,6 +114,7 @@ Costs chosen_costs() {
 
 Target Target::host() {
   Target target{.vectors = chosen_vectors(), .threads = thread_count(), .costs = chosen_costs()};
+  target.dot = chosen_dot(target.vectors);
   // Some C libraries answer 0 for "unknown".
   if (const int64_t l1 = sysconf(_SC_LEVEL1_DCACHE_SIZE); l1 > 0) target.l1_bytes = l1;
   if (const int64_t l2 = sysconf(_SC_LEVEL2_CACHE_SIZE); l2 > 0) target.l2_bytes = l2;

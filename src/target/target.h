@@ -4,6 +4,7 @@
 #include <string>
 
 #include "target/costs.h"
+#include "target/dots.h"
 
 namespace tremula {
 
@@ -20,8 +21,9 @@ struct Target {
   /// A shorter kernel stays on one thread: waking another and waiting for it takes a microsecond.
   double min_shared_cycles = 8000;
   Costs costs;
+  int dot = -1;  // among `dot_instructions`
 
-  /// This machine, as far as TREMULA_THREADS and TREMULA_VECTORS allow.
+  /// This machine, as far as TREMULA_THREADS, TREMULA_VECTORS and TREMULA_DOTS allow.
   static Target host();
 
   /// float32 elements in a vector register.

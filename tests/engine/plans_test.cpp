@@ -20,6 +20,12 @@ using Vectors = Target::Vectors;
 const std::map<std::string, Target> kMachines = {
     {"avx2", {Vectors::Avx2, 32 << 10, 512 << 10, 2}},
     {"avx512", {Vectors::Avx512, 48 << 10, 1280 << 10, 2}},
+    {"amx",
+     {.vectors = Vectors::Avx512,
+      .l1_bytes = 48 << 10,
+      .l2_bytes = 2 << 20,
+      .threads = 2,
+      .dot = 0}},
     {"neon", {Vectors::Neon, 64 << 10, 1 << 20, 8}}};
 
 Value weight(Builder& b, Dims shape, DType dtype = DType::F32) {
@@ -120,7 +126,7 @@ Program small_product() {
 }
 
 TEST(Plans, EachScheduleReadsBackFromItsText) {
-  const CompileOptions options{.target = kMachines.at("avx512")};
+  const CompileOptions options{.target = kMachines.at("amx")};
   for (const auto& [name, result] : kPrograms) {
     const Plan plan = make_plan(program_of(result), options);
     EXPECT_EQ(make_plan(program_of(result),

@@ -112,6 +112,7 @@ std::vector<Target> test_targets() {
   targets[1].l1_bytes = 1 << 10;
   targets[1].l2_bytes = 8 << 10;
   targets[2].threads = 1;
+  targets[2].dot = -1;
   targets[2].vectors =
       host.vectors == Target::Vectors::Avx512 ? Target::Vectors::Avx2 : Target::Vectors::Portable;
   return targets;

@@ -9,7 +9,9 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import poptorch
+import tremula
 from support import WithLoss, assert_same_state, infer, linear_batch, linear_model, options
+from tremula.machine import describe_machine
 
 HALVES = [torch.float16, torch.bfloat16]
 
@@ -188,3 +190,21 @@ def test_floating_point_exceptions_name_op_and_line(function, value, pattern):
 def test_eight_bit_inputs_are_cast_in_the_program(dtype):
     x = torch.arange(256).to(dtype)
     assert_close(infer(lambda x: x.half() / 255, x), x.half() / 255)
+
+
+@pytest.fixture
+def restored_precision():
+    yield
+    torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize("compiled", [poptorch.inferenceModel, tremula.compile])
+def test_medium_precision_rounds_factors_only_while_it_is_set(compiled, restored_precision):
+    layer, x = nn.Linear(70, 48).requires_grad_(False), torch.randn(40, 70)
+    exact = layer(x)
+    rounded = F.linear(x.bfloat16().float(), layer.weight.bfloat16().float(), layer.bias)
+    model = compiled(layer)
+    for precision in "highest", "medium", "highest":
+        torch.set_float32_matmul_precision(precision)
+        rounds = precision == "medium" and describe_machine()["Dot instruction"] != "none"
+        assert_close([model(x) for _ in range(4)][-1], rounded if rounds else exact)

@@ -75,6 +75,7 @@ class Form:
         self._first: dict[Key, Any] = {}  # the plain values of the first capture
         self._kept: dict[Key, tuple[Any, Any]] = {}  # holder and value
         self._guard: Guard | None = None
+        self._rounds_products = False
         _forms.add(self)
 
     def keep_mode(self, layer: torch.nn.Module, training: bool) -> None:
@@ -109,6 +110,7 @@ class Form:
             places += [(vars(layer), name, path) for name in private.MODULE_REGISTRIES]
         self._settings |= self._read([*places, *self._training_places()])
         self._constants += map(TensorWatch, constants)
+        self._rounds_products = private.allows_bfloat16_products()
         if not self._first:
             self._first = {k: s.form for k, s in self._settings.items() if type(s.form) in _PLAIN}
         self._guard = None
@@ -141,6 +143,8 @@ class Form:
         """The quick test. If it fails, `change` tells whether that matters."""
         if self._guard is None or self._guard.match(()) is None:
             return False
+        if self._rounds_products != private.allows_bfloat16_products():
+            return False
         return not any(map(TensorWatch.has_changed, self._constants))
 
     def change(self) -> str | None:
@@ -152,6 +156,8 @@ class Form:
             return f"'{followed[0]}'" if followed[0] else "The module"
         if any(map(TensorWatch.has_changed, self._constants)):
             return "A tensor that is neither a parameter nor a buffer"
+        if self._settings and self._rounds_products != private.allows_bfloat16_products():
+            return "The precision of float32 products"
         # A tensor may have been replaced by one like it, which must be as trainable.
         trained = {s.path: s for s in old.values() if isinstance(s.holder, torch.Tensor)}
         for key, setting in self._read(self._training_places()).items():

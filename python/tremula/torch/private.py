@@ -67,6 +67,11 @@ def unrecorded() -> Iterator[None]:
         yield
 
 
+def allows_bfloat16_products() -> bool:
+    """As `torch.backends.mkldnn.matmul.fp32_precision` says, and quicker."""
+    return torch._C._get_fp32_precision_getter("mkldnn", "matmul") == "bf16"
+
+
 def ambient_settings() -> tuple[Any, ...]:
     """Those that change what a call does."""
     return (
@@ -74,6 +79,7 @@ def ambient_settings() -> tuple[Any, ...]:
         torch.is_inference_mode_enabled(),
         torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
         torch.get_default_dtype(),
+        allows_bfloat16_products(),
         torch.get_num_threads(),
         torch.distributions.Distribution._validate_args,
     )

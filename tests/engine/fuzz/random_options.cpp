@@ -18,22 +18,34 @@ void for_each_setting(auto& options, const auto& visit) {
   visit("recompute", options.recompute);
   visit("tiles_worth_packing", options.target.costs.tiles_worth_packing);
   visit("kernel_start", options.target.costs.kernel_start);
+  visit("dot", options.target.dot);
+  visit("dot_handicap", options.target.costs.dot_handicap);
+}
+
+/// Products of these sizes would never choose the instruction for its speed.
+void force_dot(Target& target, int dot) {
+  if (dot < 0 || target.vectors != Vectors::Avx512 || !dot_instructions()[dot].is_present()) return;
+  target.dot = dot;
+  target.costs.dot_handicap = 0.001;
 }
 
 }  // namespace
 
 CompileOptions random_options(Choices& choices) {
-  return {.target = {.vectors = choices.among(kAllVectors),
-                     .l1_bytes = choices.among({32 << 10, 4 << 10, 1 << 10}),
-                     .l2_bytes = choices.among({1 << 20, 64 << 10, 8 << 10}),
-                     .threads = choices.among({1, 2, 2, 3, 4, 7}),
-                     .min_shared_cycles = choices.among({8000., 100., 0.}),
-                     .costs = {.kernel_start = choices.among({7000., 0.}),
-                               .tiles_worth_packing = choices.among({16., 1.})}},
-          .fold_budget_bytes = choices.among({0, 128 << 20, 128 << 20, 20 << 10, 2 << 10}),
-          .tile_samples = choices.among({false, true, true}),
-          .winograd = false,  // which rounds
-          .recompute = choices.one_in(3)};
+  CompileOptions options = {
+      .target = {.vectors = choices.among(kAllVectors),
+                 .l1_bytes = choices.among({32 << 10, 4 << 10, 1 << 10}),
+                 .l2_bytes = choices.among({1 << 20, 64 << 10, 8 << 10}),
+                 .threads = choices.among({1, 2, 2, 3, 4, 7}),
+                 .min_shared_cycles = choices.among({8000., 100., 0.}),
+                 .costs = {.kernel_start = choices.among({7000., 0.}),
+                           .tiles_worth_packing = choices.among({16., 1.})}},
+      .fold_budget_bytes = choices.among({0, 128 << 20, 128 << 20, 20 << 10, 2 << 10}),
+      .tile_samples = choices.among({false, true, true}),
+      .winograd = false,  // which rounds
+      .recompute = choices.one_in(3)};
+  force_dot(options.target, choices.among({-1, 0, 1}));
+  return options;
 }
 
 std::string to_text(const CompileOptions& options) {

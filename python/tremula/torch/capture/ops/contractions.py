@@ -3,18 +3,35 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
+import tremula._engine as _engine
 from tremula.core.values import Shape, Value, contract
+from tremula.torch import private
 from tremula.torch.capture.ops.registry import Call, lowers
 
 _EQUATIONS = {"mm": "ik kj ij", "bmm": "bik bkj bij", "mv": "ik k i", "dot": "k k "}
 _EQUATIONS |= {"addmm": "ik kj ij", "baddbmm": "bik bkj bij", "addbmm": "bik bkj ij"}
 _EQUATIONS |= {"addmv": "ik k i", "vdot": "k k "}
+_LEAST_ROUNDED_EXTENT = 16  # a thinner product gains nothing from a dot instruction
+
+
+def _rounds_factors(call: Call, a: Value, b: Value) -> bool:
+    """Batched products keep their factors, so that attention is still known by its form."""
+    return (
+        call.name in ("mm", "addmm")
+        and call.dtype == torch.float32
+        and min(*a.shape, *b.shape) >= _LEAST_ROUNDED_EXTENT
+        and private.allows_bfloat16_products()
+        and _engine.dot_instruction() != ""
+    )
 
 
 @lowers("mm", "bmm", "mv", "dot", "vdot")
 def product(call: Call, a: Value, b: Value) -> Value:
     subscripts = [["bikj".index(c) for c in term] for term in _EQUATIONS[call.name].split(" ")]
-    return contract(a.to(call.dtype), b.to(call.dtype), subscripts, call.shape)
+    dtype = torch.bfloat16 if _rounds_factors(call, a, b) else call.dtype
+    return contract(a.to(dtype), b.to(dtype), subscripts, call.shape)
 
 
 @lowers("addmm", "baddbmm", "addbmm", "addmv")
