@@ -92,7 +92,7 @@ class MomentLink:
             return
         with self.session.store.lock, private.concrete():
             if self._device_is_newer and self.optimizer.state is self._state:
-                self._fetched = self.session.optimizer_state.read(self.settings.structure)
+                self._fetched = self.session.moments(self.settings.structure)
                 states = formats.to_torch(self._fetched, self.settings)
                 for name, weight in self._held().items():
                     if name in states:
@@ -132,7 +132,7 @@ class MomentLink:
                 self._push_ipu_state(session, optimizer._device_state)
             if optimizer._device_state is vars(optimizer).pop("_handed_back", False):
                 # Since then, `optimizer.state` may have been edited.
-                self._fetched = session.optimizer_state.read(self.settings.structure)
+                self._fetched = session.moments(self.settings.structure)
                 self._host_is_newer = True
         if self._host_is_newer:
             with private.concrete():
@@ -149,7 +149,7 @@ class MomentLink:
                 session.weights.download()
                 self._device_is_blank = True
                 return session.start_over()
-            held = session.optimizer_state.read(self.settings.structure)
+            held = session.moments(self.settings.structure)
             moments |= {n: {m: torch.zeros_like(x) for m, x in held[n].items()} for n in lost}
         self._write(session, moments)
 

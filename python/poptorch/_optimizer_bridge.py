@@ -15,6 +15,7 @@ from tremula.errors import located, strict
 from tremula.log import WarnOnce
 from tremula.torch import private
 
+_TABLE_ROWS = 2048
 # AdamW derives from Adam, so it comes first.
 _KINDS = (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD, torch.optim.RMSprop, optim.LAMB)
 _OF_THE_WHOLE = (
@@ -91,6 +92,14 @@ def _flags(kind: str, group: dict[str, Any]) -> tuple[bool, ...]:
     return (*map(bool, own), bool(group.get("maximize")))
 
 
+def _has_undecayed_table(group: dict[str, Any]) -> bool:
+    """Other groups take their decay as data, so that a change of it needs no compilation."""
+    if group.get("weight_decay") or group.get("momentum"):
+        return False
+    with private.without_function_hooks():
+        return any(p.dim() and len(p) >= _TABLE_ROWS for p in group.get("params", ()))
+
+
 def _values(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> dict[str, float]:
     _check_group(optimizer, group)
     is_adam = not isinstance(optimizer, torch.optim.SGD | torch.optim.RMSprop)
@@ -138,6 +147,9 @@ def read_settings(
         accumulator_type=dtype("accum_type"),
         first_moment_type=dtype("first_order_momentum_accum_type", "velocity_accum_type"),
         second_moment_type=dtype("second_order_momentum_accum_type"),
+        undecayed_tables=tuple(
+            n for n, g in enumerate(groups) if kind == "SGD" and _has_undecayed_table(g)
+        ),
         traced_groups=repr([_form_of(list(g.items())) for g in traced.groups]) if traced else "",
     )
     return OptimizerSettings(

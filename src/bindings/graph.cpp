@@ -1,7 +1,7 @@
-#include <cstring>
 #include <unordered_set>
 
 #include "bindings/bindings.h"
+#include "compiler/constants.h"
 #include "ir/builder.h"
 #include "ir/interpreter.h"
 #include "ir/limits.h"
@@ -94,9 +94,9 @@ void bind_types(nb::module_& module) {
       .def(
           "evaluate_into",
           [](Value node, const Array& out) {
-            const std::optional<Tensor> tensor = evaluate_constant(node);
-            require(tensor && type_of(out) == node->type, "expected a constant ", type_of(out));
-            std::memcpy(out.data(), tensor->data(), node->type.bytes());
+            require(is_constant(node) && type_of(out) == node->type, "expected a constant ",
+                    type_of(out));
+            compute_constant(node, out.data());
           },
           "out"_a.noconvert());
 
@@ -201,18 +201,12 @@ void bind_graph(nb::module_& module) {
           },
           kBorrowed)
       .def("concat", &Graph::concat, kBorrowed)
-      .def(
-          "gather",
-          [](Graph& g, Value x, Value indices, int axis) {
-            return g.add(Op::Gather, {x->dtype(), indices->shape()}, {x, indices},
-                         {.axes = {axis}});
-          },
-          kBorrowed)
+      .def("update", &Graph::update, kBorrowed)
+      .def("gather", &Graph::gather, kBorrowed)
       .def(
           "scatter",
           [](Graph& g, Value x, Value indices, Value updates, int axis, std::string_view reducer) {
-            return g.add(Op::Scatter, x->type, {x, indices, updates},
-                         {.reducer = reducer_named(reducer), .axes = {axis}});
+            return g.scatter(x, indices, updates, axis, reducer_named(reducer));
           },
           kBorrowed)
       .def(
@@ -224,16 +218,10 @@ void bind_graph(nb::module_& module) {
       .def(
           "scan",
           [](Graph& g, Value x, int axis, std::string_view reducer) {
-            return g.add(Op::Scan, x->type, {x},
-                         {.reducer = reducer_named(reducer), .axes = {axis}});
+            return g.scan(x, axis, reducer_named(reducer));
           },
           kBorrowed)
-      .def(
-          "argsort",
-          [](Graph& g, Value x, int axis) {
-            return g.add(Op::ArgSort, {DType::I64, x->shape()}, {x}, {.axes = {axis}});
-          },
-          kBorrowed)
+      .def("argsort", &Graph::argsort, kBorrowed)
       .def("contract", &Graph::contract, kBorrowed)
       .def("derive_key", &Graph::derive_key, kBorrowed)
       .def("random_bits", &Graph::random_bits, kBorrowed)

@@ -23,8 +23,9 @@ void bind_step(nb::module_& module) {
       .def(nb::init<>())
       .def("add_group",
            [](OptimizerSpec& spec, bool momentum, bool nesterov, bool centered,
-              bool decoupled_decay, bool maximize) {
-             spec.groups.push_back({momentum, nesterov, centered, decoupled_decay, maximize});
+              bool decoupled_decay, bool maximize, bool decays) {
+             spec.groups.push_back(
+                 {momentum, nesterov, centered, decoupled_decay, maximize, decays});
            })
       .def_rw("kind", &OptimizerSpec::kind)
       .def_prop_rw(

@@ -138,6 +138,12 @@ Value Builder::pad(Value x, Dims offsets, Dims steps, Dims shape, Scalar fill) {
              {.offsets = std::move(offsets), .steps = std::move(steps), .scalar = fill});
 }
 
+Value Builder::update(Value x, Value part, Dims offsets, Dims steps) {
+  if (part->type == x->type) return part;
+  return add(Op::Update, x->type, {x, part},
+             {.offsets = std::move(offsets), .steps = std::move(steps)});
+}
+
 Value Builder::window(Value x, int axis, int64_t taps, int64_t stride, int64_t dilation) {
   require(stride > 0, "a window's stride must be positive");
   Dims shape = x->shape();
@@ -173,6 +179,24 @@ Value Builder::reduce(Value x, Dims axes, Reducer reducer) {
     return finds ? full({DType::I32, shape}, 0) : reshape(x, shape);
   return add(Op::Reduce, {finds ? DType::I32 : x->dtype(), shape}, {x},
              {.reducer = reducer, .axes = std::move(axes)});
+}
+
+Value Builder::gather(Value x, Value indices, int axis) {
+  return add(Op::Gather, {x->dtype(), indices->shape()}, {x, indices}, {.axes = {axis}});
+}
+
+Value Builder::scatter(Value x, Value indices, Value updates, int axis, Reducer reducer) {
+  return add(Op::Scatter, x->type, {x, indices, updates}, {.reducer = reducer, .axes = {axis}});
+}
+
+Value Builder::scan(Value x, int axis, Reducer reducer) {
+  return add(Op::Scan, x->type, {x}, {.reducer = reducer, .axes = {axis}});
+}
+
+Value Builder::argsort(Value x, int axis, int64_t count, bool descending) {
+  Dims shape = x->shape();
+  shape.at(axis) = count;
+  return add(Op::ArgSort, {DType::I64, shape}, {x}, {.axes = {axis}, .descending = descending});
 }
 
 Value Builder::contract(Value lhs, Value rhs, std::vector<Subscripts> subscripts, Dims shape,

@@ -44,10 +44,16 @@ class Builder {
   Value slice(Value x, Dims offsets, Dims steps, Dims shape);
   Value slice_axis(Value x, int axis, int64_t start, int64_t count);
   Value pad(Value x, Dims offsets, Dims steps, Dims shape, Scalar fill = {});
+  Value update(Value x, Value part, Dims offsets, Dims steps);
   Value window(Value x, int axis, int64_t taps, int64_t stride, int64_t dilation);
   Value piece(Value x, Value counter);
   Value concat(std::vector<Value> parts, int axis);
   Value reduce(Value x, Dims axes, Reducer reducer = Reducer::Sum);
+  Value gather(Value x, Value indices, int axis);
+  Value scatter(Value x, Value indices, Value updates, int axis, Reducer reducer);
+  Value scan(Value x, int axis, Reducer reducer);
+  /// The first `count` of the order.
+  Value argsort(Value x, int axis, int64_t count, bool descending = false);
   Value contract(Value lhs, Value rhs, std::vector<Subscripts> subscripts, Dims shape,
                  std::vector<Value> indices = {});
 

@@ -15,7 +15,7 @@ namespace tremula {
 enum class Op : uint8_t {
   Input, Constant, Iota, Read, Counter, Carry, Result,             // sources
   Reshape, Transpose, Broadcast, Slice, Window, Piece, Pad,        // views
-  Elementwise, Concat, Gather, Scatter, Reduce, Contract, Scan, ArgSort, AllGather,
+  Elementwise, Concat, Update, Gather, Scatter, Reduce, Contract, Scan, ArgSort, AllGather,
   Loop, Write, Check, Exit, HostCall,                              // control and effects
 };
 // clang-format on
@@ -60,6 +60,7 @@ struct Attrs {
   int64_t workers = 0;
   int64_t in_flight = 0;  // of a staged loop: how many turns its stages may work on at once
   int64_t minor = -1;     // the axis that is contiguous in memory, if not the last
+  int64_t descending = 0;
   Scalar scalar;
   std::shared_ptr<const Tensor> literal;
   std::vector<Subscripts> subscripts;  // of both operands and the result
@@ -151,6 +152,8 @@ bool is_pure(Value node);
 bool has_value(Value node);
 /// True for the ops that join terms into their result at places that data chooses.
 bool scatters(Value node);
+/// True for the ops whose result is their first operand with some elements changed.
+inline bool changes_part(Value node) { return node->op == Op::Scatter || node->op == Op::Update; }
 /// Its operands and, if it is a loop, the values of enclosing blocks that its body uses.
 std::vector<Value> inputs_of(Value node);
 /// The value behind any chain of views.

@@ -118,26 +118,6 @@ class Interpreter {
   std::unordered_map<Value, std::vector<Tensor>> results_;
 };
 
-/// The nodes that `node` needs, operands first. Empty if one of them is not constant.
-std::vector<Value> constant_sources(Value node) {
-  std::vector<Value> order;
-  std::unordered_set<Value> done;
-  for (std::vector pending = {node}; !pending.empty();) {
-    Value next = pending.back();
-    if (!definition(next->op).evaluate) return {};
-    const auto awaited =
-        std::ranges::find_if(next->operands, [&](Value x) { return !done.contains(x); });
-    if (awaited != next->operands.end()) {
-      pending.push_back(*awaited);
-      continue;
-    }
-    done.insert(next);
-    order.push_back(next);
-    pending.pop_back();
-  }
-  return order;
-}
-
 }  // namespace
 
 std::vector<Tensor> interpret(const Program& program, std::span<const Tensor> inputs,
@@ -145,14 +125,17 @@ std::vector<Tensor> interpret(const Program& program, std::span<const Tensor> in
   return *Interpreter(inputs, variables, host).run(program.main, 0, {});
 }
 
-bool is_constant(Value node) { return !constant_sources(node).empty(); }
-
-std::optional<Tensor> evaluate_constant(Value node) {
-  const std::vector<Value> order = constant_sources(node);
-  if (order.empty()) return std::nullopt;
-  Values values;
-  for (Value needed : order) values[needed] = evaluate(*needed, values);
-  return values.at(node);
+bool is_constant(Value node) {
+  std::unordered_set<Value> seen = {node};
+  for (std::vector pending = {node}; !pending.empty();) {
+    Value next = pending.back();
+    pending.pop_back();
+    if (!definition(next->op).evaluate) return false;
+    for (Value operand : next->operands) {
+      if (seen.insert(operand).second) pending.push_back(operand);
+    }
+  }
+  return true;
 }
 
 }  // namespace tremula

@@ -16,8 +16,6 @@ std::vector<Tensor> interpret(const Program& program, std::span<const Tensor> in
 
 /// True if `node` depends on constants alone.
 bool is_constant(Value node);
-/// Its value, if so.
-std::optional<Tensor> evaluate_constant(Value node);
 
 /// The first turn of `share`, when a loop's turns are dealt out in `shares` contiguous shares.
 inline int64_t share_start(int64_t turns, int64_t shares, int64_t share) {

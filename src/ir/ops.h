@@ -37,7 +37,7 @@ struct OpDef {
   AxisMap (*axis_map)(const Node&) = nullptr;
   /// The reference result. Null for the ops that need the interpreter's state.
   void (*evaluate)(const Node&, Operands, Tensor& result) = nullptr;
-  /// No kernel is generated for it: compiled programs call `evaluate`, on dense tensors.
+  /// No kernel is generated for it: compiled programs call one of src/routines, on dense tensors.
   bool is_routine = false;
 };
 

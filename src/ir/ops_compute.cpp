@@ -173,27 +173,39 @@ void evaluate_contract(const Node& node, Operands in, Tensor& out) {
 }
 
 // scan: the running reduction along one axis.
-// argsort: the stable ascending order along one axis, NaN last.
+// argsort: the start of the stable order along one axis, as far as the result reaches. NaN is the
+// largest.
 
 bool along_one_axis(const Node& node) {
   return node.attrs.axes.size() == 1 && distinct_axes(node.attrs.axes, node.rank()) &&
-         node.operands[0]->shape() == node.shape();
+         without_axes(node.operands[0]->shape(), node.attrs.axes) ==
+             without_axes(node.shape(), node.attrs.axes) &&
+         node.operands[0]->rank() == node.rank();
 }
 
-bool valid_scan(const Node& node) { return along_one_axis(node) && accumulates(node); }
-bool valid_argsort(const Node& node) { return along_one_axis(node) && node.dtype() == DType::I64; }
+bool valid_scan(const Node& node) {
+  return along_one_axis(node) && node.operands[0]->shape() == node.shape() && accumulates(node);
+}
+
+bool valid_argsort(const Node& node) {
+  return along_one_axis(node) && node.dtype() == DType::I64 &&
+         node.shape()[node.axis()] <= node.operands[0]->shape()[node.axis()];
+}
 
 /// Replaces each line along the node's axis by what `change` makes of it.
 template <class Change>
 void map_lines(const Node& node, const Tensor& in, Tensor& out, Change change) {
-  const int64_t length = node.shape()[node.axis()];
+  const int64_t length = in.type().shape[node.axis()];
+  const int64_t kept = node.shape()[node.axis()];
   const int64_t stride = row_major_strides(node.shape())[node.axis()];
   std::vector<Scalar> line(length);
-  for (int64_t n = 0, lines = node.type.elements() / length; n < lines; ++n) {
-    const int64_t start = n / stride * stride * length + n % stride;
-    for (int64_t i = 0; i < length; ++i) line[i] = in.get(start + i * stride);
+  for (int64_t n = 0, lines = node.type.elements() / kept; n < lines; ++n) {
+    auto at = [&](int64_t extent, int64_t i) {
+      return (n / stride * extent + i) * stride + n % stride;
+    };
+    for (int64_t i = 0; i < length; ++i) line[i] = in.get(at(length, i));
     change(line);
-    for (int64_t i = 0; i < length; ++i) out.set(start + i * stride, line[i]);
+    for (int64_t i = 0; i < kept; ++i) out.set(at(kept, i), line[i]);
   }
 }
 
@@ -206,9 +218,11 @@ void evaluate_scan(const Node& node, Operands in, Tensor& out) {
 }
 
 void evaluate_argsort(const Node& node, Operands in, Tensor& out) {
-  map_lines(node, *in[0], out, [](std::vector<Scalar>& line) {
+  map_lines(node, *in[0], out, [&](std::vector<Scalar>& line) {
     Dims order = sequence(std::ssize(line));
-    std::ranges::stable_sort(order, precedes, [&](int64_t i) { return line[i]; });
+    std::ranges::stable_sort(order, [&](int64_t i, int64_t j) {
+      return node.attrs.descending ? precedes(line[j], line[i]) : precedes(line[i], line[j]);
+    });
     for (size_t i = 0; i < line.size(); ++i) line[i] = {.integer = order[i]};
   });
 }

@@ -142,6 +142,35 @@ void evaluate_pad(const Node& node, Operands in, Tensor& out) {
   });
 }
 
+// update(x, part): x, with x[offsets + i * steps] = part[i].
+
+bool valid_update(const Node& node) {
+  Value part = node.operands[1];
+  if (!has_offsets_and_steps(node) || source_shape(node) != node.shape() ||
+      part->dtype() != node.dtype() || part->rank() != node.rank())
+    return false;
+  return std::ranges::all_of(sequence(node.rank()), [&](int64_t a) {
+    const int64_t first = node.attrs.offsets[a];
+    const int64_t step = node.attrs.steps[a];
+    return step > 0 && first >= 0 && first + (part->shape()[a] - 1) * step < node.shape()[a];
+  });
+}
+
+AxisMap update_axes(const Node& node) {
+  Dims labels = sequence(node.rank());
+  for (int a = 0; a < node.rank(); ++a) {
+    if (node.attrs.steps[a] != 1 || node.operands[1]->shape()[a] != node.shape()[a])
+      labels[a] = kOpaque;
+  }
+  return {{labels, labels}, labels};
+}
+
+void evaluate_update(const Node& node, Operands in, Tensor& out) {
+  out = *in[0];
+  for_each_index(in[1]->type().shape,
+                 [&](const Dims& index) { out.set(strided(node, index), in[1]->get(index)); });
+}
+
 // window: result[.., i, .., tap] = operand[.., i * stride + tap * dilation, ..], taps last.
 
 bool agree_off_axis(const Node& node, Dims shape) {
@@ -290,6 +319,7 @@ constexpr std::array kViewOps = {
     OpDef{Op::Window, "window", OpKind::View, 1, valid_window, window_axes, evaluate_window},
     OpDef{Op::Piece, "piece", OpKind::View, 2, valid_piece, piece_axes, evaluate_piece},
     OpDef{Op::Concat, "concat", OpKind::Compute, -1, valid_concat, aligned_axes, evaluate_concat},
+    OpDef{Op::Update, "update", OpKind::Compute, 2, valid_update, update_axes, evaluate_update},
     OpDef{Op::Gather, "gather", OpKind::Compute, 2, valid_gather, gather_axes, evaluate_gather},
     OpDef{Op::Scatter, "scatter", OpKind::Compute, 3, valid_scatter, scatter_axes,
           evaluate_scatter},

@@ -38,6 +38,7 @@ void for_each_attribute(Visit visit) {
   visit("workers", &Attrs::workers);
   visit("in_flight", &Attrs::in_flight);
   visit("minor", &Attrs::minor);
+  visit("descending", &Attrs::descending);
   visit("subscripts", &Attrs::subscripts);
   visit("yields", &Attrs::yields);
   visit("results", &Attrs::results);

@@ -66,6 +66,8 @@ Fusion::Leaves Fusion::leaves_of(const Member& member) const {
   if (member.source) return {{member.source->buffer}};
   Leaves leaves;
   std::vector<Value> pending = member.defines ? member.value->operands : std::vector{member.value};
+  // A scatter finds its first operand in its own buffer.
+  if (member.defines && member.value->op == Op::Scatter) pending.erase(pending.begin());
   const int64_t full_size = pending.empty() ? 0 : pending.back()->type.elements();
   std::unordered_set<Value> seen;
   while (!pending.empty()) {
@@ -173,8 +175,6 @@ std::optional<int> Fusion::sibling_to_join(Member& member, const Leaves& leaves)
 void Fusion::add(Member member) {
   const Leaves leaves = leaves_of(member);
   const int buffer = member.place.buffer;
-  // A scatter works on the copy of its operand that is already in its buffer.
-  const bool updates = member.defines && scatters(member.value);
   std::optional<int> unit = producer_to_join(member, leaves);
   if (!unit) unit = sibling_to_join(member, leaves);
   if (unit) {
@@ -182,9 +182,24 @@ void Fusion::add(Member member) {
   } else {
     unit = open_unit(std::move(member), leaves);
   }
-  if (updates)
-    std::ranges::for_each(graph.writers[buffer], [&](int writer) { graph.order(writer, *unit); });
   graph.writers[buffer].insert(*unit);
+}
+
+void Fusion::overwrite(Member member, bool after_effects) {
+  const Leaves leaves = leaves_of(member);
+  const int buffer = member.place.buffer;
+  std::set<int> earlier = graph.writers[buffer];
+  earlier.insert(graph.readers[buffer].begin(), graph.readers[buffer].end());
+  if (after_effects && graph.last_effect >= 0) earlier.insert(graph.last_effect);
+  std::optional<int> unit = producer_to_join(member, leaves);
+  if (unit && !earlier.contains(*unit) && !graph.reaches(*unit, earlier)) {
+    join(*unit, std::move(member), leaves);
+  } else {
+    unit = open_unit(std::move(member), leaves);
+  }
+  for (int other : earlier) graph.order(other, *unit);
+  // It stands for all of those now, so a long run of writes needs no more edges than it has steps.
+  graph.writers[buffer] = graph.readers[buffer] = {*unit};
 }
 
 void Fusion::add_step(Step step, const std::set<int>& reads, const std::vector<int>& writes,

@@ -21,6 +21,8 @@ class Fusion {
   explicit Fusion(const Storage& storage) : storage_(storage) {}
 
   void add(Member member);
+  /// For a member that changes a buffer which others have written, and may have read.
+  void overwrite(Member member, bool after_effects);
   void add_step(Step step, const std::set<int>& reads, const std::vector<int>& writes,
                 bool has_effect);
 

@@ -1,11 +1,11 @@
 #include "lower/lower.h"
 
 #include <algorithm>
-#include <cstring>
 #include <ranges>
 
 #include "ir/ops.h"
 #include "lower/commits.h"
+#include "lower/in_place.h"
 #include "lower/legs.h"
 #include "lower/stored.h"
 
@@ -58,43 +58,6 @@ bool only_frames(const Node& pad) {
   return view_source(pad.operands[0])->op != Op::Read;
 }
 
-/// Runs the op's reference evaluation on dense buffers: the operands, then any result.
-std::function<void(std::span<void* const>)> reference_routine(const Node& node) {
-  auto copy = std::make_shared<const Node>(Node{node.op, node.type, {}, node.attrs, node.origin});
-  std::vector<Type> types(node.operands.size());
-  std::ranges::transform(node.operands, types.begin(), &Node::type);
-  return [copy, types](std::span<void* const> buffers) {
-    std::vector<Tensor> tensors;
-    tensors.reserve(types.size());
-    std::vector<const Tensor*> operands(types.size());
-    for (size_t i = 0; i < types.size(); ++i)
-      operands[i] = &tensors.emplace_back(types[i], buffers[i]);
-    Tensor result(copy->type);
-    definition(copy->op).evaluate(*copy, operands, result);
-    if (buffers.size() > types.size())
-      std::memcpy(buffers.back(), result.data(), copy->type.bytes());
-  };
-}
-
-template <class Element>
-bool is_in_range(const void* data, int64_t count, int64_t limit) {
-  const std::span elements(static_cast<const Element*>(data), count);
-  return std::ranges::all_of(elements, [&](Element x) { return x >= 0 && x < limit; });
-}
-
-/// The usual types pass without the reference's copies. A failure is still its to explain.
-std::function<void(std::span<void* const>)> check_routine(const Node& check) {
-  const Type& type = check.operands[0]->type;
-  const auto passes = type.dtype == DType::I64    ? is_in_range<int64_t>
-                      : type.dtype == DType::I32  ? is_in_range<int32_t>
-                      : type.dtype == DType::Bool ? is_in_range<uint8_t>
-                                                  : nullptr;
-  return [passes, count = type.elements(), limit = check.attrs.limit,
-          reference = reference_routine(check)](std::span<void* const> buffers) {
-    if (!passes || !passes(buffers[0], count, limit)) reference(buffers);
-  };
-}
-
 /// The results of inner loops that take a carry from this loop and give it back, with nothing else
 /// looking at either. Copying such in and out would cost as much as a weight update.
 std::set<Value> handed_on(const Block& body) {
@@ -128,11 +91,10 @@ std::set<Value> handed_on(const Block& body) {
 
 class Lowering {
  public:
-  Lowering(const Program& program, const Target& target)
-      : target_(target), in_place_(scatters_in_place(program)) {
+  Lowering(const Program& program, const Target& target) : target_(target), in_place_(program) {
     plan_.variables = program.variables;
     plan_.threads = target.threads;
-    storage_.stored = choose_stored(program, in_place_);
+    storage_.stored = choose_stored(program, in_place_.early_readers);
     walk(program.main, [&](Value node) {
       if (node->op == Op::Result) results_[{node->operands[0], node->attrs.id}] = node;
       if (node->op != Op::Contract) return;
@@ -194,24 +156,26 @@ class Lowering {
 
   LoweredBlock lower_block(const Block& block, const Frame& frame) {
     Fusion fusion(storage_);
-    for (const auto& node : block.nodes) {
-      fusion.leg = frame.legs ? frame.legs->of(node.get()) : 0;
-      lower_node(node.get(), frame, fusion);
+    for (bool is_late : {false, true}) {
+      for (const auto& node : block.nodes) {
+        fusion.leg = frame.legs ? frame.legs->of(node.get()) : 0;
+        if (in_place_.late.contains(node.get()) == is_late) lower_node(node.get(), frame, fusion);
+      }
     }
     fusion.leg = 0;
     for (const Member& member : frame.yielded) fusion.add(member);
     Commits commits(fusion, storage_);
     auto commit = [&](const Member& member, bool after_effects) {
-      commits.add(member, [&] { return dense(member.value->type); }, after_effects);
+      const bool is_there = in_place_.overwrites.contains(member.value) &&
+                            storage_.places.at(member.value).buffer == member.place.buffer;
+      if (!is_there) commits.add(member, [&] { return dense(member.value->type); }, after_effects);
     };
     // After a failure nobody sees a carry, so it need not wait for a later stage's checks.
     for (const Member& member : frame.carried) {
       if (!frame.handed_on.contains(member.value)) commit(member, !frame.legs);
     }
     for (const auto& node : block.nodes) {
-      if (node->op != Op::Write) continue;
-      Value value = node->operands[0];
-      commit({value, variable(node.get()), in_place_.contains(value)}, true);
+      if (node->op == Op::Write) commit({node->operands[0], variable(node.get())}, true);
     }
     commits.place();
 
@@ -234,10 +198,10 @@ class Lowering {
     if (node->op == Op::Loop) return lower_loop(node, frame, fusion);
     if (node->op == Op::HostCall || node->op == Op::Check || node->op == Op::Exit ||
         definition(node->op).is_routine) {
-      return lower_call(node, fusion);
+      return lower_call(node, frame, fusion);
     }
-    if (!storage_.stored.contains(node) || node->op == Op::Result || in_place_.contains(node))
-      return;
+    if (!storage_.stored.contains(node) || node->op == Op::Result) return;
+    if (changes_part(node) || scatters(node)) return lower_change(node, fusion);
     Place& place = storage_.places[node];
     switch (node->op) {
       case Op::Input: place = dense(node->type, BufferKind::Input, node->attrs.id); return;
@@ -258,9 +222,32 @@ class Lowering {
       return;
     }
     if (node->op == Op::Pad && only_frames(*node)) return lower_frame(node, fusion);
-    if (scatters(node))
-      fusion.add({node->op == Op::Scatter ? node->operands[0] : filled(node->type), place});
     fusion.add({node, place, true});
+  }
+
+  void lower_change(Value node, Fusion& fusion) {
+    Value old = changes_part(node) ? node->operands[0] : filled(node->type);
+    const bool overwrites = in_place_.overwrites.contains(node);
+    Place place = overwrites ? storage_.places.at(old) : laid_out(node);
+    storage_.places[node] = place;
+    if (!overwrites) fusion.add({old, place});
+    const bool after_effects = overwrites && !changes_part(old);
+    if (node->op != Op::Update) return fusion.overwrite({node, place, true}, after_effects);
+    for (int a = 0; a < node->rank(); ++a) {
+      place.base = place.base + node->attrs.offsets[a] * place.strides[a];
+      place.strides[a] *= node->attrs.steps[a];
+    }
+    fusion.overwrite({node->operands[1], place}, after_effects);
+  }
+
+  /// The buffer that has the value's elements in row-major order already, if any.
+  std::optional<int> dense_buffer_of(Value value) const {
+    while (value->op == Op::Reshape) value = value->operands[0];
+    if (!storage_.stored.contains(value)) return std::nullopt;
+    const Place& place = storage_.places.at(value);
+    const Indices index = axes_of(value->shape());
+    if (place.address(index) != dot(index, row_major_strides(value->shape()))) return std::nullopt;
+    return place.buffer;
   }
 
   /// The operand is copied into the middle, which can join the kernel that makes it.
@@ -289,13 +276,18 @@ class Lowering {
   }
 
   /// Code that was not generated here works on dense row-major buffers.
-  void lower_call(Value node, Fusion& fusion) {
+  void lower_call(Value node, const Frame& frame, Fusion& fusion) {
     Step step{.kind = Step::Kind::HostCall,
               .number = node->attrs.id,
               .operands = std::ssize(node->operands),
               .name = std::string(name_of(*node)),
               .origin = node->origin};
+    const bool is_routine = node->op != Op::HostCall && node->op != Op::Exit;
     for (Value operand : node->operands) {
+      if (const auto buffer = dense_buffer_of(operand); buffer && is_routine) {
+        step.buffers.push_back(*buffer);
+        continue;
+      }
       const Place place = dense(operand->type);
       fusion.add({operand, place});
       step.buffers.push_back(place.buffer);
@@ -309,11 +301,13 @@ class Lowering {
     }
     if (node->op == Op::Exit) {
       step.kind = Step::Kind::Exit;
-    } else if (node->op != Op::HostCall) {
+    } else if (is_routine) {
       step.kind = Step::Kind::Routine;
-      step.routine = node->op == Op::Check ? check_routine(*node) : reference_routine(*node);
+      step.routine = routine_for(*node, frame.threads);
       if (node->op != Op::Check)
         writes.push_back((storage_.places[node] = dense(node->type)).buffer);
+      if (step.routine.scratch_bytes)
+        writes.push_back(dense({DType::U8, {step.routine.scratch_bytes}}).buffer);
     }
     step.buffers.insert(step.buffers.end(), writes.begin(), writes.end());
     fusion.add_step(std::move(step), reads, writes, has_effect(node));
@@ -410,7 +404,7 @@ class Lowering {
   }
 
   const Target& target_;
-  std::unordered_set<Value> in_place_;
+  InPlace in_place_;
   Plan plan_;
   Storage storage_;
   Block made_;

@@ -4,11 +4,14 @@
 #include <ranges>
 #include <unordered_map>
 
+#include "ir/ops.h"
+
 namespace tremula {
 namespace {
 
 // Repeating up to this many instructions is cheaper than a trip through memory.
 constexpr int kMaxRepeatedCost = 5;
+constexpr double kFewUses = 8;
 // Bounds a kernel's code. Values with several uses and views slip past it, so the depth of the
 // recursion that builds a kernel has its own bound.
 constexpr int kMaxInlinedNodes = 120;
@@ -32,6 +35,27 @@ bool is_free(Value node) {
          (node->op == Op::Constant && !node->attrs.literal);
 }
 
+/// Whether it is given in a narrower type, and then perhaps shifted and scaled.
+bool is_widened(Value value) {
+  Value node = view_source(value);
+  if (node->is(Fn::Convert)) {
+    Value source = view_source(node->operands[0]);
+    const bool is_given =
+        source->op == Op::Read || source->op == Op::Input || source->op == Op::Constant;
+    return is_given ? size_of(source->dtype()) < size_of(node->dtype()) : is_widened(source);
+  }
+  return (node->is(Fn::Mul) || node->is(Fn::Sub)) && node->operands[1]->op == Op::Broadcast &&
+         is_widened(node->operands[0]);
+}
+
+/// A product with few rows waits for memory, so it reads a weight as narrow as it is stored.
+bool widens_inside(const Node& contraction, size_t k) {
+  double terms = 1;
+  for (int64_t extent : label_extents(contraction)) terms *= std::max<int64_t>(extent, 1);
+  Value factor = contraction.operands[k];
+  return k < 2 && terms <= kFewUses * factor->type.elements() && is_widened(factor);
+}
+
 struct Facts {
   const Block* block = nullptr;
   int uses = 0;
@@ -50,7 +74,7 @@ struct Facts {
 
 class Chooser {
  public:
-  Chooser(const Program& program, const std::unordered_set<Value>& in_place) : in_place_(in_place) {
+  Chooser(const Program& program, const std::unordered_set<Value>& required) : required_(required) {
     count_uses(program.main);
     walk(program.main, [&](Value node) { measure(node); });
     decide(program.main, nullptr);
@@ -83,12 +107,13 @@ class Chooser {
       facts.cost += inlined ? from.cost : 0;
       facts.nodes += inlined ? from.nodes : 0;
     }
-    facts.wanted_in_memory = facts.nodes > kMaxInlinedNodes && !is_view(node);
+    facts.wanted_in_memory =
+        (facts.nodes > kMaxInlinedNodes && !is_view(node)) || required_.contains(node);
   }
 
   static bool needs_memory(const Node& user, size_t operand) {
     switch (user.op) {
-      case Op::Contract:
+      case Op::Contract: return !widens_inside(user, operand);
       case Op::Write: return true;
       case Op::Gather: return operand == 0;
       case Op::Broadcast:
@@ -122,53 +147,22 @@ class Chooser {
       for (size_t k = 0; k < node->operands.size(); ++k) {
         use(node->operands[k], block, same_indices ? facts.kernel : node,
             inlined && facts.several_kernels,
-            needs_memory(*node, k) || in_place_.contains(node) ||
-                (is_view(node) && facts.wanted_in_memory));
+            needs_memory(*node, k) || (is_view(node) && facts.wanted_in_memory));
         int& depth = facts_[node->operands[k]].depth;
         if (inlined) depth = std::max(depth, facts.depth + depth_of(node));
       }
     }
   }
 
-  const std::unordered_set<Value>& in_place_;
+  const std::unordered_set<Value>& required_;
   std::unordered_map<Value, Facts> facts_;
 };
 
 }  // namespace
 
-std::unordered_set<Value> scatters_in_place(const Program& program) {
-  std::unordered_map<Value, int> uses;
-  std::unordered_map<Value, const Block*> blocks;
-  auto count = [&](const Block& block) {
-    for (Value result : block.results) ++uses[result];
-    for (const auto& node : block.nodes) {
-      blocks[node.get()] = &block;
-      for (Value operand : node->operands) ++uses[operand];
-    }
-  };
-  count(program.main);
-  walk(program.main, [&](Value node) {
-    if (node->body) count(*node->body);
-  });
-  auto is_read = [](Value value) { return view_source(value)->op == Op::Read; };
-  std::unordered_set<Value> found;
-  walk(program.main, [&](Value write) {
-    if (write->op != Op::Write || write->operands[0]->op != Op::Scatter) return;
-    Value scatter = write->operands[0];
-    Value old = scatter->operands[0];
-    // Another commit might overwrite a variable before the scatter has read it.
-    if (old->op == Op::Read && old->attrs.id == write->attrs.id && uses[scatter] == 1 &&
-        blocks[old] == blocks[write] && blocks[scatter] == blocks[write] &&
-        !is_read(scatter->operands[1]) && !is_read(scatter->operands[2])) {
-      found.insert(scatter);
-    }
-  });
-  return found;
-}
-
 std::unordered_set<Value> choose_stored(const Program& program,
-                                        const std::unordered_set<Value>& in_place) {
-  return Chooser(program, in_place).stored;
+                                        const std::unordered_set<Value>& required) {
+  return Chooser(program, required).stored;
 }
 
 }  // namespace tremula

@@ -48,6 +48,7 @@ int operand_axis(const Node& node, size_t k, int axis) {
       return kNone;
     }
     case Op::Slice:
+    case Op::Update:
     case Op::Pad: return node.attrs.steps[axis] == 1 ? axis : kNone;
     case Op::Piece:
     case Op::Concat: return axis;
@@ -136,7 +137,11 @@ class LayoutGraph {
     const bool from_host = node->op == Op::Result && node->operands[0]->op == Op::HostCall;
     const bool is_bound = node->op == Op::Read && program_.variables[node->attrs.id].is_bound;
     const bool is_given = node->op == Op::Input || node->op == Op::Constant || node->op == Op::Iota;
-    const bool fixed = is_given || from_host || is_bound || definition(node->op).is_routine;
+    Value changed = changes_part(node) ? node->operands[0] : nullptr;
+    const bool stays_bound = changed && (changed->op == Op::Read || changes_part(changed)) &&
+                             tensors[numbers.at(changed)].fixed;
+    const bool fixed =
+        is_given || from_host || is_bound || stays_bound || definition(node->op).is_routine;
     numbers[node] = number;
     // What follows from fixed weights alone is made once, so a copy of it costs nothing.
     auto is_once = [&](Value x) {

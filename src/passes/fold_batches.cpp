@@ -11,6 +11,7 @@
 #include "ir/remarks.h"
 #include "ir/rewriter.h"
 #include "passes/passes.h"
+#include "passes/recurrences.h"
 
 namespace tremula {
 namespace {
@@ -32,6 +33,7 @@ struct Dependence {
   ValueSet varying;
   ValueSet sequential;
   std::unordered_map<Value, int> uses;
+  std::unordered_map<Value, Recurrence> recurrences;
   Value obstacle = nullptr;
   std::string_view reason;  // why it stops the folding
   int64_t bytes_per_turn = 0;
@@ -51,7 +53,24 @@ struct Dependence {
     reason = why;
   }
 
+  /// An inner loop that cannot be folded itself can still take more samples.
+  bool takes_more_samples(Value loop) {
+    const Values inputs = inputs_of(loop);
+    auto varies = [&](Value v) { return varying.contains(v); };
+    if (std::ranges::none_of(inputs, varies) ||
+        std::ranges::any_of(inputs, [&](Value v) { return sequential.contains(v); }))
+      return false;
+    auto found = Recurrence::find(*loop, {varies, [](Value, int) { return true; }});
+    if (!found || !Dependence(*loop).obstacle) return false;
+    recurrences.emplace(loop, std::move(*found));
+    varying.insert(loop);
+    for (Value input : inputs) uses[input] += 2;
+    for (const Type& type : result_types(*loop)) bytes_per_turn += type.bytes();
+    return true;
+  }
+
   void classify(Value node) {
+    if (node->op == Op::Loop && takes_more_samples(node)) return;
     auto follows = [&](const ValueSet& set) {
       return std::ranges::any_of(node->operands, [&](Value v) { return set.contains(v); });
     };
@@ -88,7 +107,7 @@ Attrs with_leading_axis(const Node& node, const std::vector<bool>& operand_has_i
   Attrs attrs = node.attrs;
   for (int64_t& axis : attrs.axes) ++axis;
   if (node.op == Op::Transpose || node.op == Op::Broadcast) attrs.axes = prepend(0, attrs.axes);
-  if (node.op == Op::Slice || node.op == Op::Pad) {
+  if (node.op == Op::Slice || node.op == Op::Pad || node.op == Op::Update) {
     attrs.offsets = prepend(0, attrs.offsets);
     attrs.steps = prepend(1, attrs.steps);
   }
@@ -108,24 +127,53 @@ class BatchFolder : public Rewriter {
     if (node->op != Op::Loop || node->attrs.workers || node->attrs.in_flight) return clone(node);
     const Dependence dependence(*node);
     const int64_t turns = node->attrs.limit;
-    factor_ = std::min(turns, budget_ / std::max<int64_t>(dependence.bytes_per_turn, 1));
-    while (factor_ > 1 && turns % factor_ != 0) --factor_;
+    const int64_t factor =
+        factor_for(turns, budget_ / std::max<int64_t>(dependence.bytes_per_turn, 1));
     if (dependence.obstacle) {
       remark(dependence.obstacle, "its loop is not folded: ", dependence.reason);
       return clone(node);
     }
-    if (factor_ < turns)
-      remark(node, "folds ", std::max<int64_t>(factor_, 1), " of ", turns, " turns: each takes ",
+    if (factor < turns)
+      remark(node, "folds ", factor, " of ", turns, " turns: each takes ",
              dependence.bytes_per_turn, " bytes of a budget of ", budget_);
-    if (factor_ < 2) return clone(node);
+    if (factor < 2) return clone(node);
 
     dependence_ = &dependence;
-    const auto& yields = node->attrs.yields;
-    results_[node] = b_.loop(
-        turns / factor_, mapped(node->operands),
-        {yields.begin() + std::ssize(node->operands), yields.end()},
-        [&](Value counter, const Values& carries) { return fold_body(*node, counter, carries); });
+    const int64_t rest = turns % factor;
+    Values results = fold_turns(*node, mapped(node->operands), 0, turns - rest, factor);
+    if (rest) {
+      const Values carries(results.begin(), results.begin() + std::ssize(node->operands));
+      const Values later = fold_turns(*node, carries, turns - rest, rest, rest);
+      for (size_t i = 0; i < results.size(); ++i) {
+        const Yield yield = node->attrs.yields[i];
+        results[i] = yield == Yield::Stack ? b_.concat({results[i], later[i]}, 0)
+                     : yield == Yield::Sum ? b_.apply(Fn::Add, {results[i], later[i]})
+                                           : later[i];
+      }
+    }
+    results_[node] = results;
     return nullptr;
+  }
+
+  /// A divisor if there is a large one, since the rest would need kernels of its own.
+  static int64_t factor_for(int64_t turns, int64_t most) {
+    most = std::clamp<int64_t>(most, 1, turns);
+    for (int64_t divisor = most; 2 * divisor >= most; --divisor) {
+      if (turns % divisor == 0) return divisor;
+    }
+    return ceil_div(turns, ceil_div(turns, most));
+  }
+
+  Values fold_turns(const Node& loop, const Values& initial, int64_t first, int64_t count,
+                    int64_t factor) {
+    first_turn_ = first;
+    turns_ = count;
+    factor_ = factor;
+    const auto& yields = loop.attrs.yields;
+    b_.origin = loop.origin;
+    return b_.loop(
+        count / factor, initial, {yields.begin() + std::ssize(initial), yields.end()},
+        [&](Value counter, const Values& carries) { return fold_body(loop, counter, carries); });
   }
 
   bool varies(Value old) const { return dependence_->varying.contains(old); }
@@ -245,9 +293,25 @@ class BatchFolder : public Rewriter {
   Folded fold(Value node, Value counter) {
     if (node->op == Op::Counter) {
       Value first = b_.apply(Fn::Mul, {counter, b_.scalar(DType::I64, {.integer = factor_})});
+      first = b_.apply(Fn::Add, {first, b_.scalar(DType::I64, {.integer = first_turn_})});
       return {b_.apply(Fn::Add, {first, b_.iota(DType::I64, factor_)}), kLeading};
     }
-    if (node->op == Op::Piece) return {b_.piece(mapped(node->operands[0]), counter), 0};
+    if (node->op == Op::Piece) {
+      const int64_t rows = node->shape()[0];
+      return {
+          b_.piece(b_.slice_axis(mapped(node->operands[0]), 0, first_turn_ * rows, turns_ * rows),
+                   counter),
+          0};
+    }
+    if (node->op == Op::Loop) {
+      results_[node] = dependence_->recurrences.at(node).resized(
+          b_, {[&](Value old) { return mapped(old); },
+               [&](Value old, int axis) { return merged(old, axis); },
+               [&](int64_t extent) { return extent * factor_; }});
+      return {};
+    }
+    if (node->op == Op::Result)
+      return {clone(node), dependence_->recurrences.at(node->operands[0]).axis_of(node->attrs.id)};
     if (node->op == Op::Check)
       return {b_.like(*node, {folded_.at(node->operands[0]).value}, {}), kLeading};
 
@@ -270,7 +334,7 @@ class BatchFolder : public Rewriter {
   static bool is_linear(Value node) {
     if (node->op == Op::Pad) return node->attrs.scalar == Scalar{};
     return (is_view(node) && node->op != Op::Piece) || node->op == Op::Concat ||
-           node->is(Fn::Add) || node->is(Fn::Sub) || node->is(Fn::Neg);
+           node->op == Op::Update || node->is(Fn::Add) || node->is(Fn::Sub) || node->is(Fn::Neg);
   }
 
   static bool is_sum(Value node) {
@@ -304,6 +368,8 @@ class BatchFolder : public Rewriter {
   }
 
   int64_t budget_;
+  int64_t first_turn_ = 0;  // of those that are being folded
+  int64_t turns_ = 0;
   int64_t factor_ = 1;
   const Dependence* dependence_ = nullptr;
   std::unordered_map<Value, Folded> folded_;

@@ -19,8 +19,12 @@ std::optional<Program> untangle_loops(const Program& program);
 std::optional<Program> defer_work(const Program& program);
 
 /// Runs several turns of a loop at once, as far as their activations fit in `budget_bytes`.
-/// Only loops with no loop inside are folded, so nests need one run for each level.
+/// A loop inside stops that unless it is a recurrence, so nests need one run for each level.
 Program fold_batches(const Program& program, int64_t budget_bytes);
+
+/// Computes a table's update for just the rows that have a gradient, if it leaves the others as
+/// they are. So a learning rate that is not finite spoils only those rows.
+Program update_rows(const Program& program);
 
 /// Where samples are independent and the weights fit in a core's cache, wraps the work in a
 /// parallel loop over tiles of samples.

@@ -4,6 +4,7 @@
 #include "ir/ops.h"
 #include "ir/rewriter.h"
 #include "passes/passes.h"
+#include "passes/slices.h"
 
 namespace tremula {
 namespace {
@@ -42,7 +43,8 @@ class UniqueBuilder : public Builder {
 
   Value append(Node node) override {
     const bool belongs_to_loop = node.op == Op::Counter || node.op == Op::Carry;
-    if (belongs_to_loop || !has_value(&node)) return Builder::append(std::move(node));
+    const bool can_merge = has_value(&node) || node.op == Op::Check;  // a repeat cannot fail
+    if (belongs_to_loop || !can_merge) return Builder::append(std::move(node));
     const size_t key = hash(node);
     for (auto [at, last] = known_.equal_range(key); at != last; ++at) {
       const Node& old = *at->second;
@@ -69,6 +71,7 @@ class Simplifier : public Rewriter {
   }
 
   Value rewrite(Value node) override {
+    if (node->op == Op::Check) return check(*node);
     if (!is_pure(node)) return clone(node);
     const Values operands = mapped(node->operands);
     Value x = operands[0];
@@ -84,6 +87,12 @@ class Simplifier : public Rewriter {
       case Op::Elementwise: return elementwise(attrs.fn, operands, node->type);
       default: return clone(node);
     }
+  }
+
+  Value check(const Node& node) {
+    Value x = mapped(node.operands[0]);
+    while (x->op == Op::Broadcast || x->op == Op::Reshape) x = x->operands[0];
+    return b_.like(node, {x}, {});
   }
 
   Value reshape(Value x, const Dims& shape) {
@@ -133,6 +142,8 @@ class Simplifier : public Rewriter {
       }
       x = x->operands[0];
     }
+    if (Value earlier = slice_before_updates(b_, x, offsets, steps, shape)) return earlier;
+    if (Value part = slice_of_part(b_, x, offsets, steps, shape)) return part;
     return b_.slice(x, offsets, steps, shape);
   }
 
@@ -145,7 +156,19 @@ class Simplifier : public Rewriter {
       return b_.broadcast(b_.scalar(type.dtype, folded), type.shape, {});
     }
     if (Value smaller = before_broadcast(fn, operands, type)) return smaller;
+    if (fn == Fn::Add && is_small_addend(operands[1], operands[0]))
+      return added_in_place(operands[0], operands[1]);
+    if (fn == Fn::Add && is_small_addend(operands[0], operands[1]))
+      return added_in_place(operands[1], operands[0]);
     return b_.apply(fn, operands, type.dtype);
+  }
+
+  /// Autograd adds up the gradients of many slices, each padded to the whole tensor.
+  Value added_in_place(Value sum, Value pad) {
+    Value part = pad->operands[0];
+    Value old = slice(sum, pad->attrs.offsets, pad->attrs.steps, part->shape());
+    return b_.update(sum, elementwise(Fn::Add, {old, part}, part->type), pad->attrs.offsets,
+                     pad->attrs.steps);
   }
 
   Value without_effect(Fn fn, const Values& operands, DType dtype) {

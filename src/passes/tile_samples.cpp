@@ -11,6 +11,7 @@
 #include "ir/remarks.h"
 #include "ir/rewriter.h"
 #include "passes/passes.h"
+#include "passes/recurrences.h"
 
 namespace tremula {
 namespace {
@@ -32,6 +33,7 @@ struct Tiling {
   std::unordered_map<Value, int> sample_axis;
   std::unordered_map<Value, Place> places;
   std::unordered_map<Value, int64_t> labels;
+  std::unordered_map<Value, Recurrence> recurrences;
   int contractions = 0;
   int64_t weight_bytes = 0;
   int64_t activation_bytes = 0;
@@ -108,14 +110,33 @@ void place_node(Tiling& tiling, Value node, int64_t most_tiles) {
   }
 }
 
+/// False unless it is a recurrence over the same samples.
+bool place_loop(Tiling& tiling, Value loop) {
+  auto has_samples = [&](Value x) { return tiling.sample_axis.contains(x); };
+  auto may_cut = [&](Value x, int axis) {
+    return has_samples(x) ? tiling.sample_axis.at(x) == axis
+                          : x->shape()[axis] % tiling.samples == 0;
+  };
+  const Values inputs = inputs_of(loop);
+  auto is_ready = [&](Value x) {
+    return tiling.place(x) == Place::Before || tiling.place(x) == Place::Inside;
+  };
+  if (std::ranges::none_of(inputs, has_samples) || !std::ranges::all_of(inputs, is_ready))
+    return false;
+  auto found = Recurrence::find(*loop, {has_samples, may_cut});
+  if (!found) return false;
+  tiling.recurrences.emplace(loop, std::move(*found));
+  tiling.places[loop] = Place::Inside;
+  tiling.contractions += 2;
+  for (Value x : inputs) tiling.weight_bytes += has_samples(x) ? 0 : x->type.bytes();
+  for (const Type& type : result_types(*loop)) tiling.activation_bytes += type.bytes();
+  return true;
+}
+
 Tiling analyse(const Block& block, const Target& target) {
   Tiling tiling;
   Values inputs;
   for (const auto& node : block.nodes) {
-    if (node->op == Op::Loop) {
-      remark(node.get(), "no sample tiles around a loop");
-      return {.possible = false};
-    }
     if ((node->op == Op::Input || node->op == Op::Piece) && node->rank() > 0)
       inputs.push_back(node.get());
   }
@@ -128,7 +149,16 @@ Tiling analyse(const Block& block, const Target& target) {
   bool called_host = false;
   for (const auto& node : block.nodes) {
     called_host |= node->op == Op::HostCall;
-    if (called_host && has_effect(node.get())) {
+    if (node->op == Op::Loop) {
+      if (place_loop(tiling, node.get())) continue;
+      remark(node.get(), "no sample tiles around a loop that does not keep its samples apart");
+      return {.possible = false};
+    }
+    if (node->op == Op::Result && tiling.recurrences.contains(node->operands[0])) {
+      tiling.places[node.get()] = Place::Inside;
+      tiling.sample_axis[node.get()] =
+          tiling.recurrences.at(node->operands[0]).axis_of(node->attrs.id);
+    } else if (called_host && has_effect(node.get())) {
       tiling.places[node.get()] = Place::After;  // which keeps their order
     } else if (!tiling.sample_axis.contains(node.get())) {
       place_node(tiling, node.get(), ceil_div(tiling.samples, target.lanes()));
@@ -137,34 +167,46 @@ Tiling analyse(const Block& block, const Target& target) {
   return tiling;
 }
 
-/// How many tiles to cut, or 0.
-int64_t choose_tile_count(const Tiling& tiling, const Target& target) {
+/// Equal tiles of samples. Those that are left over go through the same ops after the loop.
+struct Tiles {
+  int64_t count = 0;
+  int64_t size = 0;
+};
+
+Tiles choose_tiles(const Tiling& tiling, const Target& target) {
   // Weights are counted once forward and once backward, so these take half of the cache.
-  if (!tiling.possible || tiling.activation_bytes == 0) return 0;
+  if (!tiling.possible || tiling.activation_bytes == 0) return {};
   if (tiling.weight_bytes > target.l2_bytes) {
     remark(nullptr, "no sample tiles: ", tiling.weight_bytes, " bytes of weights exceed the cache");
-    return 0;
+    return {};
   }
   if (tiling.contractions == 1) {
     remark(nullptr, "no sample tiles: a single product has nothing to keep in the cache");
-    return 0;
+    return {};
   }
-  int64_t best = 0;
+  Tiles best;
   double best_score = 0;
-  for (int64_t tiles = 2; tiles <= tiling.samples; ++tiles) {
-    if (tiling.samples % tiles != 0) continue;
-    const double efficiency =
-        balance(tiling.samples / tiles, target.lanes()) * balance(tiles, target.threads);
+  auto consider = [&](int64_t tiles, int64_t size) {
+    const double efficiency = balance(size, target.lanes()) * balance(tiles, target.threads) *
+                              static_cast<double>(tiles * size) /
+                              static_cast<double>(tiling.samples);
     const double overflow = (tiling.activation_bytes + 0.5 * tiling.weight_bytes * tiles) /
                             static_cast<double>(target.l2_bytes * tiles);
     // Each doubling past the cache costs about a tenth.
     const double score = efficiency * std::pow(std::max(overflow, 1.0), -0.15);
-    if (efficiency >= kMinEfficiency && score > best_score) {
-      best = tiles;
-      best_score = score;
-    }
+    if (efficiency < kMinEfficiency || score <= best_score) return;
+    best = {tiles, size};
+    best_score = score;
+  };
+  for (int64_t tiles = 2; tiles <= tiling.samples; ++tiles) {
+    if (tiling.samples % tiles == 0) consider(tiles, tiling.samples / tiles);
   }
-  if (!best)
+  if (best.count) return best;  // a rest would need kernels of its own
+  for (int64_t size = target.lanes(); 2 * size <= tiling.samples; size += target.lanes()) {
+    const int64_t tiles = tiling.samples / size / target.threads * target.threads;
+    if (tiles > 1) consider(tiles, size);
+  }
+  if (!best.count)
     remark(nullptr, "no sample tiles: ", tiling.samples, " samples fill too few lanes or cores");
   return best;
 }
@@ -174,18 +216,22 @@ class SampleTiler : public Rewriter {
   SampleTiler(const Program& source, const Target& target) : Rewriter(source), target_(target) {}
 
  private:
+  struct Run {
+    int64_t first_sample = 0;
+    Tiles tiles;
+    Value counter = nullptr;  // unless there is just one
+  };
+
   Values rewrite_block(const Block& block) override {
     Tiling tiling = analyse(block, target_);
-    const int64_t tiles = choose_tile_count(tiling, target_);
-    if (tiles == 0) return Rewriter::rewrite_block(block);
+    const Tiles tiles = choose_tiles(tiling, target_);
+    if (tiles.count == 0) return Rewriter::rewrite_block(block);
     tiling_ = std::move(tiling);
-    tiles_ = tiles;
-    brought_in_.clear();
 
     for (const auto& node : block.nodes) {
       if (tiling_.place(node.get()) == Place::Before) visit(node.get());
     }
-    add_loop(block, leaving(block));
+    add_tiles(block, tiles, leaving(block));
     for (const auto& node : block.nodes) {
       const Place place = tiling_.place(node.get());
       const bool view_of_stack =
@@ -214,36 +260,59 @@ class SampleTiler : public Rewriter {
     return values;
   }
 
-  void add_loop(const Block& block, const Values& leaving) {
-    auto summed = [&](Value old) { return tiling_.place(old) == Place::Summed; };
+  bool is_summed(Value old) const { return tiling_.place(old) == Place::Summed; }
+
+  void add_tiles(const Block& block, Tiles tiles, const Values& leaving) {
     std::vector<Yield> yields;
-    for (Value old : leaving) yields.push_back(summed(old) ? Yield::Sum : Yield::Stack);
+    for (Value old : leaving) yields.push_back(is_summed(old) ? Yield::Sum : Yield::Stack);
     auto body = [&](Value counter, const Values&) {
-      counter_ = counter;
-      for (const auto& node : block.nodes) {
-        const Place place = tiling_.place(node.get());
-        if (place == Place::Inside || place == Place::Summed) {
-          inside_[node.get()] = cut(node.get(), axis_map(*node), tiling_.labels.at(node.get()));
-        }
-      }
-      Values results;
-      for (Value old : leaving) {
-        results.push_back(summed(old)
-                              ? inside_.at(old)
-                              : b_.move_axis(inside_.at(old), tiling_.sample_axis.at(old), 0));
-      }
-      return results;
+      return on_tile(block, {0, tiles, counter}, leaving);
     };
     b_.origin = nullptr;
     const Values results =
-        b_.loop(tiles_, {}, yields, body, std::min<int64_t>(target_.threads, tiles_));
+        b_.loop(tiles.count, {}, yields, body, std::min<int64_t>(target_.threads, tiles.count));
+    const int64_t done = tiles.count * tiles.size;
+    const Values rest = done < tiling_.samples
+                            ? on_tile(block, {done, {1, tiling_.samples - done}, nullptr}, leaving)
+                            : Values{};
     for (size_t i = 0; i < leaving.size(); ++i) {
       Value old = leaving[i];
       b_.origin = old->origin;
-      map_[old] = summed(old) ? b_.reduce(results[i], {0})
-                              : b_.move_axis(results[i], 0, tiling_.sample_axis.at(old));
+      Value all = is_summed(old) ? b_.reduce(results[i], {0}) : results[i];
+      if (!rest.empty())
+        all = is_summed(old) ? b_.apply(Fn::Add, {all, rest[i]}) : b_.concat({all, rest[i]}, 0);
+      map_[old] = is_summed(old) ? all : b_.move_axis(all, 0, tiling_.sample_axis.at(old));
     }
   }
+
+  /// The values that leave, with their samples on the first axis.
+  Values on_tile(const Block& block, const Run& run, const Values& leaving) {
+    run_ = run;
+    brought_in_.clear();
+    for (const auto& owned : block.nodes) {
+      Value node = owned.get();
+      if (tiling_.place(node) != Place::Inside && !is_summed(node)) continue;
+      if (node->op == Op::Loop) {
+        results_[node] = tiling_.recurrences.at(node).resized(
+            b_, {[&](Value old) { return mapped(old); },
+                 [&](Value old, int axis) { return tile_of(old, axis); },
+                 [&](int64_t extent) { return in_tile(extent); }});
+      } else {
+        inside_[node] = node->op == Op::Result
+                            ? clone(node)
+                            : cut(node, axis_map(*node), tiling_.labels.at(node));
+      }
+    }
+    Values results;
+    for (Value old : leaving) {
+      results.push_back(is_summed(old)
+                            ? inside_.at(old)
+                            : b_.move_axis(inside_.at(old), tiling_.sample_axis.at(old), 0));
+    }
+    return results;
+  }
+
+  int64_t in_tile(int64_t extent) const { return extent / tiling_.samples * run_.tiles.size; }
 
   /// The node on one tile.
   Value cut(Value node, const AxisMap& map, int64_t label) {
@@ -253,7 +322,8 @@ class SampleTiler : public Rewriter {
       operands.push_back(axis < 0 ? mapped(node->operands[k]) : tile_of(node->operands[k], axis));
     }
     Dims shape = node->shape();
-    if (const int axis = position_of(map.result, label); axis >= 0) shape[axis] /= tiles_;
+    if (const int axis = position_of(map.result, label); axis >= 0)
+      shape[axis] = in_tile(shape[axis]);
     return b_.like(*node, operands, shape);
   }
 
@@ -263,15 +333,18 @@ class SampleTiler : public Rewriter {
     if (tile) return tile;
     const AxisMap map = axis_map(*old);
     const bool cheap = is_view(old) || old->op == Op::Elementwise || old->op == Op::Gather;
-    if (cheap && divides_all(*old, map, map.result[axis], tiles_))
+    if (cheap && divides_all(*old, map, map.result[axis], tiling_.samples))
       return tile = cut(old, map, map.result[axis]);
-    return tile = b_.move_axis(b_.piece(b_.move_axis(mapped(old), axis, 0), counter_), 0, axis);
+    const int64_t extent = old->shape()[axis];
+    Value rows = b_.slice_axis(b_.move_axis(mapped(old), axis, 0), 0,
+                               extent / tiling_.samples * run_.first_sample,
+                               in_tile(extent) * run_.tiles.count);
+    return tile = b_.move_axis(run_.counter ? b_.piece(rows, run_.counter) : rows, 0, axis);
   }
 
   const Target& target_;
   Tiling tiling_;
-  int64_t tiles_ = 0;
-  Value counter_ = nullptr;
+  Run run_;
   std::unordered_map<Value, Value> inside_;
   std::map<std::pair<Value, int>, Value> brought_in_;
 };

@@ -4,6 +4,7 @@
 #include <span>
 
 #include "ir/graph.h"
+#include "routines/routines.h"
 #include "schedule/schedule.h"
 
 namespace tremula {
@@ -54,7 +55,7 @@ struct Step {
   std::vector<int32_t> buffers;
   int64_t number = 0;
   int64_t operands = 0;
-  std::function<void(std::span<void* const>)> routine;
+  Routine routine;
 
   /// A loop keeps its turn in counter `number` and, if it is parallel, its worker in the next.
   int64_t turns = 0;

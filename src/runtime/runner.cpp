@@ -183,11 +183,25 @@ void Runner::run_step(const Step& step, Seat seat) {
   for (int buffer : step.buffers) addresses.push_back(view.table[buffer]);
   const std::span<void* const> all = addresses;
   if (step.kind == Step::Kind::Routine) {
-    step.routine(all);
+    run_routine(step.routine, all, seat.pool);
   } else {
     callbacks_->host(step.number, all.first(step.operands), all.subspan(step.operands));
   }
   reused = std::move(addresses);
+}
+
+void Runner::run_routine(const Routine& routine, std::span<void* const> buffers, int pool) {
+  if (routine.shares == 1) return routine.run(buffers, 0);
+  std::atomic<bool> has_failed = false;
+  Pool::instance(pool).run(routine.shares, [&](int share) {
+    try {
+      routine.run(buffers, share);
+    } catch (const std::exception&) {
+      has_failed = true;
+    }
+  });
+  // Again in order, so that a check names its first culprit.
+  for (int share = 0; has_failed && share < routine.shares; ++share) routine.run(buffers, share);
 }
 
 void Runner::run_loop(const Step& loop, Seat seat) {

@@ -65,6 +65,7 @@ class Runner {
   void run_kernel(const Step& step, Seat seat);
   void run_share(const Step& step, const View& view, int share);
   void run_step(const Step& step, Seat seat);
+  static void run_routine(const Routine& routine, std::span<void* const> buffers, int pool);
   void run_loop(const Step& loop, Seat seat);
   void run_parallel_loop(const Step& loop);
   bool run_staged_loop(const Step& loop);

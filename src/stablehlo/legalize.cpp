@@ -24,6 +24,8 @@ class Legalizer : public Rewriter {
         return elementwise(node->attrs.fn, mapped(node->operands), node->dtype());
       case Op::Window: return window(*node, mapped(node->operands[0]));
       case Op::Contract: return contract(*node);
+      case Op::Update: return update(*node);
+      case Op::ArgSort: return argsort(*node);
       case Op::Scatter:
         return node->attrs.reducer == Reducer::Replace ? replace(*node) : clone(node);
       default: return clone(node);
@@ -140,6 +142,23 @@ class Legalizer : public Rewriter {
           b_.reshape(b_.slice(x, offsets, steps, {shape.begin(), shape.end() - 1}), shape));
     }
     return b_.concat(slices, x->rank());
+  }
+
+  Value update(const Node& node) {
+    const Attrs& attrs = node.attrs;
+    if (attrs.steps == Dims(node.rank(), 1)) return clone(&node);
+    const Values in = mapped(node.operands);
+    auto spread = [&](Value part) {
+      return b_.pad(part, attrs.offsets, attrs.steps, node.shape());
+    };
+    return b_.apply(Fn::Select,
+                    {spread(b_.full({DType::Bool, in[1]->shape()}, 1)), spread(in[1]), in[0]});
+  }
+
+  Value argsort(const Node& node) {
+    Value x = mapped(node.operands[0]);
+    Value order = b_.argsort(x, node.axis(), x->shape()[node.axis()], node.attrs.descending);
+    return b_.slice_axis(order, node.axis(), 0, node.shape()[node.axis()]);
   }
 
   /// XLA lets any of the updates to one place win, so this finds the last of them first.

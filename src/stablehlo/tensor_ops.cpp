@@ -113,6 +113,12 @@ struct Indexing {
   Dims sizes;
 };
 
+/// Its steps are 1 by now.
+Ssa write_update(Writer& w, const Node& node, Ssas in) {
+  for (int64_t offset : node.attrs.offsets) in.push_back(w.integer(offset));
+  return w.op("dynamic_update_slice", in, node.type);
+}
+
 Ssa write_gather(Writer& w, const Node& node, const Ssas& in) {
   const Indexing at(w, node, in[1]);
   return w.op("gather", {in[0], at.indices}, node.type,
@@ -179,8 +185,11 @@ Ssa write_scan(Writer& w, const Node& node, const Ssa& x) {
 Ssa write_argsort(Writer& w, const Node& node, const Ssa& x) {
   const Type element{x.type.dtype, {}};
   const Type position{DType::I64, {}};
-  auto order = [&](const Ssas& v) { return Ssas{comes_before(w, v[0], v[1])}; };
-  return w.several("sort", {x, w.iota(node.type, node.axis())}, {x.type, node.type},
+  auto order = [&](const Ssas& v) {
+    return Ssas{node.attrs.descending ? comes_before(w, v[1], v[0]) : comes_before(w, v[0], v[1])};
+  };
+  const Type all{DType::I64, x.type.shape};
+  return w.several("sort", {x, w.iota(all, node.axis())}, {x.type, all},
                    cat("dimension = ", node.axis(), " : i64, is_stable = true"),
                    {{{element, element, position, position}, order}})[1];
 }
@@ -202,6 +211,7 @@ Ssa write_tensor_op(Writer& w, const Node& node, const Ssas& operands) {
     case Op::Elementwise: return write_elementwise(w, node, operands);
     case Op::Concat:
       return w.op("concatenate", operands, node.type, cat("dimension = ", node.axis(), " : i64"));
+    case Op::Update: return write_update(w, node, operands);
     case Op::Gather: return write_gather(w, node, operands);
     case Op::Scatter: return write_scatter(w, node, operands);
     case Op::Reduce:

@@ -189,6 +189,7 @@ class Update {
 
   /// No decay adds nothing, even to an infinite weight.
   Term with_decay(const Term& x, const Term& w) {
+    if (!spec_.groups[weight_.group].decays) return x;
     const Term decay = hyper(Hyper::WeightDecay);
     return decay.with(Fn::Eq, zero_).choose(x, x + decay * w);
   }

@@ -33,6 +33,7 @@ struct OptimizerSpec {
     bool centered = false;
     bool decoupled_decay = false;  // for Adam and AdamW, which differ in nothing else
     bool maximize = false;
+    bool decays = true;
   };
 
   Kind kind = Kind::SGD;

@@ -64,7 +64,10 @@ TEST(Interpreter, ConvolvesWithPadding) {
   Value x = b.literal(tensor_of(DType::F32, {1, 2, 3, 4}));
   Value w = b.literal(tensor_of(DType::F32, {1, 10, 100}));
   Value y = b.contract(x, w, {{{.label = 0, .tap = 1, .padding = 1}}, {{1}}, {{0}}}, {4});
-  EXPECT_EQ(elements_of(*evaluate_constant(y)), (std::vector<double>{210, 321, 432, 43}));
+  program.main.results = {y};
+  std::vector<Tensor> variables;
+  EXPECT_EQ(elements_of(interpret(program, {}, variables)[0]),
+            (std::vector<double>{210, 321, 432, 43}));
 }
 
 TEST(Interpreter, LoopsCarryStackAndSum) {

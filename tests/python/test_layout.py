@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[2]
 # From the bottom up. A layer may use those on earlier lines, but none on its own.
 ENGINE = """
 ir target
-kernel
+kernel routines
 schedule
 step passes plan stablehlo
 lower codegen runtime

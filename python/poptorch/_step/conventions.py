@@ -163,6 +163,8 @@ class Conventions(TorchFunctionMode):
         elif function in _NORMS_WITH_STATISTICS:
             for name in ("weight", "bias"):
                 kwargs[name] = _cast_floats(kwargs.get(name), args[0].dtype)
+        elif function in (F.embedding, F.embedding_bag):
+            kwargs["sparse"] = False  # the compiler finds the rows by itself
         elif function in _INDEX_ARGUMENTS:
             _widen_index(args, kwargs, *_INDEX_ARGUMENTS[function])
         if function not in LOSS_FUNCTIONS:

@@ -24,7 +24,7 @@ from tremula.torch.capture.active import active
 from tremula.torch.capture.origins import Origins
 from tremula.torch.capture.random_state import RandomState
 from tremula.torch.capture.tracer import Tracer
-from tremula.torch.dtypes import TorchGraph
+from tremula.torch.dtypes import TorchGraph, real_form
 from tremula.torch.state.encoding import placeholder
 from tremula.torch.state.export import MicroBatch
 from tremula.torch.state.module_copy import named_tensors, variable_name
@@ -113,7 +113,9 @@ class _Capture:
         self._state = {name: x for name, x in named_tensors(module).items() if x.numel()}
         self._initial: dict[str, Value] = {}
         for name, tensor in self._state.items():
-            self._initial[name] = self.graph.read(variable_name(name), tensor.dtype, tensor.shape)
+            self._initial[name] = self.graph.read(
+                variable_name(name), *real_form(tensor.dtype, tensor.shape)
+            )
             self.tracer.bind(tensor, self._initial[name])
         self.gradients: dict[str, torch.Tensor] = {}
         self.reads = Reads(module)
@@ -122,7 +124,7 @@ class _Capture:
 
     def variable(self, name: str) -> int:
         tensor = self._state[name]
-        return self.graph.declare(variable_name(name), tensor.dtype, tensor.shape)
+        return self.graph.declare(variable_name(name), *real_form(tensor.dtype, tensor.shape))
 
     def _is_fixed(self, fake: torch.Tensor) -> bool:
         """Whether it is made only of constants, and of state that no call changes."""

@@ -7,6 +7,7 @@ import torch
 
 from poptorch._step.settings import OptimizerStructure
 from tremula.core.store import Role, Store
+from tremula.torch.dtypes import as_real
 from tremula.torch.state.module_copy import variable_name
 from tremula.torch.state.variables import Variables
 
@@ -70,9 +71,11 @@ class OptimizerState:
                 found[weight][moment] = variable
         return dict(found)
 
-    def read(self, structure: OptimizerStructure) -> Moments:
+    def read(self, structure: OptimizerStructure, weights: dict[str, torch.Tensor]) -> Moments:
         read = Variables(self._store, Role.optimizer).read
         moments = {name: {m: read(v) for m, v in own.items()} for name, own in self.held().items()}
+        for name in moments.keys() & {name for name, x in weights.items() if x.is_complex()}:
+            moments[name] = {m: torch.view_as_complex(x) for m, x in moments[name].items()}
         for name, count in () if structure.is_traced else self._steps().items():
             step = torch.tensor(count, dtype=torch.float64, device="cpu")
             moments.setdefault(name, {})["step"] = step
@@ -89,7 +92,9 @@ class OptimizerState:
                     steps[name] = float(value.flatten()[0])
                     continue
                 if not structure.is_traced:
-                    value = value.to(structure.moment_type(moment, weights[name].dtype))
+                    value = as_real(value).to(
+                        structure.moment_type(moment, weights[name].dtype.to_real())
+                    )
                 variables.write(state_variable(moment, name), value, Role.optimizer)
         if steps and not structure.counts_steps:
             steps = dict.fromkeys(self.counters, max(steps.values()))

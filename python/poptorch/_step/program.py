@@ -14,7 +14,8 @@ from poptorch._step.traced_update import TracedUpdate
 from tremula.core.function import CompileSettings, Function
 from tremula.core.progress import CompileProgress
 from tremula.log import logger
-from tremula.torch.dtypes import TORCH_DTYPES
+from tremula.torch import structures
+from tremula.torch.dtypes import TORCH_DTYPES, as_real
 from tremula.torch.failures import as_error
 from tremula.torch.state.export import MicroBatch
 from tremula.torch.state.module_copy import variable_name
@@ -41,7 +42,7 @@ class CompiledProgram:
     ) -> None:
         """`counters` has each trained weight's count of steps."""
         self.micro_batch, self._settings, self.counters = micro_batch, settings, counters
-        self.is_dropped = False
+        self.is_dropped, self.last_use = False, 0
         variables = {variable.name for variable in micro_batch.program.variables}
         self.draws = settings.stochastic_rounding or _engine.RANDOM_KEY in variables
         by_name = {anchor.short_name: anchor for anchor in settings.anchors}
@@ -51,7 +52,7 @@ class CompiledProgram:
         if logger.isEnabledFor(logging.DEBUG):
             logger.debug("The graph of one micro-batch:\n%s", micro_batch.program.text(False))
         shared = micro_batch.trained if settings.processes > 1 else []
-        self._exchange = GradientExchange([tensors[name] for name, _ in shared])
+        self._exchange = GradientExchange([as_real(tensors[name].detach()) for name, _ in shared])
         spec = self._step_spec(optimizer)
         self.update = update
         if update:
@@ -63,6 +64,12 @@ class CompiledProgram:
         )
         self.executable = function.compile(step, how, progress)
         self._output_types = [(tuple(t.shape), TORCH_DTYPES[t.dtype]) for t in step.outputs]
+        returned = zip(structures.tensors_of(micro_batch.returned), micro_batch.constant_outputs)
+        self._complex_outputs = [
+            (n, x.shape)
+            for n, (x, constant) in enumerate(returned)
+            if x.is_complex() and constant is None
+        ]
         host_ops = micro_batch.host_ops
         functions: list[tuple[str, Any]] = [(op.name, op) for op in host_ops]
         functions += self._exchange.functions
@@ -116,6 +123,9 @@ class CompiledProgram:
         returned = [
             next(computed) if x is None else x.clone() for x in micro_batch.constant_outputs
         ]
+        for number, shape in self._complex_outputs:
+            returned[number] = torch.view_as_complex(returned[number].view(-1, *shape[1:], 2))
+            returned[number] = returned[number] if shape else returned[number].squeeze(0)
         for number, new in zip(micro_batch.written_inputs, computed):
             if new.numel() == tensors[number].numel():  # else replicas shared it, and may disagree
                 tensors[number].detach().copy_(new)

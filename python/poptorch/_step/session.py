@@ -12,7 +12,7 @@ import tremula._engine as _engine
 from poptorch._step import gradient_exchange
 from poptorch._step.form import Form
 from poptorch._step.micro_batch import capture
-from poptorch._step.moments import OptimizerState
+from poptorch._step.moments import Moments, OptimizerState
 from poptorch._step.program import CompiledProgram
 from poptorch._step.reads import Reads
 from poptorch._step.seed import Seed
@@ -43,6 +43,7 @@ Arguments = tuple[Any, ...]
 
 RANDOM_VARIABLES = "random/seed", "random/calls"
 RUN_VARIABLES = *RANDOM_VARIABLES, _engine.LOSS_SCALE, "optimizer/clean_updates"
+_MOST_PROGRAMS = 64
 
 before_capture: collections.OrderedDict[int, Callable[[], Any]] = collections.OrderedDict()
 after_capture: collections.OrderedDict[int, Callable[[], Any]] = collections.OrderedDict()
@@ -101,7 +102,7 @@ class Session:
         self._optimizer: OptimizerSettings | None = None
         self._structures: dict[OptimizerStructure, int] = {}  # numbered, as they are slow to hash
         self._structure_number = 0
-        self._update_numbers = itertools.count()
+        self._update_numbers, self._uses = itertools.count(), itertools.count()
         self.seed = Seed(self.store, settings.seed)
         self.seed.is_own |= settings.processes > 1  # all share the first one's
         self._awaits_peers = optimizer is not None and settings.processes > 1
@@ -125,10 +126,20 @@ class Session:
                 key = signature, self._structure_number
                 if key not in self.function.programs:  # another thread may have come first
                     _check_inputs(tensors, self.settings)
+                    self._make_room()
                     self.function.add(key, self._compile(arguments, signature, tensors, captured))
                 program = self.function.programs[key]
+        program.last_use = next(self._uses)
         self.function.latest = program
         return program, tensors
+
+    def _make_room(self) -> None:
+        programs = self.function.programs
+        if len(programs) < _MOST_PROGRAMS:
+            return
+        oldest = min(programs.values(), key=lambda program: program.last_use)
+        self.drop_programs(lambda program: program is oldest)
+        self._captures = {s: self._captures[s] for s, _ in programs}
 
     def _refuse_if_running(self) -> None:
         if self._is_running:
@@ -307,6 +318,9 @@ class Session:
         variables = self.variables()
         for name, value in values.items():
             variables.write(name, value, stored_role(name))
+
+    def moments(self, structure: OptimizerStructure) -> Moments:
+        return self.optimizer_state.read(structure, self.weights.tensors)
 
     def variables(self, *roles: Role) -> Variables:
         return Variables(self.store, *roles)

@@ -96,6 +96,7 @@ class OptimizerStructure:
     accumulator_type: torch.dtype = torch.float32
     first_moment_type: torch.dtype = torch.float32
     second_moment_type: torch.dtype = torch.float32
+    undecayed_tables: tuple[int, ...] = ()  # groups whose large tables change only where used
     traced_groups: str = ""  # their settings, but for the values of numbers
 
     @property
@@ -156,8 +157,9 @@ def step_spec(
         spec.add_weight(variable, groups[name], counters[name])
     if not optimizer.traced:
         update.kind = _engine.OptimizerKind[structure.kind]
-    for group in structure.groups:
-        update.add_group(*group)
+    for number, (momentum, nesterov, centered, decoupled, maximize) in enumerate(structure.groups):
+        decays = number not in structure.undecayed_tables
+        update.add_group(momentum, nesterov, centered, decoupled, maximize, decays)
     update.clip_gradients = structure.clip_gradients
     update.clamp_gradients = structure.clamp_gradients
     update.tensorflow_variant = structure.tensorflow_variant

@@ -317,6 +317,10 @@ class Value:
         offsets, steps = self._on_axis(axis, start, 0), self._on_axis(axis, step, 1)
         return self.pad(offsets, steps, self.with_extent(axis, extent), fill)
 
+    def update(self, part: Value, offsets: Shape, steps: Shape) -> Value:
+        """With `part` in the place of that slice."""
+        return self._call("update", part.node, offsets, steps)
+
     def all_gather(self, replicas: int) -> Value:
         return self._call("all_gather", replicas)
 
@@ -362,8 +366,19 @@ class Value:
     def scan(self, reducer: str, axis: int) -> Value:
         return self._call("scan", axis % self.rank, reducer)
 
-    def argsort(self, axis: int) -> Value:
-        return self._call("argsort", axis % self.rank)
+    def argsort(self, axis: int, count: int | None = None, descending: bool = False) -> Value:
+        """The first `count` of the stable order, in which NaN is the largest."""
+        return self._call("argsort", axis % self.rank, count or self.shape[axis], descending)
+
+    def search(self, keys: Value, side: str = "left") -> Value:
+        """Where each key belongs along the last axis, which is sorted."""
+        count = self.shape[-1]
+        below = self.graph.full(keys.shape, 0, self.graph.dtype(_Kind.i64))
+        for bit in reversed(range(count.bit_length())):
+            further = (below + 2**bit).at_most(count)
+            entry = self.gather(-1, further - 1)
+            below = where(entry > keys if side == "right" else entry >= keys, below, further)
+        return below
 
     def check_range(self, limit: int, message: str) -> None:
         """Fails the call unless 0 <= self < limit. `{}` in the message stands for the culprit."""

@@ -1,6 +1,7 @@
 """PyTorch's element types in the engine."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 
@@ -28,6 +29,15 @@ def engine_dtype(dtype: torch.dtype) -> _engine.DType:
     if dtype not in DTYPES:
         raise Error(f"Tensors of {dtype} are not supported. Convert this one to another type.")
     return DTYPES[dtype]
+
+
+def as_real(x: torch.Tensor) -> torch.Tensor:
+    """The engine holds a complex tensor as a real one with a last axis of two."""
+    return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+
+
+def real_form(dtype: torch.dtype, shape: Sequence[int]) -> tuple[torch.dtype, tuple[int, ...]]:
+    return (dtype.to_real(), (*shape, 2)) if dtype.is_complex else (dtype, tuple(shape))
 
 
 def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:

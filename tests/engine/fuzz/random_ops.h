@@ -169,7 +169,28 @@ class RandomOps : public ValuePool {
     return arithmetic(pool_.back());
   }
 
+  /// A few writes of slices, between which other values may read what is written so far.
+  Value update(Value x) {
+    for (int64_t writes = c_.between(1, 3); writes > 0; --writes) {
+      Dims offsets;
+      Dims steps;
+      Dims dims;
+      for (int64_t extent : x->shape()) {
+        const bool is_whole = c_.one_in(2);
+        offsets.push_back(is_whole ? 0 : c_.between(0, extent - 1));
+        steps.push_back(is_whole ? 1 : c_.among({1, 1, 2}));
+        const int64_t most = (extent - offsets.back() - 1) / steps.back() + 1;
+        dims.push_back(is_whole ? most : c_.between(1, most));
+      }
+      if (c_.one_in(2)) pool_.push_back(x);
+      if (c_.one_in(2)) pool_.push_back(arithmetic(x));
+      x = b_.update(x, shaped(dims, x->dtype()), offsets, steps);
+    }
+    return x;
+  }
+
   Value index(Value x) {
+    if (c_.one_in(3)) return update(x);
     const int a = axis_of(x);
     Dims dims = x->shape();
     dims[a] = c_.among({1, 2, 3, 6, 17});
@@ -186,7 +207,11 @@ class RandomOps : public ValuePool {
 
   Value along_axis(Value x) {
     const int a = axis_of(x);
-    if (c_.one_in(2)) return b_.add(Op::ArgSort, {DType::I64, x->shape()}, {x}, {.axes = {a}});
+    if (c_.one_in(2)) {
+      const int64_t length = x->shape()[a];
+      const int64_t count = c_.one_in(2) ? length : c_.between(1, (length + 15) / 16);
+      return b_.argsort(x, a, count, c_.one_in(2));
+    }
     const Reducer how = reducer();
     x = joinable(x, how, x->shape()[a]);
     return joined(b_.add(Op::Scan, x->type, {x}, {.reducer = how, .axes = {a}}), x, how,

@@ -40,10 +40,15 @@ class Generator : RandomOps {
       pool_.push_back(portable_ ? exact_.note(value, ExactValues::kSmall) : value);
     };
     if (may_write) c_.repeat(1, add_variable);
+    Values changed(variables.size());  // in place, though the body reads them
+    for (size_t v = 0; v < variables.size() && !portable_; ++v) {
+      if (c_.one_in(4)) pool_.push_back(changed[v] = update(b_.read(variables[v])));
+    }
     Values results = body();
-    for (int64_t variable : variables) {
+    for (size_t v = 0; v < variables.size(); ++v) {
+      const int64_t variable = variables[v];
       const Type type = b_.variable(variable).type;
-      Value next = shaped(type.shape, type.dtype);
+      Value next = changed[v] ? changed[v] : shaped(type.shape, type.dtype);
       if (!portable_ && type.rank() > 0 && c_.one_in(3)) {  // which is committed in place
         Value indices = shaped(type.shape, index_type());
         next = b_.add(Op::Scatter, type, {b_.read(variable), indices, next},
@@ -144,8 +149,9 @@ class Generator : RandomOps {
   /// In each of the forms that the passes treat in their own way. `carry` started within kSmall.
   Value next_carry(Value carry) {
     const DType type = carry->dtype();
-    switch (c_.between(0, 3)) {
+    switch (c_.between(0, 4)) {
       case 0: return carry;
+      case 4: return update(carry);
       case 1:
         if (type == DType::Bool) return carry;
         return b_.apply(Fn::Add, {carry, exact_.within(shaped(carry->shape(), type), type, {7})});

@@ -79,6 +79,7 @@ std::optional<Program> attempt(const Program& program, Value victim, Cut cut) tr
   const bool is_outermost =
       std::ranges::count(program.main.nodes, victim, &std::unique_ptr<Node>::get);
   if (cut == Cut::EndHere && !is_outermost) return std::nullopt;
+  if (cut == Cut::Bypass && victim->op == Op::Result) return std::nullopt;
   if (needs_value ? !has_value(victim) : cut == Cut::Inline && !victim->body) return std::nullopt;
   const Program edited = Cutter(program, victim, cut).run();
   verify(edited);

@@ -160,9 +160,11 @@ def scatter_to_winners(
     return fold(shares, windows) + initial.widened()
 
 
-def _order(op: Instruction, keys: Value, axis: int, descending: bool) -> Value:
+def _order(
+    op: Instruction, keys: Value, axis: int, descending: bool, count: int | None = None
+) -> Value:
     keys = in_signed_order(op.operands[0], keys)
-    return (_opposite(keys) if descending else keys).argsort(axis)
+    return (_opposite(keys) if descending else keys).argsort(axis, count)
 
 
 @lowers("sort")
@@ -180,9 +182,7 @@ def sort(importer: Importer, op: Instruction, *arrays: Value) -> list[Value]:
 
 @lowers("topk")
 def top(importer: Importer, op: Instruction, x: Value) -> list[Value]:
-    order = _order(op, in_total_order(op.operands[0], x), -1, op.proto.largest).narrow(
-        -1, 0, op.proto.k
-    )
+    order = _order(op, in_total_order(op.operands[0], x), -1, op.proto.largest, op.proto.k)
     return [x.gather(-1, order), order]
 
 

@@ -15,6 +15,9 @@ from tremula.core.values import Value, where
 from tremula.errors import Error
 from tremula.torch import private
 
+# A write to one in so many elements or more chooses between old and new for each, which fuses.
+_LARGE_SHARE = 4
+
 
 class Geometry(NamedTuple):
     shape: tuple[int, ...]
@@ -51,6 +54,13 @@ class _Box(NamedTuple):
     offsets: list[int]
     steps: list[int]
     counts: list[int]
+
+    def reshaped(self, shape: tuple[int, ...]) -> "_Box":
+        """With the storage's own axes, if its digits differ from those only in axes of one."""
+        columns = [column for column in zip(*self) if column[0] > 1]
+        if not columns or [column[0] for column in columns] != [n for n in shape if n > 1]:
+            return self
+        return _Box(*map(list, zip(*(columns.pop(0) if n > 1 else (1, 0, 1, 1) for n in shape))))
 
 
 def _find_box(view: Geometry, radices: list[int], elements: int) -> _Box | None:
@@ -89,7 +99,7 @@ class _Storage:
         for geometry in (self.geometry, view):
             radices = [geometry.strides[a] for a in geometry.moving_axes()]
             if box := _find_box(view, radices, self.value.size):
-                return box
+                return box.reshaped(_in_memory_order(self.value, self.geometry).shape)
         return None
 
     def _addresses(self, view: Geometry) -> Value:
@@ -125,7 +135,12 @@ class _Storage:
         value = value.slice([0] * value.rank, [1] * value.rank, distinct)
         value = _in_memory_order(value, view).bitcast(self.value.dtype)
         memory = _in_memory_order(self.value, self.geometry)
-        if box := self._box(view):
+        box = self._box(view)
+        if box and value.size * _LARGE_SHARE < memory.size:
+            new = memory.reshape(box.digits).update(
+                value.reshape(box.counts), box.offsets, box.steps
+            )
+        elif box:
             where_to = (box.offsets, box.steps, box.digits)
             written = value.graph.full(box.counts, True, torch.bool).pad(*where_to)
             new = where(

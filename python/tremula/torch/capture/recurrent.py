@@ -78,6 +78,11 @@ class _Gru:
         return products, [gradients[0] * update]
 
 
+def _by_sample(steps: Tensor) -> Tensor:
+    """A product merges the first two axes, and only the outer can still be cut into tiles."""
+    return steps.transpose(0, 1)
+
+
 def _stepper(cell: Any, weight: Tensor, bias: Tensor | None) -> Body:
     def step(state: Tensors, row: Tensors) -> tuple[Tensors, Tensors]:
         new, kept = cell.forward(row[0], F.linear(state[0], weight, bias), state)
@@ -132,7 +137,7 @@ class _Recurrence(torch.autograd.Function):
             return [products[-1] @ weight + old[0], *old[1:]], products
 
         to_state, products = scan(step, to_last, [to_hidden, *history], not context.reverse)
-        to_weight = products[-1].flatten(0, 1).T @ history[0].flatten(0, 1)
+        to_weight = _by_sample(products[-1]).flatten(0, 1).T @ _by_sample(history[0]).flatten(0, 1)
         to_bias = products[-1].sum((0, 1)) if context.needs_input_grad[4] else None
         return None, None, products[0], to_weight, to_bias, *to_state
 
@@ -164,7 +169,7 @@ def _layers(cell: Any) -> Callable[..., Any]:
                 n = layer * (1 + both_ways) + direction
                 own = [w.to(exact) for w in weights[n * per_direction : (n + 1) * per_direction]]
                 biases: list[Any] = own[2:] if has_bias else [None] * 2
-                products = F.linear(x, own[0], biases[0])
+                products = _by_sample(F.linear(_by_sample(x), own[0], biases[0]))
                 output, *last = _Recurrence.apply(
                     cell,
                     direction == 1,

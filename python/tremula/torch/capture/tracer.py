@@ -35,6 +35,10 @@ def _map_tensors(change: Callable[[torch.Tensor], Any], structure: Any) -> Any:
     return structure
 
 
+def _has_complex(tensors: list[Any]) -> bool:
+    return any(x is not None and x.is_complex() for x in tensors)
+
+
 @functools.cache
 def only_aliases(op: OpOverload) -> bool:
     if op.overloadpacket in (aten._conj, aten._neg_view, aten.resize_, aten.resize_as_):
@@ -192,7 +196,7 @@ class Tracer(Capture, private.DispatchMode):
         call = ops.Call(self.graph, op, args, kwargs, outputs, self._assign)
         tensors: list[torch.Tensor] = []
         _map_tensors(tensors.append, (args, call.options))
-        if any(x is not None and x.is_complex() for x in tensors + outputs):
+        if not lowering.takes_complex and _has_complex(tensors + outputs):
             return None
         if not lowering.takes_empty and any(x.numel() == 0 for x in tensors):
             return None
@@ -210,11 +214,14 @@ class Tracer(Capture, private.DispatchMode):
     def _decomposed(
         self, op: OpOverload, args: Any, kwargs: Any, outputs: list[Any]
     ) -> list[Value | None] | None:
-        decomposition = ops.find_decomposition(op)
-        if decomposition is None:
-            return None
+        result = NotImplemented
+        is_complex = _has_complex([*tensors_in((args, kwargs)), *outputs])
+        in_parts = ops.find_complex_form(op) if is_complex else None
         with self:
-            result = decomposition(*args, **kwargs)
+            if in_parts:
+                result = in_parts(op, *args, **kwargs)
+            if result is NotImplemented and (decomposition := ops.find_decomposition(op)):
+                result = decomposition(*args, **kwargs)
         if result is NotImplemented:
             return None
         if result is None:  # it has done its writing itself

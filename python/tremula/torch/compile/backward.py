@@ -90,7 +90,7 @@ class Backward:
         zeros = [view for view in self._seeds if view.buffer in skipped]
         for entry in self._entries:
             for view in zeros:
-                replay.define(view, replay.graph.full(view.shape, 0, view.dtype))
+                replay.define(view, replay.graph.full(view.as_real.shape, 0, view.as_real.dtype))
             operands, made = {view.buffer for view in entry.operands}, _made_by(entry)
             buffers, zeros = {view.buffer for view in made}, []
             if operands & live:
@@ -102,7 +102,7 @@ class Backward:
                     continue
             replay.play([entry])
         wanted = {
-            k: replay.value_of(view).permute(self._layouts[k].memory_order)
+            k: replay.value_of(view).permute(self._layouts[k].as_real.memory_order)
             for k, view in enumerate(self._gradients)
             if view and view.buffer not in skipped and not view.is_empty
         }
@@ -122,7 +122,7 @@ class Backward:
                 )
             objects[place] = tensor
         objects += saved[len(self.owners) :]
-        objects += [x.resolve_neg().contiguous() for x in gradients if x is not None]
+        objects += [x.resolve_conj().resolve_neg().contiguous() for x in gradients if x is not None]
         results: list[torch.Tensor | None] = [None] * len(self.sources)
         if all(x is None for x in gradients):
             return results

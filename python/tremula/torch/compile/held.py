@@ -78,6 +78,8 @@ class HeldTensors:
         self.read_property(held, "requires_grad")
         if is_input:
             self.read_method(held, "is_neg")
+        if tensor.is_complex():
+            self.read_method(held, "is_conj")
         if self._follows_autograd:
             self._read_autograd_state(held)
 

@@ -12,6 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from tremula.torch import private
 from tremula.torch.capture import control
 from tremula.torch.capture.origins import Origin, Origins
+from tremula.torch.compile import lazy_flags
 from tremula.torch.compile.generators import Generators
 from tremula.torch.compile.refusals import MOVE_IT_OUT, Refusal, Refusals
 from tremula.torch.compile.sparse import SparseRows, is_sparse_rows
@@ -148,6 +149,9 @@ class Recorder(private.DispatchMode):
                         return result
             if self._refusals.first:
                 return op(*args, **kwargs)
+            if lazy_flags.are_involved(op, args):
+                with private.without_function_hooks():
+                    return lazy_flags.run(op, args, kwargs, self)
             if _is_composite(op):  # only under inference_mode
                 with self:
                     return op.decompose(*args, **kwargs)
@@ -210,8 +214,8 @@ class Recorder(private.DispatchMode):
         for view in written:
             view.buffer.writes += 1
         old = {view.buffer for view in operands}
-        only_aliases = bool(results) and all(x is not None and x.buffer in old for x in results)
-        if torch.Tag.inplace_view in op.tags or name == "set_" or (only_aliases and not written):
+        is_view = bool(results) and all(x is not None and x.buffer in old for x in results)
+        if torch.Tag.inplace_view in op.tags or name == "set_" or (is_view and not written):
             return None
         return Operation(op, args, kwargs, results, written, self._origin())
 

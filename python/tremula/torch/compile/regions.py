@@ -29,17 +29,15 @@ class Region:
 
     @property
     def dtype(self) -> torch.dtype:
-        dtypes = {owner.view.dtype for owner in self.owners}
-        if len(dtypes) > 1 or next(iter(dtypes)).is_complex:
-            raise Refusal(
-                "It uses complex tensors, or one memory under two types. Use separate real ones."
-            )
+        dtypes = {owner.view.as_real.dtype for owner in self.owners}
+        if len(dtypes) > 1:
+            raise Refusal("It uses one memory under two types. Use separate tensors.")
         return dtypes.pop()
 
     @property
     def shape(self) -> tuple[int, ...]:
         """Of its elements in the order of memory."""
-        for _, view, _ in self.owners:
+        for view in (owner.view.as_real for owner in self.owners):
             if view.is_dense and view.span == self.end - self.start:
                 return tuple(view.shape[a] for a in view.memory_order)
         return ((self.end - self.start) // self.dtype.itemsize,)

@@ -121,13 +121,17 @@ class Replay:
     def value_of(self, view: View) -> Value:
         return self._tracer.value_of(self.fake(view))
 
+    def in_memory_order(self, view: View) -> Value:
+        return self.value_of(view).permute(view.as_real.memory_order)
+
     def define(self, view: View, value: Value) -> None:
         self._tracer.storages.write(self.fake(view), value)
 
     def add_input(self, view: View) -> None:
         """A dense view, which each call brings."""
-        order = view.memory_order
-        given = self.graph.input(view.dtype, [view.shape[a] for a in order])
+        real = view.as_real
+        order = real.memory_order
+        given = self.graph.input(real.dtype, [real.shape[a] for a in order])
         self.define(view, given.permute([order.index(a) for a in range(len(order))]))
 
     def source_of(self, region: Region, is_written: bool) -> Value:
@@ -159,7 +163,7 @@ class Replay:
             dtype, shape = region.dtype, region.shape
             value = self.source_of(region, region in written)
             if len(shape) == 1:  # so that a strided slice with a short last row is still a slice
-                row = max(s for _, view, _ in region.owners for s in (1, *view.strides))
+                row = max(s for _, view, _ in region.owners for s in (1, *view.as_real.strides))
                 value = value.pad_axis(0, 0, -(-shape[0] // row) * row) if row < shape[0] else value
             strides = tuple(math.prod(value.shape[a + 1 :]) for a in range(value.rank))
             whole = View(Buffer(0), value.shape, strides, 0, dtype)
@@ -230,7 +234,8 @@ class Replay:
             self._operate(entry)
             return
         results = [view for view in entry.results if view]
-        if any(view not in results for view in entry.written):
+        is_complex = any(view.dtype.is_complex for view in (*results, *entry.operands))
+        if is_complex or any(view not in results for view in entry.written):
             raise Refusal(
                 f"{entry.op} cannot be compiled. Use it outside the function.", entry.origin.line
             )
@@ -280,7 +285,7 @@ class Replay:
 
     def overwrite(self, region: Region, view: View) -> None:
         """Puts a dense view's elements in a region that the program does not use otherwise."""
-        value = self.value_of(view).permute(view.memory_order)
+        value = self.in_memory_order(view)
         self.graph.engine.write(self._declare(region), value.node)
 
     def finish(self, outputs: Sequence[Value]) -> _engine.Program:

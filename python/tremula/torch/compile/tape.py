@@ -54,6 +54,14 @@ class View:
         return Geometry(self.shape, self.strides, 0).covers(self.span // self.dtype.itemsize)
 
     @property
+    def as_real(self) -> "View":
+        """As the engine holds it: a complex one has a last axis of two."""
+        if not self.dtype.is_complex:
+            return self
+        strides = (*(2 * stride for stride in self.strides), 1)
+        return View(self.buffer, (*self.shape, 2), strides, 2 * self.offset, self.dtype.to_real())
+
+    @property
     def memory_order(self) -> list[int]:
         """Its axes, by falling stride."""
         moving = Geometry(self.shape, self.strides, 0).moving_axes()

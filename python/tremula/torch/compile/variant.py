@@ -52,6 +52,9 @@ def _view_maker(view: View, place: int, offset: int) -> Callable[[list[Any]], to
 
     def make(objects: list[Any]) -> torch.Tensor:
         base = objects[place].detach()
+        if base.dtype.itemsize != dtype.itemsize:  # one of them is complex
+            start = (base.storage_offset() * base.dtype.itemsize) // dtype.itemsize + offset
+            return torch.empty(0, dtype=dtype).set_(base.untyped_storage(), start, shape, strides)
         return base.as_strided(shape, strides, base.storage_offset() + offset).view(dtype).detach()
 
     return make
@@ -103,7 +106,7 @@ class Variant:
             self._saved = [place for place, _, _ in self._backward.owners]
             self._saved += [self._output(view)[0] for view in self._backward.saved]
         outputs = [view for _, view in self._outputs.values()]
-        ir = replay.finish([replay.value_of(view).permute(view.memory_order) for view in outputs])
+        ir = replay.finish([replay.in_memory_order(view) for view in outputs])
         written |= {region for _, _, region in reused.values()}
         self._launch = Launch(function, replay, written, [], outputs, ir, self._first_output)
         self.generators = list(replay.generators)
@@ -149,10 +152,8 @@ class Variant:
 
     def _output(self, view: View) -> tuple[int, View]:
         """The place and the form of the output that holds its buffer."""
-        if view.buffer.is_borrowed or view.dtype.is_complex:
-            raise Refusal(
-                "It returns a complex tensor, or one on NumPy's memory. Return a real copy.", ""
-            )
+        if view.buffer.is_borrowed:
+            raise Refusal("It returns a tensor on NumPy's memory. Return a copy.", "")
         place = self._first_output + len(self._outputs)
         return self._outputs.setdefault(view.buffer, (place, whole(view.buffer, view.dtype)))
 

@@ -10,6 +10,7 @@ import torch
 from tremula.core import locks
 from tremula.core.store import Role, Store
 from tremula.torch import private
+from tremula.torch.dtypes import as_real
 from tremula.torch.failures import explaining_failures
 from tremula.torch.state.variables import Variables
 from tremula.torch.state.watch import QuickWatch, TensorWatch, reach
@@ -138,7 +139,12 @@ class ModuleCopy:
 
     def _read(self, name: str, variables: Variables) -> torch.Tensor:
         data = variables.read(variable_name(name))
-        return data[0] if name in self.copies else data
+        data = data[0] if name in self.copies else data
+        return (
+            torch.view_as_complex(data)
+            if self.tensors[name].is_complex() and data.shape[-1:] == (2,)
+            else data
+        )
 
     def _agrees(self, name: str, variables: Variables) -> bool:
         held, own = self._read(name, variables), self.tensors[name].detach()
@@ -151,7 +157,7 @@ class ModuleCopy:
         names = list(self.tensors if names is None else names)
         with self._store.lock, locks.copying, private.concrete(), explaining_failures():
             for name in names:
-                data = self.tensors[name].detach().resolve_neg()
+                data = as_real(self.tensors[name].detach().resolve_neg())
                 if name in self.copies:
                     data = data.expand(self.copies[name], *data.shape)
                 self._store.write(variable_name(name), data.contiguous(), Role.model)

@@ -5,6 +5,7 @@ from tremula.torch.capture.ops import (  # noqa: F401 (importing a family regist
     composites,
     contractions,
     creation,
+    fourier,
     indexing,
     linear_algebra,
     losses,
@@ -17,9 +18,17 @@ from tremula.torch.capture.ops import (  # noqa: F401 (importing a family regist
     shapes,
     special,
 )
+from tremula.torch.capture.ops.complex_numbers import find_complex_form
 from tremula.torch.capture.ops.decompositions import find_decomposition
 from tremula.torch.capture.ops.registry import Call, find_lowering
 from tremula.torch.capture.ops.shapes import COPYING_VIEWS
 from tremula.torch.capture.ops.traps import trap_floating_point
 
-__all__ = ["COPYING_VIEWS", "Call", "find_decomposition", "find_lowering", "trap_floating_point"]
+__all__ = [
+    "COPYING_VIEWS",
+    "Call",
+    "find_complex_form",
+    "find_decomposition",
+    "find_lowering",
+    "trap_floating_point",
+]

@@ -80,31 +80,6 @@ def logcumsumexp(x: Tensor, dim: int) -> Tensor:
 # Searching and counting.
 
 
-@decomposes("searchsorted")
-def searchsorted(
-    table: Tensor,
-    x: Any,
-    out_int32: bool = False,
-    right: bool = False,
-    side: str | None = None,
-    sorter: Tensor | None = None,
-) -> Tensor:
-    x, count = torch.as_tensor(x), table.shape[-1]
-    table = table if sorter is None else table.gather(-1, sorter)
-    keys = x.flatten() if table.dim() == 1 else x
-    below = torch.zeros_like(keys, dtype=torch.int64)
-    for bit in reversed(range(count.bit_length())):
-        further = (below + 2**bit).clamp(max=count)
-        entry = table.gather(-1, further - 1)
-        below = below.where(entry > keys if right or side == "right" else entry >= keys, further)
-    return below.view(x.shape)
-
-
-@decomposes("bucketize")
-def bucketize(x: Any, table: Tensor, out_int32: bool = False, right: bool = False) -> Tensor:
-    return searchsorted(table, x, out_int32, right)
-
-
 def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
     """As on an IPU, `minlength` is the length. A larger value is an error when the program runs."""
     if not minlength:
@@ -126,12 +101,12 @@ def repeat_interleave(repeats: Tensor, output_size: int) -> Tensor:
         (repeats >= 0).all() & (repeats.sum() == output_size),
         "repeat_interleave: the repeats do not add up to output_size.",
     )
-    return searchsorted(repeats.cumsum(0), torch.arange(output_size), right=True)
+    return torch.searchsorted(repeats.cumsum(0), torch.arange(output_size), right=True)
 
 
 @decomposes("nonzero_static")
 def nonzero_static(x: Tensor, size: int, fill_value: int = -1) -> Tensor:
-    positions = searchsorted((x != 0).flatten().cumsum(0), torch.arange(size), right=True)
+    positions = torch.searchsorted((x != 0).flatten().cumsum(0), torch.arange(size), right=True)
     places = [
         positions // max(math.prod(x.shape[a + 1 :]), 1) % max(n, 1) for a, n in enumerate(x.shape)
     ]
@@ -298,7 +273,7 @@ def embedding_bag(
     else:
         count, bags = (
             len(offsets) - include_last_offset,
-            torch.searchsorted(offsets.long(), places, right=True) - 1,
+            torch.torch.searchsorted(offsets.long(), places, right=True) - 1,
         )
     if padding_idx is not None:  # to a spare bag
         bags = bags.masked_fill(input.flatten() == padding_idx % len(weight), count)
@@ -311,3 +286,8 @@ def embedding_bag(
     if mode == "mean":
         sums = sums / empty[:, :1].index_add(0, bags, torch.ones_like(rows[:, :1])).clamp(min=1)
     return sums[:count].to(weight.dtype)
+
+
+@decomposes("bucketize")
+def bucketize(x: Any, table: Tensor, out_int32: bool = False, right: bool = False) -> Tensor:
+    return torch.searchsorted(table, x, right=right)

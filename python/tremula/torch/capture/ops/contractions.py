@@ -43,6 +43,13 @@ def add_product(
     return scaled if beta == 0 else scaled + call.operand(bias) * beta
 
 
+@lowers("_weight_int8pack_mm")
+def quantized_product(call: Call, x: Value, weight: Value, scales: Value) -> Value:
+    return contract(
+        x.widened(), call.operand(weight), [[0, 1], [2, 1], [0, 2]], call.shape
+    ) * call.operand(scales)
+
+
 def per_axis(setting: int | Sequence[int], count: int) -> list[int]:
     settings = [setting] if isinstance(setting, int) else list(setting)
     return settings * count if len(settings) == 1 else settings

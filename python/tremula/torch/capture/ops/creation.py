@@ -13,9 +13,10 @@ from tremula.torch.capture.ops.registry import Call, lowers
     *("zeros", "zeros_like", "new_zeros", "zero", "_efficientzerotensor"),
     *("prims::empty_strided", "prims::empty_permuted"),
     takes_empty=True,
+    takes_complex=True,
 )
 def zeros(call: Call, *_: Any) -> Value:
-    return call.operand(0)
+    return call.graph.full((), 0, call.dtype.to_real() if call.dtype.is_complex else call.dtype)
 
 
 @lowers("ones", "ones_like", "new_ones", takes_empty=True)

@@ -88,20 +88,15 @@ def _scatter(x: Value, dim: int, index: Value, source: Operand, reducer: str) ->
     if x.dtype == torch.bool:
         reducer = {"sum": "max", "product": "min"}.get(reducer, reducer)
     part = _corner(x, index.with_extent(dim, x.shape[dim])).scatter(dim, index, updates, reducer)
-    if part.shape == x.shape:
-        return part
-    placement = ([0] * x.rank, [1] * x.rank, x.shape)
-    return where(
-        x.graph.full(part.shape, True, torch.bool).pad(*placement), part.pad(*placement), x
-    )
+    return x.update(part, [0] * x.rank, [1] * x.rank)
 
 
 @lowers("scatter", "scatter_add")
 def scatter(
     call: Call, x: Value, dim: int, index: Value, source: Operand, reduce: str | None = None
 ) -> Value:
-    x = _at_least_1d(x).widened()
     reducer = "sum" if call.name == "scatter_add" else _REDUCERS[reduce] if reduce else "replace"
+    x = _at_least_1d(x if reducer == "replace" else x.widened())
     return _scatter(x, dim, _checked(_at_least_1d(index), x.shape[dim]), source, reducer)
 
 
@@ -185,7 +180,7 @@ def index_put(
     accumulate: bool = False,
     unsafe: bool = False,
 ) -> Value:
-    x, values = x.widened(), values.to(x.dtype).widened()
+    x, values = x.widened() if accumulate else x, values.to(x.dtype)
     given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
     if any(index.dtype in (torch.bool, torch.uint8) for _, index in given):
         if len(given) > 1 or values.size > 1 or accumulate:
@@ -200,3 +195,27 @@ def index_put(
     return selection.restore(
         _scatter_slices(selection.merged, selection.axis, selection.index, updates, reducer)
     )
+
+
+@lowers("searchsorted")
+def searchsorted(
+    call: Call,
+    table: Value,
+    x: Operand,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Value | None = None,
+) -> Value:
+    dtype = torch.result_type(*call.args[:2])
+    if sorter is not None:
+        table = table.gather(-1, _checked(sorter, table.shape[-1]))
+    keys = call.operand(x, dtype)
+    keys = keys.reshape([-1]) if table.rank == 1 else keys
+    return table.to(dtype).search(keys, "right" if right else side or "left")
+
+
+@lowers("index_copy")
+def index_copy(call: Call, x: Value, dim: int, index: Value, source: Value) -> Value:
+    x = _at_least_1d(x)
+    return _scatter_slices(x, dim, _checked(index, x.shape[dim]), source, "replace")

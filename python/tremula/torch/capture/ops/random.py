@@ -94,10 +94,6 @@ def multinomial(
     if replacement:
         totals = weights.scan("sum", -1)
         draws = call.graph.positive_uniform(call.shape) * totals.narrow(-1, totals.shape[-1] - 1, 1)
-        return (totals.unsqueeze(-2) < draws.unsqueeze(-1)).to(torch.int64).sum([-1])
+        return totals.search(draws)
     # The first to ring of exponential clocks with these rates.
-    return (
-        (-call.graph.positive_uniform(weights.shape).map("log") / weights)
-        .argsort(-1)
-        .narrow(-1, 0, count)
-    )
+    return (-call.graph.positive_uniform(weights.shape).map("log") / weights).argsort(-1, count)

@@ -94,15 +94,12 @@ def variance(
 def running(call: Call, x: Value, dim: int) -> Value:
     if not x.rank:
         return x
-    x = _summable(call, x)
-    if x.dtype == torch.float32 and x.shape[dim] > _SHORT:  # as PyTorch does
-        x = x.to(torch.float64)
-    return x.scan("sum" if call.name == "cumsum" else "product", dim)
+    return _summable(call, x).scan("sum" if call.name == "cumsum" else "product", dim)
 
 
 @lowers("cummax", "cummin")
 def running_extreme(call: Call, x: Value, dim: int) -> list[Value]:
-    x = x.reshape(x.shape or [1])
+    x = x.reshape(x.shape or [1]).widened()
     best = x.scan(call.name[-3:], dim)
     positions = call.graph.positions(x.shape, dim)
     return [best, where(x.eq(best) | x.ne(x), positions, 0).scan("max", dim)]
@@ -110,14 +107,7 @@ def running_extreme(call: Call, x: Value, dim: int) -> list[Value]:
 
 def _sorted(x: Value, dim: int, descending: bool, count: int | None = None) -> list[Value]:
     x = x.reshape(x.shape or [1])
-    last = x.shape[dim] - 1
-    if descending:  # reversing before and after keeps the sort stable, and NaN the largest
-        order = (last - x.narrow(dim, last, last + 1, -1).argsort(dim)).narrow(
-            dim, last, last + 1, -1
-        )
-    else:
-        order = x.argsort(dim)
-    order = order.narrow(dim, 0, count or last + 1)
+    order = x.argsort(dim, count, descending)
     return [x.gather(dim, order), order]
 
 
@@ -137,7 +127,7 @@ def topk(
 
 @lowers("kthvalue")
 def kthvalue(call: Call, x: Value, k: int, dim: int = -1, keepdim: bool = False) -> list[Value]:
-    return [part.narrow(dim, k - 1, 1) for part in _sorted(x, dim, False)]
+    return [part.narrow(dim, k - 1, 1) for part in _sorted(x, dim, False, k)]
 
 
 @lowers("median", "nanmedian")

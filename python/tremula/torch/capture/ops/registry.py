@@ -30,21 +30,25 @@ _IGNORED_OPTIONS = (
 class Lowering(NamedTuple):
     function: Callable[..., Any]
     takes_empty: bool
+    takes_complex: bool
 
 
 _LOWERINGS: dict[str, Lowering] = {}
 
 
-def lowers(*names: str, takes_empty: bool = False) -> Callable[[Function], Function]:
+def lowers(
+    *names: str, takes_empty: bool = False, takes_complex: bool = False
+) -> Callable[[Function], Function]:
     """Registers a lowering for `op`, `op.overload` or `prims::op`, and its in-place and out= forms.
 
     It gets a `Call` and the operator's arguments, with values for tensors. It returns a value for
     each result, which is then cast and broadcast to fit; or NotImplemented, to pass the call on to
     a decomposition or the fallback. With `takes_empty`, an empty tensor arrives as None.
+    With `takes_complex`, a complex one has a last axis of two.
     """
 
     def register(function: Function) -> Function:
-        _LOWERINGS.update(dict.fromkeys(names, Lowering(function, takes_empty)))
+        _LOWERINGS.update(dict.fromkeys(names, Lowering(function, takes_empty, takes_complex)))
         return function
 
     return register

@@ -15,9 +15,14 @@ aten = torch.ops.aten
 COPYING_VIEWS = (aten.unsafe_split, aten.unsafe_split_with_sizes, aten._conj, aten._neg_view)
 
 
-@lowers("clone", "lift_fresh_copy", "prims::clone")
+@lowers("clone", "lift_fresh_copy", "prims::clone", takes_complex=True)
 def clone(call: Call, x: Value) -> Value:
     return x
+
+
+@lowers("_neg_view", takes_complex=True)
+def negated(call: Call, x: Value) -> Value:
+    return -x
 
 
 @lowers("unsafe_split", "unsafe_split_with_sizes")
