@@ -36,6 +36,7 @@ Program unchanged(const Program& program) { return Rewriter(program).run(); }
 
 constexpr std::array kPasses = {
     Pass{"fold", fold},
+    Pass{"crop", [](auto& p, auto&) { return crop(p); }},
     Pass{"update_rows", [](auto& p, auto&) { return update_rows(p); }},
     Pass{"tile_samples",
          [](auto& p, auto& o) {

@@ -22,6 +22,9 @@ std::optional<Program> defer_work(const Program& program);
 /// A loop inside stops that unless it is a recurrence, so nests need one run for each level.
 Program fold_batches(const Program& program, int64_t budget_bytes);
 
+/// Leaves out the parts of products that nothing reads, or that are zero.
+Program crop(const Program& program);
+
 /// Computes a table's update for just the rows that have a gradient, if it leaves the others as
 /// they are. So a learning rate that is not finite spoils only those rows.
 Program update_rows(const Program& program);

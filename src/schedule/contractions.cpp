@@ -71,6 +71,7 @@ class ContractionScheduler {
     const AxisSet ordered = kernel_.with_role(Kernel::Role::Ordered);
     s_.stores_by_block = !ordered && s_.reducing.axis >= 0 && s_.reducing.axis == s_.storing.axis;
     if (s_.stores_by_block) narrow_tile_for_threads();
+    if (!s_.stores_by_block && !ordered) stream_rows();
     if (s_.stores_by_block && !s_.has_dot()) slide_window(accesses_, factors_, target_, s_);
     s_.block = s_.tile;
     for (int axis : s_.reduced_order)
@@ -184,6 +185,25 @@ class ContractionScheduler {
     const auto [axis, lanes] = s_.reducing;
     if (tiles == ceil_div(extent(axis), s_.tile[axis]))
       s_.tile[axis] = block_for(extent(axis), lanes, round_up(tiles, s_.threads));
+  }
+
+  /// A matrix times a few vectors is read once, from far away. Many rows at a time would look like
+  /// noise to the hardware, so a tile takes few, and asks for those of a later tile.
+  void stream_rows() {
+    if (s_.reduced_order.size() != 1 || s_.reducing.axis != s_.reduced_order[0]) return;
+    for (const Access& factor : factors_) {
+      const auto rows = std::ranges::find_if(
+          s_.storing_order, [&](int axis) { return s_.tile[axis] > 1 && has(factor.axes, axis); });
+      if (rows == s_.storing_order.end() || readers_of(factor) > 1 || !is_plain(*factor.index) ||
+          elements_of(factor) * factor.bytes < 2 * target_.l1_bytes)
+        continue;
+      int64_t& tile = s_.tile[*rows];
+      tile = std::min(tile, static_cast<int64_t>(costs_.streamed_rows));
+      if (s_.storing.axis == *rows) s_.storing.count = target_.lanes_for(tile);
+      const int64_t step = tile * std::max<int64_t>(factor.index->coefficient(*rows), 1);
+      const auto ahead = static_cast<int64_t>(costs_.stream_bytes_ahead) / factor.bytes;
+      s_.lookaheads.push_back({factor.load, round_up(ahead, step)});
+    }
   }
 
   /// How many register tiles read each of the factor's elements.

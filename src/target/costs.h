@@ -30,6 +30,8 @@ struct Costs {
   double block_bytes = 0.45;  // in second-level caches
   double score_bytes = 0.25;  // of a tile of attention, in second-level caches
   double lines_fetched_ahead = 32;  // by one tile, at most
+  double streamed_rows = 4;         // of a matrix times a vector, in one tile
+  double stream_bytes_ahead = 4096;
   double gathered_lane = 2;
   double transposed_vector = 4;
   double copied_element = 0.3;  // into another layout
@@ -62,6 +64,8 @@ void for_each_scheduling_cost(Visit visit) {
   visit("tile_reads", &Costs::tile_reads);
   visit("block_bytes", &Costs::block_bytes);
   visit("lines_fetched_ahead", &Costs::lines_fetched_ahead);
+  visit("streamed_rows", &Costs::streamed_rows);
+  visit("stream_bytes_ahead", &Costs::stream_bytes_ahead);
   visit("score_bytes", &Costs::score_bytes);
   visit("dot_slowdown", &Costs::dot_slowdown);
   visit("dot_reads", &Costs::dot_reads);

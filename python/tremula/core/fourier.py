@@ -32,25 +32,20 @@ def _constant(array: np.ndarray, like: Value) -> Value:
     return like.graph.literal(np.ascontiguousarray(array, dtype))
 
 
-def _times_matrix(x: Value, matrix: np.ndarray, parts: int = 2) -> Value:
-    """x is [part, outer, length, inner], and may be real. With one part, so is the result."""
+def _times_matrix(x: Value, axis: int, matrix: np.ndarray, parts: int = 2) -> Value:
+    """x may be real. With one part, so is the result."""
     blocks = np.array([[matrix.real, matrix.imag], [-matrix.imag, matrix.real]])
     blocks = blocks[: x.shape[0], :parts].transpose(0, 2, 1, 3)
-    part, outer, term, inner, new_part, frequency = range(6)
+    part, frequency = x.rank, x.rank + 1
+    result = [part, *(frequency if a == axis else a for a in range(1, x.rank))]
+    subscripts = [list(range(x.rank)), [0, axis, part, frequency], result]
     return contract(
-        x,
-        _constant(blocks, x),
-        [
-            [part, outer, term, inner],
-            [part, term, new_part, frequency],
-            [new_part, outer, frequency, inner],
-        ],
-        [parts, x.shape[1], matrix.shape[1], x.shape[3]],
+        x, _constant(blocks, x), subscripts, [parts, *x.with_extent(axis, matrix.shape[1])[1:]]
     )
 
 
 def _times_each(x: Value, factors: np.ndarray) -> Value:
-    """One factor for each place along the length."""
+    """x is [part, outer, length, inner], with one factor for each place along the length."""
 
     def spread(first: np.ndarray, second: np.ndarray) -> Value:
         return _constant(np.array([first, second]), x).reshape([2, 1, factors.size, 1])
@@ -85,7 +80,7 @@ def _by_convolution(x: Value, sign: int) -> Value:
 def _transform(x: Value, sign: int) -> Value:
     parts, outer, length, inner = x.shape
     if _is_direct(length):
-        return _times_matrix(x, _matrix(length, length, length, sign))
+        return _times_matrix(x, 2, _matrix(length, length, length, sign))
     if (radix := _radix(length)) == 1:
         return _by_convolution(x, sign)
     rest = length // radix
@@ -110,9 +105,8 @@ def transform(x: Value, axis: int, sign: int, count: int | None = None) -> Value
     length = x.shape[axis]
     count = count or length
     if _is_direct(length):
-        y = _times_matrix(_around(x, axis), _matrix(length, count, length, sign))
-    else:
-        y = _transform(_around(x, axis), sign).narrow(2, 0, count)
+        return _times_matrix(x, axis, _matrix(length, count, length, sign))
+    y = _transform(_around(x, axis), sign).narrow(2, 0, count)
     return y.reshape([2, *x.with_extent(axis, count)[1:]])
 
 
@@ -123,9 +117,7 @@ def real_signal(x: Value, axis: int, length: int) -> Value:
     # The others stand for their mirror images too.
     weights = np.where(frequencies * 2 % length == 0, 1.0, 2.0)
     if _is_direct(length):
-        y = _times_matrix(
-            _around(x, axis), weights[:, None] * _matrix(len(weights), length, length, 1), 1
-        )
+        y = _times_matrix(x, axis, weights[:, None] * _matrix(len(weights), length, length, 1), 1)
     else:
         weighted = _around(x, axis) * _constant(weights, x).along(2, 4)
         y = _transform(weighted.pad_axis(2, 0, length), 1).narrow(0, 0, 1)

@@ -138,7 +138,8 @@ class Templates:
         if id(tensor) in self._places:
             self.tensors[self._places[id(tensor)]].uses += 1
         else:
-            if type(tensor) is not torch.Tensor or vars(tensor):
+            has_only_marks = all(type(x) in (str, bool) for x in vars(tensor).values())
+            if type(tensor) is not torch.Tensor or not has_only_marks:
                 raise Refusal(
                     "It makes a Parameter, or gives a new tensor attributes. Do that outside it."
                 )

@@ -97,6 +97,7 @@ class Variant:
         self._leaves = [
             k for k, x in enumerate(new) if x.tensor.requires_grad and k not in self._differentiable
         ]
+        self._marks = [(k, dict(vars(x.tensor))) for k, x in enumerate(new) if vars(x.tensor)]
         self._spent = [k for k in self._leaves if new[k].tensor.grad_fn]
         self._backward = outcome.backward and Backward(
             function, outcome.backward, regions, self._first_output
@@ -126,7 +127,11 @@ class Variant:
         Gives the nodes of its owner and of the old one, and the region, by the new one's id.
         """
         new = outcome.templates.tensors
-        sole = {id(x.tensor): x.view for x in new if x.uses == 1 and not x.tensor.requires_grad}
+        sole = {
+            id(x.tensor): x.view
+            for x in new
+            if x.uses == 1 and not x.tensor.requires_grad and not vars(x.tensor)
+        }
         buffers = [x.view.buffer for x in new]
         olds = {
             held.node: recording.snapshot.tensors.get(held.grad)
@@ -222,6 +227,8 @@ class Variant:
             tensors[place].requires_grad_()
         for place in self._spent:
             tensors[place] = private.failing_in_backward(tensors[place], _SPENT)
+        for place, marks in self._marks:
+            vars(tensors[place]).update(marks)
         made: dict[int, Any] = {}
         for make, node, key, value in changes:
             make(objects[node], key(objects, tensors, made), value(objects, tensors, made))

@@ -28,8 +28,9 @@ def _in_parts(*names: str) -> Callable[[Function], Function]:
 
 @functools.cache
 def find_complex_form(op: OpOverload) -> Callable[..., Any] | None:
-    """An in-place operator comes back here by way of its functional form."""
-    return None if private.schema(op).is_mutable else table_entry(_FORMS, op)
+    """Other in-place operators come back here by way of their functional forms."""
+    is_direct = op is torch.ops.aten.copy_.default or not private.schema(op).is_mutable
+    return table_entry(_FORMS, op) if is_direct else None
 
 
 def _is_complex(x: Any) -> bool:
