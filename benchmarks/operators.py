@@ -1,10 +1,12 @@
 """Looks for cliffs: times each operator of PyTorch's test database beside eager, at two sizes.
 
 The database's samples are tiny, so their tensors are repeated until the input has about a quarter
-of a million elements, and then ten times as many. Eager copies a result that is only a view.
+of a million elements, and then ten times as many. Eager makes its results dense and their own,
+as ours are. What a call costs with nothing to do is taken off our time.
 """
 
 import argparse
+import functools
 import math
 import statistics
 import time
@@ -44,7 +46,13 @@ class Operator(nn.Module):
         return [x for x in results if isinstance(x, Tensor)]
 
     def eager(self) -> list[Tensor]:
-        return [x.clone() if x._is_view() or x is self.inputs[0] else x for x in self(*self.inputs)]
+        given = {x.untyped_storage().data_ptr() for x in self.inputs}
+        return [
+            x.clone(memory_format=torch.contiguous_format)
+            if x.untyped_storage().data_ptr() in given
+            else x.contiguous()
+            for x in self(*self.inputs)
+        ]
 
 
 def repeated(x: Tensor, first: int, last: int) -> Tensor:
@@ -112,6 +120,13 @@ def enlarged(op: Any) -> list[Operator] | None:
     return None
 
 
+@functools.cache
+def empty_call_seconds() -> float:
+    model, x = poptorch.inferenceModel(nn.ReLU()), torch.ones(1)
+    model(x)
+    return least_seconds(lambda: model(x))
+
+
 def times_eager(operator: Operator) -> float | None:
     """None if it is not native."""
     model = poptorch.inferenceModel(operator)
@@ -122,7 +137,7 @@ def times_eager(operator: Operator) -> float | None:
     if tremula.inspect(model).fallback_ops:
         return None
     ours = least_seconds(lambda: model(*operator.inputs))
-    return least_seconds(operator.eager) / ours
+    return least_seconds(operator.eager) / max(ours - empty_call_seconds(), ours / 4)
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 // float32 transcendentals in vectors. Only rare arguments go to the reference.
-// The coefficients of exp, log, sin and cos are from Stephen Moshier's Cephes, those of erf from
-// Eigen.
+// The coefficients of exp, log, sin, cos and atan are from Stephen Moshier's Cephes, and those of
+// erf from Eigen. Those of erfc are a least-squares fit.
 
 #include <llvm/IR/IntrinsicsX86.h>
 
@@ -17,6 +17,8 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr double kLn2High = 0.693359375;
 constexpr double kLn2Low = -2.12194440e-4;
 constexpr double kLargestAngle = 0x1p20;
+constexpr double kLargestExponent = 87;
+constexpr double kLargestSquared = 0x1p60;
 
 class Approximations {
  public:
@@ -82,6 +84,87 @@ class Approximations {
                             0.014070470171167667, 0.11098505178285362, 0.49746925110067538, 1});
     return e_.CreateSelect(e_.CreateFCmpOGT(abs(x), c(3.7439211627767994)),
                            e_.CreateCopySign(c(1), x), e_.CreateFDiv(e_.CreateFMul(x, odd), even));
+  }
+
+  /// erfc(a) = exp(-a^2) t P(t), with t = 2 / (2 + a).
+  Reg erfc(Reg x) {
+    Reg a = e_.CreateFPExt(at_most(abs(x), 11), doubles_);
+    Reg t = e_.CreateFDiv(d(2), e_.CreateFAdd(a, d(2)));
+    Reg scaled = e_.CreateFMul(
+        t, polynomial(t, {0.0375983092023, -0.201819511103, 0.409231415148, -0.330831759101,
+                          0.0168823382958, 0.011191215227, 0.0649678746968, 0.182827851866,
+                          0.245655899409, 0.28220590315, 0.282090467108}));
+    // The square's rounding error would be magnified, so it is taken back.
+    Reg square = e_.CreateFMul(a, a);
+    Reg rounded = e_.CreateFPTrunc(square, floats_);
+    Reg excess = e_.CreateFSub(e_.CreateFPExt(rounded, doubles_), square);
+    Reg tail = e_.CreateFMul(exp(e_.CreateFNeg(rounded)),
+                             e_.CreateFPTrunc(multiply_add(e_, scaled, excess, scaled), floats_));
+    return e_.CreateSelect(e_.CreateFCmpOLT(x, c(0)), e_.CreateFSub(c(2), tail), tail);
+  }
+
+  /// For |x| below `kLargestExponent`.
+  Reg sinh(Reg x) {
+    Reg grown = expm1(abs(x));
+    Reg twice = e_.CreateFAdd(grown, e_.CreateFDiv(grown, e_.CreateFAdd(grown, c(1))));
+    return e_.CreateCopySign(e_.CreateFMul(twice, c(0.5)), x);
+  }
+
+  Reg cosh(Reg x) {
+    Reg grown = exp(abs(x));
+    return e_.CreateFMul(e_.CreateFAdd(grown, e_.CreateFDiv(c(1), grown)), c(0.5));
+  }
+
+  /// For |x| below `kLargestSquared`.
+  Reg asinh(Reg x) {
+    Reg square = e_.CreateFMul(x, x);
+    Reg rest = e_.CreateFDiv(square, e_.CreateFAdd(sqrt(e_.CreateFAdd(square, c(1))), c(1)));
+    return e_.CreateCopySign(log1p(e_.CreateFAdd(abs(x), rest)), x);
+  }
+
+  Reg acosh(Reg x) {
+    Reg above = e_.CreateFSub(x, c(1));
+    return log1p(multiply_add(e_, sqrt(above), sqrt(e_.CreateFAdd(x, c(1))), above));
+  }
+
+  Reg atanh(Reg x) {
+    Reg ratio = e_.CreateFDiv(e_.CreateFMul(abs(x), c(2)), e_.CreateFSub(c(1), abs(x)));
+    return e_.CreateCopySign(e_.CreateFMul(log1p(ratio), c(0.5)), x);
+  }
+
+  /// For |x| and |y| below `kLargestSquared`, or NaN.
+  Reg atan2(Reg y, Reg x) {
+    Reg a = abs(y);
+    Reg b = abs(x);
+    // It turns back by a right angle or half of one, to within 22.5 degrees of the axis.
+    Reg is_steep = e_.CreateFCmpOGT(a, e_.CreateFMul(b, c(std::numbers::sqrt2 + 1)));
+    Reg is_slanted = e_.CreateFCmpOGT(a, e_.CreateFMul(b, c(std::numbers::sqrt2 - 1)));
+    auto pick = [&](Reg steep, Reg slanted, Reg flat) {
+      return e_.CreateSelect(is_steep, steep, e_.CreateSelect(is_slanted, slanted, flat));
+    };
+    Reg run = pick(a, e_.CreateFAdd(a, b), e_.CreateSelect(e_.CreateFCmpOEQ(b, c(0)), c(1), b));
+    Reg slope = e_.CreateFDiv(pick(e_.CreateFNeg(b), e_.CreateFSub(a, b), a), run);
+    Reg square = e_.CreateFMul(slope, slope);
+    Reg tail = polynomial(
+        square, {8.05374449538e-2, -1.38776856032e-1, 1.99777106478e-1, -3.33329491539e-1});
+    Reg angle = e_.CreateFAdd(multiply_add(e_, e_.CreateFMul(slope, square), tail, slope),
+                              pick(c(std::numbers::pi / 2), c(std::numbers::pi / 4), c(0)));
+    Reg is_left = e_.CreateIsNeg(e_.CreateBitCast(x, integers_));
+    return e_.CreateCopySign(
+        e_.CreateSelect(is_left, e_.CreateFSub(c(std::numbers::pi), angle), angle), y);
+  }
+
+  Reg atan(Reg x) { return atan2(at_least(at_most(x, kLargestSquared), -kLargestSquared), c(1)); }
+  Reg asin(Reg x) { return atan2(x, other_side(x)); }
+  Reg acos(Reg x) { return atan2(other_side(x), x); }
+
+  /// For a finite y and a quotient below 2^23, with which float64 is exact.
+  Reg rem(Reg x, Reg y) {
+    Reg a = e_.CreateFPExt(x, doubles_);
+    Reg b = e_.CreateFPExt(y, doubles_);
+    Reg times = e_.CreateUnaryIntrinsic(llvm::Intrinsic::trunc, e_.CreateFDiv(a, b));
+    return e_.CreateCopySign(e_.CreateFPTrunc(e_.CreateFSub(a, e_.CreateFMul(times, b)), floats_),
+                             x);
   }
 
   /// For |x| up to `kLargestAngle`. The cosine is a quarter turn on.
@@ -156,6 +239,11 @@ class Approximations {
   static Reg like(Reg x, double value) { return llvm::ConstantFP::get(x->getType(), value); }
   Reg i(int64_t value) { return llvm::ConstantInt::getSigned(integers_, value); }
   Reg abs(Reg x) { return e_.CreateUnaryIntrinsic(llvm::Intrinsic::fabs, x); }
+  Reg sqrt(Reg x) { return e_.CreateUnaryIntrinsic(llvm::Intrinsic::sqrt, x); }
+  /// Of a right triangle whose longest is 1.
+  Reg other_side(Reg x) {
+    return sqrt(e_.CreateFMul(e_.CreateFSub(c(1), x), e_.CreateFAdd(c(1), x)));
+  }
   // Both let NaN through.
   Reg at_most(Reg x, double most) {
     return e_.CreateSelect(e_.CreateFCmpOLT(like(x, most), x), like(x, most), x);
@@ -209,26 +297,40 @@ class Approximations {
 }  // namespace
 
 Reg emit_approximation(Emitter& e, Fn fn, Reg x, Reg y, const std::function<Reg()>& reference) {
-  Approximations approximations(e, Emitter::lanes_of(x));
+  Approximations a(e, Emitter::lanes_of(x));
   auto where = [&](Reg is_usual, const std::function<Reg()>& approximation) {
     return e.branch(
         is_usual, [&] { return Regs{approximation()}; }, [&] { return Regs{reference()}; })[0];
   };
+  auto both_below = [&](Reg p, Reg q, double limit) {
+    return e.CreateAnd(a.is_below(p, limit), a.is_below(q, limit));
+  };
   switch (fn) {
-    case Fn::Exp: return approximations.exp(x);
-    case Fn::Expm1: return approximations.expm1(x);
-    case Fn::Log: return approximations.log(x);
-    case Fn::Log1p: return approximations.log1p(x);
-    case Fn::Tanh: return approximations.tanh(x);
-    case Fn::Erf: return approximations.erf(x);
-    case Fn::Sin:
-    case Fn::Cos:
-      return where(approximations.is_below(x, kLargestAngle),
-                   [&] { return approximations.sin(x, fn == Fn::Cos); });
-    case Fn::Pow:
-      return where(
-          e.CreateAnd(approximations.is_below(x, kInfinity), approximations.is_below(y, kInfinity)),
-          [&] { return approximations.pow(x, y); });
+    case Fn::Exp: return a.exp(x);
+    case Fn::Expm1: return a.expm1(x);
+    case Fn::Log: return a.log(x);
+    case Fn::Log1p: return a.log1p(x);
+    case Fn::Tanh: return a.tanh(x);
+    case Fn::Erf: return a.erf(x);
+    case Fn::Erfc: return a.erfc(x);
+    case Fn::Asin: return a.asin(x);
+    case Fn::Acos: return a.acos(x);
+    case Fn::Atan: return a.atan(x);
+    case Fn::Atanh: return a.atanh(x);
+    case Fn::Sin: return where(a.is_below(x, kLargestAngle), [&] { return a.sin(x, 0); });
+    case Fn::Cos: return where(a.is_below(x, kLargestAngle), [&] { return a.sin(x, 1); });
+    case Fn::Tan:
+      return where(a.is_below(x, kLargestAngle),
+                   [&] { return e.CreateFDiv(a.sin(x, 0), a.sin(x, 1)); });
+    case Fn::Sinh: return where(a.is_below(x, kLargestExponent), [&] { return a.sinh(x); });
+    case Fn::Cosh: return where(a.is_below(x, kLargestExponent), [&] { return a.cosh(x); });
+    case Fn::Asinh: return where(a.is_below(x, kLargestSquared), [&] { return a.asinh(x); });
+    case Fn::Acosh: return where(a.is_below(x, kLargestSquared), [&] { return a.acosh(x); });
+    case Fn::Atan2: return where(both_below(x, y, kLargestSquared), [&] { return a.atan2(x, y); });
+    case Fn::Pow: return where(both_below(x, y, kInfinity), [&] { return a.pow(x, y); });
+    case Fn::Rem:
+      return where(e.CreateAnd(a.is_below(y, kInfinity), a.is_below(e.CreateFDiv(x, y), 0x1p23)),
+                   [&] { return a.rem(x, y); });
     default: return reference();
   }
 }

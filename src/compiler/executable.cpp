@@ -5,7 +5,6 @@
 
 #include "compiler/memory_need.h"
 #include "ir/verifier.h"
-#include "target/free_memory.h"
 
 namespace tremula {
 
@@ -19,12 +18,12 @@ Executable::Executable(std::shared_ptr<const Program> program, std::shared_ptr<S
     }
     return;
   }
-  plan_ = make_plan(*program_, options, state_->streaming());
-  if (plan_.prologue_steps &&
-      plan_.derived_bytes() + plan_.arena_bytes() > free_memory_bytes() / 2) {
+  const Program optimized = optimize(*program_, options);
+  plan_ = plan_optimized(optimized, options, state_->streaming());
+  if (plan_.prologue_steps && !can_afford_prologue(plan_, *state_)) {
     CompileOptions lean = options;
     lean.prologue = false;
-    plan_ = make_plan(*program_, lean, state_->streaming());
+    plan_ = plan_optimized(optimized, lean, state_->streaming());
   }
   check_that_it_fits(plan_, *state_);
   options.report("generate code");

@@ -53,4 +53,16 @@ void check_that_it_fits(const Plan& plan, const State& state) {
     throw too_large(plan, needed, available);
 }
 
+bool can_afford_prologue(const Plan& plan, const State& state) {
+  constexpr int64_t kSmallBytes = 256 << 20;
+  int64_t added = 0;
+  for (const Buffer& buffer : plan.buffers) {
+    if (buffer.kind == Buffer::Kind::Derived && !state.has_derived(buffer.recipe))
+      added += buffer.bytes();
+  }
+  const int64_t most = std::max(plan.derived_bytes() * 3 / 2 + kSmallBytes, state.derived_bytes());
+  return state.derived_bytes() + added <= most &&
+         added + plan.arena_bytes() <= free_memory_bytes() / 2;
+}
+
 }  // namespace tremula

@@ -9,4 +9,7 @@ namespace tremula {
 /// grant them, and kill the process once they are filled.
 void check_that_it_fits(const Plan& plan, const State& state);
 
+/// False if memory is short, or if other programs keep much that this one cannot share.
+bool can_afford_prologue(const Plan& plan, const State& state);
+
 }  // namespace tremula

@@ -111,7 +111,11 @@ Program optimize(const Program& program, const CompileOptions& options) {
 }
 
 Plan make_plan(const Program& program, const CompileOptions& options, const Streaming& streaming) {
-  const Program optimized = optimize(program, options);
+  return plan_optimized(optimize(program, options), options, streaming);
+}
+
+Plan plan_optimized(const Program& optimized, const CompileOptions& options,
+                    const Streaming& streaming) {
   options.report("plan");
   Dumper dump(options);
   Plan plan = lower(optimized, options.target);

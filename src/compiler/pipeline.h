@@ -47,6 +47,9 @@ Program tidy(const Program& program);
 Program fold(const Program& program, const CompileOptions& options);
 /// All the passes, in order.
 Program optimize(const Program& program, const CompileOptions& options);
+/// The rest of the way, for a program that has been through them.
+Plan plan_optimized(const Program& optimized, const CompileOptions& options,
+                    const Streaming& streaming);
 Plan make_plan(const Program& program, const CompileOptions& options,
                const Streaming& streaming = {});
 

@@ -162,6 +162,11 @@ std::shared_ptr<Memory> State::derived(const std::string& recipe, int64_t bytes)
   return memory;
 }
 
+bool State::has_derived(const std::string& recipe) const {
+  const auto known = derived_.find(recipe);
+  return known != derived_.end() && !known->second.expired();
+}
+
 void State::save(void* address, int64_t bytes) {
   const auto* first = static_cast<const std::byte*>(address);
   saved_.try_emplace(address, first, first + bytes);

@@ -40,6 +40,7 @@ class State {
   int64_t& version(const std::string& name) { return versions_[name]; }
   /// Memory for what a prologue makes. Programs share it while their recipes are equal.
   std::shared_ptr<Memory> derived(const std::string& recipe, int64_t bytes);
+  bool has_derived(const std::string& recipe) const;
   int64_t derived_bytes() const { return *derived_bytes_; }
 
   /// Before a kernel overwrites a variable. Until the commit ends, `read` gives the old value.

@@ -35,7 +35,7 @@ class RandomOps : public ValuePool {
     }
     using enum Fn;
     // These are approximated, so only their first digits count.
-    if (std::ranges::count(std::array{Exp, Expm1, Log, Log1p, Tanh, Erf, Sin, Cos, Pow}, fn)) {
+    if (is_transcendental(fn)) {
       const DType type = c_.among({DType::F32, DType::F64});
       Value y =
           b_.apply(fn, Values(definition(fn).arity, exact_.within(x, type, {fn == Pow ? 3. : 4.})));

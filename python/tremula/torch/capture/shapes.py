@@ -12,6 +12,8 @@ from tremula.torch.private import FakeTensor, OpOverload, fake_tensor
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 _PLAIN = (int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout)
+_RESHAPES = torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default
+_UNTAGGED_ACTIVATIONS = "hardswish_", "hardsigmoid_", "hardtanh_", "leaky_relu_"
 
 
 class _Result(NamedTuple):
@@ -44,6 +46,28 @@ def _may_be_remembered(op: OpOverload) -> bool:
     return op.namespace in ("aten", "prims") and not (private.schema(op).is_mutable or is_irregular)
 
 
+@functools.cache
+def _changes_each_element(op: OpOverload) -> bool:
+    name = op.overloadpacket.__name__
+    is_pointwise = torch.Tag.pointwise in op.tags or name in _UNTAGGED_ACTIVATIONS
+    return op.namespace == "aten" and name.endswith("_") and is_pointwise
+
+
+def _dense_view(x: Any, sizes: Any) -> _Result | None:
+    """None, unless it plainly is one."""
+    if type(x) is not FakeTensor or x.dtype.is_complex or x.is_neg() or x.constant is not None:
+        return None
+    if not all(type(n) is int for n in sizes) or x.stride() != _dense_strides(x.shape):
+        return None
+    known = math.prod(n for n in sizes if n != -1)
+    if known <= 0 or sizes.count(-1) > 1:
+        return None
+    shape = torch.Size(x.numel() // known if n == -1 else n for n in sizes)
+    if min(shape, default=1) <= 0 or shape.numel() != x.numel():
+        return None
+    return _Result(shape, _dense_strides(shape), x.dtype, int(x.storage_offset()))
+
+
 def _described(x: Any, op: OpOverload, args: Any) -> _Result | None:
     if type(x) is not FakeTensor or x.layout != torch.strided or x.dtype.is_complex:
         return None
@@ -68,7 +92,8 @@ def _dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 def _free_shapes(op: OpOverload, args: Any) -> list[tuple[int, ...]]:
     """Shapes on whose sizes the operator's rule does not depend: it only passes them on."""
     is_norm = op.overloadpacket.__name__ in ("native_batch_norm", "native_batch_norm_backward")
-    if not (is_norm or torch.Tag.pointwise in op.tags) or type(args[0]) is not FakeTensor:
+    is_pointwise = torch.Tag.pointwise in op.tags or _changes_each_element(op)
+    if not (is_norm or is_pointwise) or type(args[0]) is not FakeTensor:
         return []
     shape = tuple(args[0].shape)
     free = [shape, shape[1:2]] if is_norm else [shape]
@@ -81,11 +106,16 @@ class ShapeRules:
     def __init__(self, mode: fake_tensor.FakeTensorMode) -> None:
         self._mode = mode
         self._known: dict[Any, tuple[type, list[Any], list[tuple[int, ...]]]] = {}
+        self._checked: set[Any] = set()
 
     def results(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         """Fake tensors with no values yet."""
+        if _changes_each_element(op) and not kwargs and getattr(args[0], "constant", 0) is None:
+            return self._changed(op, args)
         if not _may_be_remembered(op):
             return self._ask(op, args, kwargs)
+        if op in _RESHAPES and (reshaped := _dense_view(*args)):
+            return self._made(reshaped, args, {})
         free = [] if kwargs else _free_shapes(op, args)
         key = op, _key(args, free), _key([*kwargs.items()], []), torch.get_default_dtype()
         if known := self._known.get(key):
@@ -99,6 +129,14 @@ class ShapeRules:
         if all(x and (not free or x.is_plain) for x in results):
             self._known[key] = type(answer), results, free
         return answer
+
+    def _changed(self, op: OpOverload, args: Any) -> torch.Tensor:
+        """The result is the first argument, so PyTorch is asked only to check the call."""
+        key = op, _key(args, _free_shapes(op, args)), torch.get_default_dtype()
+        if key not in self._checked:
+            self._ask(op, args, {})
+            self._checked.add(key)
+        return args[0]
 
     def _made(self, result: _Result, args: Any, shapes: dict[Any, Any]) -> torch.Tensor:
         if shape := shapes.get(result.shape):

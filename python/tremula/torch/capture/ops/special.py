@@ -1,4 +1,4 @@
-"""The special functions that probability distributions use, as series in double precision."""
+"""The special functions that probability distributions use, as series."""
 
 import math
 
@@ -23,7 +23,7 @@ def _is_pole(x: Value) -> Value:
 
 @lowers("digamma", "prims::digamma")
 def digamma(call: Call, x: Value) -> Value:
-    x = x.to(torch.float64)
+    x = call.operand(x)
     positive = where(x < 0, 1 - x, x)
     far = positive + _SHIFT
     result, power = far.map("log") - 0.5 / far, 1 / (far * far)
@@ -58,7 +58,7 @@ def _zeta(s: Value, q: Value) -> Value:
 
 @lowers("special_zeta", "prims::zeta")
 def zeta(call: Call, s: Operand, q: Operand) -> Value:
-    return _zeta(call.operand(s, torch.float64), call.operand(q, torch.float64))
+    return _zeta(call.operand(s), call.operand(q))
 
 
 @lowers("polygamma.default", "polygamma.out")
@@ -67,7 +67,11 @@ def polygamma(call: Call, order: int, x: Value) -> Value:
         return NotImplemented
     if order == 0:
         return digamma(call, x)
-    return zeta(call, order + 1, x) * ((-1) ** (order + 1) * float(math.factorial(order)))
+    # At a high order, float32 holds the result but not its two factors.
+    x = call.operand(x, torch.float64 if order > 5 else None)
+    return _zeta(call.operand(order + 1, x.dtype), x) * (
+        (-1) ** (order + 1) * float(math.factorial(order))
+    )
 
 
 def _scaled_erfc(x: Value) -> Value:
@@ -75,12 +79,14 @@ def _scaled_erfc(x: Value) -> Value:
     tail = (1 - series * (1 - 3 * series * (1 - 5 * series * (1 - 7 * series)))) / (
         x * math.sqrt(math.pi)
     )
-    return where(x > 25, tail, (x * x).map("exp") * x.map("erfc"))
+    return where(
+        x > (25 if x.dtype == torch.float64 else 8), tail, (x * x).map("exp") * x.map("erfc")
+    )
 
 
 @lowers("special_erfcx", "prims::erfcx")
 def erfcx(call: Call, x: Value) -> Value:
-    return _scaled_erfc(x.to(torch.float64))
+    return _scaled_erfc(call.operand(x))
 
 
 def _inverse_erfc(tail: Value) -> Value:
@@ -94,19 +100,26 @@ def _inverse_erfc(tail: Value) -> Value:
     return where(tail.eq(0), math.inf, x)
 
 
+def _inverse_erf(y: Value, tail: Value) -> Value:
+    """`tail` is 1 - |y|, which has lost too many digits where y is small."""
+    x, z = _inverse_erfc(tail), y * (math.sqrt(math.pi) / 2)
+    series = z.graph.full((), 0, z.dtype)
+    for coefficient in 34807 / 178200, 4369 / 22680, 127 / 630, 7 / 30, 1 / 3, 1:
+        series = series * (z * z) + coefficient
+    is_small = y.map("abs") < (0.05 if y.dtype == torch.float64 else 0.25)
+    return where(is_small, series * z, where(y < 0, -x, x))
+
+
 @lowers("erfinv", "prims::erf_inv")
 def erfinv(call: Call, y: Value) -> Value:
-    y = y.to(torch.float64)
-    x = _inverse_erfc(1 - y.map("abs"))
-    near_zero = y * (math.sqrt(math.pi) / 2) * (1 + math.pi / 12 * y * y)
-    return where(y.map("abs") < 1e-4, near_zero, where(y < 0, -x, x))
+    y = call.operand(y)
+    return _inverse_erf(y, 1 - y.map("abs"))
 
 
 @lowers("special_ndtri", "prims::ndtri")
 def ndtri(call: Call, p: Value) -> Value:
-    p = p.to(torch.float64)
-    x = _inverse_erfc(2 * p.at_most(1 - p)) * math.sqrt(2)
-    return where(p < 0.5, -x, x)
+    p = call.operand(p)
+    return _inverse_erf(2 * p - 1, 2 * p.at_most(1 - p)) * math.sqrt(2)
 
 
 @lowers(
@@ -123,10 +136,12 @@ def modified_bessel(call: Call, x: Value) -> Value:
     for k in range(40, 0, -1):
         series = 1 + series * (x * x) * (1 / (4 * k * (k + order)))
     for k in range(16, 0, -1):
-        asymptote = 1 + asymptote / size * (((2 * k - 1) ** 2 - 4 * order) / (8 * k))
+        asymptote = 1 + asymptote * (1 / size) * (((2 * k - 1) ** 2 - 4 * order) / (8 * k))
     if order:
         series, asymptote = series * x / 2, where(x < 0, -asymptote, asymptote)
     scaled = where(
-        size < 20, series * (-size).map("exp"), asymptote / (2 * math.pi * size).map("sqrt")
+        size < 20,
+        series * call.operand(-size).map("exp").to(x.dtype),
+        asymptote / (2 * math.pi * size).map("sqrt"),
     )
     return scaled if call.name.endswith("e") else scaled * size.map("exp")
