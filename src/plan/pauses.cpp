@@ -47,6 +47,7 @@ void add_pauses(const Plan& plan, std::vector<Step>& steps) {
   }
   int64_t room = kMostBytesSaved;
   bool can_stop = true;
+  bool has_changed_bound = false;
   double unbroken = 0;
   for (Step& step : steps) {
     const double work = work_of(plan, step);
@@ -65,7 +66,10 @@ void add_pauses(const Plan& plan, std::vector<Step>& steps) {
       unbroken = 0;
     }
     step.ends_commit = !written.empty() && --commits_left == 0;
-    can_stop |= step.ends_commit;
+    // A caller whose own tensors have changed needs the results too.
+    has_changed_bound |= std::ranges::any_of(
+        written, [&](int b) { return plan.variables[plan.buffers[b].number].is_bound; });
+    if (step.ends_commit) can_stop = !has_changed_bound;
     work_left -= work;
   }
 }

@@ -104,6 +104,9 @@ def as_function(op, sample):
 
 
 def agrees(got, wanted, tolerance):
+    if got.is_complex():
+        got, wanted = got.cdouble(), wanted.cdouble()
+        return agrees(got.real, wanted.real, tolerance) & agrees(got.imag, wanted.imag, tolerance)
     if not got.is_floating_point():
         return got == wanted
     got, wanted = got.double(), wanted.to(got.dtype).double()
@@ -122,7 +125,7 @@ def compare(got, wanted, precise, tolerance):
             f"result {number} is {x.dtype}{x.shape}, not {y.dtype}{y.shape}"
         )
         if tolerance is not None:
-            limit = max(tolerance, TOLERANCES.get(y.dtype, 0))
+            limit = max(tolerance, TOLERANCES.get(y.dtype.to_real(), 0))
             right = agrees(x, y, limit)
             if not right.all():
                 right |= agrees(x, precise()[number], limit)
@@ -137,13 +140,9 @@ def check_sample(op, sample, dtype, outcome):
     except Exception:
         outcome.exclusions.add("Eager PyTorch cannot run it on dense copies on a CPU")
         return
-    tensors = [
-        x
-        for x in pytree.tree_leaves((wanted, sample.input, sample.args))
-        if isinstance(x, torch.Tensor)
-    ]
-    if any(x.is_complex() for x in tensors):
-        outcome.exclusions.add("Complex-valued")
+    given = pytree.tree_leaves((sample.input, sample.args))
+    if any(isinstance(x, torch.Tensor) and x.is_complex() for x in given):
+        outcome.exclusions.add("It takes only complex tensors")
         return
     model = poptorch.inferenceModel(Function(function))
     try:

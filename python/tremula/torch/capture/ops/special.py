@@ -58,7 +58,7 @@ def _zeta(s: Value, q: Value) -> Value:
 
 @lowers("special_zeta", "prims::zeta")
 def zeta(call: Call, s: Operand, q: Operand) -> Value:
-    return _zeta(call.operand(s), call.operand(q))
+    return _zeta(call.operand(s, torch.float64), call.operand(q, torch.float64))
 
 
 @lowers("polygamma.default", "polygamma.out")
@@ -67,11 +67,7 @@ def polygamma(call: Call, order: int, x: Value) -> Value:
         return NotImplemented
     if order == 0:
         return digamma(call, x)
-    # At a high order, float32 holds the result but not its two factors.
-    x = call.operand(x, torch.float64 if order > 5 else None)
-    return _zeta(call.operand(order + 1, x.dtype), x) * (
-        (-1) ** (order + 1) * float(math.factorial(order))
-    )
+    return zeta(call, order + 1, x) * ((-1) ** (order + 1) * float(math.factorial(order)))
 
 
 def _scaled_erfc(x: Value) -> Value:
