@@ -17,6 +17,7 @@ if(NOT CMAKE_CXX_COMPILER_LAUNCHER)
 endif()
 
 include(cmake/FindLLVM19.cmake)
+include(cmake/FindHwloc.cmake)
 find_package(Threads REQUIRED)
 
 # One library for each folder of src/, linked only to the folders that it may use.
@@ -43,7 +44,7 @@ tremula_layer(runtime plan)
 tremula_layer(stablehlo ir)
 tremula_layer(compiler stablehlo step passes lower codegen runtime)
 target_link_libraries(tremula_codegen PRIVATE llvm_jit)
-target_link_libraries(tremula_runtime PUBLIC Threads::Threads)
+target_link_libraries(tremula_target PRIVATE hwloc ${CMAKE_DL_LIBS} PUBLIC Threads::Threads)
 set_source_files_properties(src/runtime/peak.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 
 if(SKBUILD)

@@ -24,10 +24,10 @@ from poptorch._timings import Timings
 from poptorch.enums import ConnectionType, OutputMode
 from poptorch.options import Options
 from tremula.core import locks
+from tremula.core.function import Function
 from tremula.errors import Error, located
 from tremula.inspection import Inspection
 from tremula.log import WarnOnce, logger
-from tremula.profiles import ProgramRecording
 from tremula.torch import private
 from tremula.torch.state import tracking
 from tremula.torch.state.export import MicroBatch
@@ -129,8 +129,8 @@ class PoplarExecutor(Timings):
     def _inspect(self) -> Inspection:
         return self._session.function.inspect() if self._session else Inspection([], 0, 0, 0)
 
-    def _recording(self) -> AbstractContextManager[list[ProgramRecording]]:
-        return self._compiled("tremula.profile()").function.recording()
+    def _programs(self, caller: str) -> Function[Any]:
+        return self._compiled(f"tremula.{caller}()").function
 
     # Compiling and running.
 

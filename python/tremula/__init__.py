@@ -4,6 +4,7 @@ from tremula.compiling import compile
 from tremula.custom_ops import register_custom_op
 from tremula.inspection import Inspection, inspect
 from tremula.profiles import KernelTime, Profile, profile
+from tremula.scaling import Scaling, predict_scaling
 
 __version__ = "0.1.0"
 
@@ -11,8 +12,10 @@ __all__ = [
     "Inspection",
     "KernelTime",
     "Profile",
+    "Scaling",
     "compile",
     "inspect",
+    "predict_scaling",
     "profile",
     "register_custom_op",
 ]

@@ -163,7 +163,7 @@ def profile(executor: Any) -> Iterator[Profile]:
     """Times each kernel of the calls that the block makes to a compiled model."""
     executor = executor_behind(executor, "profile")
     result = Profile()
-    with executor._recording() as recordings:
+    with executor._programs("profile").recording() as recordings:
         try:
             yield result
         finally:

@@ -18,13 +18,6 @@ struct Region {
   bool is_written = false;
 };
 
-int threads_of(const Plan& plan) {
-  int64_t threads = plan.private_copies;
-  for (const auto& [kernel, schedule] : plan.kernels)
-    threads = std::max<int64_t>(threads, schedule.threads);
-  return static_cast<int>(threads);
-}
-
 class Launcher {
  public:
   /// The regions are the inputs, the bound variables and then the outputs.
@@ -35,7 +28,7 @@ class Launcher {
         regions_(std::move(regions)),
         addresses_(regions_.size()),
         by_address_(sequence(std::ssize(regions_))),
-        threads_(threads_of(executable_->plan())) {
+        threads_(threads_of(executable_->plan().steps)) {
     const Program& program = executable_->program();
     require(regions_.size() == program.inputs.size() + program.main.results.size() +
                                    std::ranges::count_if(program.variables, &Variable::is_bound),

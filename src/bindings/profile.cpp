@@ -1,9 +1,10 @@
 // Gives Python a recording, the plan that it is of, and the machine's limits, as plain values.
 
 #include "bindings/bindings.h"
-#include "compiler/executable.h"
+#include "compiler/scaling.h"
 #include "ir/error.h"
 #include "runtime/peak.h"
+#include "target/topology.h"
 
 namespace tremula {
 namespace {
@@ -55,6 +56,23 @@ auto temporaries(const Executable& executable) {
   return rows;
 }
 
+/// For each count of threads, its steps: (name, line, layer, threads, work, elapsed seconds)
+auto predicted_steps(const Executable& executable, const std::vector<int>& threads, int rounds) {
+  std::vector<std::vector<std::tuple<std::string, std::string, std::string, int, double, double>>>
+      tables;
+  for (const Prediction& prediction : predict_scaling(executable, threads, rounds, check_signals)) {
+    auto& rows = tables.emplace_back();
+    for_each_step(prediction.plan.steps, [&](const Step& step) {
+      const auto [work, elapsed] = prediction.replay.steps[step.id];
+      const Origin origin = step.origin ? *step.origin : Origin{};
+      if (work > 0 || elapsed > 0)
+        rows.emplace_back(step.name, origin.line, origin.module,
+                          threads_of({&step, 1}) - step.sharing.first_thread, work, elapsed);
+    });
+  }
+  return tables;
+}
+
 }  // namespace
 
 void bind_profile(nb::module_& module) {
@@ -76,6 +94,7 @@ void bind_profile(nb::module_& module) {
       },
       "executable"_a, "recording"_a.none());
   module.def("temporaries", temporaries);
+  module.def("predicted_steps", predicted_steps, nb::call_guard<nb::gil_scoped_release>());
   module.def("scheduling_costs", [] {
     std::map<std::string, double> costs;
     for_each_scheduling_cost(
@@ -86,6 +105,7 @@ void bind_profile(nb::module_& module) {
     const int dot = Target::host().dot;
     return std::string(dot < 0 ? "" : dot_instructions()[dot].name);
   });
+  module.def("cpu_model", [] { return Topology::host().model(); });
   module.def("target", [] {
     const Target target = Target::host();
     return std::tuple(target.vectors_name(), target.threads, target.l1_bytes, target.l2_bytes);

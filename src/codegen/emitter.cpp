@@ -1,5 +1,8 @@
 #include "codegen/emitter.h"
 
+#include <llvm/Analysis/VectorUtils.h>
+
+#include <bit>
 #include <utility>
 
 #include "ir/error.h"
@@ -60,6 +63,45 @@ Reg Emitter::first_lanes(Reg count, int lanes) {
   if (lanes == 1 || (known && known->getSExtValue() >= lanes)) return nullptr;
   return CreateICmpSLT(lane_numbers(getInt32Ty(), lanes),
                        splat(CreateTrunc(count, getInt32Ty()), lanes));
+}
+
+/// How many lanes are on, if that is known and they are the first.
+std::optional<int> Emitter::plain_lanes(Reg mask) const {
+  auto* known = llvm::dyn_cast<llvm::Constant>(mask);
+  if (has_masks || !known) return std::nullopt;
+  int count = 0;
+  for (int lane = 0; lane < lanes_of(mask); ++lane) {
+    const llvm::Constant* bit = known->getAggregateElement(lane);
+    if (!bit || !llvm::isa<llvm::ConstantInt>(bit) || (bit->isOneValue() && count++ != lane))
+      return std::nullopt;
+  }
+  return count ? std::optional(count) : std::nullopt;
+}
+
+Reg Emitter::masked_load(llvm::Type* type, Reg address, llvm::Align align, Reg mask) {
+  const std::optional<int> count = plain_lanes(mask);
+  Reg vector = llvm::Constant::getNullValue(type);
+  if (!count) return CreateMaskedLoad(type, address, align, mask, vector);
+  llvm::Type* element = type->getScalarType();
+  // In runs of a power of two, since LLVM may widen a load of any other length.
+  for (int done = 0, run = 0; done < *count; done += run) {
+    run = static_cast<int>(std::bit_floor(static_cast<unsigned>(*count - done)));
+    Reg part = CreateAlignedLoad(llvm::FixedVectorType::get(element, run),
+                                 CreateGEP(element, address, index(done)), align);
+    for (int lane = 0; lane < run; ++lane)
+      vector = CreateInsertElement(vector, CreateExtractElement(part, lane), done + lane);
+  }
+  return vector;
+}
+
+void Emitter::masked_store(Reg value, Reg address, llvm::Align align, Reg mask) {
+  const std::optional<int> count = plain_lanes(mask);
+  if (count) {
+    CreateAlignedStore(CreateShuffleVector(value, llvm::createSequentialMask(0, *count, 0)),
+                       address, align);
+  } else {
+    CreateMaskedStore(value, address, align, mask);
+  }
 }
 
 Regs Emitter::transposed(Regs rows) {

@@ -20,6 +20,7 @@ class Emitter : public llvm::IRBuilder<> {
 
   /// Of the processor, which may differ from what the schedule was made for.
   bool has_avx512 = false;
+  bool has_masks = true;  // for loads and stores
 
   llvm::Type* register_type(DType dtype, int lanes = 1);
   llvm::Type* memory_type(DType dtype, int lanes = 1);
@@ -35,6 +36,9 @@ class Emitter : public llvm::IRBuilder<> {
   Reg lane_numbers(llvm::Type* element, int lanes);
   /// True in the lanes below `count`; null if that is known to be all of them.
   Reg first_lanes(Reg count, int lanes);
+  /// Lanes that are off read as zero. Without masks, a tail is a few shorter loads or stores.
+  Reg masked_load(llvm::Type* type, Reg address, llvm::Align align, Reg mask);
+  void masked_store(Reg value, Reg address, llvm::Align align, Reg mask);
 
   /// Of as many vectors as each has lanes.
   Regs transposed(Regs rows);
@@ -58,6 +62,7 @@ class Emitter : public llvm::IRBuilder<> {
       const std::function<void()>& otherwise = [] {});
 
  private:
+  std::optional<int> plain_lanes(Reg mask) const;
   llvm::BasicBlock* new_block();
 
   Reg scratch_ = nullptr;

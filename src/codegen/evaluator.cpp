@@ -177,7 +177,7 @@ Reg Evaluator::raw_load(int buffer, DType dtype, const Index& index, Reg guard) 
   }
   Reg pointer = address(buffer, dtype, index, false);
   if (guard) pointer = e_.CreateSelect(guard, pointer, harmless_address(e_));
-  if (mask) return e_.CreateMaskedLoad(type, pointer, align, mask, zero);
+  if (mask) return e_.masked_load(type, pointer, align, mask);
   llvm::LoadInst* load = e_.CreateAlignedLoad(type, pointer, align);
   if (!context_.written[buffer]) {
     load->setMetadata(llvm::LLVMContext::MD_invariant_load, llvm::MDNode::get(e_.getContext(), {}));
@@ -200,7 +200,7 @@ void Evaluator::store(const Store& store, Reg value) {
   if (lanes_.count > 1 && context_.dependencies.stride(store.index, lanes_.axis) != 1) {
     e_.CreateMaskedScatter(value, address(store.buffer, dtype, store.index, true), align, mask_);
   } else if (mask_) {
-    e_.CreateMaskedStore(value, address(store.buffer, dtype, store.index, false), align, mask_);
+    e_.masked_store(value, address(store.buffer, dtype, store.index, false), align, mask_);
   } else {
     e_.CreateAlignedStore(value, address(store.buffer, dtype, store.index, false), align);
   }

@@ -285,9 +285,10 @@ class LoopNest {
 }  // namespace
 
 llvm::Function* emit_kernel(llvm::Module& module, const std::string& name, const Kernel& kernel,
-                            const Schedule& schedule, bool has_avx512) {
+                            const Schedule& schedule, llvm::StringRef features) {
   Emitter e(module.getContext());
-  e.has_avx512 = has_avx512;
+  e.has_avx512 = features.contains("+avx512f");
+  e.has_masks = features.contains("+avx");
   llvm::Type* pointer = e.getPtrTy();
   auto* type = llvm::FunctionType::get(
       e.getVoidTy(), {pointer, pointer, pointer, pointer, e.getInt64Ty(), e.getInt64Ty()}, false);

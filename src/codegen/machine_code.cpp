@@ -23,7 +23,7 @@ orc::JITTargetMachineBuilder describe(const Target& target) {
   orc::JITTargetMachineBuilder machine = checked(orc::JITTargetMachineBuilder::detectHost());
   if (target.vectors == Target::Vectors::Avx2 &&
       llvm::sys::getHostCPUFeatures().lookup("avx512f")) {
-    machine.setCPU("x86-64-v3").setFeatures("");
+    machine.setCPU("x86-64-v3").setFeatures("+avx2");
   }
   if (target.vectors == Target::Vectors::Portable && llvm::sys::getHostCPUFeatures().lookup("avx2"))
     machine.setCPU("x86-64-v2").setFeatures("");

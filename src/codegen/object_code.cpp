@@ -8,8 +8,10 @@
 
 #include <atomic>
 #include <future>
+#include <thread>
 
 #include "codegen/loop_nest.h"
+#include "target/topology.h"
 
 namespace tremula {
 namespace {
@@ -67,8 +69,8 @@ std::unique_ptr<llvm::MemoryBuffer> compile_module(const Plan& plan, size_t firs
   module.setTargetTriple(machine.getTargetTriple().str());
   for (size_t k = first; k < std::min(first + kKernelsPerModule, plan.kernels.size()); ++k) {
     const auto& [kernel, schedule] = plan.kernels[k];
-    llvm::Function* function = emit_kernel(module, kernel_symbol(k), kernel, schedule,
-                                           machine.getTargetFeatureString().contains("+avx512f"));
+    llvm::Function* function =
+        emit_kernel(module, kernel_symbol(k), kernel, schedule, machine.getTargetFeatureString());
     function->addFnAttr("prefer-vector-width", "512");
     std::string faults;
     llvm::raw_string_ostream stream(faults);
@@ -76,7 +78,7 @@ std::unique_ptr<llvm::MemoryBuffer> compile_module(const Plan& plan, size_t firs
       throw InternalError(cat(faults, schedule.text(), kernel.text()));
   }
   optimize(module, machine);
-  for (llvm::Function& function : module) hide_constant_masks(function);
+  if (machine.getTargetTriple().isX86()) std::ranges::for_each(module, hide_constant_masks);
   return checked(orc::SimpleCompiler(machine)(module));
 }
 
@@ -102,13 +104,26 @@ std::vector<std::string> compile_objects(const Plan& plan, const Target& target,
       throw;
     }
   };
-  std::vector<std::future<void>> helpers;
-  for (size_t i = 1; i < std::min<size_t>(target.threads, objects.size()); ++i) {
-    helpers.push_back(std::async(std::launch::async, work, nullptr));
+  const size_t threads = std::min(
+      {static_cast<size_t>(target.threads), objects.size(), Topology::host().processors().size()});
+  std::vector<std::future<void>> results;
+  std::vector<std::jthread> helpers;
+  std::vector<std::thread::native_handle_type> handles;
+  // Each outlives `bind`, which must not name a thread that has ended.
+  std::promise<void> are_bound;
+  const std::shared_future<void> start = are_bound.get_future();
+  for (size_t i = 1; i < threads; ++i) {
+    std::packaged_task<void()> task([&work, start] {
+      start.wait();
+      work(nullptr);
+    });
+    results.push_back(task.get_future());
+    handles.push_back(helpers.emplace_back(std::move(task)).native_handle());
   }
+  Topology::host().bind(handles);
+  are_bound.set_value();
   work(progress);
-  for (auto& helper : helpers) helper.get();
-
+  for (auto& result : results) result.get();
   return objects;
 }
 

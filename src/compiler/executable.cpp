@@ -10,7 +10,14 @@ namespace tremula {
 
 Executable::Executable(std::shared_ptr<const Program> program, std::shared_ptr<State> state,
                        const CompileOptions& options)
-    : program_(std::move(program)), state_(std::move(state)) {
+    : program_(std::move(program)),
+      state_(std::move(state)),
+      options_{.target = options.target,
+               .fold_budget_bytes = options.fold_budget_bytes,
+               .tile_samples = options.tile_samples,
+               .winograd = options.winograd,
+               .recompute = options.recompute,
+               .prologue = options.prologue} {
   verify(*program_);
   if (options.interpret) {
     for (const Variable& variable : program_->variables) {

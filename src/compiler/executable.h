@@ -21,6 +21,9 @@ class Executable {
            const Callbacks& callbacks = {});
 
   const Program& program() const { return *program_; }
+  const std::shared_ptr<const Program>& shared_program() const { return program_; }
+  /// Those that choose the plan, without what calls back or is shared.
+  const CompileOptions& options() const { return options_; }
   const Plan& plan() const { return plan_; }
   /// Null when interpreting.
   Runner* runner() const { return runner_.get(); }
@@ -32,6 +35,7 @@ class Executable {
 
   std::shared_ptr<const Program> program_;
   std::shared_ptr<State> state_;
+  CompileOptions options_;
   Plan plan_;
   std::unique_ptr<MachineCode> code_;
   std::unique_ptr<Runner> runner_;

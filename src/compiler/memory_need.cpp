@@ -4,7 +4,7 @@
 #include <ranges>
 
 #include "ir/error.h"
-#include "target/free_memory.h"
+#include "target/platform.h"
 
 namespace tremula {
 namespace {

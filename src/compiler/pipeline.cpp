@@ -125,6 +125,7 @@ Plan plan_optimized(const Program& optimized, const CompileOptions& options,
   place_buffers(plan, streaming);
   check_memory(plan);
   plan_pauses(plan);
+  plan_sections(plan, options.target);
   dump("plan", [&] { return plan.text(); });
   return plan;
 }

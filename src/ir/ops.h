@@ -50,6 +50,8 @@ void verify(const Node& node);
 
 /// The extent of each label of a contraction; 0 for a number that it does not use.
 Dims label_extents(const Node& contraction);
+/// How many products a contraction adds up, counting taps that fall outside.
+double terms_of(const Node& contraction);
 /// True if some taps of the window fall outside an axis of this extent.
 bool overhangs(const Subscript& window, const Dims& label_extents, int64_t extent);
 /// The share of a window's terms that fall inside an axis of this extent.

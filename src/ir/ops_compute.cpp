@@ -267,6 +267,12 @@ double share_inside(const Subscript& window, const Dims& extents, int64_t extent
          static_cast<double>(extents[window.label] * extents[window.tap]);
 }
 
+double terms_of(const Node& contraction) {
+  double terms = 1;
+  for (int64_t extent : label_extents(contraction)) terms *= std::max<int64_t>(extent, 1);
+  return terms;
+}
+
 bool overhangs(const Subscript& window, const Dims& label_extents, int64_t extent) {
   const int64_t reach = (label_extents[window.tap] - 1) * window.dilation;
   const int64_t last = (label_extents[window.label] - 1) * window.stride;

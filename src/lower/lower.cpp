@@ -36,8 +36,7 @@ Dims strides_for(const Type& type, int64_t minor, bool spread_rows) {
 /// Without the taps that the kernel skips.
 double flops_of(const Node& contraction) {
   const Dims extents = label_extents(contraction);
-  double flops = 2;
-  for (int64_t extent : extents) flops *= std::max<int64_t>(extent, 1);
+  double flops = 2 * terms_of(contraction);
   for (int t = 0; t < 3; ++t) {
     const Dims& shape = t < 2 ? contraction.operands[t]->shape() : contraction.shape();
     for (size_t a = 0; a < shape.size(); ++a) {
@@ -335,10 +334,11 @@ class Lowering {
       frame.legs = &legs.emplace(*loop->body, outer.threads);
       frame.threads = legs->threads_per_group();
     }
-    plan_.private_copies = std::max({plan_.private_copies, attrs.workers, attrs.in_flight});
+    // Any thread may come to help with a parallel loop.
+    plan_.private_copies = std::max<int64_t>(
+        {plan_.private_copies, attrs.workers ? target_.threads : 1, attrs.in_flight});
     require(!outer.in_parallel_loop || !(attrs.workers || attrs.in_flight),
             "parallel loops cannot nest");
-    require(attrs.workers <= target_.threads, "a loop has more workers than there are threads");
     std::vector<int> writes;
     for (size_t i = 0; i < attrs.yields.size(); ++i) {
       Value result = results_[{loop, i}];
@@ -367,11 +367,18 @@ class Lowering {
                       .joining = yield == Yield::Sum ? Reducer::Sum : Reducer::Replace});
     }
     LoweredBlock body = lower_block(*loop->body, frame);
+    Step::Sharing sharing;
+    if (attrs.workers) {
+      const bool sums = std::ranges::count(attrs.yields, Yield::Sum) > 0;
+      sharing = {.tasks = sums ? attrs.workers : attrs.limit,
+                 .threads = static_cast<int>(std::min<int64_t>(attrs.workers, target_.threads))};
+    }
     fusion.add_step({.kind = Step::Kind::Loop,
                      .number = slot,
                      .turns = attrs.limit,
                      .workers = attrs.workers,
                      .body = std::move(body.steps),
+                     .sharing = sharing,
                      .legs = std::move(body.legs),
                      .in_flight = attrs.in_flight,
                      .name = "loop",

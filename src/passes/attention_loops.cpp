@@ -14,8 +14,6 @@ namespace {
 using Values = std::vector<Value>;
 using Part = Attention::Part;
 
-constexpr double kLeastBusy = 0.8;  // share of the cores' time, for a loop to be parallel
-
 bool sums_keys(const Attention& attention, Value result) {
   return result->op == Op::Reduce || (result->op == Op::Contract &&
                                       axis_of(result, 2, labels_of(attention, result).first) >= 0);
@@ -23,7 +21,7 @@ bool sums_keys(const Attention& attention, Value result) {
 
 /// The scores that a result sums over the keys, and any rows by which it multiplies them. Those can
 /// multiply the sum instead, which is less work.
-std::pair<Value, Value> terms_of(const Attention& attention, Value result) {
+std::pair<Value, Value> summands_of(const Attention& attention, Value result) {
   if (result->op == Op::Reduce) return {without_reshapes(result->operands[0]), nullptr};
   Value scores = without_reshapes(result->operands[attention.scores_in(result)]);
   if (!scores->is(Fn::Mul) || scores->dtype() != result->dtype() || !sums_keys(attention, result))
@@ -41,22 +39,23 @@ class LoopBuilder {
  public:
   using Outside = std::function<Value(Value)>;
 
-  LoopBuilder(Builder& b, const AttentionPhase& phase, Outside outside)
+  LoopBuilder(Builder& b, const AttentionPhase& phase, const Shares& shares, Outside outside)
       : b_(b),
+        shares_(shares),
         attention_(phase.attention),
         results_(phase.results),
         softmax_(phase.softmax()),
         inside_(results_.begin(), results_.end()),
         outside_(std::move(outside)) {}
 
-  Values run(const std::vector<Band>& bands, int64_t heads_per_turn, int threads) {
-    const int64_t turns = attention_.heads / heads_per_turn;
-    const bool shares_heads = threads > 1 && balance(turns, threads) >= kLeastBusy;
+  Values run(const std::vector<Band>& bands) {
+    const int64_t turns = attention_.heads / shares_.heads_per_turn * shares_.query_step;
+    const int64_t workers = shares_.workers_for(turns);
     auto body = [&](Value counter, const Values&) {
       head_ = counter;
       std::vector<Values> pieces(results_.size());
       for (const Band& band : bands) {
-        const Values parts = run_band(band, shares_heads ? 1 : threads);
+        const Values parts = run_band(band, workers > 0);
         for (size_t i = 0; i < parts.size(); ++i) pieces[i].push_back(parts[i]);
       }
       Values joined;
@@ -64,8 +63,9 @@ class LoopBuilder {
         joined.push_back(join(results_[i], pieces[i], bands));
       return joined;
     };
-    Values all = b_.loop(turns, {}, {}, body, shares_heads ? std::min<int64_t>(threads, turns) : 0);
-    for (size_t i = 0; i < all.size(); ++i) all[i] = b_.reshape(all[i], results_[i]->shape());
+    Values all = b_.loop(turns, {}, {}, body, workers);
+    for (size_t i = 0; i < all.size(); ++i)
+      all[i] = b_.reshape(gather_queries(all[i], query_axis(results_[i])), results_[i]->shape());
     return all;
   }
 
@@ -73,6 +73,37 @@ class LoopBuilder {
   /// Or -1, if it sums over them.
   int query_axis(Value result) const {
     return result->op == Op::Contract ? axis_of(result, 2, labels_of(attention_, result).first) : 1;
+  }
+
+  /// From [heads, ...] to [heads * query_step, ...].
+  Value deal_queries(Value x, int query_axis) {
+    const int64_t step = shares_.query_step;
+    if (step == 1) return x;
+    Dims shape = x->shape();
+    Dims split = shape;
+    if (query_axis < 0) {
+      split.insert(split.begin() + 1, step);
+      Dims axes = sequence(x->rank() + 1);
+      axes.erase(axes.begin() + 1);
+      x = b_.broadcast(x, split, axes);
+    } else {
+      split[query_axis] = shape[query_axis] /= step;
+      split.insert(split.begin() + query_axis + 1, step);
+      x = b_.move_axis(b_.reshape(x, split), query_axis + 1, 1);
+    }
+    shape[0] *= step;
+    return b_.reshape(x, shape);
+  }
+
+  /// The other way. What has no queries is added up.
+  Value gather_queries(Value x, int query_axis) {
+    const int64_t step = shares_.query_step;
+    if (step == 1) return x;
+    Dims split = x->shape();
+    split[0] /= step;
+    split.insert(split.begin() + 1, step);
+    x = b_.reshape(x, split);
+    return query_axis < 0 ? b_.reduce(x, {1}) : b_.move_axis(x, 1, query_axis + 1);
   }
 
   Value join(Value result, const Values& pieces, const std::vector<Band>& bands) {
@@ -91,7 +122,7 @@ class LoopBuilder {
     return sum;
   }
 
-  Values run_band(const Band& band, int threads) {
+  Values run_band(const Band& band, bool is_on_one_core) {
     band_ = band;
     tiles_.clear();
     factors_.clear();
@@ -110,9 +141,7 @@ class LoopBuilder {
       }
     }
     const int64_t turns = band.queries / band.rows;
-    const int64_t workers = threads > 1 && balance(turns, threads) >= kLeastBusy
-                                ? std::min<int64_t>(threads, turns)
-                                : 0;
+    const int64_t workers = is_on_one_core ? 0 : shares_.workers_for(turns);
     std::vector<Yield> yields;
     for (Value result : results_)
       yields.push_back(query_axis(result) < 0 ? Yield::Sum : Yield::Stack);
@@ -139,7 +168,8 @@ class LoopBuilder {
   }
 
   Value for_band(Value x, Dims shape, int query_axis, int key_axis) {
-    x = b_.piece(b_.reshape(x, prepend(attention_.heads, std::move(shape))), head_);
+    x = b_.reshape(x, prepend(attention_.heads, std::move(shape)));
+    x = b_.piece(deal_queries(x, query_axis), head_);
     if (query_axis >= 0) x = b_.slice_axis(x, query_axis, band_.first_query, band_.queries);
     return key_axis < 0 ? x : b_.slice_axis(x, key_axis, band_.first_key, band_.keys);
   }
@@ -166,7 +196,7 @@ class LoopBuilder {
   }
 
   Value scaled(Value result, Value sums) {
-    Value rows = terms_of(attention_, result).second;
+    Value rows = summands_of(attention_, result).second;
     return rows ? b_.apply(Fn::Mul, {sums, spread(rows_of(rows), sums, query_axis(result))}) : sums;
   }
 
@@ -316,7 +346,7 @@ class LoopBuilder {
       auto factor = factors_.find({node, k});
       operands.push_back(
           factor == factors_.end()
-              ? tile(terms_of(attention_, node).first)
+              ? tile(summands_of(attention_, node).first)
               : for_tile(factor->second, axis_of(node, k, query), axis_of(node, k, key)));
     }
     Dims shape = {operands[0]->shape()[0], node->shape().end()[-2], node->shape().back()};
@@ -329,6 +359,7 @@ class LoopBuilder {
   static constexpr size_t kMostRepeated = 200;  // nodes
 
   Builder& b_;
+  const Shares& shares_;
   const Attention& attention_;
   const Values& results_;
   Value softmax_;
@@ -344,12 +375,17 @@ class LoopBuilder {
 
 }  // namespace
 
+int64_t Shares::workers_for(int64_t turns) const {
+  const bool fills = threads > 1 && turns > 1 && balance(turns, threads) >= least_balance;
+  return fills ? std::min<int64_t>(threads, turns) : 0;
+}
+
 Value AttentionPhase::softmax() const {
   Value largest = nullptr;
   Value weights = nullptr;
   for (Value result : results) {
     if (result->op != Op::Reduce && result->op != Op::Contract) continue;
-    Value terms = terms_of(attention, result).first;
+    Value terms = summands_of(attention, result).first;
     if (!largest && result->attrs.reducer == Reducer::Max) {
       largest = terms;
     } else if (result->attrs.reducer == Reducer::Sum && sums_keys(attention, result) &&
@@ -371,9 +407,9 @@ bool AttentionPhase::can_cut_keys() const {
 }
 
 std::vector<Value> add_attention_loops(Builder& b, const AttentionPhase& phase,
-                                       const std::vector<Band>& bands, int64_t heads_per_turn,
-                                       int threads, const std::function<Value(Value)>& outside) {
-  return LoopBuilder(b, phase, outside).run(bands, heads_per_turn, threads);
+                                       const std::vector<Band>& bands, const Shares& shares,
+                                       const std::function<Value(Value)>& outside) {
+  return LoopBuilder(b, phase, shares, outside).run(bands);
 }
 
 }  // namespace tremula

@@ -12,6 +12,19 @@ struct Band {
   int64_t first_key, keys, columns;
 };
 
+/// How the cores share an attention.
+struct Shares {
+  int64_t heads_per_turn = 1;
+  /// A turn takes every so-manyth query, so that few heads fill many cores, and a causal mask
+  /// leaves each the same work. Bands count the queries of one turn.
+  int64_t query_step = 1;
+  int threads = 1;
+  double least_balance = 1;  // for a loop to be parallel
+
+  /// Or 0, if they do better to share each kernel.
+  int64_t workers_for(int64_t turns) const;
+};
+
 /// Rows and products of one attention that share loops, in the program's order.
 struct AttentionPhase {
   const Attention& attention;
@@ -26,7 +39,7 @@ struct AttentionPhase {
 
 /// Adds the loops, and gives the phase's results. `outside` gives what stands for any other value.
 std::vector<Value> add_attention_loops(Builder& b, const AttentionPhase& phase,
-                                       const std::vector<Band>& bands, int64_t heads_per_turn,
-                                       int threads, const std::function<Value(Value)>& outside);
+                                       const std::vector<Band>& bands, const Shares& shares,
+                                       const std::function<Value(Value)>& outside);
 
 }  // namespace tremula

@@ -15,8 +15,7 @@ constexpr double kUsesWorthADot = 32;
 bool suits_dot_instruction(const Node& contraction, const Target& target) {
   if (target.dot < 0) return false;
   const Dims extents = label_extents(contraction);
-  double terms = 1;
-  for (int64_t extent : extents) terms *= std::max<int64_t>(extent, 1);
+  const double terms = terms_of(contraction);
   auto is_unguarded = [&](const Subscript& s, int64_t extent) {
     return !s.is_lookup() && !(s.is_window() && overhangs(s, extents, extent));
   };

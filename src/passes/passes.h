@@ -40,7 +40,7 @@ Program apply_winograd(const Program& program, const Target& target);
 /// Makes a strided transposed convolution a plain one for each phase, where that is faster.
 Program split_strides(const Program& program, const Target& target);
 
-/// Gives each core a part of a long sum that has few results.
+/// Gives each core a part of a long sum or scatter that has few results.
 Program split_reductions(const Program& program, const Target& target);
 
 /// Pads a convolution's input in memory where that is faster than skipping taps.

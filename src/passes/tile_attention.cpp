@@ -29,8 +29,10 @@ constexpr double kMinBalance = 0.8;
 
 class BandChooser {
  public:
-  BandChooser(const AttentionPhase& phase, const Target& target, ValueRanges& ranges)
+  BandChooser(const AttentionPhase& phase, int64_t query_step, const Target& target,
+              ValueRanges& ranges)
       : attention_(phase.attention),
+        query_step_(query_step),
         results_(phase.results),
         can_cut_keys_(phase.can_cut_keys()),
         is_forward_(phase.softmax()),
@@ -39,7 +41,7 @@ class BandChooser {
 
   std::vector<Band> run() {
     const int64_t least = std::min(kLeastRows, target_.l1_bytes / 512);
-    const int64_t queries = attention_.queries;
+    const int64_t queries = attention_.queries / query_step_;
     int64_t length = round_up(ceil_div(queries, kMostBands), least);
     if (length >= queries || band(0, length).keys == attention_.keys) length = queries;
     std::vector<Band> bands;
@@ -81,7 +83,7 @@ class BandChooser {
       return std::ranges::partition_point(steps, holds) - steps.begin();
     };
     auto is_hidden = [&](int64_t begin, int64_t end) {
-      return adds_nothing({first, first + queries}, {begin, end});
+      return adds_nothing({first * query_step_, (first + queries) * query_step_}, {begin, end});
     };
     int64_t end = step * (1 + count_while([&](int64_t n) { return !is_hidden(n * step, keys); }));
     if (end >= keys || !is_hidden(end, keys)) end = keys;
@@ -105,6 +107,7 @@ class BandChooser {
   }
 
   const Attention& attention_;
+  int64_t query_step_;
   const Values& results_;
   bool can_cut_keys_;
   bool is_forward_;  // which keeps a partial result for each tile of keys
@@ -175,14 +178,32 @@ class AttentionTiler : public Rewriter {
     if (!phase.results.empty()) {
       const Attention& attention = *phase.attention;
       const AttentionPhase work{attention, phase.results};
-      const std::vector<Band> bands = BandChooser(work, target_, ranges_).run();
+      const Shares shares = choose_shares(attention);
+      const std::vector<Band> bands = BandChooser(work, shares.query_step, target_, ranges_).run();
       b_.origin = phase.results.front()->origin;
-      const Values results = add_attention_loops(b_, work, bands, heads_per_turn(attention),
-                                                 threads_, [&](Value old) { return mapped(old); });
+      const Values results =
+          add_attention_loops(b_, work, bands, shares, [&](Value old) { return mapped(old); });
       for (size_t i = 0; i < results.size(); ++i) map_[phase.results[i]] = results[i];
     }
     for (Value node : phase.waiting) visit(node);
     phase = {};
+  }
+
+  Shares choose_shares(const Attention& attention) const {
+    Shares shares{
+        .heads_per_turn = heads_per_turn(attention),
+        .threads = threads_,
+        .least_balance = target_.sharing_efficiency(target_.costs.score_bytes * target_.l2_bytes)};
+    double best = balance(attention.heads / shares.heads_per_turn, threads_);
+    const int64_t most = attention.queries / std::min(kLeastRows, target_.l1_bytes / 512);
+    for (int64_t step = 2; step <= most && best < kMinBalance; ++step) {
+      const double busy = balance(attention.heads * step, threads_);
+      if (attention.queries % step || busy <= best) continue;
+      best = busy;
+      shares.heads_per_turn = 1;
+      shares.query_step = step;
+    }
+    return shares;
   }
 
   /// Short sequences come several at a time, or the kernels would be too small.

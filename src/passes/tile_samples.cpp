@@ -18,8 +18,8 @@ namespace {
 
 using Values = std::vector<Value>;
 
-// Below this use of lanes and cores, sharing each kernel among the cores is faster.
-constexpr double kMinEfficiency = 0.8;
+// Sums keep the order of their terms, so only a whole worker's turns can go to a faster core.
+constexpr int kWorkersForUnevenCore = 3;
 
 enum class Place : uint8_t {
   Before,  // needs no contraction; cheap parts are repeated in the loop
@@ -35,6 +35,7 @@ struct Tiling {
   std::unordered_map<Value, int64_t> labels;
   std::unordered_map<Value, Recurrence> recurrences;
   int contractions = 0;
+  double terms = 0;  // of those
   int64_t weight_bytes = 0;
   int64_t activation_bytes = 0;
   bool possible = true;
@@ -94,6 +95,7 @@ void place_node(Tiling& tiling, Value node, int64_t most_tiles) {
     tiling.places[node] = contracts ? Place::Inside : latest;
     if (!contracts) return;
     ++tiling.contractions;
+    tiling.terms += terms_of(*node);
     tiling.activation_bytes += 2 * node->type.bytes();
     for (size_t k = 0; k < 2; ++k) {
       if (!contains(map.operands[k], label)) tiling.weight_bytes += node->operands[k]->type.bytes();
@@ -102,6 +104,7 @@ void place_node(Tiling& tiling, Value node, int64_t most_tiles) {
              worth_summing_inside(*node, most_tiles)) {
     tiling.places[node] = Place::Summed;
     tiling.contractions += contracts;
+    tiling.terms += contracts ? terms_of(*node) : 0;
   } else if (latest != Place::Before) {
     tiling.places[node] = Place::After;
     if (!contracts || !needs_the_end || !tiling.possible) return;
@@ -127,6 +130,9 @@ bool place_loop(Tiling& tiling, Value loop) {
   if (!found) return false;
   tiling.recurrences.emplace(loop, std::move(*found));
   tiling.places[loop] = Place::Inside;
+  walk(*loop->body, [&](Value node) {
+    if (node->op == Op::Contract) tiling.terms += terms_of(*node);
+  });
   tiling.contractions += 2;
   for (Value x : inputs) tiling.weight_bytes += has_samples(x) ? 0 : x->type.bytes();
   for (const Type& type : result_types(*loop)) tiling.activation_bytes += type.bytes();
@@ -184,27 +190,32 @@ Tiles choose_tiles(const Tiling& tiling, const Target& target) {
     remark(nullptr, "no sample tiles: a single product has nothing to keep in the cache");
     return {};
   }
+  const double least_efficiency =
+      target.sharing_efficiency(1 + tiling.terms / tiling.contractions / target.lanes());
   Tiles best;
   double best_score = 0;
   auto consider = [&](int64_t tiles, int64_t size) {
-    const double efficiency = balance(size, target.lanes()) * balance(tiles, target.threads) *
-                              static_cast<double>(tiles * size) /
-                              static_cast<double>(tiling.samples);
+    // The cores share the kernels of the rest, which are smaller still.
+    const int64_t rest = round_up(tiling.samples - tiles * size, target.lanes());
+    const int64_t slots = round_up(tiles, target.threads) * round_up(size, target.lanes());
+    const double efficiency =
+        tiling.samples / (slots + rest / (least_efficiency * least_efficiency));
     const double overflow = (tiling.activation_bytes + 0.5 * tiling.weight_bytes * tiles) /
                             static_cast<double>(target.l2_bytes * tiles);
     // Each doubling past the cache costs about a tenth.
     const double score = efficiency * std::pow(std::max(overflow, 1.0), -0.15);
-    if (efficiency < kMinEfficiency || score <= best_score) return;
+    if (efficiency < least_efficiency || score <= best_score) return;
     best = {tiles, size};
     best_score = score;
   };
   for (int64_t tiles = 2; tiles <= tiling.samples; ++tiles) {
     if (tiling.samples % tiles == 0) consider(tiles, tiling.samples / tiles);
   }
-  if (best.count) return best;  // a rest would need kernels of its own
+  best_score *= 1.2;  // a rest needs kernels of its own
   for (int64_t size = target.lanes(); 2 * size <= tiling.samples; size += target.lanes()) {
-    const int64_t tiles = tiling.samples / size / target.threads * target.threads;
-    if (tiles > 1) consider(tiles, size);
+    const int64_t tiles = tiling.samples / size;
+    consider(tiles, size);
+    if (tiles > target.threads) consider(tiles / target.threads * target.threads, size);
   }
   if (!best.count)
     remark(nullptr, "no sample tiles: ", tiling.samples, " samples fill too few lanes or cores");
@@ -269,8 +280,9 @@ class SampleTiler : public Rewriter {
       return on_tile(block, {0, tiles, counter}, leaving);
     };
     b_.origin = nullptr;
+    const int workers = target_.threads * (target_.has_uneven_cores ? kWorkersForUnevenCore : 1);
     const Values results =
-        b_.loop(tiles.count, {}, yields, body, std::min<int64_t>(target_.threads, tiles.count));
+        b_.loop(tiles.count, {}, yields, body, std::min<int64_t>(workers, tiles.count));
     const int64_t done = tiles.count * tiles.size;
     const Values rest = done < tiling_.samples
                             ? on_tile(block, {done, {1, tiling_.samples - done}, nullptr}, leaving)

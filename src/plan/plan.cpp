@@ -1,5 +1,7 @@
 #include "plan/plan.h"
 
+#include <algorithm>
+
 #include "ir/error.h"
 
 namespace tremula {
@@ -13,7 +15,11 @@ void describe(const std::vector<Step>& steps, const std::string& indent, std::os
       out << ": " << step.turns << " turns, " << step.workers << " workers";
     for (const Step::Leg& leg : step.legs)
       out << ", leg to " << leg.end << " on group " << leg.group;
-    out << ' ' << Dims(step.buffers.begin(), step.buffers.end()) << '\n';
+    out << ' ' << Dims(step.buffers.begin(), step.buffers.end());
+    if (step.section_steps) out << "; starts a section of " << step.section_steps;
+    if (step.sharing.first_thread) out << "; from thread " << step.sharing.first_thread;
+    if (step.after) out << "; after 0x" << std::hex << step.after << std::dec;
+    out << '\n';
     describe(step.body, indent + "  ", out);
   }
 }
@@ -35,6 +41,15 @@ void for_each_step(std::span<const Step> steps, const std::function<void(const S
     visit(step);
     for_each_step(step.body, visit);
   }
+}
+
+int threads_of(std::span<const Step> steps) {
+  int threads = 1;
+  for_each_step(steps, [&](const Step& step) {
+    threads =
+        std::max({threads, step.sharing.first_thread + step.sharing.threads, step.routine.shares});
+  });
+  return threads;
 }
 
 std::vector<int32_t> Plan::written_by(const Step& step) const {

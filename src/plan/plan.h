@@ -62,6 +62,19 @@ struct Step {
   int64_t workers = 0;
   std::vector<Step> body;
 
+  /// How threads share a kernel or a parallel loop. Each has a run of chunks, and each chunk is a
+  /// run of tasks. A loop's task is one turn or, if it keeps sums, all the turns of one worker.
+  struct Sharing {
+    int64_t tasks = 1;
+    int64_t chunks = 1;
+    int threads = 1;
+    int first_thread = 0;
+  };
+  Sharing sharing;
+  /// A section is a run of such steps with no barrier between them. Its first step has its size.
+  int section_steps = 0;
+  uint64_t after = 0;  // a bit for each step of its section that must end before it starts
+
   /// A staged loop's body is cut into legs, each for one group of cores.
   struct Wait {
     int leg;
@@ -94,6 +107,10 @@ struct Step {
 };
 
 inline constexpr int kMaxGroups = 64;
+inline constexpr int kMaxSectionSteps = 64;
+
+/// How many threads the steps use between them.
+int threads_of(std::span<const Step> steps);
 
 /// Visits each step, a loop before its body.
 void for_each_step(std::span<const Step> steps, const std::function<void(const Step&)>& visit);
@@ -157,6 +174,8 @@ void place_buffers(Plan& plan, const Streaming& streaming = {});
 /// Throws InternalError if the offsets let one buffer overwrite another that is still needed.
 void check_memory(const Plan& plan);
 void plan_pauses(Plan& plan);
+/// Finds what each step has to wait for, and gives it its threads.
+void plan_sections(Plan& plan, const Target& target);
 
 // Parts of `place_buffers`.
 void plan_streaming(Plan& plan, const Streaming& streaming);

@@ -4,12 +4,15 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <array>
 #include <atomic>
 #include <cerrno>
 #include <cstdlib>
 #include <cstring>
+#include <iomanip>
 
 #include "ir/error.h"
+#include "target/platform.h"
 
 namespace tremula {
 namespace {
@@ -70,8 +73,16 @@ Memory::Memory(int64_t bytes) {
   owner_ = {start, [length](void* mapped) { munmap(mapped, length); }};
   std::byte* first_page = aligned(start, kHugePage);
   // To the nearest huge page: a mostly empty one at the end would waste memory.
-  madvise(first_page, (size + kHugePage / 2) / kHugePage * kHugePage, MADV_HUGEPAGE);
+  prefer_huge_pages(first_page, (size + kHugePage / 2) / kHugePage * kHugePage);
   data_ = first_page + stagger;
+}
+
+std::string bytes_text(int64_t bytes) {
+  static constexpr std::array kUnits = {" KiB", " MiB", " GiB", " TiB"};
+  double count = static_cast<double>(bytes) / 1024;
+  size_t unit = 0;
+  for (; count >= 1024 && unit + 1 < kUnits.size(); ++unit) count /= 1024;
+  return cat(std::fixed, std::setprecision(1), count, kUnits[unit]);
 }
 
 }  // namespace tremula

@@ -27,4 +27,7 @@ class Memory {
   std::byte* data_ = nullptr;
 };
 
+/// Such as "1.5 GiB".
+std::string bytes_text(int64_t bytes);
+
 }  // namespace tremula

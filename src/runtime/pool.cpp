@@ -7,12 +7,16 @@
 #include <thread>
 
 #include "plan/plan.h"
+#include "target/topology.h"
 
 namespace tremula {
 namespace {
 
 // Longer than the gap between kernels, or between calls from a Python loop.
 constexpr auto kSpinTime = std::chrono::microseconds(300);
+// Yielding may cost a whole time slice, so it waits for longer than balanced shares differ.
+constexpr auto kTimeBeforeYielding = std::chrono::microseconds(20);
+constexpr int kSpinsPerReading = 16;  // of the clock
 constexpr int kSpinsPerYield = 256;
 
 thread_local Pool* borrowed_pool = nullptr;
@@ -24,24 +28,25 @@ void block_signals() {
   pthread_sigmask(SIG_BLOCK, &all, nullptr);
 }
 
-/// One beat of waiting. Now and then it yields, in case the awaited thread needs this core.
-bool relax(int& spins) {
+}  // namespace
+
+std::chrono::nanoseconds Spinner::spin() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
 #elif defined(__aarch64__)
-  asm volatile("yield");
+  asm volatile("isb");  // `yield` does not wait
 #endif
-  if (++spins % kSpinsPerYield != 0) return false;
-  std::this_thread::yield();
-  return true;
+  if (++spins_ % kSpinsPerReading != 0) return waited_;
+  const auto now = std::chrono::steady_clock::now();
+  if (spins_ == kSpinsPerReading) start_ = now;
+  waited_ = now - start_;
+  if (waited_ > kTimeBeforeYielding && spins_ % kSpinsPerYield == 0) std::this_thread::yield();
+  return waited_;
 }
 
-}  // namespace
-
 void wait_for_change(const std::atomic<int>& events, int seen) {
-  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-  for (int spins = 0; events == seen;) {
-    if (relax(spins) && std::chrono::steady_clock::now() > deadline) events.wait(seen);
+  for (Spinner spinner; events == seen;) {
+    if (spinner.spin() > kSpinTime) events.wait(seen);
   }
 }
 
@@ -71,10 +76,9 @@ bool Pool::claim(Mailbox& mailbox, int share) {
 
 void Pool::serve(Mailbox& mailbox, int share) {
   for (;;) {
-    const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-    for (int spins = 0; !claim(mailbox, share);) {
+    for (Spinner spinner; !claim(mailbox, share);) {
       if (mailbox.status.load(std::memory_order_relaxed) == Dismissed) return;
-      if (!relax(spins) || std::chrono::steady_clock::now() < deadline) continue;
+      if (spinner.spin() < kSpinTime) continue;
       int expected = Idle;
       if (!mailbox.status.compare_exchange_strong(expected, Asleep)) continue;
       mailbox.status.wait(Asleep);
@@ -116,17 +120,24 @@ void Pool::borrowing(const OpenMpTeam& team, int threads, const std::function<vo
   if (failure) std::rethrow_exception(failure);
 }
 
-bool Pool::try_run(int shares, Function function, const void* context) {
-  const std::unique_lock lock(in_use_, std::try_to_lock);
-  if (!lock) return false;
+void Pool::grow(int shares) {
   while (std::ssize(mailboxes_) < shares - 1) {
     Mailbox& mailbox = mailboxes_.emplace_back();
     if (is_borrowed_) continue;  // the caller takes a share that no thread serves
-    std::thread([&mailbox, share = static_cast<int>(mailboxes_.size())] {
+    std::thread worker([&mailbox, share = static_cast<int>(mailboxes_.size())] {
       block_signals();
       serve(mailbox, share);
-    }).detach();
+    });
+    workers_.push_back(worker.native_handle());
+    worker.detach();
   }
+  Topology::host().bind(workers_);
+}
+
+bool Pool::try_run(int shares, Function function, const void* context) {
+  const std::unique_lock lock(in_use_, std::try_to_lock);
+  if (!lock) return false;
+  if (std::ssize(mailboxes_) < shares - 1) grow(shares);
   const FloatMode mode = shares > 1 ? float_mode() : 0;
   for (int share = 1; share < shares; ++share) {
     Mailbox& mailbox = mailboxes_[share - 1];
@@ -138,8 +149,8 @@ bool Pool::try_run(int shares, Function function, const void* context) {
   function(context, 0);
   for (int share = 1; share < shares; ++share) claim(mailboxes_[share - 1], share);
   for (int share = 1; share < shares; ++share) {
-    for (int spins = 0; mailboxes_[share - 1].status.load(std::memory_order_acquire) == Claimed;)
-      relax(spins);
+    for (Spinner spinner; mailboxes_[share - 1].status.load(std::memory_order_acquire) == Claimed;)
+      spinner.spin();
   }
   return true;
 }

@@ -1,9 +1,12 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <deque>
 #include <functional>
 #include <mutex>
+#include <thread>
+#include <vector>
 
 #include "target/float_mode.h"
 
@@ -59,12 +62,26 @@ class Pool {
   };
 
   bool try_run(int shares, Function function, const void* context);
+  void grow(int shares);
   static void serve(Mailbox& mailbox, int share);
   static bool claim(Mailbox& mailbox, int share);
 
   bool is_borrowed_ = false;
   std::mutex in_use_;
   std::deque<Mailbox> mailboxes_;  // for shares 1, 2, ...
+  std::vector<std::thread::native_handle_type> workers_;
+};
+
+/// Busy waiting. After a while it yields now and then, in case the awaited thread needs this core.
+class Spinner {
+ public:
+  /// One beat. Gives roughly how long it has been waiting.
+  std::chrono::nanoseconds spin();
+
+ private:
+  int64_t spins_ = 0;
+  std::chrono::steady_clock::time_point start_;
+  std::chrono::nanoseconds waited_{};
 };
 
 /// Spins briefly and then sleeps, until `events` is no longer `seen` and has been notified.

@@ -14,6 +14,7 @@ class Recording {
   struct Total {
     std::atomic<double> seconds = 0;
     std::atomic<int64_t> runs = 0;
+    std::atomic<double> unsettled = 0;
   };
 
   /// One core's part of one run of a step, in seconds since the recording began.
@@ -30,11 +31,21 @@ class Recording {
 
   double now() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }
 
-  /// Where `alongside` threads run steps at once, each counts in part, so totals add up to the
-  /// time on the clock.
-  void add_run(const Step& step, double start, int64_t alongside) {
-    totals_[step.id].seconds += (now() - start) / static_cast<double>(alongside);
-    ++totals_[step.id].runs;
+  /// One of `threads` threads has worked on the step since `start`.
+  void add_work(const Step& step, double start, int threads, bool is_new_run) {
+    totals_[step.id].unsettled += (now() - start) / threads;
+    totals_[step.id].runs += is_new_run;
+  }
+
+  /// Steps overlap and wait for each other. So they share these seconds in proportion to their
+  /// work, and totals add up to the time on the clock.
+  void settle(std::span<const Step> steps, double seconds) {
+    double work = 0;
+    for_each_step(steps, [&](const Step& step) { work += totals_[step.id].unsettled; });
+    const double factor = work > 0 ? seconds / work : 0;
+    for_each_step(steps, [&](const Step& step) {
+      totals_[step.id].seconds += totals_[step.id].unsettled.exchange(0) * factor;
+    });
   }
 
   void add_span(const Step& step, int core, double start) {

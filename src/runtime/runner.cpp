@@ -51,6 +51,11 @@ Runner::Runner(const Plan& plan, std::vector<KernelCode> code, State& state)
     }
   }
   find_versions();
+  sections_.resize(plan.step_count);
+  for_each_step(plan.steps, [&](const Step& step) {
+    if (step.section_steps)
+      sections_[step.id] = std::make_unique<Section>(std::span(&step, step.section_steps));
+  });
 }
 
 void Runner::find_versions() {
@@ -98,15 +103,19 @@ void Runner::attach() {
   arrangement_ = state_.arrangement();
 }
 
-void Runner::run(std::span<void* const> inputs, std::span<void* const> outputs,
-                 const Callbacks& callbacks) {
-  state_.check_owner();
+void Runner::set_arguments(std::span<void* const> inputs, std::span<void* const> outputs) {
   attach();
   for (const auto& [b, place] : bound_) set_address(b, inputs.last(bound_count_)[place]);
   for (size_t b : arguments_) {
     const Buffer& buffer = plan_.buffers[b];
     set_address(b, (buffer.kind == Buffer::Kind::Input ? inputs : outputs)[buffer.number]);
   }
+}
+
+void Runner::run(std::span<void* const> inputs, std::span<void* const> outputs,
+                 const Callbacks& callbacks) {
+  state_.check_owner();
+  set_arguments(inputs, outputs);
   callbacks_ = &callbacks;
   next_poll_ = Clock::now() + kPollInterval;
   caller_ = std::this_thread::get_id();
@@ -122,60 +131,88 @@ void Runner::run(std::span<void* const> inputs, std::span<void* const> outputs,
 
 bool Runner::run_steps(std::span<const Step> steps, Seat seat) {
   const std::vector<void*>& table = views_[seat.view].table;
-  for (const Step& step : steps) {
-    if (step.pauses) poll();
-    for (int b : step.saves) state_.save(table[b], plan_.buffers[b].bytes());
-    for (int b : step.fetches) Memory::fetch(table[b], plan_.buffers[b].bytes());
-    if (step.kind == Step::Kind::Exit) {
-      if (*static_cast<const bool*>(table[step.buffers[0]])) return false;
-    } else if (step.kind == Step::Kind::Loop) {
-      run_loop(step, seat);
-    } else if (recording_) {
-      run_recorded(step, seat);
-    } else {
-      run_step(step, seat);
+  while (!steps.empty()) {
+    const Step& first = steps[0];
+    const std::span<const Step> together = steps.first(std::max(first.section_steps, 1));
+    steps = steps.subspan(together.size());
+    if (first.pauses) poll();
+    for (const Step& step : together) {
+      for (int b : step.saves) state_.save(table[b], plan_.buffers[b].bytes());
     }
-    if (step.ends_commit) state_.end_commit();
-    for (int b : step.releases) Memory::release(table[b], plan_.buffers[b].bytes());
+    for (int b : first.fetches) Memory::fetch(table[b], plan_.buffers[b].bytes());
+    if (first.kind == Step::Kind::Exit) {
+      if (*static_cast<const bool*>(table[first.buffers[0]])) return false;
+    } else if (first.kind == Step::Kind::Loop && !first.workers) {
+      run_loop(first, seat);
+    } else if (recording_ && !seat.loop_threads) {
+      run_timed(together, seat);
+    } else {
+      run_untimed(together, seat);
+    }
+    if (together.back().ends_commit) state_.end_commit();
+    for (int b : together.back().releases) Memory::release(table[b], plan_.buffers[b].bytes());
   }
   return true;
 }
 
-void Runner::run_recorded(const Step& step, Seat seat) {
+void Runner::run_timed(std::span<const Step> steps, Seat seat) {
   const double start = recording_->now();
-  run_step(step, seat);
-  if (step.kind != Step::Kind::Kernel) recording_->add_span(step, seat.core, start);
-  recording_->add_run(step, start, seat.alongside);
+  run_untimed(steps, seat);
+  recording_->settle(steps, (recording_->now() - start) / seat.groups);
 }
 
-void Runner::run_kernel(const Step& step, Seat seat) {
-  auto job = [&](int share) {
-    const double start = recording_ ? recording_->now() : 0;
-    run_share(step, views_[seat.view], share);
-    if (recording_) recording_->add_span(step, seat.core + share, start);
-  };
-  const int shares = plan_.kernels[step.number].schedule.threads;
-  shares == 1 ? job(0) : Pool::instance(seat.pool).run(shares, job);
-  if (step.pauses > 1) throw_if_stopped();
-}
-
-void Runner::run_share(const Step& step, const View& view, int share) {
-  const Schedule& schedule = plan_.kernels[step.number].schedule;
-  int64_t begin = share_start(schedule.tasks, schedule.threads, share);
-  const int64_t end = share_start(schedule.tasks, schedule.threads, share + 1);
-  auto run_until = [&](int64_t until) {
-    code_[step.number](view.table.data(), step.buffers.data(), view.counter(0), thread_scratch(),
-                       std::exchange(begin, until), until);
-  };
-  for (int64_t parts = std::min(step.pauses, end - begin); parts > 1; --parts) {
-    run_until(begin + (end - begin) / parts);
-    if (should_stop()) return;
+/// One step, or a section.
+void Runner::run_untimed(std::span<const Step> steps, Seat seat) {
+  const Step& first = steps[0];
+  if (first.section_steps) {
+    sections_[first.id]->run(Pool::instance(seat.pool),
+                             [this, &seat](const Step& step, int64_t chunk, int thread) {
+                               return run_chunk(step, chunk, seat, thread);
+                             });
+  } else {
+    for (int64_t chunk = 0; chunk < first.sharing.chunks && run_chunk(first, chunk, seat, 0);)
+      ++chunk;
   }
-  run_until(end);
+  if (!seat.loop_threads && seat.pool == 0) throw_if_stopped();
 }
 
-void Runner::run_step(const Step& step, Seat seat) {
-  if (step.kind == Step::Kind::Kernel) return run_kernel(step, seat);
+bool Runner::run_chunk(const Step& step, int64_t chunk, Seat seat, int thread) {
+  const bool is_call = step.kind == Step::Kind::Routine || step.kind == Step::Kind::HostCall;
+  if (step.pauses && !is_call && should_stop()) return false;
+  const auto [tasks, chunks, threads, first_thread] = step.sharing;
+  const int64_t begin = chunks == 1 ? 0 : share_start(tasks, chunks, chunk);
+  const int64_t end = chunks == 1 ? tasks : share_start(tasks, chunks, chunk + 1);
+  if (step.workers) return run_loop_tasks(step, begin, end, thread);
+  const double start = recording_ ? recording_->now() : 0;
+  is_call ? run_call(step, seat) : run_kernel_tasks(step, begin, end, views_[seat.view]);
+  if (recording_) {
+    recording_->add_span(step, seat.core + thread, start);
+    recording_->add_work(step, start, std::max(threads, seat.loop_threads), chunk == 0);
+  }
+  return true;
+}
+
+void Runner::run_kernel_tasks(const Step& step, int64_t begin, int64_t end, const View& view) {
+  code_[step.number](view.table.data(), step.buffers.data(), view.counter(0), thread_scratch(),
+                     begin, end);
+}
+
+bool Runner::run_loop_tasks(const Step& loop, int64_t begin, int64_t end, int thread) {
+  const View& view = views_[thread];
+  if (thread) std::copy_n(views_[0].counter(0), loop.number, view.counter(0));
+  for (int64_t task = begin; task < end; ++task) {
+    *view.counter(loop.number + 1) = task;
+    const int64_t last = share_start(loop.turns, loop.sharing.tasks, task + 1);
+    for (int64_t turn = share_start(loop.turns, loop.sharing.tasks, task); turn < last; ++turn) {
+      if (loop.pauses && should_stop()) return false;
+      *view.counter(loop.number) = turn;
+      run_steps(loop.body, {.view = thread, .core = thread, .loop_threads = loop.sharing.threads});
+    }
+  }
+  return true;
+}
+
+void Runner::run_call(const Step& step, Seat seat) {
   const View& view = views_[seat.view];
   thread_local std::vector<void*> reused;
   std::vector<void*> addresses = std::move(reused);  // a host function may run another program
@@ -205,10 +242,9 @@ void Runner::run_routine(const Routine& routine, std::span<void* const> buffers,
 }
 
 void Runner::run_loop(const Step& loop, Seat seat) {
-  if (loop.workers || !loop.legs.empty()) {
+  if (!loop.legs.empty()) {
     for (size_t v = 1; v < views_.size(); ++v)
       std::copy_n(views_[0].counter(0), loop.number, views_[v].counter(0));
-    if (loop.workers) return run_parallel_loop(loop);
     if (run_staged_loop(loop)) return;
   }
   for (int64_t turn = 0; turn < loop.turns; ++turn) {
@@ -216,20 +252,6 @@ void Runner::run_loop(const Step& loop, Seat seat) {
     *views_[seat.view].counter(loop.number) = turn;
     if (!run_steps(loop.body, seat)) return;
   }
-}
-
-void Runner::run_parallel_loop(const Step& loop) {
-  Pool::instance().run(static_cast<int>(loop.workers), [&](int worker) {
-    const View& view = views_[worker];
-    *view.counter(loop.number + 1) = worker;
-    const int64_t end = share_start(loop.turns, loop.workers, worker + 1);
-    for (int64_t turn = share_start(loop.turns, loop.workers, worker); turn < end; ++turn) {
-      if (loop.pauses && should_stop()) return;
-      *view.counter(loop.number) = turn;
-      run_steps(loop.body, {.view = worker, .core = worker, .alongside = loop.workers});
-    }
-  });
-  throw_if_stopped();
 }
 
 bool Runner::run_staged_loop(const Step& loop) {

@@ -8,6 +8,7 @@
 #include "ir/interpreter.h"
 #include "plan/plan.h"
 #include "runtime/recording.h"
+#include "runtime/section.h"
 #include "runtime/state.h"
 
 namespace tremula {
@@ -37,6 +38,7 @@ class Runner {
   }
 
  private:
+  friend class ChunkTimer;
   using Clock = std::chrono::steady_clock;
 
   /// What one worker's kernels see.
@@ -53,21 +55,25 @@ class Runner {
     int64_t view = 0;
     int pool = 0;
     int core = 0;
-    int64_t alongside = 1;  // threads that run steps at the same time
+    int groups = 1;        // of a staged loop, which run steps at the same time
+    int loop_threads = 0;  // of the parallel loop that it is in
   };
 
   void find_versions();
+  void set_arguments(std::span<void* const> inputs, std::span<void* const> outputs);
   void run_prologue_if_stale();
   void set_address(size_t buffer, void* address);
   /// False if a step left the loop.
   bool run_steps(std::span<const Step> steps, Seat seat);
-  void run_recorded(const Step& step, Seat seat);
-  void run_kernel(const Step& step, Seat seat);
-  void run_share(const Step& step, const View& view, int share);
-  void run_step(const Step& step, Seat seat);
+  void run_timed(std::span<const Step> steps, Seat seat);
+  void run_untimed(std::span<const Step> steps, Seat seat);
+  /// False if it was told to stop.
+  bool run_chunk(const Step& step, int64_t chunk, Seat seat, int thread);
+  void run_kernel_tasks(const Step& step, int64_t begin, int64_t end, const View& view);
+  bool run_loop_tasks(const Step& loop, int64_t begin, int64_t end, int thread);
+  void run_call(const Step& step, Seat seat);
   static void run_routine(const Routine& routine, std::span<void* const> buffers, int pool);
   void run_loop(const Step& loop, Seat seat);
-  void run_parallel_loop(const Step& loop);
   bool run_staged_loop(const Step& loop);
   void poll();
   /// For a share of the pool's work, on any thread. `throw_if_stopped` follows the work.
@@ -84,7 +90,8 @@ class Runner {
   int64_t prologue_version_ = -1;                  // their sum, when it last ran
   std::vector<int64_t*> written_versions_;
   std::vector<View> views_;
-  std::vector<std::pair<size_t, size_t>> bound_;  // a buffer, and its place among the variables
+  std::vector<std::unique_ptr<Section>> sections_;  // by their first steps
+  std::vector<std::pair<size_t, size_t>> bound_;    // a buffer, and its place among the variables
   size_t bound_count_ = 0;
   std::vector<size_t> arguments_;  // the buffers that are inputs or outputs
   const Callbacks* callbacks_ = nullptr;

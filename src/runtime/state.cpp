@@ -7,7 +7,7 @@
 
 #include "ir/error.h"
 #include "plan/plan.h"
-#include "target/free_memory.h"
+#include "target/platform.h"
 
 namespace tremula {
 namespace {

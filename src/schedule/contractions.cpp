@@ -64,8 +64,8 @@ class ContractionScheduler {
     std::ranges::stable_partition(s_.reduced_order, [&](int a) { return a != s_.reducing.axis; });
     if (tries_dot)
       cycles_ = choose_dot_tile(accesses_, factors_, target_, cycles_, s_).value_or(cycles_);
-    if (cycles_ + costs_.far_byte * accesses_.least_traffic() > target_.min_shared_cycles)
-      s_.threads = target_.threads;
+    s_.cycles = cycles_ + costs_.far_byte * accesses_.least_traffic();
+    s_.threads = target_.threads_for(s_.cycles);
 
     s_.storing_order = accesses_.by_stride(false);
     const AxisSet ordered = kernel_.with_role(Kernel::Role::Ordered);

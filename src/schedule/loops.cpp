@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
-#include <numeric>
 
 #include "schedule/accesses.h"
 
@@ -18,6 +17,7 @@ constexpr double kMaxUnrolledTerms = 9;  // a 3x3 pooling window
 constexpr double kTermsPerBlock = 256;   // summing in two levels keeps long sums accurate
 constexpr double kLightTerm = 24;        // instructions; heavier terms hide latency themselves
 constexpr int64_t kMaxPartialBytes = 96 << 10;
+constexpr double kLeastBalance = 0.94;
 constexpr double kMaxTaskCycles = 1e8;  // Ctrl-C waits for the end of a task
 
 class LoopScheduler {
@@ -43,12 +43,11 @@ class LoopScheduler {
     s_.reduced_order = accesses_.by_stride(true);
     s_.tile = Dims(kernel_.rank(), 1);
     for (const Kernel::Axis& axis : kernel_.axes) s_.block.push_back(axis.extent);
-    const double cycles = choose_lanes();
-    if (cycles > target_.min_shared_cycles) s_.threads = target_.threads;
+    s_.cycles = choose_lanes();
+    s_.threads = target_.threads_for(s_.cycles);
     s_.storing_order = s_.kept_order;
     if (sums_) tile_reductions();
-    const auto rounds = static_cast<int64_t>(cycles / s_.threads / kMaxTaskCycles) + 1;
-    if (s_.threads * rounds > 1) split_into_tasks(s_.threads * rounds);
+    if (s_.threads > 1 || s_.cycles > kMaxTaskCycles) split_into_tasks();
     if (sums_) {
       block_reductions();
     } else if (s_.transposed_axis < 0) {
@@ -150,15 +149,23 @@ class LoopScheduler {
   }
 
   /// Cuts the outermost axes, so that a thread's share is contiguous in memory.
-  void split_into_tasks(int64_t wanted) {
+  void split_into_tasks() {
+    const double cycles_each = s_.cycles / s_.threads;
     int64_t tasks = 1;
     for (int axis : s_.kept_order) {
       if (kernel_.axes[axis].role == Role::Ordered) continue;
+      auto rounds = static_cast<int64_t>(cycles_each / kMaxTaskCycles) + 1;
+      // Short rows would slow a walk down columns.
+      const bool walks_down =
+          (sums_ || kernel_.with_role(Role::Ordered)) && axis == s_.reducing.axis;
+      if (s_.threads > 1 && !walks_down) rounds = std::max(rounds, target_.chunks_for(cycles_each));
+      const int64_t least = ceil_div(s_.threads * rounds, tasks);
       const int64_t tiles = ceil_div(extent(axis), s_.tile[axis]);
-      const int64_t pieces = wanted / std::gcd(tasks, wanted);
-      if (balance(tiles, pieces) >= 0.9) {
+      for (int64_t pieces = least; pieces <= std::min(tiles, least + 16 * s_.threads); ++pieces) {
         s_.block[axis] = block_for(extent(axis), s_.tile[axis], pieces);
-        return;
+        const int64_t most = ceil_div(tasks * ceil_div(extent(axis), s_.block[axis]), s_.threads);
+        const int64_t busiest = most * (s_.block[axis] / s_.tile[axis]);
+        if (tasks * tiles >= kLeastBalance * busiest * s_.threads) return;
       }
       s_.block[axis] = s_.tile[axis];
       tasks *= tiles;

@@ -129,6 +129,7 @@ Schedule parse_schedule(const std::string& text, const Kernel& kernel, const Tar
                         "sizes, kept_order or packs:\n",
                         chosen.text()));
   }
+  schedule.cycles = chosen.cycles;
   count_tasks(schedule, accesses);
   return schedule;
 }

@@ -61,8 +61,9 @@ struct Schedule {
   std::vector<int> transposed_loads;
 
   int64_t tasks = 1;
-  int threads = 1;   // just one, unless it is long enough to pay for waking the others
-  double bytes = 0;  // that it has to read and write
+  int threads = 1;    // as many as its work pays for
+  double cycles = 0;  // an estimate, for one core
+  double bytes = 0;   // that it has to read and write
 
   bool has_dot() const { return dot.instruction >= 0; }
   /// One line that has every decision.

@@ -1,9 +1,8 @@
 #include "target/dots.h"
 
-#include <sys/syscall.h>
-#include <unistd.h>
-
 #include <array>
+
+#include "target/platform.h"
 
 namespace tremula {
 namespace {
@@ -15,12 +14,8 @@ bool has_avx512_bf16() { return __builtin_cpu_supports("avx512bf16"); }
 /// Intel's cores run it at half of float32's speed, or at best as fast.
 bool is_amd() { return __builtin_cpu_is("amd"); }
 
-/// Linux lends the tile registers only to a process that has asked.
 bool has_amx_bf16() {
-  constexpr int kRequestPermission = 0x1023;
-  constexpr int kTileData = 18;
-  static const bool granted = __builtin_cpu_supports("amx-bf16") &&
-                              syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+  static const bool granted = __builtin_cpu_supports("amx-bf16") && request_tile_registers();
   return granted;
 }
 

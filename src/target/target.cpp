@@ -1,15 +1,15 @@
 #include "target/target.h"
 
-#include <sched.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <cmath>
 #include <cstdlib>
-#include <fstream>
 #include <sstream>
 #include <stdexcept>
+
+#include "target/platform.h"
+#include "target/topology.h"
 
 namespace tremula {
 namespace {
@@ -18,6 +18,8 @@ using Vectors = Target::Vectors;
 
 constexpr std::array<std::string_view, 4> kVectorNames = {"portable", "neon", "avx2", "avx512"};
 constexpr int kMaxThreads = 1024;
+constexpr int64_t kMostL2Bytes = 4
+                                 << 20;  // virtual machines may claim a shared cache for each core
 
 Vectors widest_vectors() {
 #if defined(__x86_64__)
@@ -63,17 +65,6 @@ int chosen_dot(Vectors vectors) {
                               "', which this CPU cannot run. Unset it, or set it to 'none'.");
 }
 
-/// The cores that a container's quota pays for, in cgroup v2 or v1.
-int64_t quota_cores() {
-  int64_t quota = 0;
-  int64_t period = 0;
-  if (!(std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period)) {
-    std::ifstream("/sys/fs/cgroup/cpu/cpu.cfs_quota_us") >> quota;
-    std::ifstream("/sys/fs/cgroup/cpu/cpu.cfs_period_us") >> period;
-  }
-  return quota > 0 && period > 0 ? ceil_div(quota, period) : kMaxThreads;
-}
-
 /// 0 if the variable is not set.
 int count_in(const char* name) {
   const std::string_view asked = setting(name);
@@ -84,18 +75,15 @@ int count_in(const char* name) {
                               "'. Set it to a whole number from 1 to 1024, or unset it.");
 }
 
-int thread_count() {
+int thread_count(int64_t processors) {
   if (const int asked = count_in("TREMULA_THREADS")) return asked;
   const int sharers = std::max(count_in("LOCAL_WORLD_SIZE"), 1);  // torchrun's on this host
-  cpu_set_t allowed;
-  const int64_t cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0
-                            ? CPU_COUNT(&allowed)
-                            : sysconf(_SC_NPROCESSORS_ONLN);
-  return std::max(static_cast<int>(std::min(cores, quota_cores())) / sharers, 1);
+  const int64_t usable = std::min(processors, group_limits().cores);
+  return static_cast<int>(std::clamp<int64_t>(usable / sharers, 1, kMaxThreads));
 }
 
-Costs chosen_costs() {
-  Costs costs;
+Costs chosen_costs(Vectors vectors) {
+  Costs costs = Target::costs_for(vectors);
   std::istringstream words{std::string(setting("TREMULA_COSTS"))};
   for (std::string name; std::getline(words >> std::ws, name, '=');) {
     bool is_valid = false;
@@ -113,12 +101,50 @@ Costs chosen_costs() {
 }  // namespace
 
 Target Target::host() {
-  Target target{.vectors = chosen_vectors(), .threads = thread_count(), .costs = chosen_costs()};
-  target.dot = chosen_dot(target.vectors);
-  // Some C libraries answer 0 for "unknown".
-  if (const int64_t l1 = sysconf(_SC_LEVEL1_DCACHE_SIZE); l1 > 0) target.l1_bytes = l1;
-  if (const int64_t l2 = sysconf(_SC_LEVEL2_CACHE_SIZE); l2 > 0) target.l2_bytes = l2;
+  using Processor = Topology::Processor;
+  const std::vector<Processor> all = Topology::host().processors();
+  const Vectors vectors = chosen_vectors();
+  Target target{.vectors = vectors,
+                .threads = thread_count(std::ssize(all)),
+                .costs = chosen_costs(vectors),
+                .dot = chosen_dot(vectors)};
+  target.has_uneven_cores =
+      std::ranges::count(all, all[0].kind, &Processor::kind) < std::ssize(all);
+  // Any core may take any task.
+  const Processor& least = *std::ranges::min_element(all, {}, &Processor::l2_bytes);
+  if (least.l1_bytes > 0) target.l1_bytes = least.l1_bytes;
+  if (least.l2_bytes > 0) target.l2_bytes = std::min(least.l2_bytes, kMostL2Bytes);
   return target;
+}
+
+Costs Target::costs_for(Vectors vectors) {
+  Costs costs;
+  if (vectors != Vectors::Neon) return costs;
+  // From Arm's optimisation guide for the Neoverse N1, and not fitted. A vector is a quarter of a
+  // line, a multiply-add can take a factor from a lane, and single lanes load one by one.
+  costs.vector_load = 0.1;
+  costs.broadcast = 0.1;
+  costs.unaligned_loads = 1.1;
+  costs.finish_across_lanes = 2;
+  costs.transposed_vector = 2;
+  costs.gathered_lane = 1.5;
+  return costs;
+}
+
+int Target::threads_for(double cycles) const {
+  if (cycles <= min_shared_cycles) return 1;
+  return static_cast<int>(
+      std::min<double>(1 + std::ceil(cycles / (min_shared_cycles + 1)), threads));
+}
+
+double Target::sharing_efficiency(double cycles) const {
+  constexpr double kOnTwoCores = 0.8;
+  return kOnTwoCores * cycles / (cycles + std::max(threads - 2, 0) * min_shared_cycles / 2);
+}
+
+int64_t Target::chunks_for(double cycles) const {
+  constexpr double kMostChunks = 8;
+  return static_cast<int64_t>(std::clamp(cycles / (16 * min_shared_cycles + 1), 1.0, kMostChunks));
 }
 
 int Target::lanes() const { return std::array{4, 4, 8, 16}[static_cast<int>(vectors)]; }

@@ -22,9 +22,19 @@ struct Target {
   double min_shared_cycles = 8000;
   Costs costs;
   int dot = -1;  // among `dot_instructions`
+  bool has_uneven_cores = false;
 
   /// This machine, as far as TREMULA_THREADS, TREMULA_VECTORS and TREMULA_DOTS allow.
   static Target host();
+  static Costs costs_for(Vectors vectors);
+
+  /// How many threads are worth waking for so much work.
+  int threads_for(double cycles) const;
+  /// The share of the time that all threads would be busy with kernels of this length, if each
+  /// kernel were shared. A parallel loop has to do better.
+  double sharing_efficiency(double cycles) const;
+  /// Into how many chunks to cut one thread's work, so that threads that finish early can help.
+  int64_t chunks_for(double cycles) const;
 
   /// float32 elements in a vector register.
   int lanes() const;

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tremula.profiles import KernelTime, Span
+from tremula.scaling import Scaling
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Measurements:
     calls: int
     first_call_seconds: float
     recent_calls: list[tuple[float, float]]  # when each began and ended
+    scaling: Scaling | None = None
 
     @property
     def seconds(self) -> float:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import os
 import time
 import weakref
@@ -14,6 +15,10 @@ from tremula.errors import Error
 from tremula.log import logger
 from tremula.profiles import ProgramRecording
 from tremula.report.measurements import Facts, Measurements, Temporary
+from tremula.scaling import Scaling, predict
+
+_LEAST_PREDICTED_THREADS = 16
+_MOST_CORE_SECONDS = 10  # of a call whose scaling is predicted, which takes six such on one core
 
 
 class _Report:
@@ -68,11 +73,24 @@ class _Calls:
             list(self.recent),
         )
 
+    def scaling(self, run: Measurements) -> Scaling | None:
+        _, threads, _, _ = _engine.target()
+        if run.facts.exact_stages or run.seconds_per_call * threads > _MOST_CORE_SECONDS:
+            return None
+        try:
+            return predict(self._executable, [max(threads, _LEAST_PREDICTED_THREADS)])[0]
+        except (Error, MemoryError) as error:  # it needs a second copy of the state
+            logger.warning(f"The profile has no prediction of scaling: {error}")
+            return None
 
-def _publish(report: _Report, key: object, calls: _Calls) -> None:
+
+def _publish(report: _Report, key: object, calls: _Calls, is_final: bool = False) -> None:
     if calls.count and report.owner == os.getpid():  # a forked loader has a copy
-        report.runs[key] = calls.measurements()
+        report.runs[key] = run = calls.measurements()
         report.write()
+        if is_final and (scaling := calls.scaling(run)):
+            report.runs[key] = dataclasses.replace(run, scaling=scaling)
+            report.write()
 
 
 class Watch:
@@ -102,4 +120,4 @@ class Watch:
             # That call met cold memory, so it stands only until there is another.
             _publish(self._report, self._key, self._calls)
             self._is_first, self._calls = False, _Calls(*self._arguments)
-            weakref.finalize(self, _publish, self._report, self._key, self._calls)
+            weakref.finalize(self, _publish, self._report, self._key, self._calls, is_final=True)

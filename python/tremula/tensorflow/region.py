@@ -14,7 +14,6 @@ from tremula.core.function import Function
 from tremula.core.progress import CompileProgress
 from tremula.core.store import Store
 from tremula.errors import located, user_line
-from tremula.profiles import ProgramRecording
 from tremula.tensorflow import private, replicas, sessions, system, tracing
 from tremula.tensorflow.feeds import Outfeed
 from tremula.tensorflow.lowering import Lowerer
@@ -171,8 +170,8 @@ class Region:
     def _inspect(self) -> inspection.Inspection:
         return self._function.inspect()
 
-    def _recording(self) -> contextlib.AbstractContextManager[list[ProgramRecording]]:
-        return self._function.recording()
+    def _programs(self, caller: str) -> Function[Any]:
+        return self._function
 
 
 def compile_region(computation: Callable[[], Any]) -> Any:

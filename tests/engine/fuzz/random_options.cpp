@@ -20,6 +20,7 @@ void for_each_setting(auto& options, const auto& visit) {
   visit("kernel_start", options.target.costs.kernel_start);
   visit("dot", options.target.dot);
   visit("dot_handicap", options.target.costs.dot_handicap);
+  visit("has_uneven_cores", options.target.has_uneven_cores);
 }
 
 /// Products of these sizes would never choose the instruction for its speed.
@@ -36,7 +37,7 @@ CompileOptions random_options(Choices& choices) {
       .target = {.vectors = choices.among(kAllVectors),
                  .l1_bytes = choices.among({32 << 10, 4 << 10, 1 << 10}),
                  .l2_bytes = choices.among({1 << 20, 64 << 10, 8 << 10}),
-                 .threads = choices.among({1, 2, 2, 3, 4, 7}),
+                 .threads = choices.among({1, 2, 2, 3, 4, 7, 16, 64}),
                  .min_shared_cycles = choices.among({8000., 100., 0.}),
                  .costs = {.kernel_start = choices.among({7000., 0.}),
                            .tiles_worth_packing = choices.among({16., 1.})}},
@@ -45,6 +46,7 @@ CompileOptions random_options(Choices& choices) {
       .winograd = false,  // which rounds
       .recompute = choices.one_in(3)};
   force_dot(options.target, choices.among({-1, 0, 1}));
+  options.target.has_uneven_cores = choices.one_in(4);
   return options;
 }
 

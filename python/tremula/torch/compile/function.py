@@ -1,6 +1,5 @@
 """What `tremula.compile` returns: it sends each call to a program, a recording or PyTorch."""
 
-import contextlib
 import dataclasses
 import functools
 import re
@@ -16,7 +15,6 @@ from tremula.core.store import Store
 from tremula.errors import Error, located
 from tremula.inspection import Inspection
 from tremula.log import logger
-from tremula.profiles import ProgramRecording
 from tremula.torch import private
 from tremula.torch.capture.active import active
 from tremula.torch.compile.again import differentiate_in_pytorch
@@ -248,5 +246,5 @@ class CompiledFunction:
     def _inspect(self) -> Inspection:
         return dataclasses.replace(self._function.inspect(), eager_calls=self._plain_calls)
 
-    def _recording(self) -> contextlib.AbstractContextManager[list[ProgramRecording]]:
-        return self._function.recording()
+    def _programs(self, caller: str) -> Function[Any]:
+        return self._function

@@ -1,0 +1,86 @@
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <fstream>
+#include <optional>
+
+#include "target/platform.h"
+#include "target/target.h"
+
+namespace tremula {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// From a line such as "MemAvailable:  1024 kB".
+std::optional<int64_t> bytes_in(const char* path, std::string_view name) {
+  std::ifstream file(path);
+  int64_t kibibytes = 0;
+  for (std::string word; file >> word;) {
+    if (word == name && file >> kibibytes) return kibibytes << 10;
+  }
+  return std::nullopt;
+}
+
+/// By the limits in one group's folder, of cgroup v2 or v1.
+void tighten(GroupLimits& limits, const fs::path& folder) {
+  int64_t quota = 0;
+  int64_t period = 0;
+  if (!(std::ifstream(folder / "cpu.max") >> quota >> period)) {
+    std::ifstream(folder / "cpu.cfs_quota_us") >> quota;
+    std::ifstream(folder / "cpu.cfs_period_us") >> period;
+  }
+  if (quota > 0 && period > 0) limits.cores = std::min(limits.cores, ceil_div(quota, period));
+  for (const char* name : {"memory.max", "memory.limit_in_bytes"}) {
+    if (int64_t bytes = 0; std::ifstream(folder / name) >> bytes)
+      limits.bytes = std::min(limits.bytes, bytes);
+  }
+}
+
+}  // namespace
+
+GroupLimits group_limits(const fs::path& root) {
+  GroupLimits limits;
+  std::ifstream groups(root / "proc/self/cgroup");
+  // Each line is "number:controllers:path". Version 2 has no controllers.
+  for (std::string number, controllers, path; std::getline(groups, number, ':') &&
+                                              std::getline(groups, controllers, ':') &&
+                                              std::getline(groups, path);) {
+    // A container may see its own group at the top, and none of the path.
+    fs::path folder = root / "sys/fs/cgroup" / controllers;
+    tighten(limits, folder);
+    for (const fs::path& name : fs::path(path).relative_path()) tighten(limits, folder /= name);
+  }
+  return limits;
+}
+
+int64_t free_memory_bytes() {
+  auto own = [](std::string_view name) { return bytes_in("/proc/self/status", name).value_or(0); };
+  // A group's count of what is in use includes file pages that it would give up.
+  const int64_t in_memory =
+      std::min(bytes_in("/proc/meminfo", "MemAvailable:").value_or(kUnlimited),
+               group_limits().bytes - own("RssAnon:"));
+  rlimit space{.rlim_cur = RLIM_INFINITY};
+  getrlimit(RLIMIT_AS, &space);
+  const auto addresses = static_cast<int64_t>(std::min<rlim_t>(space.rlim_cur, kUnlimited));
+  return std::max<int64_t>(std::min(in_memory + bytes_in("/proc/meminfo", "SwapFree:").value_or(0),
+                                    addresses - own("VmSize:")),
+                           0);
+}
+
+void prefer_huge_pages(void* start, size_t bytes) { madvise(start, bytes, MADV_HUGEPAGE); }
+
+bool request_tile_registers() {
+#if defined(__x86_64__)
+  constexpr int kRequestPermission = 0x1023;
+  constexpr int kTileData = 18;
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
+
+}  // namespace tremula
