@@ -21,6 +21,13 @@ std::strong_ordering Index::operator<=>(const Index& other) const {
   return std::tie(constant_, terms_) <=> std::tie(other.constant_, other.terms_);
 }
 
+bool Index::Atom::is_loop() const {
+  if (kind != Kind::Quotient) return kind != Kind::Data;
+  return std::ranges::all_of(dividend->terms(), [](const Term& term) {
+    return term.atom.kind != Kind::Axis && term.atom.is_loop();
+  });
+}
+
 Index Index::of(Kind kind, int id, int64_t extent) {
   Index index;
   if (extent > 1) index.terms_.push_back({{kind, id, extent}});

@@ -26,7 +26,8 @@ class Index {
     int64_t extent = 1;  // the divisor of a quotient
     std::shared_ptr<const Index> dividend;
 
-    bool is_loop() const { return kind == Kind::Axis || kind == Kind::Counter; }
+    /// An axis, or what follows from the program's counters alone.
+    bool is_loop() const;
     std::strong_ordering operator<=>(const Atom& other) const;
     bool operator==(const Atom& other) const { return (*this <=> other) == 0; }
   };

@@ -271,8 +271,11 @@ class LoopBuilder {
   Value factor_for_band(Value product, int k) {
     const auto [query, key] = labels_of(attention_, product);
     const Dims& shape = product->operands[k]->shape();
-    return for_band(outside_(product->operands[k]), {shape.end() - 2, shape.end()},
-                    axis_of(product, k, query), axis_of(product, k, key));
+    const int query_axis = axis_of(product, k, query);
+    Value factor = for_band(outside_(product->operands[k]), {shape.end() - 2, shape.end()},
+                            query_axis, axis_of(product, k, key));
+    const bool is_spread = query_axis >= 0 && shares_.query_step > 1;
+    return is_spread ? b_.add(Op::Elementwise, factor->type, {factor}, {.fn = Fn::Copy}) : factor;
   }
 
   Value tile(Value node) {

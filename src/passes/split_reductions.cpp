@@ -2,6 +2,7 @@
 // core gets a part of the terms, as with Halide's `rfactor`, and a second sum joins the parts.
 
 #include <algorithm>
+#include <cmath>
 
 #include "ir/ops.h"
 #include "ir/rewriter.h"
@@ -53,7 +54,14 @@ class ReductionSplitter : public Rewriter {
 
   /// Into how many parts, of at most `most`, to cut each of so many rows: the fewest that keep the
   /// threads busy. A long axis need not divide by that.
-  static int64_t parts_for(int64_t extent, int64_t rows, int64_t threads, int64_t most) {
+  int64_t parts_for(int64_t extent, int64_t rows, int64_t threads, int64_t most) const {
+    // The axis may come to lie in the lanes, so a part has whole vectors if there are enough.
+    if (const int lanes = target_.lanes(); extent % lanes == 0 && extent >= lanes * threads)
+      return parts_among(extent / lanes, rows, threads, most);
+    return parts_among(extent, rows, threads, most);
+  }
+
+  static int64_t parts_among(int64_t extent, int64_t rows, int64_t threads, int64_t most) {
     most = std::min({most, extent, 4 * threads});
     int64_t best = 1;
     auto busy = [&](int64_t parts) { return balance(rows * parts, threads); };
@@ -119,8 +127,10 @@ class ReductionSplitter : public Rewriter {
     const AxisMap map = axis_map(*node);
     const Dims extents = label_extents(*node);
     const auto terms = static_cast<int64_t>(terms_of(*node)) / node->type.elements();
+    // Threads that share the result as a grid read each operand once for each row or column.
+    const auto reread = static_cast<int64_t>(static_cast<double>(read) * std::sqrt(threads_ / 2.0));
     const int64_t most =
-        std::min(terms / kLeastTermsEach, read / (kLeastReadsEach * node->type.bytes()));
+        std::min(terms / kLeastTermsEach, reread / (kLeastReadsEach * node->type.bytes()));
     int64_t cut = 0;
     int64_t parts = 1;
     for (int64_t label : map.operands[0]) {

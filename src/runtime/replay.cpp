@@ -14,7 +14,8 @@ using Clock = std::chrono::steady_clock;
 
 constexpr int64_t kTimedTurns = 3;
 constexpr double kLinesInFlight = 8;       // that one core can wait for at once
-constexpr double kUsualHandover = 150e-9;  // for a machine with one core
+constexpr double kSlowestHandover = 2e-6;  // any slower, and the threads had to share a core
+constexpr double kUsualHandover = 150e-9;  // then, or with one core
 
 double seconds_since(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
@@ -166,20 +167,24 @@ std::vector<double> ChunkTimer::seconds_of(const Step& step) const {
 }
 
 double measure_handover_seconds() {
-  constexpr int kTrips = 200;
+  constexpr int kTrials = 50;
+  constexpr int kHits = 100;
   if (Topology::host().processors().size() < 2) return kUsualHandover;
   std::vector<double> trials;
-  for (int trial = 0; trial < 9; ++trial) {
+  for (int trial = 0; trial < kTrials; ++trial) {
     std::atomic<int> ball = 0;
     Clock::time_point start;
     auto play = [&](int side) {
-      for (int hit = side; hit < 2 * kTrips; hit += 2) {
+      for (int hit = side; hit < kHits; hit += 2) {
         for (Spinner spinner; ball != hit;) spinner.spin();
         if (hit == 2) start = Clock::now();  // the other thread is awake
         ball = hit + 1;
       }
     };
-    if (Pool::instance().try_run(2, play)) trials.push_back(seconds_since(start) / (2 * kTrips));
+    if (!Pool::instance().try_run(2, play)) break;
+    const double seconds = seconds_since(start) / kHits;
+    if (seconds > kSlowestHandover) break;
+    trials.push_back(seconds);
   }
   return trials.empty() ? kUsualHandover : median(trials);
 }
