@@ -3,7 +3,7 @@
 namespace tremula {
 
 /// The constants of the cost model, in cycles of one core unless they say otherwise. The passes and
-/// the schedulers share them. `tremula-tune` fits those that choose schedules.
+/// the schedulers share them. `benchmarks/fit_costs.py` fits those that choose schedules.
 struct Costs {
   // One step of a register tile. A current core starts two multiply-adds and two loads a cycle.
   double per_cycle = 2;

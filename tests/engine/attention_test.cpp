@@ -94,6 +94,17 @@ TEST(Attention, TilesEqualTheInterpreter) {
   }
 }
 
+TEST(Attention, FewHeadsFillManyCores) {
+  const Plan plan = make_plan(attention({4, 4096, 4096, 64, Mask::Causal, false, true}),
+                              {.target = {.vectors = Target::Vectors::Avx2, .threads = 64}});
+  for (const Step& step : plan.steps) {
+    if (step.kind == Step::Kind::Loop) {
+      EXPECT_EQ(step.sharing.threads, 64);
+    }
+  }
+  EXPECT_EQ(std::ranges::count(plan.steps, Step::Kind::Loop, &Step::kind), 2);
+}
+
 TEST(Attention, TakesLinearMemoryAndSkipsHiddenKeys) {
   const CompileOptions options{.target = {.vectors = Target::Vectors::Avx2, .threads = 2}};
   auto plan = [&](int64_t length, Mask mask) {

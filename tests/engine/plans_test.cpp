@@ -26,7 +26,8 @@ const std::map<std::string, Target> kMachines = {
       .l2_bytes = 2 << 20,
       .threads = 2,
       .dot = 0}},
-    {"neon", {Vectors::Neon, 64 << 10, 1 << 20, 8}}};
+    {"64-threads", {Vectors::Avx512, 32 << 10, 1 << 20, 64}},
+    {"neon", {Vectors::Neon, 64 << 10, 1 << 20, 8, 8000, Target::costs_for(Vectors::Neon)}}};
 
 Value weight(Builder& b, Dims shape, DType dtype = DType::F32) {
   return b.read(b.declare("w", {dtype, std::move(shape)}, VariableRole::Model));
@@ -90,6 +91,29 @@ const std::map<std::string, std::function<Value(Builder&)>> kPrograms = {
                          {{{0}, {2}, {3}, {4}}, {{2}, {1}, {5}, {6}}, image(1, 2, 1)},
                          {1, 32, 64, 64});
      }},
+    {"a gradient norm",
+     [](Builder& b) {
+       Value x = floats(b, {16'000'057});
+       return b.reduce(b.apply(Fn::Mul, {x, x}), {0});
+     }},
+    {"a convolution's bias gradient",
+     [](Builder& b) { return b.reduce(floats(b, {32, 64, 56, 56}), {0, 2, 3}); }},
+    {"a histogram",
+     [](Builder& b) {
+       Value bins = floats(b, {256});
+       Value indices = b.input({DType::I64, {4'000'000}});
+       return b.scatter(bins, indices, floats(b, indices->shape()), 0, Reducer::Sum);
+     }},
+    {"400 samples through two small layers",
+     [](Builder& b) {
+       Value hidden = linear(b, floats(b, {400, 64}), weight(b, {64, 64}));
+       return linear(b, b.apply(Fn::Tanh, {hidden}), weight(b, {64, 64}));
+     }},
+    {"a product of 2048 cubed",
+     [](Builder& b) {
+       Value x = floats(b, {2048, 2048});
+       return linear(b, x, floats(b, x->shape()));
+     }},
     {"sums of columns", [](Builder& b) { return b.reduce(floats(b, {50'000, 72}), {0}); }}};
 
 /// Each step, with the main decisions of its schedule.
@@ -102,6 +126,7 @@ std::string outline(const Plan& plan) {
       text += cat(": tile ", s.tile, ", block ", s.block, ", threads ", s.threads, ", packs ",
                   s.packs.size());
     }
+    if (step.workers) text += cat(": ", step.turns, " turns, threads ", step.sharing.threads);
     text += '\n';
   });
   return text;

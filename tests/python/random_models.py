@@ -289,7 +289,7 @@ def random_case(seed):
     if starts and r.random() < 0.5:
         opts.setExecutionStrategy(poptorch.ShardedExecution())
     environment = {
-        "TREMULA_THREADS": str(r.choice([1, 2, 2, 3, 4])),
+        "TREMULA_THREADS": str(r.choice([1, 2, 2, 3, 4, 16, 64])),
         "TREMULA_PLACEMENT": r.choice(["auto", "exact"]) if starts else "auto",
     }
     if torch.backends.cpu.get_cpu_capability() == "AVX512" and r.random() < 0.3:

@@ -66,6 +66,8 @@ def test_the_page_shows_the_model_and_its_names_stay_text(browse, tmp_path):
     )
     assert "f32[300,600]" in column(page, "peak", 2)
     assert column(page, "phases") == ["capture", "optimize", "plan", "generate code"]
+    assert "Predicted for" in page.locator(".scaling p").first.text_content()
+    assert column(page, "scaling", 2)
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]

@@ -1,0 +1,139 @@
+// What waits for what, and who runs it.
+
+#include <gtest/gtest.h>
+
+#include <latch>
+
+#include "runtime/section.h"
+#include "support.h"
+
+namespace tremula {
+namespace {
+
+const Target kEightCores{.vectors = Target::Vectors::Avx2, .threads = 8};
+
+/// Scatters into one element, which no two threads can share.
+Value serial_work(Builder& b) {
+  const Type type{DType::I64, {50'000}};
+  return b.scatter(b.input({DType::I64, {1}}), b.input(type), b.input(type), 0, Reducer::Replace);
+}
+
+std::vector<const Step*> steps_named(const Plan& plan, std::string_view name) {
+  std::vector<const Step*> found;
+  for_each_step(plan.steps, [&](const Step& step) {
+    if (step.name.starts_with(name)) found.push_back(&step);
+  });
+  return found;
+}
+
+TEST(Sections, IndependentKernelsGetDifferentThreads) {
+  Program program;
+  Builder b(program);
+  program.main.results = {b.apply(Fn::Add, {serial_work(b), serial_work(b)})};
+  const Plan plan = make_plan(program, {.target = kEightCores});
+  const auto scatters = steps_named(plan, "scatter");
+  ASSERT_EQ(scatters.size(), 2);
+  EXPECT_EQ(plan.steps[0].section_steps, plan.steps.size());
+  EXPECT_NE(scatters[0]->sharing.first_thread, scatters[1]->sharing.first_thread) << plan.text();
+  EXPECT_FALSE(scatters[1]->after >> scatters[0]->id & 1);
+  check_against_interpreter(program, {.target = kEightCores});
+}
+
+TEST(Sections, ThreadsGrowWithTheWork) {
+  auto threads = [](int64_t elements) {
+    Program program;
+    Builder b(program);
+    program.main.results = {b.apply(Fn::Neg, {b.input({DType::F32, {elements}})})};
+    return threads_of(make_plan(program, {.target = kEightCores}).steps);
+  };
+  EXPECT_EQ(threads(1000), 1);
+  EXPECT_GT(threads(50'000), 1);
+  EXPECT_LT(threads(50'000), 8);
+  EXPECT_EQ(threads(1'000'000), 8);
+}
+
+std::vector<Step> random_section(std::mt19937& random, int threads) {
+  std::vector<Step> steps(1 + random() % kMaxSectionSteps);
+  for (size_t s = 0; s < steps.size(); ++s) {
+    const int own = 1 + static_cast<int>(random() % threads);
+    steps[s].id = static_cast<int64_t>(s);
+    steps[s].sharing = {.chunks = own + static_cast<int64_t>(random() % 9),
+                        .threads = own,
+                        .first_thread = static_cast<int>(random() % (threads - own + 1))};
+    for (size_t earlier = 0; earlier < s; ++earlier) {
+      if (random() % 8 == 0) steps[s].after |= uint64_t{1} << earlier | steps[earlier].after;
+    }
+  }
+  return steps;
+}
+
+/// The counts are plain, so ThreadSanitizer checks the order too.
+void expect_each_chunk_once_in_order(Section& section, const std::vector<Step>& steps, Pool& pool) {
+  std::vector<std::vector<int>> runs;
+  runs.reserve(steps.size());
+  for (const Step& step : steps) runs.emplace_back(step.sharing.chunks);
+  auto has_ended = [](const std::vector<int>& chunks) {
+    return std::ranges::count(chunks, 1) == std::ssize(chunks);
+  };
+  section.run(pool, [&](const Step& step, int64_t chunk, int) {
+    for (int64_t earlier = 0; earlier < step.id; ++earlier)
+      EXPECT_TRUE(!(step.after >> earlier & 1) || has_ended(runs[earlier]));
+    ++runs[step.id][chunk];
+    return true;
+  });
+  EXPECT_TRUE(std::ranges::all_of(runs, has_ended));
+}
+
+TEST(Sections, RunEachChunkOnceAfterWhatItWaitsFor) {
+  std::mt19937 random(1);
+  for (int trial = 0; trial < 60; ++trial) {
+    const std::vector<Step> steps = random_section(random, 2 + trial % 7);
+    Section section(steps);
+    expect_each_chunk_once_in_order(section, steps, Pool::instance());
+    const auto last = static_cast<int64_t>(random() % steps.size());
+    section.run(Pool::instance(), [&](const Step& step, int64_t, int) { return step.id != last; });
+    expect_each_chunk_once_in_order(section, steps, Pool::instance());
+    // While another caller has the workers.
+    Pool::instance().run(1, [&](int) {
+      std::jthread([&] { expect_each_chunk_once_in_order(section, steps, Pool::instance()); });
+    });
+  }
+}
+
+TEST(Sections, OthersTakeOverFromASlowThread) {
+  const std::vector<Step> steps = {{.sharing = {.chunks = 8, .threads = 2}}};
+  std::latch others(7);
+  std::vector<int> takers(8, -1);
+  Section(steps).run(Pool::instance(), [&](const Step&, int64_t chunk, int thread) {
+    takers[chunk] = thread;
+    chunk == 0 ? others.wait() : others.count_down();
+    return true;
+  });
+  EXPECT_NE(takers[1], takers[0]);
+}
+
+TEST(SplitReductions, EqualTheInterpreterAtAnyLength) {
+  for (const int threads : {2, 7, 64}) {
+    for (const int64_t length : {4096, 20'011}) {
+      Program program;
+      Builder b(program);
+      auto input = [&](Dims shape) { return b.input({DType::F32, std::move(shape)}); };
+      Value x = input({length, 3});
+      Value indices = b.input({DType::I64, x->shape()});
+      program.main.results = {
+          b.reduce(x, {0, 1}),
+          b.reduce(x, {0}, Reducer::Max),
+          b.reduce(input({3, 2, length / 4}), {0, 2}),
+          b.contract(x, input({length, 2}), {{{0}, {1}}, {{0}, {2}}, {{1}, {2}}}, {3, 2}),
+          b.scatter(input({4, 3}), indices, x, 0, Reducer::Sum),
+          b.scatter(input({4, 3}), indices, x, 0, Reducer::Min)};
+      const CompileOptions options{
+          .target = {.l2_bytes = 8 << 10, .threads = threads, .min_shared_cycles = 100}};
+      EXPECT_GE(count_nodes(optimize(program, options), Op::Reduce), 9) << threads;
+      check_against_interpreter(program, options);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace tremula
