@@ -64,9 +64,9 @@ def measure(name: str, counts: list[int], with_eager: bool) -> None:
 
 def predict(name: str, counts: list[int], rows: int) -> None:
     workload, batch = load(name)
-    train = prepared(workload, Classifier(workload.network()), batch)
-    train.func.compile(*batch)
-    for prediction in tremula.predict_scaling(train.func, counts):
+    trainer: Any = prepared(workload, Classifier(workload.network()), batch).func
+    trainer.compile(*batch)
+    for prediction in tremula.predict_scaling(trainer, counts):
         print(f"{name}: {prediction.table(rows)}", flush=True)
 
 
