@@ -40,9 +40,9 @@ void optimize(llvm::Module& module, llvm::TargetMachine& machine) {
   passes.run(module, modules);
 }
 
-/// LLVM 19's x86 back end turns `select(<1, 0, ...>, a / b, 0)` into a division of two such
-/// selects, which leaves 0 / 0 in the other lanes. It also loads the half of a vector that
-/// `and(mask, <1, 1, 0, 0>)` rules out. It can do neither, if the constant comes from memory.
+/// LLVM 19 turns `select(<1, 0, ...>, a / b, 0)` into a division of two such selects, which leaves
+/// 0 / 0 in the other lanes. On x86 it also loads the half of a vector that `and(mask, <1, 1, 0,
+/// 0>)` rules out. It can do neither, if the constant comes from memory.
 void hide_constant_masks(llvm::Function& function) {
   for (llvm::Instruction& instruction : llvm::instructions(function)) {
     const unsigned opcode = instruction.getOpcode();
@@ -78,7 +78,7 @@ std::unique_ptr<llvm::MemoryBuffer> compile_module(const Plan& plan, size_t firs
       throw InternalError(cat(faults, schedule.text(), kernel.text()));
   }
   optimize(module, machine);
-  if (machine.getTargetTriple().isX86()) std::ranges::for_each(module, hide_constant_masks);
+  std::ranges::for_each(module, hide_constant_masks);
   return checked(orc::SimpleCompiler(machine)(module));
 }
 
