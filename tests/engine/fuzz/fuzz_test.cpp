@@ -21,6 +21,9 @@
 namespace tremula {
 namespace {
 
+constexpr unsigned kQuickPrograms = 300;
+constexpr unsigned kSecondsPerCase = 60;
+
 auto cases(unsigned quick) {
   unsigned first = 0;
   unsigned end = quick;
@@ -35,7 +38,7 @@ bool fails_in_child(const std::function<void()>& test, bool quietly = false) {
   std::fflush(nullptr);
   const pid_t child = fork();
   if (child == 0) {
-    alarm(60);
+    alarm(kSecondsPerCase);
     if (quietly) close(STDERR_FILENO);
     try {
       test();
@@ -55,11 +58,25 @@ bool fails(const Program& program, const CompileOptions& options, bool quietly =
   return fails_in_child([&] { check_against_interpreter(program, options); }, quietly);
 }
 
+std::pair<CompileOptions, Program> random_case(unsigned seed) {
+  Choices choices(seed);
+  return {random_options(choices), random_program(choices)};
+}
+
+void check_random_cases() {
+  for (unsigned seed : cases(kQuickPrograms)) {
+    alarm(kSecondsPerCase);
+    const auto [options, program] = random_case(seed);
+    check_against_interpreter(program, options);
+  }
+}
+
 TEST(Fuzz, CompiledProgramsEqualInterpretedOnes) {
-  for (unsigned seed : cases(300)) {
-    Choices choices(seed);
-    const CompileOptions options = random_options(choices);
-    Program program = random_program(choices);
+  // One child for all, since an emulator translates LLVM anew in each.
+  if (!fails_in_child(check_random_cases)) return;
+  ADD_FAILURE() << "a case fails, so each now runs alone";
+  for (unsigned seed : cases(kQuickPrograms)) {
+    auto [options, program] = random_case(seed);
     if (!fails(program, options, false)) continue;
     program = shrunk(std::move(program), [&](const Program& p) { return fails(p, options); });
     ADD_FAILURE() << "case " << seed << ", shrunk, for a file in found/:\n"
