@@ -384,6 +384,8 @@ def test_small_helpers():
     assert [e["total_bytes_processed"] for e in json.loads(text.numpy()[0])["epochs"]] == [1024] * 2
     with pytest.raises(NotImplementedError, match=r"IPUEstimator.*Use Keras"):
         ipu.ipu_estimator.IPUEstimator()
+    with pytest.raises(NotImplementedError, match=r"create_host_embedding.*in a variable"):
+        ipu.embedding_ops.create_host_embedding("table", [8, 2], tf.float32)
     assert keras.ipu.PipelineStage is ipu.keras.PipelineStage
 
 

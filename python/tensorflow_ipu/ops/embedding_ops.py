@@ -4,6 +4,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from .._absent import refusing
+
+__getattr__ = refusing("embedding_ops", "Keep the table in a variable, and use embedding_lookup.")
+
 
 def embedding_lookup(
     params: Any, ids: Any, *hints: Any, name: str | None = None, **more_hints: Any
