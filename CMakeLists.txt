@@ -3,6 +3,9 @@ project(tremula VERSION 0.1.0 LANGUAGES C CXX)  # LLVM's package file needs C
 
 option(TREMULA_TESTS "Build the engine's tests and tools" OFF)
 option(TREMULA_PORTABLE "Build a wheel for other machines, with the texts in TREMULA_LICENCES" OFF)
+# The compiler and clang-tidy then read the headers only once for each folder.
+option(CMAKE_UNITY_BUILD "Compile each folder as one file" ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)

@@ -1,5 +1,6 @@
 #include "compiler/scaling.h"
 
+#include <algorithm>
 #include <cstring>
 #include <deque>
 
