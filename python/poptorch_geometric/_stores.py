@@ -19,6 +19,13 @@ def node_counts(graph: Any) -> dict[Any, int]:
     return {key: store.num_nodes or 0 for key, store in node_stores(graph).items()}
 
 
+def keep_node_counts(graph: Any) -> Any:
+    """Stores them, since tensors that are joined for a call no longer tell."""
+    for key, count in node_counts(graph).items():
+        node_stores(graph)[key].num_nodes = count
+    return graph
+
+
 def edge_counts(graph: Any) -> dict[Any, int]:
     return {
         key: store.edge_index.shape[-1] if "edge_index" in store else store.num_edges

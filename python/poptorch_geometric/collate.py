@@ -11,7 +11,13 @@ from poptorch._checks import expect
 from poptorch._sampling import concatenated
 from poptorch_geometric import _trimming
 from poptorch_geometric._padding import padding_graphs
-from poptorch_geometric._stores import edge_counts, edge_stores, node_counts, node_stores
+from poptorch_geometric._stores import (
+    edge_counts,
+    edge_stores,
+    keep_node_counts,
+    node_counts,
+    node_stores,
+)
 from poptorch_geometric.fixed_size_options import FixedSizeOptions
 from poptorch_geometric.pyg_collate import Collater
 from tremula.errors import Error, located
@@ -115,8 +121,6 @@ class CombinedBatchingCollater:
             "drop_last=True.",
         )
         parts = [self.collater(batch[n : n + size]) for n in range(0, len(batch), size)]
-        joined = concatenated(parts)
-        if len(parts) > 1:  # which the joined tensors no longer tell
-            for key, count in node_counts(parts[0]).items():
-                node_stores(joined)[key].num_nodes = count
-        return joined
+        if len(parts) > 1:
+            keep_node_counts(parts[0])
+        return concatenated(parts)

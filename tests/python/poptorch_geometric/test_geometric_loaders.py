@@ -130,6 +130,20 @@ def test_a_model_sees_no_padding(strategy):
     assert tremula.inspect(model).compilations == 1
 
 
+@pytest.mark.parametrize("strategy", FixedSizeStrategy)
+@pytest.mark.parametrize("mode", [poptorch.DataLoaderMode.Sync, poptorch.DataLoaderMode.Async])
+def test_a_calls_batch_has_the_node_count_of_one_micro_batch(strategy, mode):
+    loader = FixedSizeDataLoader(
+        graphs(),
+        4,
+        fixed_size_options=FixedSizeOptions(30, 40, num_graphs=4),
+        fixed_size_strategy=strategy,
+        options=options(iterations=2),
+        mode=mode,
+    )
+    assert {(batch.num_nodes, len(batch.x)) for batch in loader} == {(30, 60)}
+
+
 def test_a_number_in_a_graph_is_followed():
     model = poptorch.inferenceModel(Scaled())
     assert [model(Data(torch.ones(1), scale=n)).item() for n in (2, 3)] == [2, 3]
