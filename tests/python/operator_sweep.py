@@ -38,7 +38,7 @@ FREE_TO_BREAK_TIES = {"mode", "topk", "kthvalue", "msort"}
 REFUSALS = {
     "has fixed shapes": "The result's shape depends on the data",
     "no values yet": "A tensor's value is needed in Python",
-    "Sparse tensors": "Sparse tensors",
+    "A sparse tensor": "Sparse tensors",
     "uint64": "The result is uint64",
 }
 
