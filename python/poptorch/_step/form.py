@@ -14,7 +14,7 @@ from poptorch._step.side_effects import hooks_of_captures
 from tremula._engine import Check, Guard, Load
 from tremula.log import WarnOnce
 from tremula.torch import private
-from tremula.torch.compile.guards import MISSING
+from tremula.torch.reads.guards import MISSING
 from tremula.torch.state.module_copy import named_tensors
 from tremula.torch.state.watch import TensorWatch
 

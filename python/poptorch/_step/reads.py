@@ -12,8 +12,8 @@ import torch
 
 from tremula.errors import is_users, is_users_module
 from tremula.torch import structures
-from tremula.torch.compile.bytecode import names_in
-from tremula.torch.compile.guards import MISSING
+from tremula.torch.reads.bytecode import names_in
+from tremula.torch.reads.guards import MISSING
 
 
 class Read(NamedTuple):

@@ -14,9 +14,9 @@ from poptorch._step.reads import Reads
 from tremula.errors import Error
 from tremula.torch import private
 from tremula.torch.capture.fakes import Capture
-from tremula.torch.compile.guards import MISSING
 from tremula.torch.fallback import tensors_in
 from tremula.torch.private import FakeTensor
+from tremula.torch.reads.guards import MISSING
 
 _ONCE = "`forward` runs only once, to compile it"
 

@@ -14,12 +14,12 @@ from tremula.core.store import Role
 from tremula.core.values import Value
 from tremula.errors import Error
 from tremula.torch import private
-from tremula.torch.compile.conditions import Conditions
 from tremula.torch.compile.recording import Recording
-from tremula.torch.compile.regions import Owner, Region, Regions
-from tremula.torch.compile.replay import Replay
-from tremula.torch.compile.tape import Assumption, View
+from tremula.torch.effects.conditions import Conditions
 from tremula.torch.state.module_copy import variable_name
+from tremula.torch.tape.entries import Assumption, View
+from tremula.torch.tape.regions import Owner, Region, Regions
+from tremula.torch.tape.replay import Replay
 
 States = dict[str, dict[str, Any]]  # by the weight's name
 

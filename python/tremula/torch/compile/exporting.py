@@ -15,14 +15,14 @@ from tremula.core.values import Value
 from tremula.errors import Error
 from tremula.torch import private, structures
 from tremula.torch.compile.function import CompiledFunction
-from tremula.torch.compile.numbers import is_number
 from tremula.torch.compile.recording import Recording
-from tremula.torch.compile.refusals import Refusal
-from tremula.torch.compile.regions import Owner, Region, Regions
-from tremula.torch.compile.replay import Replay
-from tremula.torch.compile.tape import Mark, Operation, Rewind, View
 from tremula.torch.dtypes import as_real
+from tremula.torch.effects.numbers import is_number
+from tremula.torch.refusals import Refusal
 from tremula.torch.state import call
+from tremula.torch.tape.entries import Mark, Operation, Rewind, View
+from tremula.torch.tape.regions import Owner, Region, Regions
+from tremula.torch.tape.replay import Replay
 
 _SEED, _CALLS = "random/seed", "random/calls"
 

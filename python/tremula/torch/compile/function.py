@@ -17,15 +17,15 @@ from tremula.inspection import Inspection
 from tremula.log import logger
 from tremula.torch import private
 from tremula.torch.capture.active import active
-from tremula.torch.compile.again import differentiate_in_pytorch
-from tremula.torch.compile.backward import Gradients
-from tremula.torch.compile.conditions import Conditions
+from tremula.torch.compile.autograd.again import differentiate_in_pytorch
+from tremula.torch.compile.autograd.backward import Gradients
 from tremula.torch.compile.policy import History, Policy
 from tremula.torch.compile.program import Program
 from tremula.torch.compile.recording import Recording
-from tremula.torch.compile.refusals import Refusal, bug_report
-from tremula.torch.compile.templates import tensors_within
 from tremula.torch.compile.variant import FAILED, OTHER_MEMORY, OTHER_PATH, Variant
+from tremula.torch.effects.conditions import Conditions
+from tremula.torch.effects.templates import tensors_within
+from tremula.torch.refusals import Refusal, bug_report
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

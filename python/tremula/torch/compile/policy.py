@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tremula.torch.compile.tape import Entry, Operation
+from tremula.torch.tape.entries import Entry, Operation
 
 _FEW_SIGNATURES = 6  # up to here, each is compiled as soon as it recurs
 _MOST_SIGNATURES = 4096

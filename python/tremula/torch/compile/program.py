@@ -12,10 +12,10 @@ from tremula.core import locks
 from tremula.core.function import CompileSettings, Function
 from tremula.core.progress import CompileProgress
 from tremula.torch import private, threads
-from tremula.torch.compile.regions import Region
-from tremula.torch.compile.replay import Replay
-from tremula.torch.compile.tape import View
 from tremula.torch.failures import explaining_failures
+from tremula.torch.tape.entries import View
+from tremula.torch.tape.regions import Region
+from tremula.torch.tape.replay import Replay
 
 
 @dataclass(eq=False)

@@ -17,17 +17,18 @@ import torch
 from tremula._engine import Load
 from tremula.torch import private
 from tremula.torch.capture.active import active
-from tremula.torch.compile import arrays, effects
-from tremula.torch.compile.attributes import Attributes
-from tremula.torch.compile.frames import Frames
-from tremula.torch.compile.gradients import BackwardTape, Gradients
-from tremula.torch.compile.numbers import Numbers, is_number
-from tremula.torch.compile.recorder import Pause, Recorder
-from tremula.torch.compile.refusals import MOVE_IT_OUT, Refusal, Refusals
+from tremula.torch.compile.autograd.gradients import BackwardTape, Gradients
 from tremula.torch.compile.rewrites import Rewrites
-from tremula.torch.compile.snapshot import Snapshot
-from tremula.torch.compile.stand_ins import StandIns
-from tremula.torch.compile.templates import Template, Templates, tensors_within
+from tremula.torch.effects import arrays
+from tremula.torch.effects import changes as effects
+from tremula.torch.effects.numbers import Numbers, is_number
+from tremula.torch.effects.stand_ins import StandIns
+from tremula.torch.effects.templates import Template, Templates, tensors_within
+from tremula.torch.reads.attributes import Attributes
+from tremula.torch.reads.frames import Frames
+from tremula.torch.reads.snapshot import Snapshot
+from tremula.torch.refusals import MOVE_IT_OUT, Refusal, Refusals
+from tremula.torch.tape.recorder import Pause, Recorder
 
 
 @dataclass

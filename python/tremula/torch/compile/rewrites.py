@@ -14,11 +14,11 @@ from tremula.torch.capture.foreach import one_by_one
 from tremula.torch.capture.ops.composites import embedding_bag
 from tremula.torch.capture.recurrent import RECURRENT_LAYERS
 from tremula.torch.capture.segments import TORCH_SCATTER
-from tremula.torch.compile.arrays import Array
-from tremula.torch.compile.numbers import FACTORS, Numbers, is_number, plain, with_factor_applied
-from tremula.torch.compile.recorder import Pause, Recorder, is_plain
-from tremula.torch.compile.refusals import MOVE_IT_OUT
+from tremula.torch.effects.arrays import Array
+from tremula.torch.effects.numbers import FACTORS, Numbers, is_number, plain, with_factor_applied
 from tremula.torch.fallback import tensors_in
+from tremula.torch.refusals import MOVE_IT_OUT
+from tremula.torch.tape.recorder import Pause, Recorder, is_plain
 
 Tensor = torch.Tensor
 

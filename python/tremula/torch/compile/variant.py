@@ -11,15 +11,15 @@ import tremula._engine as _engine
 from tremula.core.function import Function
 from tremula.errors import Error
 from tremula.torch import private
-from tremula.torch.compile.backward import Backward, CompiledCall, Gradients
-from tremula.torch.compile.conditions import Conditions
+from tremula.torch.compile.autograd.backward import Backward, CompiledCall, Gradients
 from tremula.torch.compile.program import Launch, Program
 from tremula.torch.compile.recording import Outcome, Recording
-from tremula.torch.compile.refusals import Refusal
-from tremula.torch.compile.regions import Owner, Region, Regions
-from tremula.torch.compile.replay import FAILED_ASSUMPTION, Replay
-from tremula.torch.compile.tape import Assumption, Buffer, View, assumes_random_values, whole
+from tremula.torch.effects.conditions import Conditions
 from tremula.torch.failures import as_error
+from tremula.torch.refusals import Refusal
+from tremula.torch.tape.entries import Assumption, Buffer, View, assumes_random_values, whole
+from tremula.torch.tape.regions import Owner, Region, Regions
+from tremula.torch.tape.replay import FAILED_ASSUMPTION, Replay
 
 # What a call gives in place of a result, when it has done nothing.
 OTHER_MEMORY, OTHER_PATH, FAILED = object(), object(), object()

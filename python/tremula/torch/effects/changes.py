@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tremula.torch.compile.attributes import HOOKS
-from tremula.torch.compile.guards import MISSING
-from tremula.torch.compile.held import HeldTensor
-from tremula.torch.compile.holders import Namespace, slot_value
-from tremula.torch.compile.recorder import Recorder
-from tremula.torch.compile.refusals import MOVE_IT_OUT, Refusal
-from tremula.torch.compile.snapshot import Snapshot
-from tremula.torch.compile.templates import without_stand_ins
+from tremula.torch.effects.templates import without_stand_ins
+from tremula.torch.reads.attributes import HOOKS
+from tremula.torch.reads.guards import MISSING
+from tremula.torch.reads.holders import Namespace, slot_value
+from tremula.torch.reads.snapshot import Snapshot
+from tremula.torch.reads.tensors import HeldTensor
+from tremula.torch.refusals import MOVE_IT_OUT, Refusal
+from tremula.torch.tape.recorder import Recorder
 
 
 class Change(NamedTuple):

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from tremula.torch import private
-from tremula.torch.compile.recorder import Pause, Recorder
+from tremula.torch.tape.recorder import Pause, Recorder
 
 Formula = Callable[..., Any]
 

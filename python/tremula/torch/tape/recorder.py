@@ -12,13 +12,13 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from tremula.torch import private
 from tremula.torch.capture import control
 from tremula.torch.capture.origins import Origin, Origins
-from tremula.torch.compile import lazy_flags
-from tremula.torch.compile.generators import Generators
-from tremula.torch.compile.refusals import MOVE_IT_OUT, Refusal, Refusals
-from tremula.torch.compile.sparse import SparseRows, is_sparse_rows
-from tremula.torch.compile.tape import Assumption, Buffer, Entry, Operation, Scan, View, views_in
 from tremula.torch.fallback import written_arguments
 from tremula.torch.private import OpOverload
+from tremula.torch.refusals import MOVE_IT_OUT, Refusal, Refusals
+from tremula.torch.tape import lazy_flags
+from tremula.torch.tape.entries import Assumption, Buffer, Entry, Operation, Scan, View, views_in
+from tremula.torch.tape.generators import Generators
+from tremula.torch.tape.sparse import SparseRows, is_sparse_rows
 
 aten = torch.ops.aten
 

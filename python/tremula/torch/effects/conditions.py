@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tremula.torch.compile.numbers import Number, Numbers, evaluator
+from tremula.torch.effects.numbers import Number, Numbers, evaluator
 
 
 def _source(number: Number) -> Any:

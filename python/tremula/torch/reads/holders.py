@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from tremula.torch.compile.guards import MISSING
+from tremula.torch.reads.guards import MISSING
 
 
 @dataclass(eq=False)

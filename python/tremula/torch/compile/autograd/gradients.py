@@ -8,10 +8,10 @@ import torch
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 from tremula.torch import private
-from tremula.torch.compile.held import HeldTensor, HeldTensors
-from tremula.torch.compile.recorder import Recorder
-from tremula.torch.compile.refusals import Refusal
-from tremula.torch.compile.tape import Entry, Operation, Scan, View
+from tremula.torch.reads.tensors import HeldTensor, HeldTensors
+from tremula.torch.refusals import Refusal
+from tremula.torch.tape.entries import Entry, Operation, Scan, View
+from tremula.torch.tape.recorder import Recorder
 
 Edge = tuple[Node, int]
 _CALL_BACKWARD_INSIDE = "Call backward() inside the function, or detach the result."

@@ -14,13 +14,13 @@ import torch
 
 from tremula._engine import Load
 from tremula.torch import private
-from tremula.torch.compile import purity
-from tremula.torch.compile.attributes import Attributes
-from tremula.torch.compile.bytecode import names_in
-from tremula.torch.compile.recorder import Pause
-from tremula.torch.compile.refusals import MOVE_IT_OUT, Refusals
-from tremula.torch.compile.snapshot import Snapshot
-from tremula.torch.compile.stand_ins import StandIns
+from tremula.torch.effects.stand_ins import StandIns
+from tremula.torch.reads import purity
+from tremula.torch.reads.attributes import Attributes
+from tremula.torch.reads.bytecode import names_in
+from tremula.torch.reads.snapshot import Snapshot
+from tremula.torch.refusals import MOVE_IT_OUT, Refusals
+from tremula.torch.tape.recorder import Pause
 
 # These are no part of the call: they act only once, or ask about the machine.
 _ASIDE = {

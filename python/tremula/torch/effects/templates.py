@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 import torch
 
 from tremula.torch import private
-from tremula.torch.compile import purity
-from tremula.torch.compile.arrays import Array
-from tremula.torch.compile.guards import MISSING
-from tremula.torch.compile.holders import slot_value
-from tremula.torch.compile.numbers import Number, evaluator, is_number, plain
-from tremula.torch.compile.recorder import Recorder
-from tremula.torch.compile.refusals import Refusal
-from tremula.torch.compile.snapshot import Snapshot
-from tremula.torch.compile.sparse import is_sparse_rows
-from tremula.torch.compile.tape import View
+from tremula.torch.effects.arrays import Array
+from tremula.torch.effects.numbers import Number, evaluator, is_number, plain
+from tremula.torch.reads import purity
+from tremula.torch.reads.guards import MISSING
+from tremula.torch.reads.holders import slot_value
+from tremula.torch.reads.snapshot import Snapshot
+from tremula.torch.refusals import Refusal
+from tremula.torch.tape.entries import View
+from tremula.torch.tape.recorder import Recorder
+from tremula.torch.tape.sparse import is_sparse_rows
 
 # Gets the guard's objects, the call's new tensors, and the new objects that it has made so far.
 Template = Callable[[list[Any], list[torch.Tensor], dict[int, Any]], Any]

@@ -21,13 +21,14 @@ import numpy as np
 import torch
 
 from tremula._engine import Check, Load
-from tremula.torch.compile import arrays, purity
-from tremula.torch.compile.guards import MISSING, GuardBuilder
-from tremula.torch.compile.held import HeldTensors
-from tremula.torch.compile.holders import Items, Log, Namespace, Slot, slot_value
-from tremula.torch.compile.numbers import Numbers
-from tremula.torch.compile.recorder import Recorder, is_plain
-from tremula.torch.compile.refusals import MOVE_IT_OUT, Refusals
+from tremula.torch.effects import arrays
+from tremula.torch.effects.numbers import Numbers
+from tremula.torch.reads import purity
+from tremula.torch.reads.guards import MISSING, GuardBuilder
+from tremula.torch.reads.holders import Items, Log, Namespace, Slot, slot_value
+from tremula.torch.reads.tensors import HeldTensors
+from tremula.torch.refusals import MOVE_IT_OUT, Refusals
+from tremula.torch.tape.recorder import Recorder, is_plain
 
 _MOST_ELEMENTS = 50_000  # of one container
 _MOST_ARRAY_BYTES = 16 << 20

@@ -16,10 +16,11 @@ from tremula.torch.capture import control
 from tremula.torch.capture.active import active
 from tremula.torch.capture.origins import Origin, Origins
 from tremula.torch.capture.tracer import Tracer
-from tremula.torch.compile import draws
-from tremula.torch.compile.refusals import Refusal
-from tremula.torch.compile.regions import Region, Regions
-from tremula.torch.compile.tape import (
+from tremula.torch.dtypes import TorchGraph, engine_dtype
+from tremula.torch.private import pytree
+from tremula.torch.refusals import Refusal
+from tremula.torch.tape import draws
+from tremula.torch.tape.entries import (
     Assumption,
     Buffer,
     Entry,
@@ -29,8 +30,7 @@ from tremula.torch.compile.tape import (
     Scan,
     View,
 )
-from tremula.torch.dtypes import TorchGraph, engine_dtype
-from tremula.torch.private import pytree
+from tremula.torch.tape.regions import Region, Regions
 
 FAILED_ASSUMPTION = "The call takes another path than the recorded one."
 

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from tremula.torch import private
-from tremula.torch.compile import purity
-from tremula.torch.compile.guards import MISSING
-from tremula.torch.compile.holders import Namespace
-from tremula.torch.compile.recorder import Pause
-from tremula.torch.compile.refusals import MOVE_IT_OUT, Refusals
-from tremula.torch.compile.snapshot import Snapshot
+from tremula.torch.reads import purity
+from tremula.torch.reads.guards import MISSING
+from tremula.torch.reads.holders import Namespace
+from tremula.torch.reads.snapshot import Snapshot
+from tremula.torch.refusals import MOVE_IT_OUT, Refusals
+from tremula.torch.tape.recorder import Pause
 
 HOOKS = ("__getattribute__", "__setattr__", "__delattr__")
 _SHOW_ALL = ("__dict__", "__reduce__", "__reduce_ex__", "__getstate__")

@@ -9,12 +9,12 @@ import torch
 from tremula.core.function import Function
 from tremula.core.values import Value
 from tremula.errors import Error
-from tremula.torch.compile.gradients import BackwardTape
+from tremula.torch.compile.autograd.gradients import BackwardTape
 from tremula.torch.compile.program import Launch, Program
-from tremula.torch.compile.recorder import is_plain
-from tremula.torch.compile.regions import Regions
-from tremula.torch.compile.replay import Replay
-from tremula.torch.compile.tape import Buffer, Entry, Operation, Scan, View, whole
+from tremula.torch.tape.entries import Buffer, Entry, Operation, Scan, View, whole
+from tremula.torch.tape.recorder import is_plain
+from tremula.torch.tape.regions import Regions
+from tremula.torch.tape.replay import Replay
 
 Gradients = Sequence[torch.Tensor | None]
 

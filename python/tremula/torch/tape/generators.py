@@ -3,8 +3,8 @@
 import torch
 
 from tremula.torch import private
-from tremula.torch.compile.refusals import MOVE_IT_OUT, Refusals
-from tremula.torch.compile.tape import Entry, Mark, Rewind
+from tremula.torch.refusals import MOVE_IT_OUT, Refusals
+from tremula.torch.tape.entries import Entry, Mark, Rewind
 
 
 def state_of(generator: torch.Generator) -> bytes:

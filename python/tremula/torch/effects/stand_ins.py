@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from tremula.torch.compile import arrays
-from tremula.torch.compile.bytecode import names_in
-from tremula.torch.compile.numbers import MATH, Numbers, is_number
+from tremula.torch.effects import arrays
+from tremula.torch.effects.numbers import MATH, Numbers, is_number
+from tremula.torch.reads.bytecode import names_in
 
 _MISSING = object()
 

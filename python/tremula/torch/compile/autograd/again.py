@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from tremula.errors import Error
-from tremula.torch.compile.backward import Gradients
-from tremula.torch.compile.gradients import depend_on_each_other, without_hooks
-from tremula.torch.compile.templates import tensors_within
+from tremula.torch.compile.autograd.backward import Gradients
+from tremula.torch.compile.autograd.gradients import depend_on_each_other, without_hooks
 from tremula.torch.compile.variant import Variant
+from tremula.torch.effects.templates import tensors_within
 from tremula.torch.private import pytree
 
 _CANNOT = (

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from tremula.torch.capture.ops.registry import functional_name
-from tremula.torch.compile.tape import Mark, Operation, View
 from tremula.torch.private import pytree
+from tremula.torch.tape.entries import Mark, Operation, View
 
 _MOST_DRAWN_BY_PYTORCH = 4096  # elements, at 5 to 10 ns each
 _FROM_A_KEY = (

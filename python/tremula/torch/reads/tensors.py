@@ -8,9 +8,9 @@ import torch
 
 from tremula._engine import Check, Load
 from tremula.torch import private
-from tremula.torch.compile.guards import MISSING, GuardBuilder
-from tremula.torch.compile.recorder import Recorder, is_plain
-from tremula.torch.compile.tape import View
+from tremula.torch.reads.guards import MISSING, GuardBuilder
+from tremula.torch.tape.entries import View
+from tremula.torch.tape.recorder import Recorder, is_plain
 
 
 @dataclass(eq=False)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from tremula.torch.compile.refusals import Refusal
-from tremula.torch.compile.tape import View
+from tremula.torch.refusals import Refusal
+from tremula.torch.tape.entries import View
 
 
 class Owner(NamedTuple):

@@ -1,0 +1,1 @@
+"""Joins the results of a compiled forward pass to autograd."""

@@ -1,0 +1,1 @@
+"""What a call did in Python: its arithmetic on numbers, its changes to objects, and its result."""
