@@ -2,6 +2,7 @@
 
 from tremula.compiling import compile
 from tremula.custom_ops import register_custom_op
+from tremula.errors import Error
 from tremula.exports import export, load
 from tremula.inspection import Inspection, inspect
 from tremula.profiles import KernelTime, Profile, profile
@@ -10,6 +11,7 @@ from tremula.scaling import Scaling, predict_scaling
 __version__ = "0.1.0"
 
 __all__ = [
+    "Error",
     "Inspection",
     "KernelTime",
     "Profile",
