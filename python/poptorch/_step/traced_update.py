@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,9 +17,10 @@ from tremula.errors import Error
 from tremula.torch import private
 from tremula.torch.compile.recording import Recording
 from tremula.torch.effects.conditions import Conditions
+from tremula.torch.obstacles import Refusal
 from tremula.torch.state.module_copy import variable_name
-from tremula.torch.tape.entries import Assumption, View
-from tremula.torch.tape.regions import Owner, Region, Regions
+from tremula.torch.tape.entries import Assumption, Entry, Owner, Region, View
+from tremula.torch.tape.regions import Regions
 from tremula.torch.tape.replay import Replay
 
 States = dict[str, dict[str, Any]]  # by the weight's name
@@ -77,11 +79,19 @@ class _UpdateReplay(Replay):
     """Its inputs are the gradients, and its variables are the store's."""
 
     def __init__(
-        self, regions: Regions, gradients: Sequence[View], names: dict[View, tuple[str, Role]]
+        self,
+        regions: Regions,
+        entries: Sequence[Entry],
+        gradients: Sequence[View],
+        names: dict[View, tuple[str, Role]],
     ) -> None:
-        super().__init__(regions)
-        self._gradients = {regions.of(x): self.graph.input(x.dtype, x.shape) for x in gradients}
-        self._names = {regions.of(view): name for view, name in names.items()}
+        super().__init__(regions.tape(entries))
+
+        def region_of(view: View) -> Region:
+            return self.tape.region_of(regions.resolve(view))
+
+        self._gradients = {region_of(x): self.graph.input(x.dtype, x.shape) for x in gradients}
+        self._names = {region_of(view): name for view, name in names.items()}
         self.scratch = set(self._gradients)
 
     def source_of(self, region: Region, is_written: bool) -> Value:
@@ -144,9 +154,9 @@ class TracedUpdate:
         recording = Recording(lambda *_: False, gates_leaves=False)
         with private.branch_free(twin.optimizer):
             recording.call(twin.optimizer.step, (), {})
-        tape, view_of = recording.recorder.tape, recording.recorder.view_of
-        if recording.refusals.first:
-            raise recording.refusals.first
+        tape, view_of = recording.recorder.entries, recording.recorder.view_of
+        if recording.obstacles.first:
+            raise Refusal(*recording.obstacles.first)
         assert recording.outcome
         if recording.outcome.changes or any(isinstance(entry, Assumption) for entry in tape):
             raise Error("Its step branches on the data, or keeps state outside its tensors.")
@@ -169,11 +179,17 @@ class TracedUpdate:
         gradients = [view_of(w.grad) for w in twin.weights.values() if w.grad is not None]
         others = [held.view for held in recording.snapshot.tensors]
         replay = _UpdateReplay(
-            Regions(Owner(0, x) for x in [*names, *gradients, *others]), gradients, names
+            Regions(
+                itertools.starmap(Owner, enumerate([*names, *gradients, *others])),
+                recording.buffers,
+            ),
+            tape,
+            gradients,
+            names,
         )
         with torch.no_grad():
-            replay.bind(tape, [])
-            replay.play(tape)
+            replay.bind()
+            replay.play(replay.tape.entries)
             replay.commit()
         if replay.host_functions:
             raise Error(f"Its step uses {replay.host_functions[0].name}, which is not native.")

@@ -18,19 +18,13 @@ from tremula.torch.compile.function import CompiledFunction
 from tremula.torch.compile.recording import Recording
 from tremula.torch.dtypes import as_real
 from tremula.torch.effects.numbers import is_number
-from tremula.torch.refusals import Refusal
+from tremula.torch.obstacles import Kind, Refusal
 from tremula.torch.state import call
-from tremula.torch.tape.entries import Mark, Operation, Rewind, View
-from tremula.torch.tape.regions import Owner, Region, Regions
+from tremula.torch.tape.entries import Mark, Operation, Owner, Region, Rewind, Tape, View
+from tremula.torch.tape.regions import Regions
 from tremula.torch.tape.replay import Replay
 
 _SEED, _CALLS = "random/seed", "random/calls"
-
-
-def _whole_owner(region: Region) -> Owner | None:
-    """The first tensor that has each of the region's elements."""
-    size = region.end - region.start
-    return next((x for x in region.owners if x.view.is_dense and x.view.span == size), None)
 
 
 def _from_memory_order(value: Value, view: View) -> Value:
@@ -41,14 +35,14 @@ def _from_memory_order(value: Value, view: View) -> Value:
 class _ExportReplay(Replay):
     """Its variables are the store's, with their axes in the user's order. It draws from a seed."""
 
-    def __init__(self, regions: Regions, inputs: list[View], names: dict[int, str]) -> None:
-        super().__init__(regions)
+    def __init__(self, tape: Tape, inputs: list[View], names: dict[int, str]) -> None:
+        super().__init__(tape)
         self._names = names  # by the owner's place
         self._inputs = {
-            regions.of(x): self.graph.input(x.as_real.dtype, x.as_real.shape) for x in inputs
+            tape.region_of(x): self.graph.input(x.as_real.dtype, x.as_real.shape) for x in inputs
         }
         self._numbers: dict[Region, int] = {}
-        self._draws: dict[torch.Generator, int] = {}
+        self._draws: dict[int, int] = {}
         self._draws_at: dict[Mark, int] = {}
         calls = self.graph.declare(_CALLS, torch.int64, (), Role.random)
         seed = self.graph.declare(_SEED, torch.int64, (), Role.random)
@@ -57,7 +51,7 @@ class _ExportReplay(Replay):
         self.graph.engine.write(calls, (count + 1).node)
 
     def name_of(self, region: Region) -> str:
-        owner = _whole_owner(region)
+        owner = region.whole_owner
         return (
             self._names[owner.place] if owner else f"{self._names[region.owners[0].place]}/memory"
         )
@@ -65,9 +59,11 @@ class _ExportReplay(Replay):
     def source_of(self, region: Region, is_written: bool) -> Value:
         if region in self._inputs:
             if is_written:
-                raise Refusal("It writes to an argument. Return the new value instead.", "")
+                raise Refusal(
+                    Kind.EFFECT, "It writes to an argument. Return the new value instead.", "", ""
+                )
             return self._inputs[region]
-        view = (owner := _whole_owner(region)) and owner.view.as_real
+        view = (owner := region.whole_owner) and owner.view.as_real
         shape = view.shape if view else region.shape
         self.variables.append(region)
         self._numbers[region] = self.graph.declare(self.name_of(region), region.dtype, shape)
@@ -75,12 +71,12 @@ class _ExportReplay(Replay):
         return value.permute(view.memory_order) if view else value
 
     def _write(self, region: Region, value: Value) -> None:
-        owner = _whole_owner(region)
+        owner = region.whole_owner
         value = _from_memory_order(value, owner.view) if owner else value
         self.graph.engine.write(self._numbers[region], value.node)
 
     def _draw(self, entry: Operation) -> None:
-        assert entry.generator
+        assert entry.generator is not None
         self._draws[entry.generator] = draws = self._draws.get(entry.generator, 0) + 1
         key = self._key
         for stream in list(self._draws).index(entry.generator), draws:
@@ -118,8 +114,10 @@ def _names(objects: list[Any], paths: list[str], root: Any) -> list[str]:
     return [known.get(id(x)) or _dotted(path) for x, path in zip(objects, paths)]
 
 
-def _memory_of(region: Region) -> torch.Tensor:
-    memory = (ctypes.c_byte * (region.end - region.start)).from_address(region.start)
+def _memory_of(region: Region, tensors: dict[int, Any]) -> torch.Tensor:
+    place, view, _ = region.owners[0]
+    start = tensors[place].data_ptr() - view.start
+    memory = (ctypes.c_byte * region.buffer.nbytes).from_address(start)
     return torch.frombuffer(memory, dtype=region.dtype)
 
 
@@ -163,8 +161,8 @@ class _Exporter:
 
     def call(self) -> Any:
         result = self._recording.call(self._function, *self._arguments)
-        if self._recording.refusals.first:
-            raise self._recording.refusals.first
+        if self._recording.obstacles.first:
+            raise Refusal(*self._recording.obstacles.first)
         return result
 
     def _objects_afterwards(self) -> list[Any]:
@@ -177,53 +175,56 @@ class _Exporter:
             changed += [number.node] if objects[number.node] != number.value else []
         if changed or objects is None:
             raise Refusal(
+                Kind.EFFECT,
                 f"It changes {nodes.paths[changed[0]]} in Python, which a file cannot. If only the "
                 "first call does that, export again. Else keep it in a tensor.",
+                "",
                 "",
             )
         return objects
 
     def write(self, path: Path) -> None:
         recording, objects = self._recording, self._objects_afterwards()
-        snapshot, tape, view_of = (
-            recording.snapshot,
-            recording.recorder.tape,
-            recording.recorder.view_of,
-        )
+        snapshot, view_of = recording.snapshot, recording.recorder.view_of
         tensors = {held.node: objects[held.node] for held in snapshot.tensors}
         owners = [Owner(held.node, held.view) for held in snapshot.tensors]
         for number in recording.numbers.sources:
             assert number.node is not None and number.tensor is not None
             tensors[number.node] = number.tensor
             owners.append(Owner(number.node, view_of(number.tensor)))
-        regions = Regions(owners)
+        regions = Regions(owners, recording.buffers)
+        tape, resolve = regions.tape(recording.recorder.entries), regions.resolve
         names = _names(objects, snapshot.nodes.paths, self._function)
         names_by_place = dict(zip(tensors, call.distinct(names[place] for place in tensors)))
-        replay = _ExportReplay(regions, [view_of(x) for _, x in self._inputs], names_by_place)
+        replay = _ExportReplay(tape, [resolve(view_of(x)) for _, x in self._inputs], names_by_place)
 
         # A tensor that Python has put in another's place becomes a write to that one.
-        used = {
-            regions.of(v) for e in tape for v in e.operands if v.buffer.address and not v.is_empty
-        }
+        used = {v.buffer for e in tape.entries for v in e.operands if v.buffer.is_old}
         replaced = [
-            (held.view, view_of(objects[held.node]), snapshot.nodes.paths[held.node])
+            (
+                resolve(held.view),
+                resolve(view_of(objects[held.node])),
+                snapshot.nodes.paths[held.node],
+            )
             for held in snapshot.tensors
             if objects[held.node] is not snapshot.tensors.original(held.tensor)
             and not held.view.is_empty
-            and (regions.of(held.view) in used or not names[held.node].endswith(".grad"))
+            and (resolve(held.view).buffer in used or not names[held.node].endswith(".grad"))
         ]
-        outputs = [view_of(x) for _, x in self._outputs]
-        replay.bind(tape, [*outputs, *(view for old, new, _ in replaced for view in (old, new))])
-        replay.play(tape)
+        outputs = [resolve(view_of(x)) for _, x in self._outputs]
+        replay.bind([*outputs, *(view for old, new, _ in replaced for view in (old, new))])
+        replay.play(tape.entries)
         results = [replay.value_of(view) for view in outputs]
         for (old, _, name), value in [(x, replay.value_of(x[1])) for x in replaced]:
-            if len(regions.of(old).owners) > 1 or not old.is_dense:
-                raise Refusal(f"It replaces {name}, which is a view. Make that a copy.", "")
+            if len(tape.region_of(old).owners) > 1 or not old.is_dense:
+                raise Refusal(
+                    Kind.EFFECT, f"It replaces {name}, which is a view.", "Make that a copy.", ""
+                )
             replay.define(old, value)
         replay.commit()
         for host in replay.host_functions:
             cause = f"{host.name} runs in PyTorch. Use it outside the function."
-            raise Refusal(cause, getattr(host, "line", ""))
+            raise Refusal(Kind.EFFECT, cause, "", getattr(host, "line", ""))
         program = replay.finish(results)
         with archive.writing(path) as writer:
             inputs, output_names = ([name for name, _ in x] for x in (self._inputs, self._outputs))
@@ -236,8 +237,8 @@ def _state(replay: _ExportReplay, tensors: dict[int, Any]) -> Iterator[tuple[str
     yield _SEED, torch.empty((), dtype=torch.int64).random_(generator=twin)
     yield _CALLS, torch.zeros((), dtype=torch.int64)
     for region in replay.variables:
-        owner = _whole_owner(region)
-        tensor = as_real(tensors[owner.place].detach()) if owner else _memory_of(region)
+        owner = region.whole_owner
+        tensor = as_real(tensors[owner.place].detach()) if owner else _memory_of(region, tensors)
         yield replay.name_of(region), tensor.clone(memory_format=torch.contiguous_format)
 
 

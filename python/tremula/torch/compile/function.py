@@ -22,16 +22,16 @@ from tremula.torch.compile.autograd.backward import Gradients
 from tremula.torch.compile.policy import History, Policy
 from tremula.torch.compile.program import Program
 from tremula.torch.compile.recording import Recording
-from tremula.torch.compile.variant import FAILED, OTHER_MEMORY, OTHER_PATH, Variant
+from tremula.torch.compile.variant import FAILED, OTHER_MEMORY, Variant
 from tremula.torch.effects.conditions import Conditions
 from tremula.torch.effects.templates import tensors_within
-from tremula.torch.refusals import Refusal, bug_report
+from tremula.torch.obstacles import Kind, Obstacle, obstacle_of
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 _IN_PYTORCH = object()  # in place of a result: the call is still to be made
+OTHER_PATH = object()
 _MOST_CASES = 32
-_MOST_WAITING = 4  # each holds on to its call's tensors
 _MOST_WRONG_PATHS = 8  # after so many, a quarter of the calls must not take one
 _SECOND_DERIVATIVE = (
     "Its result is differentiated twice. Compile the function that calls backward() instead."
@@ -49,14 +49,9 @@ class _Case:
         self.settings, self.history = settings, history
         self.guard, self.paths = recording.snapshot.nodes.guard, recording.snapshot.nodes.paths
         self.conditions = Conditions(recording.numbers)
-        self.refusal = recording.refusals.first
-        self.recording = None if self.refusal else recording
+        self.refusal = recording.obstacles.first
+        self.outcome = recording.outcome
         self.variant: Variant | None = None
-
-    def stop_waiting(self) -> None:
-        if self.recording:
-            self.recording.release()
-        self.recording = None
 
     def match(self, arguments: Any) -> list[Any] | None:
         objects = self.guard.match(arguments)
@@ -78,7 +73,7 @@ class CompiledFunction:
         self._function: Function[Program] = Function(Store(devices.engine_state))
         self._policy = Policy()
         self._cases: list[_Case] = []  # the last used first
-        self._given_up: Refusal | None = None
+        self._given_up: Obstacle | None = None
         self._has_warned = self._is_busy = False
         self._compiled_calls = self._plain_calls = self._wrong_paths = 0
 
@@ -94,7 +89,11 @@ class CompiledFunction:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or active.recorded_scan or active.tracer:
             return self._plain(*args, **kwargs)  # it becomes part of its caller's program
-        refusal = Refusal(_MODE) if private.is_intercepted() else self._given_up
+        refusal = (
+            Obstacle(Kind.SURROUNDINGS, _MODE, "", "")
+            if private.is_intercepted()
+            else self._given_up
+        )
         if refusal is None:
             with self._function.store.lock:
                 if not self._is_busy:  # as it is for a signal handler
@@ -124,6 +123,8 @@ class CompiledFunction:
             assert case.variant
             again = functools.partial(self._differentiate_in_pytorch, arguments)
             result = case.variant(objects, again)
+            if result is FAILED and case.variant.assumptions:
+                result = OTHER_PATH
             if result is OTHER_PATH:
                 self._note_wrong_path(case.variant)
                 self._refuse(self._given_up)
@@ -143,7 +144,10 @@ class CompiledFunction:
         last = next((case for case in self._cases if case.history is history), None)
         if last and history.keeps_differing(what := last.what_differs(arguments)):
             advice = "Pass what changes as a tensor of one shape."
-            self._refuse(last.refusal or Refusal(f"{what} is different in each call. {advice}", ""))
+            self._refuse(
+                last.refusal
+                or Obstacle(Kind.CHANGE, f"{what} is different in each call.", advice, "")
+            )
         if not locks.compiling.acquire(blocking=False):
             return _IN_PYTORCH
         try:
@@ -159,12 +163,12 @@ class CompiledFunction:
             self._cases.insert(0, case)
 
     def _note_wrong_path(self, variant: Variant) -> None:
-        """Trying again with other random numbers would favour the recorded path."""
         self._wrong_paths += 1
         is_common = self._wrong_paths > max(_MOST_WRONG_PATHS, self._compiled_calls // 4)
-        if is_common or variant.branches_at_random:
-            self._given_up = Refusal(
-                "Python branches on the data, or takes a size from it, and that keeps changing. "
+        if is_common:
+            self._given_up = Obstacle(
+                Kind.DATA,
+                "Python branches on the data, or takes a size from it, and that keeps changing.",
                 "Use torch.where or a mask.",
                 variant.assumptions[0],
             )
@@ -176,13 +180,10 @@ class CompiledFunction:
         history.misses = 0
         history.unused_recordings += 1
         result = recording.call(self._plain, *arguments)
-        self._policy.estimate_from(recording.recorder.tape)
-        history.was_refused = recording.refusals.first is not None
+        self._policy.estimate_from(recording.recorder.entries)
+        history.was_refused = recording.obstacles.first is not None
         case = _Case(recording, settings, history)
         self._cases.insert(0, case)
-        for stale in [c for c in self._cases if c.recording][_MOST_WAITING:]:
-            stale.stop_waiting()
-            self._cases.remove(stale)
         if len(self._cases) > _MOST_CASES:
             self._cases.pop().history.plain_calls = 0  # it has to earn its place again
         self._drop_unused_programs()
@@ -190,25 +191,22 @@ class CompiledFunction:
             self._watch_for_second_derivatives(result)
         if not self._function.programs and case.match(arguments) is not None:
             self._compile(case)  # now, so that any trouble shows early
-        if recording.refusals.first:
-            recording.release()
+        recording.release()
         self._refuse(case.refusal, has_run=True)
         return result
 
     def _compile(self, case: _Case) -> bool:
-        if case.recording and self._policy.is_worth_compiling(case.history):
+        if case.outcome and self._policy.is_worth_compiling(case.history):
             try:
                 with (
                     torch.inference_mode(False),
                     torch.no_grad(),
                     torch.autocast("cpu", enabled=False),
                 ):
-                    case.variant = Variant(self._function, case.recording, case.conditions)
-            except Error as error:
-                case.refusal = Refusal(error.message, error.location)
+                    case.variant = Variant(self._function, case.outcome)
             except Exception as error:
-                case.refusal = Refusal(bug_report(error), "")
-            case.stop_waiting()
+                case.refusal = obstacle_of(error)
+            case.outcome = None
         return case.variant is not None
 
     def _drop_unused_programs(self) -> None:
@@ -220,23 +218,23 @@ class CompiledFunction:
     def _watch_for_second_derivatives(self, result: Any) -> None:
         def look(*_: Any) -> None:
             if torch.is_grad_enabled():
-                self._given_up = Refusal(_SECOND_DERIVATIVE)
+                self._given_up = Obstacle(Kind.AUTOGRAD, _SECOND_DERIVATIVE, "", "")
 
         for tensor in tensors_within(result):
             if tensor.grad_fn:
                 tensor.grad_fn.register_prehook(look)
 
     def _differentiate_in_pytorch(self, arguments: Any, *call: Any) -> Gradients:
-        self._given_up = Refusal(_SECOND_DERIVATIVE)
+        self._given_up = Obstacle(Kind.AUTOGRAD, _SECOND_DERIVATIVE, "", "")
         self._refuse(self._given_up)
         return differentiate_in_pytorch(self._plain, arguments, *call)
 
-    def _refuse(self, refusal: Refusal | None, has_run: bool = False) -> None:
+    def _refuse(self, refusal: Obstacle | None, has_run: bool = False) -> None:
         if refusal is None or self._has_warned:
             return
         name = getattr(self, "__name__", type(self._plain).__name__)
         code = getattr(getattr(self._plain, "forward", self._plain), "__code__", None)
-        line = refusal.location or (code and f"{code.co_filename}:{code.co_firstlineno}")
+        line = refusal.line or (code and f"{code.co_filename}:{code.co_firstlineno}")
         if self._strict:
             effect = " This call has run in PyTorch." if has_run else ""
             raise Error(f"{name} cannot be compiled. {refusal.message}{effect}", line)

@@ -4,7 +4,7 @@ It counts calls and reads no clock, so that a run can be repeated bit for bit.
 """
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -78,8 +78,8 @@ class Policy:
         wait = 2 * 4 ** max(history.unused_recordings - _FREE_RECORDINGS + 1, 0)
         return history.misses >= wait and self.is_worth_compiling(history)
 
-    def estimate_from(self, tape: list[Entry]) -> None:
-        operations = [entry for entry in tape if isinstance(entry, Operation)]
+    def estimate_from(self, entries: Sequence[Entry]) -> None:
+        operations = [entry for entry in entries if isinstance(entry, Operation)]
         elements = sum(math.prod(x.shape) for op in operations for x in op.results if x)
         count = max(len(operations), 1)
         plain = _TO_DISPATCH * count + _FOR_AN_ELEMENT * elements

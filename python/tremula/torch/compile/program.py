@@ -13,8 +13,7 @@ from tremula.core.function import CompileSettings, Function
 from tremula.core.progress import CompileProgress
 from tremula.torch import private, threads
 from tremula.torch.failures import explaining_failures
-from tremula.torch.tape.entries import View
-from tremula.torch.tape.regions import Region
+from tremula.torch.tape.entries import Region, View
 from tremula.torch.tape.replay import Replay
 
 
@@ -39,8 +38,8 @@ def _program_for(function: Function[Program], ir: _engine.Program, host: list[An
 
 
 def _bound(region: Region, is_written: bool) -> _engine.Region:
-    tensors = [(place, view.address - region.start) for place, view, _ in region.owners]
-    return _engine.Region(tensors, region.end - region.start, is_written)
+    tensors = [(place, view.start) for place, view, _ in region.owners]
+    return _engine.Region(tensors, region.buffer.nbytes, is_written)
 
 
 class Launch:

@@ -8,7 +8,6 @@ import pickle
 import threading
 import types
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -17,31 +16,22 @@ import torch
 from tremula._engine import Load
 from tremula.torch import private
 from tremula.torch.capture.active import active
-from tremula.torch.compile.autograd.gradients import BackwardTape, Gradients
+from tremula.torch.compile.autograd.gradients import Gradients
+from tremula.torch.compile.outcome import Change, NewTensor, Outcome, ReplacedGrad
 from tremula.torch.compile.rewrites import Rewrites
 from tremula.torch.effects import arrays
 from tremula.torch.effects import changes as effects
 from tremula.torch.effects.numbers import Numbers, is_number
 from tremula.torch.effects.stand_ins import StandIns
-from tremula.torch.effects.templates import Template, Templates, tensors_within
+from tremula.torch.effects.templates import Templates
+from tremula.torch.obstacles import Kind, Obstacles, Pause
 from tremula.torch.reads.attributes import Attributes
 from tremula.torch.reads.frames import Frames
 from tremula.torch.reads.snapshot import Snapshot
-from tremula.torch.refusals import MOVE_IT_OUT, Refusal, Refusals
-from tremula.torch.tape.recorder import Pause, Recorder
-
-
-@dataclass
-class Outcome:
-    """Of a call that can be compiled."""
-
-    result: Template
-    changes: list[tuple[effects.Change, Template, Template]]  # with its key's and its value's
-    templates: Templates
-    modified: list[int]  # the nodes of the tensors whose versions autograd saw change
-    differentiable: list[int] = field(default_factory=list)  # places among the new tensors
-    in_result: list[int | None] = field(default_factory=list)  # and theirs in `tensors_within`
-    backward: BackwardTape | None = None
+from tremula.torch.tape.buffers import Buffers
+from tremula.torch.tape.entries import Owner
+from tremula.torch.tape.recorder import Recorder
+from tremula.torch.tape.regions import Regions
 
 
 def _numpys_random_state() -> bytes:
@@ -65,17 +55,18 @@ def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 class Recording:
     def __init__(self, varies: Callable[[str, Any], bool], gates_leaves: bool) -> None:
-        self.refusals, self._pause = Refusals(), Pause()
+        self.obstacles, self._pause = Obstacles(), Pause()
         layers: dict[int, str] = {}
-        self.recorder = Recorder(self.refusals, self._pause, layers)
+        self.buffers = Buffers()
+        self.recorder = Recorder(self.buffers, self.obstacles, self._pause, layers)
         self.numbers = Numbers(self.recorder, self._pause)
         self.snapshot = Snapshot(
-            self.recorder, self.numbers, self.refusals, layers, varies, gates_leaves
+            self.recorder, self.numbers, self.obstacles, layers, varies, gates_leaves
         )
         self.snapshot.on_reach = self._watch
-        self._attributes = Attributes(self.snapshot, self.refusals, self._pause)
+        self._attributes = Attributes(self.snapshot, self.obstacles, self._pause)
         self._frames = Frames(
-            self.snapshot, self._attributes, StandIns(self.numbers), self.refusals, self._pause
+            self.snapshot, self._attributes, StandIns(self.numbers), self.obstacles, self._pause
         )
         self._rewrites = Rewrites(self.recorder, self.numbers, self._pause)
         self._gradients = Gradients(self.snapshot.tensors, self.recorder)
@@ -100,7 +91,7 @@ class Recording:
         try:
             with contextlib.closing(self._attributes):
                 given = args, kwargs
-                with self.refusals.catching(line=""):
+                with self.obstacles.catching(line=""):
                     given = self._start(function, args, kwargs)
                 settings = private.ambient_settings(), _numpys_random_state()
                 with self._watching():
@@ -119,7 +110,7 @@ class Recording:
     def _start(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         snapshot = self.snapshot
         torch.clear_autocast_cache()  # its tensors are older than the call, and out of reach
-        self.recorder.generators.follow(torch.default_generator)
+        self.recorder.generators.add(torch.default_generator)
         self._attributes.patch(torch.Tensor)
         node = snapshot.nodes.add(Load.Arguments, 0, None, "arguments")
         given = snapshot.reach(node, (args, dict(kwargs)), replaceable=True)
@@ -155,7 +146,7 @@ class Recording:
         if threading.get_ident() != self._thread:
             return run(*args, **kwargs)
         handles = []
-        with self._pause, private.unrecorded(), self.refusals.catching():
+        with self._pause, private.unrecorded(), self.obstacles.catching():
             if not is_trial:
                 handles = self._gradients.before_backward(roots, keeps_graph)
         try:
@@ -169,63 +160,75 @@ class Recording:
     def _compare(self, settings: Any, random_state: bytes) -> None:
         self.recorder.generators.finish()
         if private.ambient_settings() != settings:
-            self.refusals.add(
-                f"It leaves one of PyTorch's global settings changed. {MOVE_IT_OUT}", ""
+            self.obstacles.add(
+                Kind.EFFECT, "It leaves one of PyTorch's global settings changed.", line=""
             )
         if _numpys_random_state() != random_state:
-            self.refusals.add(
-                "It draws NumPy's random numbers. Use PyTorch's, or pass them in as a tensor.", ""
+            self.obstacles.add(
+                Kind.EFFECT,
+                "It draws NumPy's random numbers. Use PyTorch's, or pass them in as a tensor.",
+                "",
+                "",
             )
 
     def _sum_up(self, result: Any) -> None:
-        if self.refusals.first:
+        if self.obstacles.first:
             return
-        with self.refusals.catching(line=""):
+        with self.obstacles.catching(line=""):
+            self._gradients.added_hooks = self._frames.added_hooks
             templates = Templates(self.snapshot, self.recorder)
-            changes = effects.find_changes(self.snapshot, self.recorder)
-            outcome = Outcome(
-                templates.of(result),
-                [(c, templates.of(c.key), templates.of(c.value)) for c in changes],
-                templates,
-                [h.node for h in self.snapshot.tensors if private.version(h.tensor) != h.version],
-            )
-            self._add_backward(outcome, result)
+            found = effects.find_changes(self.snapshot, self.recorder)
+            made = templates.of(result)
+            changes = [
+                Change(c.make, c.node, templates.of(c.key), templates.of(c.value)) for c in found
+            ]
+            regions = functools.cache(self._regions)
+            trial = functools.partial(self._watching, is_trial=True)
+            new = [x.tensor for x in templates.tensors]
+            backward = self._gradients.backward_of(new, result, trial, regions)
             if self.recorder.uses_offsets:
                 for held in self.snapshot.tensors:
                     self.snapshot.tensors.read_method(held, "storage_offset")
-            self.outcome = None if self.refusals.first else outcome
+            tensors = self.snapshot.tensors
+            olds = {held.node: tensors.get(held.grad) for held in tensors}
+            places = {id(x): k for k, x in enumerate(new)}
+            outcome = Outcome(
+                tape=regions().tape(self.recorder.entries),
+                generators=tuple(self.recorder.generators.all),
+                node_count=len(self.snapshot.nodes.paths),
+                inputs=tuple(self.numbers.as_tensor(x) for x in self.numbers.inputs),
+                tensors=tuple(
+                    NewTensor(
+                        regions().resolve(x.view),
+                        x.uses,
+                        x.tensor.requires_grad,
+                        x.tensor.grad_fn is not None,
+                        dict(vars(x.tensor)),
+                    )
+                    for x in templates.tensors
+                ),
+                changes=tuple(changes),
+                replaced_grads=tuple(
+                    ReplacedGrad(k, places[id(c.value)], old.node, regions().resolve(old.view))
+                    for k, c in enumerate(found)
+                    if c.key == "grad"
+                    and id(c.value) in places
+                    and (old := olds.get(c.node))
+                    and not old.requires_grad
+                ),
+                modified=tuple(h.node for h in tensors if private.version(h.tensor) != h.version),
+                result=made,
+                backward=backward,
+            )
+            self.outcome = None if self.obstacles.first else outcome
+
+    def _regions(self) -> Regions:
+        owners = [Owner(held.node, held.view, held.is_input) for held in self.snapshot.tensors]
+        inputs = (self.recorder.view_of(self.numbers.as_tensor(x)) for x in self.numbers.inputs)
+        owners += [Owner(*pair) for pair in enumerate(inputs, len(self.snapshot.nodes.paths))]
+        return Regions(owners, self.buffers)
 
     def release(self) -> None:
         """Lets go of the call's tensors now, since its parts refer to each other in circles."""
         for part in (self.snapshot.tensors, self.snapshot.nodes, self.snapshot, self._gradients):
             vars(part).clear()
-        self.outcome = None
-
-    def _add_backward(self, outcome: Outcome, result: Any) -> None:
-        new = [x.tensor for x in outcome.templates.tensors]
-        if not any(x.grad_fn for x in new):
-            return
-        results = self._gradients.differentiable([x for x in new if x.grad_fn])
-        sources = self._gradients.sources(
-            results, [x for x in new if x.requires_grad and x.is_leaf]
-        )
-        if not sources:
-            return
-        if self._frames.added_hooks:
-            raise Refusal(
-                "Its result's backward pass has hooks. Call backward() inside the function."
-            )
-        try:
-            outcome.backward = self._gradients.record(
-                results, sources, self._watching(is_trial=True)
-            )
-        except Refusal:
-            raise
-        except RuntimeError as error:
-            cause = str(error).partition(":")[0]
-            raise Refusal(
-                f"Its result has no backward pass ({cause}). Detach the result."
-            ) from None
-        outcome.differentiable = [k for k, x in enumerate(new) if any(x is y for y in results)]
-        places = {id(x): k for k, x in enumerate(tensors_within(result))}
-        outcome.in_result = [places.get(id(x)) for x in results]

@@ -17,8 +17,9 @@ from tremula.torch.capture.segments import TORCH_SCATTER
 from tremula.torch.effects.arrays import Array
 from tremula.torch.effects.numbers import FACTORS, Numbers, is_number, plain, with_factor_applied
 from tremula.torch.fallback import tensors_in
-from tremula.torch.refusals import MOVE_IT_OUT
-from tremula.torch.tape.recorder import Pause, Recorder, is_plain
+from tremula.torch.obstacles import Kind, Pause
+from tremula.torch.tape.buffers import is_plain
+from tremula.torch.tape.recorder import Recorder
 
 Tensor = torch.Tensor
 
@@ -80,8 +81,8 @@ class Rewrites(TorchFunctionMode):
         if isinstance(function, private.OPERATORS) and (name := private.opaque_operator(function)):
             if name in TORCH_SCATTER:
                 return TORCH_SCATTER[name](*args, **kwargs)
-            self._recorder.refusals.add(
-                f"It calls {name}, whose C++ bypasses PyTorch's dispatcher. {MOVE_IT_OUT}"
+            self._recorder.obstacles.add(
+                Kind.OPERATOR, f"It calls {name}, whose C++ bypasses PyTorch's dispatcher."
             )
         factor = FACTORS.get(getattr(function, "__name__", "").strip("_"), "")
         if isinstance(kwargs.get(factor), Tensor) and len(args) > 1:  # C++ would read its value

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 
 from tremula.torch.effects.templates import without_stand_ins
+from tremula.torch.obstacles import Kind, Refusal
 from tremula.torch.reads.attributes import HOOKS
 from tremula.torch.reads.guards import MISSING
 from tremula.torch.reads.holders import Namespace, slot_value
 from tremula.torch.reads.snapshot import Snapshot
 from tremula.torch.reads.tensors import HeldTensor
-from tremula.torch.refusals import MOVE_IT_OUT, Refusal
 from tremula.torch.tape.recorder import Recorder
 
 
@@ -59,10 +59,10 @@ def _changes_to_dict(namespace: Namespace, path: str) -> list[Change]:
     for key in keys:
         is_seen = namespace.is_whole or key in namespace.read or key in namespace.stored
         if namespace.is_class or not is_seen:
-            raise Refusal(f"It changes {path}.{key}. {MOVE_IT_OUT}")
+            raise Refusal(Kind.EFFECT, f"It changes {path}.{key}.")
     kept = [key for key in namespace.before if dict.__contains__(namespace.items, key)]
     if namespace.is_whole and not all(map(operator.is_, kept, dict.keys(namespace.items))):
-        raise Refusal(f"It reorders {path}. {MOVE_IT_OUT}")
+        raise Refusal(Kind.EFFECT, f"It reorders {path}.")
     return [
         Change(_set_item, namespace.node, k, dict.get(namespace.items, k, MISSING)) for k in keys
     ]
@@ -72,8 +72,9 @@ def _changes_to_tensor(held: HeldTensor, recorder: Recorder, path: str) -> list[
     tensor, changes = held.tensor, []
     if tensor.grad_fn is not held.grad_fn:
         raise Refusal(
+            Kind.EFFECT,
             f"It writes to {path} in place, and autograd follows that. Write to a copy, or under "
-            "torch.no_grad()."
+            "torch.no_grad().",
         )
     if recorder.view_of(tensor) != held.view:
         changes.append(Change(setattr, held.node, "data", tensor.detach()))
@@ -94,27 +95,28 @@ def find_changes(snapshot: Snapshot, recorder: Recorder) -> list[Change]:
     paths, changes = snapshot.nodes.paths, []
     for node, question, answer in snapshot.probes:
         if not _are_same(question(), answer):
-            raise Refusal(f"It changes {paths[node]}. {MOVE_IT_OUT}")
+            raise Refusal(Kind.EFFECT, f"It changes {paths[node]}.")
     for namespace in snapshot.namespaces.values():
         changes += _changes_to_dict(namespace, paths[namespace.node])
     for slot in snapshot.slots.values():
         if (now := slot_value(slot.owner, slot.name)) is not slot.given:
             if now is MISSING:
-                raise Refusal(f"It deletes {paths[slot.node]}. {MOVE_IT_OUT}")
+                raise Refusal(Kind.EFFECT, f"It deletes {paths[slot.node]}.")
             changes.append(Change(object.__setattr__, slot.node, slot.name, now))
     for items in snapshot.lists:
         now, path = list.copy(items.items), paths[items.node]
         # An argument's list can be as short again in the next call.
         if len(now) > len(items.given) and not path.startswith("arguments"):
             raise Refusal(
+                Kind.EFFECT,
                 f"It appends to the list {path}, which it may read too. Return the value, and "
-                "append it outside."
+                "append it outside.",
             )
         if len(now) != len(items.given) or any(map(operator.is_not, now, items.given)):
             changes.append(Change(_set_elements, items.node, None, tuple(now)))
     for log in snapshot.logs.values():
         if log.name in snapshot.read_names or len(log.items) < log.length:
-            raise Refusal(f"It appends to the list {paths[log.node]}, and reads it. {MOVE_IT_OUT}")
+            raise Refusal(Kind.EFFECT, f"It appends to the list {paths[log.node]}, and reads it.")
         if len(log.items) > log.length:
             changes.append(Change(_append, log.node, None, tuple(log.items[log.length :])))
     for held in snapshot.tensors:

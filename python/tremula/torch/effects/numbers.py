@@ -13,7 +13,8 @@ from typing import Any
 import torch
 
 from tremula.torch import private
-from tremula.torch.tape.recorder import Pause, Recorder
+from tremula.torch.obstacles import Pause
+from tremula.torch.tape.recorder import Recorder
 
 Formula = Callable[..., Any]
 

@@ -12,11 +12,11 @@ import torch
 from tremula.torch import private
 from tremula.torch.effects.arrays import Array
 from tremula.torch.effects.numbers import Number, evaluator, is_number, plain
+from tremula.torch.obstacles import Kind, Refusal
 from tremula.torch.reads import purity
 from tremula.torch.reads.guards import MISSING
 from tremula.torch.reads.holders import slot_value
 from tremula.torch.reads.snapshot import Snapshot
-from tremula.torch.refusals import Refusal
 from tremula.torch.tape.entries import View
 from tremula.torch.tape.recorder import Recorder
 from tremula.torch.tape.sparse import is_sparse_rows
@@ -141,7 +141,8 @@ class Templates:
             has_only_marks = all(type(x) in (str, bool) for x in vars(tensor).values())
             if type(tensor) is not torch.Tensor or not has_only_marks:
                 raise Refusal(
-                    "It makes a Parameter, or gives a new tensor attributes. Do that outside it."
+                    Kind.EFFECT,
+                    "It makes a Parameter, or gives a new tensor attributes. Do that outside it.",
                 )
             self._places[id(tensor)] = len(self.tensors)
             self.tensors.append(NewTensor(tensor, self._recorder.view_of(tensor)))
@@ -165,8 +166,9 @@ class Templates:
         if _is_importable(value):
             return lambda *_: value
         raise Refusal(
+            Kind.EFFECT,
             f"It returns or keeps a new {kind.__name__}. Return tensors, numbers or plain "
-            "objects that hold them."
+            "objects that hold them.",
         )
 
     def _of_leaf(self, number: Number) -> Template:
@@ -186,7 +188,8 @@ class Templates:
         place = self.place_of(tensor)
         if not tensor.is_leaf and tensor.retains_grad:
             raise Refusal(
-                "It returns a tensor that retains its gradient. Return that gradient instead."
+                Kind.EFFECT,
+                "It returns a tensor that retains its gradient. Return that gradient instead.",
             )
         if not tensor.is_leaf or tensor.grad is None:
             return lambda _, tensors, __: tensors[place]

@@ -10,12 +10,11 @@ from typing import Any
 import torch
 
 from tremula.torch import private
+from tremula.torch.obstacles import Kind, Obstacles, Pause
 from tremula.torch.reads import purity
 from tremula.torch.reads.guards import MISSING
 from tremula.torch.reads.holders import Namespace
 from tremula.torch.reads.snapshot import Snapshot
-from tremula.torch.refusals import MOVE_IT_OUT, Refusals
-from tremula.torch.tape.recorder import Pause
 
 HOOKS = ("__getattribute__", "__setattr__", "__delattr__")
 _SHOW_ALL = ("__dict__", "__reduce__", "__reduce_ex__", "__getstate__")
@@ -33,8 +32,8 @@ class _WatchedModule(types.ModuleType):
 
 
 class Attributes:
-    def __init__(self, snapshot: Snapshot, refusals: Refusals, pause: Pause) -> None:
-        self._snapshot, self._refusals, self._pause = snapshot, refusals, pause
+    def __init__(self, snapshot: Snapshot, obstacles: Obstacles, pause: Pause) -> None:
+        self._snapshot, self._obstacles, self._pause = snapshot, obstacles, pause
         self._thread: int | None = threading.get_ident()
         self._classes: dict[type, Namespace] = {}
         self._patched: set[type] = set()
@@ -131,14 +130,14 @@ class Attributes:
             return
         is_known = self._snapshot.nodes.node_of(owner) is not None
         if (is_known and (id(owner), name) not in self._seen) or name in _UNSEEN_USES:
-            with self._pause, private.unrecorded(), self._refusals.catching():
+            with self._pause, private.unrecorded(), self._obstacles.catching():
                 handler(owner, name)
 
     def _on_tensor_read(self, tensor: torch.Tensor, name: str) -> None:
         tensors = self._snapshot.tensors
         if name in _UNSEEN_USES:
-            self._refusals.add(
-                f"It uses a tensor's {name}, which hides what is done with it. {MOVE_IT_OUT}"
+            self._obstacles.add(
+                Kind.TENSOR, f"It uses a tensor's {name}, which hides what is done with it."
             )
         elif held := tensors.get(tensor):
             if name in private.GRAD_NAMES:
@@ -148,8 +147,8 @@ class Attributes:
             elif name == "storage_offset":
                 tensors.read_method(held, name)
             elif name in ("register_hook", "register_post_accumulate_grad_hook", "retain_grad"):
-                self._refusals.add(
-                    f"It adds a hook to a tensor that outlives the call. {MOVE_IT_OUT}"
+                self._obstacles.add(
+                    Kind.TENSOR, "It adds a hook to a tensor that outlives the call."
                 )
             elif name not in _TENSOR_NAMES and tensors.original(tensor) is tensor:
                 self._on_read(tensor, name)

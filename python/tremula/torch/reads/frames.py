@@ -15,12 +15,11 @@ import torch
 from tremula._engine import Load
 from tremula.torch import private
 from tremula.torch.effects.stand_ins import StandIns
+from tremula.torch.obstacles import Kind, Obstacles, Pause
 from tremula.torch.reads import purity
 from tremula.torch.reads.attributes import Attributes
 from tremula.torch.reads.bytecode import names_in
 from tremula.torch.reads.snapshot import Snapshot
-from tremula.torch.refusals import MOVE_IT_OUT, Refusals
-from tremula.torch.tape.recorder import Pause
 
 # These are no part of the call: they act only once, or ask about the machine.
 _ASIDE = {
@@ -47,11 +46,11 @@ class Frames:
         snapshot: Snapshot,
         attributes: Attributes,
         stand_ins: StandIns,
-        refusals: Refusals,
+        obstacles: Obstacles,
         pause: Pause,
     ) -> None:
         self._snapshot, self._attributes, self._stand_ins = snapshot, attributes, stand_ins
-        self._refusals, self._pause = refusals, pause
+        self._obstacles, self._pause = obstacles, pause
         self._follows_numbers: dict[tuple[int, int], bool] = {}  # by code and globals that have run
         self._ran: set[types.CodeType] = set()
         self._waiting: dict[types.CodeType, list[types.FunctionType]] = {}
@@ -68,7 +67,7 @@ class Frames:
         sys.setprofile(None)
         self._stand_ins.hide()
         if was_replaced:
-            self._refusals.add(f"It starts a profiler, or recurses too deeply. {MOVE_IT_OUT}")
+            self._obstacles.add(Kind.CODE, "It starts a profiler, or recurses too deeply.")
         if isinstance(self._outer, cProfile.Profile):
             self._outer.enable()
         elif callable(self._outer):
@@ -110,7 +109,7 @@ class Frames:
             self._aside = frame
             self._pause.__enter__()
         elif code is _SEEDING:
-            self._refusals.add(f"It calls manual_seed(). {MOVE_IT_OUT}")
+            self._obstacles.add(Kind.CODE, "It calls manual_seed().")
         elif code is _ENVIRONMENT_LOOKUP:
             name = frame.f_locals["key"]
             with self._pause:
@@ -119,7 +118,7 @@ class Frames:
         elif frame.f_globals.get("__name__", "").startswith("tremula.") and not code.co_freevars:
             self._follows_numbers[id(code), id(frame.f_globals)] = False
         else:
-            with self._pause, private.unrecorded(), self._refusals.catching():
+            with self._pause, private.unrecorded(), self._obstacles.catching():
                 self._on_first_call(frame)
             self._resume(frame)
 
@@ -163,8 +162,8 @@ class Frames:
         elif type(function.__self__) is torch.Generator and name in ("get_state", "set_state"):
             self._saved_random_state |= name == "get_state"
             if not self._saved_random_state:
-                self._refusals.add(f"It sets a random generator's state. {MOVE_IT_OUT}")
+                self._obstacles.add(Kind.CODE, "It sets a random generator's state.")
         elif not purity.is_pure(function) and not (name == "globals" and purity.is_trusted(module)):
-            self._refusals.add(
-                f"It calls {name}(), whose effect or result a program cannot repeat. {MOVE_IT_OUT}"
+            self._obstacles.add(
+                Kind.CODE, f"It calls {name}(), whose effect or result a program cannot repeat."
             )

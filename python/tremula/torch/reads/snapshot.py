@@ -23,12 +23,13 @@ import torch
 from tremula._engine import Check, Load
 from tremula.torch.effects import arrays
 from tremula.torch.effects.numbers import Numbers
+from tremula.torch.obstacles import Kind, Obstacles
 from tremula.torch.reads import purity
 from tremula.torch.reads.guards import MISSING, GuardBuilder
 from tremula.torch.reads.holders import Items, Log, Namespace, Slot, slot_value
 from tremula.torch.reads.tensors import HeldTensors
-from tremula.torch.refusals import MOVE_IT_OUT, Refusals
-from tremula.torch.tape.recorder import Recorder, is_plain
+from tremula.torch.tape.buffers import is_plain
+from tremula.torch.tape.recorder import Recorder
 
 _MOST_ELEMENTS = 50_000  # of one container
 _MOST_ARRAY_BYTES = 16 << 20
@@ -71,13 +72,13 @@ class Snapshot:
         self,
         recorder: Recorder,
         numbers: Numbers,
-        refusals: Refusals,
+        obstacles: Obstacles,
         layers: dict[int, str],
         varies: Callable[[str, Any], bool],
         gates_leaves: bool,
     ) -> None:
         """`varies` says whether the number or array at a path has been seen to change."""
-        self._recorder, self._numbers, self._refusals = recorder, numbers, refusals
+        self._recorder, self._numbers, self._obstacles = recorder, numbers, obstacles
         self._layers, self._varies = layers, varies
         self._gates, self._gates_leaves = torch.is_grad_enabled(), gates_leaves
         self.nodes = GuardBuilder()
@@ -162,7 +163,7 @@ class Snapshot:
         if self.nodes.node_of(value) is None:
             self.nodes.name(node, value)
             if isinstance(value, torch.Generator):
-                self._recorder.generators.follow(value)
+                self._recorder.generators.add(value)
             else:
                 self.on_reach(value)
 
@@ -197,8 +198,9 @@ class Snapshot:
         elif base is np.ndarray and value.nbytes <= _MOST_ARRAY_BYTES and not value.dtype.hasobject:
             self.probe(node, value, _contents)
         elif base is np.ndarray:
-            self._refusals.add(
-                f"It reads the NumPy array {path}. Make that a tensor outside the function."
+            self._obstacles.add(
+                Kind.OBJECT,
+                f"It reads the NumPy array {path}. Make that a tensor outside the function.",
             )
         elif base is _CACHED_FUNCTION:
             self._reach_cache(node, value)
@@ -206,8 +208,8 @@ class Snapshot:
             self.read_fixed(node, value, "__code__")
             self.on_reach(value)
         elif base is not object:
-            self._refusals.add(
-                f"It uses {path}, a {kind.__name__}, whose state cannot be followed. {MOVE_IT_OUT}"
+            self._obstacles.add(
+                Kind.OBJECT, f"It uses {path}, a {kind.__name__}, whose state cannot be followed."
             )
         if issubclass(kind, torch.optim.Optimizer):
             self._in_optimizers += (f"{path}.param_groups[", f"{path}.state[")
@@ -218,9 +220,10 @@ class Snapshot:
 
     def _is_too_long(self, node: int, length: int) -> bool:
         if length > _MOST_ELEMENTS:
-            self._refusals.add(
+            self._obstacles.add(
+                Kind.OBJECT,
                 f"It reads {self.nodes.paths[node]}, which has over {_MOST_ELEMENTS} items. "
-                "Pass it just those that it needs."
+                "Pass it just those that it needs.",
             )
         return length > _MOST_ELEMENTS
 
@@ -236,7 +239,7 @@ class Snapshot:
         wrapped, *_ = [self.read_fixed(node, wrapper, name) for name in names]
         # C calls this one, so no event would show it.
         if isinstance(wrapped, types.BuiltinFunctionType) and not purity.is_pure(wrapped):
-            self._refusals.add(f"It calls {wrapped.__name__}(). {MOVE_IT_OUT}")
+            self._obstacles.add(Kind.OBJECT, f"It calls {wrapped.__name__}().")
 
     def probe(self, node: int, value: Any, question: Callable[[Any], Any]) -> None:
         answer = question(value)

@@ -9,8 +9,9 @@ import torch
 from tremula._engine import Check, Load
 from tremula.torch import private
 from tremula.torch.reads.guards import MISSING, GuardBuilder
+from tremula.torch.tape.buffers import is_plain
 from tremula.torch.tape.entries import View
-from tremula.torch.tape.recorder import Recorder, is_plain
+from tremula.torch.tape.recorder import Recorder
 
 
 @dataclass(eq=False)

@@ -13,7 +13,7 @@ import torch
 
 from tremula.torch.capture.ops.registry import functional_name
 from tremula.torch.private import pytree
-from tremula.torch.tape.entries import Mark, Operation, View
+from tremula.torch.tape.entries import GeneratorArgument, Operation, View, map_views
 
 _MOST_DRAWN_BY_PYTORCH = 4096  # elements, at 5 to 10 ns each
 _FROM_A_KEY = (
@@ -47,9 +47,12 @@ class Draw:
 
     is_fallback = False
 
-    def __init__(self, draw: Operation) -> None:
+    def __init__(self, draw: Operation, generator: torch.Generator) -> None:
         self.name, self._op = str(draw.op), draw.op
-        self._args, self._kwargs = pytree.tree_map_only(View, _dense_like, (draw.args, draw.kwargs))
+        args, kwargs = map_views(_dense_like, (draw.args, draw.kwargs))
+        self._args, self._kwargs = pytree.tree_map_only(
+            GeneratorArgument, lambda _: generator, (args, dict(kwargs))
+        )
         tensors = (x for x in pytree.tree_leaves((self._args, self._kwargs)) if torch.is_tensor(x))
         self._operands = [(x.data_ptr(), x.nbytes) for x in tensors if x.numel()]
         self._orders = [x.memory_order for x in draw.results if x]
@@ -77,8 +80,8 @@ class DrawKey:
 class SavedState:
     name, is_fallback = "save a generator's state", False
 
-    def __init__(self, mark: Mark) -> None:
-        self.generator = mark.generator
+    def __init__(self, generator: torch.Generator) -> None:
+        self.generator = generator
         self.state: Any = None
 
     def __call__(self, *_: Sequence[int]) -> None:

@@ -1,10 +1,15 @@
-"""What a call did to tensors. It holds no data, but for constants.
+"""The tape: what a call did to tensors, as immutable data that can be hashed and pickled.
 
-A view operator leaves no entry: each operand says which elements of which buffer it is.
+It holds no tensor and no address. A view operator leaves no entry, since each operand says which
+elements of which buffer it is.
 """
 
+import functools
+import hashlib
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,16 +18,48 @@ from tremula.torch.capture.origins import Origin
 from tremula.torch.private import OpOverload
 
 
-@dataclass(eq=False, slots=True)
-class Buffer:
-    """One storage."""
+@dataclass(frozen=True, slots=True)
+class Constant:
+    """A tensor's elements, in row-major order."""
 
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    data: bytes = field(repr=False)
+    checksum: str  # stands for the data in the tape's digest
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> "Constant":
+        dense = tensor.detach().reshape(-1).clone(memory_format=torch.contiguous_format)
+        data = dense.view(torch.uint8).numpy().tobytes()
+        return Constant(tuple(tensor.shape), tensor.dtype, data, hashlib.sha256(data).hexdigest())
+
+    def tensor(self) -> torch.Tensor:
+        return torch.frombuffer(bytearray(self.data), dtype=self.dtype).view(self.shape)
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True, slots=True)
+class Buffer:
+    """One stretch of memory. Old ones and new ones are numbered apart."""
+
+    number: int
     nbytes: int
-    address: int | None = None  # if it is older than the call
-    constant: torch.Tensor | None = None  # if it came from Python's data
+    is_old: bool = False  # than the call
+    first_layout: Layout | None = None  # of the tensor that a new one was made for
+    constant: Constant | None = None  # that tensor's elements, if they came from Python's data
     is_borrowed: bool = False  # from NumPy
-    writes: int = 0
-    first_view: "View | None" = None
+
+    def __hash__(self) -> int:
+        return self.number
+
+
+NO_BUFFER = Buffer(-1, 0)  # for empty views, and those that only describe a layout
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,9 +75,9 @@ class View:
         return 0 in self.shape
 
     @property
-    def address(self) -> int:
-        assert self.buffer.address is not None
-        return self.buffer.address + self.offset * self.dtype.itemsize
+    def start(self) -> int:
+        """In bytes, from the start of its buffer."""
+        return self.offset * self.dtype.itemsize
 
     @property
     def span(self) -> int:
@@ -71,91 +108,171 @@ class View:
 
 def whole(buffer: Buffer, dtype: torch.dtype) -> View:
     """A view of each of its elements, in its first shape if that has them all."""
-    first = buffer.first_view
+    first = buffer.first_layout and View(buffer, *buffer.first_layout)
     if first and first.dtype == dtype and first.is_dense and first.span == buffer.nbytes:
         return first
     return View(buffer, (buffer.nbytes // dtype.itemsize,), (1,), 0, dtype)
 
 
 def views_in(structure: Any) -> list[View]:
-    if isinstance(structure, View):
+    if type(structure) is View:
         return [structure]
-    items = structure.values() if isinstance(structure, dict) else structure
-    is_nested = isinstance(structure, list | tuple | dict)
-    return [view for item in items for view in views_in(item)] if is_nested else []
+    is_nested = isinstance(structure, list | tuple)
+    return [view for item in structure for view in views_in(item)] if is_nested else []
 
 
-@dataclass(slots=True)
+def map_views(change: Callable[[View], Any], structure: Any) -> Any:
+    if type(structure) is View:
+        return change(structure)
+    is_nested = type(structure) is tuple
+    return tuple([map_views(change, item) for item in structure]) if is_nested else structure
+
+
+@dataclass(frozen=True, slots=True)
+class GeneratorArgument:
+    """An operator's `generator=`, by its place among the call's generators."""
+
+    number: int
+
+
+@functools.cache
+def _operator(name: str) -> OpOverload:
+    return operator.attrgetter(name)(torch.ops)
+
+
+@dataclass(frozen=True, slots=True)
 class Operation:
-    op: OpOverload
-    args: Any  # with views for tensors
-    kwargs: Any
-    results: list[View | None]
-    written: list[View]
-    origin: Origin
-    generator: torch.Generator | None = None  # that it drew from
+    name: str  # as in "aten.add.Tensor"
+    args: tuple[Any, ...]  # with views for tensors, and tuples for lists
+    kwargs: tuple[tuple[str, Any], ...]
+    results: tuple[View | None, ...]
+    written: tuple[View, ...]
+    default_dtype: torch.dtype
+    generator: int | None  # that it drew from
+    origin: Origin = field(repr=False, compare=False)
+
+    @property
+    def op(self) -> OpOverload:
+        return _operator(self.name)
 
     @property
     def operands(self) -> list[View]:
         return views_in((self.args, self.kwargs))
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Assumption:
     """Python read these values, so the rest of the tape holds only if they are the same."""
 
     view: View
-    values: torch.Tensor
-    origin: Origin
+    values: Constant
+    origin: Origin = field(repr=False, compare=False)
 
     @property
     def operands(self) -> list[View]:
         return [self.view]
 
 
-@dataclass(slots=True)
-class Scan:
-    """See `capture.control.scan`. The body is that of one iteration."""
+@dataclass(frozen=True, slots=True)
+class Finite:
+    """These scalars must be finite. Where one is not, Python's arithmetic may have raised."""
 
-    inputs: list[View]  # the carries, and then the rows
-    carries: int
-    reverse: bool
-    body_inputs: list[View]
-    body: "list[Entry]"
-    body_results: list[View]  # the next carries, and then what is stacked
-    results: list[View]
+    views: tuple[View, ...]
+    origin: Origin = field(repr=False, compare=False)
 
     @property
     def operands(self) -> list[View]:
-        return self.inputs + [view for entry in self.body for view in entry.operands]
+        return list(self.views)
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(frozen=True, slots=True)
+class Scan:
+    """See `capture.control.scan`. The body is that of one iteration."""
+
+    inputs: tuple[View, ...]  # the carries, and then the rows
+    carries: int
+    reverse: bool
+    body_inputs: tuple[View, ...]
+    body: "tuple[Entry, ...]"
+    body_results: tuple[View, ...]  # the next carries, and then what is stacked
+    results: tuple[View, ...]
+    origin: Origin = field(repr=False, compare=False)
+
+    @property
+    def operands(self) -> list[View]:
+        return [*self.inputs, *(view for entry in self.body for view in entry.operands)]
+
+
+@dataclass(frozen=True, slots=True)
 class Mark:
-    """A state of a generator, which is kept if the call comes back to it."""
+    """A state of a generator, which the call comes back to."""
 
-    generator: torch.Generator
-    is_needed: bool = False
-    operands: list[View] = field(default_factory=list)
+    number: int
+    generator: int
+
+    @property
+    def operands(self) -> list[View]:
+        return []
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Rewind:
     mark: Mark
-    operands: list[View] = field(default_factory=list)
+
+    @property
+    def operands(self) -> list[View]:
+        return []
 
 
-Entry = Operation | Assumption | Scan | Mark | Rewind
+Entry = Operation | Assumption | Finite | Scan | Mark | Rewind
 
 
-def assumes_random_values(tape: list[Entry]) -> bool:
-    random: set[Buffer] = set()
-    for entry in tape:
-        is_random = getattr(entry, "generator", None) or any(
-            x.buffer in random for x in entry.operands
-        )
-        if is_random and isinstance(entry, Assumption):
-            return True
-        if is_random and isinstance(entry, Operation | Scan):
-            random |= {x.buffer for x in (*entry.results, *getattr(entry, "written", ())) if x}
-    return False
+class Owner(NamedTuple):
+    """A tensor that each call finds anew, at this place in its list of objects."""
+
+    place: int
+    view: View
+    is_input: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Region:
+    """An old buffer. Tensors that overlap share one, so a write to one shows in the others."""
+
+    buffer: Buffer
+    owners: tuple[Owner, ...]
+
+    def __hash__(self) -> int:
+        return self.buffer.number
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.owners[0].view.as_real.dtype
+
+    @property
+    def whole_owner(self) -> Owner | None:
+        """The first tensor that has each of its elements."""
+        size = self.buffer.nbytes
+        return next((x for x in self.owners if x.view.is_dense and x.view.span == size), None)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of its elements in the order of memory."""
+        if (owner := self.whole_owner) is None:
+            return (self.buffer.nbytes // self.dtype.itemsize,)
+        view = owner.view.as_real
+        return tuple(view.shape[a] for a in view.memory_order)
+
+
+@dataclass(frozen=True, slots=True)
+class Tape:
+    entries: tuple[Entry, ...]
+    regions: tuple[Region, ...]  # by their buffers' numbers
+
+    def region_of(self, view: View) -> Region:
+        assert view.buffer.is_old
+        return self.regions[view.buffer.number]
+
+    def digest(self) -> str:
+        """The same in any process that records the same work. Source lines do not count."""
+        return hashlib.sha256(repr(self).encode()).hexdigest()

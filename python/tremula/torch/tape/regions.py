@@ -1,66 +1,124 @@
-"""The stretches of the user's memory that a program works on."""
+"""Finishes a tape: views of the user's storages become views of regions, which have no address."""
 
 import bisect
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import NamedTuple
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
 
-import torch
+from tremula.torch.obstacles import Kind, Refusal
+from tremula.torch.tape.buffers import Buffers
+from tremula.torch.tape.entries import (
+    NO_BUFFER,
+    Assumption,
+    Buffer,
+    Entry,
+    Finite,
+    Mark,
+    Operation,
+    Owner,
+    Region,
+    Rewind,
+    Scan,
+    Tape,
+    View,
+    map_views,
+)
 
-from tremula.torch.refusals import Refusal
-from tremula.torch.tape.entries import View
 
-
-class Owner(NamedTuple):
-    """A tensor that each call finds anew, at this place in its list of objects."""
-
-    place: int
-    view: View
-    is_input: bool = False
-
-
-@dataclass(eq=False)
-class Region:
-    """Tensors that overlap are one value in the program, so a write to one shows in the others."""
-
+@dataclasses.dataclass
+class _Stretch:
     start: int
     end: int
-    owners: list[Owner] = field(default_factory=list)
+    owners: list[Owner]
 
-    @property
-    def dtype(self) -> torch.dtype:
-        dtypes = {owner.view.as_real.dtype for owner in self.owners}
-        if len(dtypes) > 1:
-            raise Refusal("It uses one memory under two types. Use separate tensors.")
-        return dtypes.pop()
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """Of its elements in the order of memory."""
-        for view in (owner.view.as_real for owner in self.owners):
-            if view.is_dense and view.span == self.end - self.start:
-                return tuple(view.shape[a] for a in view.memory_order)
-        return ((self.end - self.start) // self.dtype.itemsize,)
+def _overlapping(owners: Iterable[Owner], buffers: Buffers) -> list[_Stretch]:
+    """In the order of their addresses."""
+    stretches: list[_Stretch] = []
+    old = (x for x in owners if x.view.buffer.is_old and not x.view.is_empty)
+    for owner in sorted(old, key=lambda owner: buffers.address_of(owner.view)):
+        start = buffers.address_of(owner.view)
+        if not stretches or start >= stretches[-1].end:
+            stretches.append(_Stretch(start, start, []))
+        stretches[-1].end = max(stretches[-1].end, start + owner.view.span)
+        stretches[-1].owners.append(owner)
+    return stretches
 
 
 class Regions:
-    def __init__(self, owners: Iterable[Owner]) -> None:
-        self._all: list[Region] = []
-        owners = (x for x in owners if not x.view.is_empty and x.view.buffer.address is not None)
-        for owner in sorted(owners, key=lambda owner: owner.view.address):
-            start = owner.view.address
-            if not self._all or start >= self._all[-1].end:
-                self._all.append(Region(start, start))
-            self._all[-1].end = max(self._all[-1].end, start + owner.view.span)
-            self._all[-1].owners.append(owner)
-        self._starts = [region.start for region in self._all]
+    def __init__(self, owners: Iterable[Owner], buffers: Buffers) -> None:
+        self._buffers = buffers
+        self._stretches = _overlapping(owners, buffers)
+        self._starts = [stretch.start for stretch in self._stretches]
+        self._by_start: dict[int, Region] = {}
+        self._resolved: dict[View, View] = {}
+        # Numbered by their owners' places, so that addresses leave no trace.
+        for stretch in sorted(self._stretches, key=lambda x: min(o.place for o in x.owners)):
+            buffer = Buffer(len(self._by_start), stretch.end - stretch.start, is_old=True)
+            moved = (x._replace(view=self._moved(x.view, buffer, stretch)) for x in stretch.owners)
+            self._by_start[stretch.start] = Region(buffer, tuple(moved))
+        self.all = tuple(self._by_start.values())
+        self.owner_views = {x.place: x.view for region in self.all for x in region.owners}
 
-    def of(self, view: View, line: str = "") -> Region:
-        place = bisect.bisect(self._starts, view.address) - 1
-        if place < 0 or view.address + view.span > self._all[place].end:
-            raise Refusal(
+    def _moved(self, view: View, buffer: Buffer, stretch: _Stretch) -> View:
+        offset = (self._buffers.address_of(view) - stretch.start) // view.dtype.itemsize
+        return View(buffer, view.shape, view.strides, offset, view.dtype)
+
+    def resolve(self, view: View, line: str = "") -> View:
+        """As a finished tape has it."""
+        if view.is_empty:
+            return View(NO_BUFFER, view.shape, view.strides, 0, view.dtype)
+        if not view.buffer.is_old:
+            return view
+        if view not in self._resolved:
+            stretch = self._stretch_of(view, line)
+            self._resolved[view] = self._moved(view, self._by_start[stretch.start].buffer, stretch)
+        return self._resolved[view]
+
+    def _stretch_of(self, view: View, line: str) -> _Stretch:
+        address = self._buffers.address_of(view)
+        place = bisect.bisect(self._starts, address) - 1
+        if place < 0 or address + view.span > self._stretches[place].end:
+            cause = (
                 f"It uses a tensor of shape {list(view.shape)} that comes from no argument, "
-                "attribute or variable. Pass that tensor in.",
-                line,
+                "attribute or variable."
             )
-        return self._all[place]
+            raise Refusal(Kind.OBJECT, cause, "Pass that tensor in.", line)
+        stretch = self._stretches[place]
+        if len({owner.view.as_real.dtype for owner in stretch.owners}) > 1:
+            cause = "It uses one memory under two types."
+            raise Refusal(Kind.TENSOR, cause, "Use separate tensors.", line)
+        return stretch
+
+    def tape(self, entries: Sequence[Entry]) -> Tape:
+        needed = {entry.mark for entry in entries if isinstance(entry, Rewind)}
+        kept = (x for x in entries if not isinstance(x, Mark) or x in needed)
+        return Tape(tuple(map(self._finished, kept)), self.all)
+
+    def _finished(self, entry: Entry) -> Entry:
+        if isinstance(entry, Mark | Rewind):
+            return entry
+        origin = entry.origin
+
+        def resolve(structure: Any) -> Any:
+            return map_views(lambda view: self.resolve(view, origin.line), structure)
+
+        match entry:
+            case Operation():
+                parts = resolve((entry.args, entry.kwargs, entry.results, entry.written))
+                args, kwargs, results, written = parts
+                dtype, generator = entry.default_dtype, entry.generator
+                return Operation(
+                    entry.name, args, kwargs, results, written, dtype, generator, origin
+                )
+            case Assumption():
+                return Assumption(resolve(entry.view), entry.values, origin)
+            case Finite():
+                return Finite(resolve(entry.views), origin)
+            case Scan():
+                return dataclasses.replace(
+                    entry,
+                    inputs=resolve(entry.inputs),
+                    body=self.tape(entry.body).entries,
+                    body_results=resolve(entry.body_results),
+                )

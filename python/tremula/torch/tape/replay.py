@@ -1,9 +1,10 @@
 """Plays a tape to the tracer, which gives its program."""
 
+import contextlib
 import functools
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,22 +18,25 @@ from tremula.torch.capture.active import active
 from tremula.torch.capture.origins import Origin, Origins
 from tremula.torch.capture.tracer import Tracer
 from tremula.torch.dtypes import TorchGraph, engine_dtype
+from tremula.torch.obstacles import Kind, Refusal
 from tremula.torch.private import pytree
-from tremula.torch.refusals import Refusal
 from tremula.torch.tape import draws
 from tremula.torch.tape.entries import (
     Assumption,
     Buffer,
     Entry,
+    Finite,
+    GeneratorArgument,
     Mark,
     Operation,
+    Region,
     Rewind,
     Scan,
+    Tape,
     View,
 )
-from tremula.torch.tape.regions import Region, Regions
 
-FAILED_ASSUMPTION = "The call takes another path than the recorded one."
+_FAILED_ASSUMPTION = "The call takes another path than the recorded one."
 
 
 class _Graph(TorchGraph):
@@ -40,12 +44,12 @@ class _Graph(TorchGraph):
 
     def __init__(self) -> None:
         super().__init__()
-        self.doubts: list[Value] = []  # true where an assumption fails
+        self.violations: list[Value] = []  # true where an assumption fails
 
     def check_assumptions(self) -> None:
-        if self.doubts:
-            super().check(functools.reduce(operator.or_, self.doubts), 1, FAILED_ASSUMPTION)
-            self.doubts = []
+        if self.violations:
+            super().check(functools.reduce(operator.or_, self.violations), 1, _FAILED_ASSUMPTION)
+            self.violations = []
 
     def check(self, x: Value, limit: int, message: str) -> None:
         self.check_assumptions()
@@ -72,13 +76,20 @@ class _RecordedOrigins(Origins):
         return self.origin
 
 
-def _is_old(view: View) -> bool:
-    return view.buffer.address is not None and not view.is_empty
+@contextlib.contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    outer = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(outer)
 
 
 class Replay:
-    def __init__(self, regions: Regions) -> None:
-        self._regions = regions
+    def __init__(self, tape: Tape, generators: Sequence[torch.Generator] = ()) -> None:
+        """`generators` are those that the tape numbers."""
+        self.tape, self._generators = tape, generators
         self.graph, self._origins = _Graph(), _RecordedOrigins()
         self._tracer = Tracer(self.graph, self._origins, trap_floating_point=False)
         self.host_functions: list[Any] = self._tracer.host_ops
@@ -87,35 +98,26 @@ class Replay:
         self.variables: list[Region] = []
         self.scratch: set[Region] = set()  # what is written to these is dropped
         self._initial: dict[Region, tuple[torch.Tensor, Value]] = {}
-        self._storages: dict[Buffer | Region, torch.UntypedStorage] = {}
+        self._storages: dict[Buffer, torch.UntypedStorage] = {}
         self._fakes: dict[View, torch.Tensor] = {}
         self._saved_states: dict[Mark, draws.SavedState] = {}
 
-    def _fake_on(
-        self, memory: Buffer | Region, nbytes: int, view: View, offset: int
-    ) -> torch.Tensor:
-        if memory not in self._storages:
-            self._storages[memory] = torch.UntypedStorage(nbytes, device="meta")
+    def _fake_on(self, nbytes: int, view: View) -> torch.Tensor:
+        if view.buffer not in self._storages or view.is_empty:
+            self._storages[view.buffer] = torch.UntypedStorage(nbytes, device="meta")
         meta = torch.empty(0, dtype=view.dtype, device="meta")
-        meta.set_(self._storages[memory], offset, view.shape, view.strides)
+        meta.set_(self._storages[view.buffer], view.offset, view.shape, view.strides)
         return private.FakeTensor(self._tracer.fake_mode, meta, torch.device("cpu"))
 
     def fake(self, view: View) -> torch.Tensor:
         if view not in self._fakes:
             buffer = view.buffer
-            if view.is_empty:
-                fake = self._fake_on(Buffer(0), 0, view, 0)
-            elif buffer.address is not None:
-                region = self._regions.of(view, self._origins.origin.line)
-                offset = (view.address - region.start) // view.dtype.itemsize
-                fake = self._fake_on(region, region.end - region.start, view, offset)
-            else:
-                is_first = buffer not in self._storages
-                fake = self._fake_on(buffer, max(buffer.nbytes, view.span), view, view.offset)
-                if is_first and buffer.constant is not None and buffer.first_view:
-                    constant = self._tracer.value_of(buffer.constant)
-                    self._tracer.storages.define_everywhere(self.fake(buffer.first_view), constant)
-            self._fakes[view] = fake
+            is_first = buffer not in self._storages
+            self._fakes[view] = self._fake_on(max(buffer.nbytes, view.span), view)
+            if is_first and buffer.constant and buffer.first_layout:
+                constant = self._tracer.value_of(buffer.constant.tensor())
+                first = self.fake(View(buffer, *buffer.first_layout))
+                self._tracer.storages.define_everywhere(first, constant)
         return self._fakes[view]
 
     def value_of(self, view: View) -> Value:
@@ -146,56 +148,55 @@ class Replay:
             str(len(self.variables)), region.dtype, region.shape, is_bound=True
         )
 
-    def bind(self, entries: Sequence[Entry], results: Iterable[View]) -> None:
-        """Makes an input or a variable of each region that they use."""
-        uses = [
-            (v, getattr(e, "origin", self._origins.origin).line)
-            for e in entries
-            for v in e.operands
-        ]
-        uses += [(view, "") for view in results]
-        regions = dict.fromkeys(
-            self._regions.of(view, line) for view, line in uses if _is_old(view)
-        )
-        writes = (v for e in entries if isinstance(e, Operation) for v in e.written if _is_old(v))
-        written = set(map(self._regions.of, writes))
-        for region in regions:
+    def bind(self, results: Iterable[View] = ()) -> None:
+        """Makes an input or a variable of each region that the tape or the results use."""
+        entries, region_of = self.tape.entries, self.tape.region_of
+        used = [*(view for entry in entries for view in entry.operands), *results]
+        writes = (view for x in entries if isinstance(x, Operation) for view in x.written)
+        written = {region_of(view) for view in writes if view.buffer.is_old}
+        for region in dict.fromkeys(region_of(view) for view in used if view.buffer.is_old):
             dtype, shape = region.dtype, region.shape
             value = self.source_of(region, region in written)
             if len(shape) == 1:  # so that a strided slice with a short last row is still a slice
                 row = max(s for _, view, _ in region.owners for s in (1, *view.as_real.strides))
                 value = value.pad_axis(0, 0, -(-shape[0] // row) * row) if row < shape[0] else value
             strides = tuple(math.prod(value.shape[a + 1 :]) for a in range(value.rank))
-            whole = View(Buffer(0), value.shape, strides, 0, dtype)
-            fake = self._fake_on(region, whole.span, whole, 0)
+            whole = View(region.buffer, value.shape, strides, 0, dtype)
+            fake = self._fake_on(whole.span, whole)
             self._tracer.storages.define_everywhere(fake, value)
             self._initial[region] = fake, value
 
     def play(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
-            if isinstance(entry, Operation | Assumption):
+            if not isinstance(entry, Mark | Rewind):
                 self._origins.origin = entry.origin
             try:
                 self._play(entry)
             except Refusal:
                 raise
             except Error as error:
-                raise Refusal(error.message, self._origins.origin.line) from None
+                raise Refusal(Kind.OPERATOR, error.message, "", self._origins.origin.line) from None
             except Exception as error:  # PyTorch's shape rules and decompositions raise many kinds
-                name, cause = getattr(entry, "op", "A loop"), str(error).partition("\n")[0]
-                message = f"{name} cannot be compiled ({cause}). Use it outside the function."
-                raise Refusal(message, self._origins.origin.line) from error
+                name, reason = getattr(entry, "name", "A loop"), str(error).partition("\n")[0]
+                cause = f"{name} cannot be compiled ({reason})."
+                raise Refusal(Kind.OPERATOR, cause, line=self._origins.origin.line) from error
 
     def _play(self, entry: Entry) -> None:
         if isinstance(entry, Operation):
-            if entry.generator:
-                self._draw(entry)
+            run = self._operate if entry.generator is None else self._draw
+            if entry.default_dtype is torch.get_default_dtype():
+                run(entry)
             else:
-                self._operate(entry)
+                with _default_dtype(entry.default_dtype):
+                    run(entry)
         elif isinstance(entry, Assumption):
             value = self.value_of(entry.view)
-            differs = value.ne(self._tracer.value_of(entry.values))
-            self.graph.doubts.append(differs.reduce("max", range(differs.rank)))
+            differs = value.ne(self._tracer.value_of(entry.values.tensor()))
+            self.graph.violations.append(differs.reduce("max", range(differs.rank)))
+        elif isinstance(entry, Finite):
+            values = [self.value_of(view).to(torch.float64) for view in entry.views]
+            total = functools.reduce(operator.add, values)  # finite only if they all are
+            self.graph.violations.append(~(total.map("abs") < math.inf))
         elif isinstance(entry, Scan):
             self._scan(entry)
         else:
@@ -204,16 +205,19 @@ class Replay:
     def _save_or_rewind(self, entry: Mark | Rewind) -> None:
         if isinstance(entry, Rewind):
             self._call_host(draws.RestoredState(self._saved_states[entry.mark]), [], [])
-        elif entry.is_needed:
-            self._call_host(self._saved_states.setdefault(entry, draws.SavedState(entry)), [], [])
+        else:
+            self._saved_states[entry] = draws.SavedState(self._generators[entry.generator])
+            self._call_host(self._saved_states[entry], [], [])
 
     def _fakes_in(self, structure: Any) -> Any:
-        if isinstance(structure, list):
+        if isinstance(structure, tuple):
             return [self._fakes_in(item) for item in structure]
+        if isinstance(structure, GeneratorArgument):
+            return None  # the draw's key stands for it
         return self.fake(structure) if isinstance(structure, View) else structure
 
     def _operate(self, entry: Operation) -> None:
-        kwargs = {key: self._fakes_in(x) for key, x in entry.kwargs.items()}
+        kwargs = {key: self._fakes_in(x) for key, x in entry.kwargs}
         results = self._tracer.dispatch(entry.op, self._fakes_in(entry.args), kwargs)
         parts = [results] if isinstance(results, torch.Tensor) else pytree.tree_leaves(results)
         for view, fake in zip(entry.results, parts):
@@ -233,19 +237,17 @@ class Replay:
         return [Value(self.graph, node) for node in given]
 
     def _draw(self, entry: Operation) -> None:
-        assert entry.generator
-        self.generators.add(entry.generator)
+        assert entry.generator is not None
+        self.generators.add(generator := self._generators[entry.generator])
         if draws.needs_only_a_key(entry):
             key = _engine.Type(_engine.DType.i64, ())
-            self.graph.use_key(*self._call_host(draws.DrawKey(entry.generator), [], [key]))
+            self.graph.use_key(*self._call_host(draws.DrawKey(generator), [], [key]))
             self._operate(entry)
             return
         results = [view for view in entry.results if view]
         is_complex = any(view.dtype.is_complex for view in (*results, *entry.operands))
         if is_complex or any(view not in results for view in entry.written):
-            raise Refusal(
-                f"{entry.op} cannot be compiled. Use it outside the function.", entry.origin.line
-            )
+            raise Refusal(Kind.OPERATOR, f"{entry.op} cannot be compiled.", line=entry.origin.line)
         operands = [
             self.value_of(x).permute(x.memory_order) for x in entry.operands if not x.is_empty
         ]
@@ -253,7 +255,9 @@ class Replay:
             _engine.Type(engine_dtype(x.dtype), [x.shape[a] for a in x.memory_order])
             for x in results
         ]
-        for view, value in zip(results, self._call_host(draws.Draw(entry), operands, types)):
+        for view, value in zip(
+            results, self._call_host(draws.Draw(entry, generator), operands, types)
+        ):
             order = view.memory_order
             self.define(view, value.permute([order.index(a) for a in range(len(order))]))
 
@@ -282,9 +286,8 @@ class Replay:
             if (value := self._tracer.value_of(fake)) is initial or region in self.scratch:
                 continue
             if region not in self.variables:
-                raise Refusal(
-                    "An operator writes to an argument without saying so. Pass it a copy.", ""
-                )
+                cause = "An operator writes to an argument without saying so."
+                raise Refusal(Kind.OPERATOR, cause, "Pass it a copy.", "")
             value = value if value.shape == region.shape else value.narrow(0, 0, region.shape[0])
             self._write(region, value)
             written.add(region)

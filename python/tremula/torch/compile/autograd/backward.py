@@ -11,9 +11,8 @@ from tremula.core.values import Value
 from tremula.errors import Error
 from tremula.torch.compile.autograd.gradients import BackwardTape
 from tremula.torch.compile.program import Launch, Program
-from tremula.torch.tape.entries import Buffer, Entry, Operation, Scan, View, whole
-from tremula.torch.tape.recorder import is_plain
-from tremula.torch.tape.regions import Regions
+from tremula.torch.tape.buffers import is_plain
+from tremula.torch.tape.entries import NO_BUFFER, Entry, Operation, Scan, View, whole
 from tremula.torch.tape.replay import Replay
 
 Gradients = Sequence[torch.Tensor | None]
@@ -28,30 +27,31 @@ def _made_by(entry: Entry) -> list[View]:
 
 def _dense_like(view: View) -> View:
     strides = view.strides if view.is_dense else torch.empty(view.shape, device="meta").stride()
-    return View(Buffer(0), view.shape, strides, 0, view.dtype)
+    return View(NO_BUFFER, view.shape, strides, 0, view.dtype)
 
 
 class Backward:
     def __init__(
-        self, function: Function[Program], tape: BackwardTape, regions: Regions, object_count: int
+        self, function: Function[Program], backward: BackwardTape, object_count: int
     ) -> None:
-        self._function, self._regions, self._object_count = function, regions, object_count
-        self._entries, self._seeds, self._gradients = tape.entries, tape.seeds, tape.gradients
-        self.sources = [held.node for held in tape.sources]
-        self._layouts = [_dense_like(held.view) for held in tape.sources]
-        own = {view.buffer for view in tape.seeds} | {
+        tape = self._tape = backward.tape
+        self._function, self._object_count = function, object_count
+        self._seeds, self._gradients = backward.seeds, backward.gradients
+        self.sources = [source.place for source in backward.sources]
+        self._layouts = [_dense_like(source.view) for source in backward.sources]
+        own = {view.buffer for view in backward.seeds} | {
             v.buffer for e in tape.entries for v in _made_by(e)
         }
-        used = [v for e in tape.entries for v in e.operands] + list(filter(None, tape.gradients))
+        used = [v for e in tape.entries for v in e.operands] + list(
+            filter(None, backward.gradients)
+        )
         used = [v for v in used if v.buffer not in own and not v.is_empty]
         from_forward = {
-            v.buffer: v.dtype
-            for v in used
-            if v.buffer.address is None and v.buffer.constant is None
+            v.buffer: v.dtype for v in used if not v.buffer.is_old and v.buffer.constant is None
         }
         # What the forward program must give, and the user's tensors that must stay as they are.
         self.saved = [whole(buffer, dtype) for buffer, dtype in from_forward.items()]
-        needed = dict.fromkeys(regions.of(v) for v in used if v.buffer.address is not None)
+        needed = dict.fromkeys(tape.region_of(v) for v in used if v.buffer.is_old)
         self.owners = [owner for region in needed for owner in region.owners]
         self._launches: dict[tuple[bool, ...], tuple[Launch, list[int]]] = {}
 
@@ -80,15 +80,15 @@ class Backward:
 
     def _replay(self, present: tuple[bool, ...]) -> tuple[Replay, list[View], dict[int, Value]]:
         """Also gives the seeds that are inputs, and the gradients by their source's place."""
-        replay, seeds = Replay(self._regions), list(itertools.compress(self._seeds, present))
-        replay.bind(self._entries, filter(None, self._gradients))
+        replay, seeds = Replay(self._tape), list(itertools.compress(self._seeds, present))
+        replay.bind(filter(None, self._gradients))
         for view in (*self.saved, *seeds):
             replay.add_input(view)
         # Autograd skips what comes only from results that have no gradient. Zeros stand for it.
         live = {view.buffer for view in seeds}
         skipped = {view.buffer for view in self._seeds} - live
         zeros = [view for view in self._seeds if view.buffer in skipped]
-        for entry in self._entries:
+        for entry in self._tape.entries:
             for view in zeros:
                 replay.define(view, replay.graph.full(view.as_real.shape, 0, view.as_real.dtype))
             operands, made = {view.buffer for view in entry.operands}, _made_by(entry)

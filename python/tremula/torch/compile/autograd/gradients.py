@@ -1,19 +1,22 @@
 """Follows autograd through a recorded call, and records the backward pass of its results."""
 
 import contextlib
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 from tremula.torch import private
+from tremula.torch.effects.templates import tensors_within
+from tremula.torch.obstacles import Kind, Refusal
 from tremula.torch.reads.tensors import HeldTensor, HeldTensors
-from tremula.torch.refusals import Refusal
-from tremula.torch.tape.entries import Entry, Operation, Scan, View
+from tremula.torch.tape.entries import Entry, Operation, Owner, Scan, Tape, View
 from tremula.torch.tape.recorder import Recorder
+from tremula.torch.tape.regions import Regions
 
 Edge = tuple[Node, int]
+Trial = Callable[[], contextlib.AbstractContextManager[None]]  # records what runs inside it
 _CALL_BACKWARD_INSIDE = "Call backward() inside the function, or detach the result."
 
 
@@ -61,9 +64,11 @@ def without_hooks(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
 
 
 class BackwardTape(NamedTuple):
-    entries: list[Entry]
-    seeds: list[View]  # the gradient of each differentiable result
-    sources: list[HeldTensor]
+    tape: Tape
+    differentiable: list[int]  # the results' places among the new tensors
+    in_result: list[int | None]  # and theirs in `tensors_within`
+    seeds: list[View]  # the gradient of each of them
+    sources: list[Owner]
     gradients: list[View | None]  # of each source
 
 
@@ -71,6 +76,7 @@ class Gradients:
     def __init__(self, tensors: HeldTensors, recorder: Recorder) -> None:
         self._tensors, self._recorder = tensors, recorder
         self._first = private.next_node_number()
+        self.added_hooks = False  # to tensors or nodes that the call made
         self._spent: set[Node] = set()  # they have run, and let go of what they had saved
 
     def _held_edges(self) -> dict[Edge, HeldTensor]:
@@ -81,10 +87,7 @@ class Gradients:
         return leaf is not None and self._tensors.get(leaf) is None and not self._is_unreached(leaf)
 
     def _is_unreached(self, leaf: torch.Tensor) -> bool:
-        return (
-            isinstance(leaf, torch.nn.Parameter)
-            and self._recorder.view_of(leaf).buffer.address is not None
-        )
+        return isinstance(leaf, torch.nn.Parameter) and self._recorder.view_of(leaf).buffer.is_old
 
     def before_backward(self, roots: Sequence[Any], keeps_graph: bool) -> list[Any]:
         """Of the call's own. Gives the handles of hooks to remove afterwards."""
@@ -95,21 +98,22 @@ class Gradients:
         leaves = [getattr(node, "variable", None) for node, _ in exits]
         if any(x is None or (not self._tensors.get(x) and self._is_unreached(x)) for x in leaves):
             raise Refusal(
+                Kind.AUTOGRAD,
                 "Its backward pass goes on into a graph from before the call. Detach that tensor, "
-                "or compute it inside the function."
+                "or compute it inside the function.",
             )
         if keeps_graph:
             return []
         return [node.register_hook(lambda *_, node=node: self._spent.add(node)) for node in nodes]
 
-    def differentiable(self, results: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def _differentiable(self, results: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Those whose graph no backward pass has used up."""
         held = self._held_edges()
         return [
             x for x in results if self._spent.isdisjoint(walk([edge_of(x)], held, self._first)[0])
         ]
 
-    def sources(
+    def _sources(
         self, results: Sequence[torch.Tensor], new_leaves: Sequence[torch.Tensor]
     ) -> list[HeldTensor]:
         """`new_leaves` are those that the call gives away."""
@@ -118,20 +122,53 @@ class Gradients:
         others = [node for node, _ in exits - held.keys()]
         if not all(map(self._is_new_leaf, others)) or any(edge_of(x) in exits for x in new_leaves):
             raise Refusal(
+                Kind.AUTOGRAD,
                 "Its result's gradient goes to a tensor that cannot be followed. "
-                + _CALL_BACKWARD_INSIDE
+                + _CALL_BACKWARD_INSIDE,
             )
         sources = [h for edge, h in held.items() if edge in exits]
         if depend_on_each_other([h.tensor for h in sources]):
             raise Refusal(
-                f"An argument was computed from a weight that it uses too. {_CALL_BACKWARD_INSIDE}"
+                Kind.AUTOGRAD,
+                f"An argument was computed from a weight that it uses too. {_CALL_BACKWARD_INSIDE}",
             )
         return sources
 
-    def record(
-        self, results: Sequence[torch.Tensor], sources: list[HeldTensor], modes: Any
-    ) -> BackwardTape:
-        """Runs their backward pass once, inside the context `modes`, and leaves the graph whole."""
+    def backward_of(
+        self, new: Sequence[torch.Tensor], result: Any, trial: Trial, regions: Callable[[], Regions]
+    ) -> BackwardTape | None:
+        """Of the `new` tensors, which outlive the call. Ask for the `regions` last."""
+        if not any(x.grad_fn for x in new):
+            return None
+        results = self._differentiable([x for x in new if x.grad_fn])
+        sources = self._sources(results, [x for x in new if x.requires_grad and x.is_leaf])
+        if not sources:
+            return None
+        if self.added_hooks:
+            cause = "Its result's backward pass has hooks."
+            raise Refusal(Kind.AUTOGRAD, cause, _CALL_BACKWARD_INSIDE)
+        try:
+            entries, seeds, gradients = self._record(results, sources, trial)
+        except Refusal:
+            raise
+        except RuntimeError as error:
+            cause = f"Its result has no backward pass ({str(error).partition(':')[0]})."
+            raise Refusal(Kind.AUTOGRAD, cause, "Detach the result.") from None
+        places = {id(x): k for k, x in enumerate(tensors_within(result))}
+        resolve = regions().resolve
+        return BackwardTape(
+            regions().tape(entries),
+            [k for k, x in enumerate(new) if any(x is y for y in results)],
+            [places.get(id(x)) for x in results],
+            seeds,
+            [Owner(held.node, resolve(held.view)) for held in sources],
+            [view and resolve(view) for view in gradients],
+        )
+
+    def _record(
+        self, results: Sequence[torch.Tensor], sources: list[HeldTensor], trial: Trial
+    ) -> tuple[list[Entry], list[View], list[View | None]]:
+        """Runs their backward pass once, and leaves the graph whole."""
         seeds = [torch.ones(x.shape, dtype=x.dtype) for x in results]
         tensors = [held.tensor for held in sources]
         recorder = self._recorder
@@ -141,13 +178,14 @@ class Gradients:
             torch.autocast("cpu", enabled=False),
         ):
             seed_views = [recorder.view_of(x, is_new=True) for x in seeds]
-            with modes:
+            with trial():
                 found = torch.autograd.grad(
                     results, tensors, seeds, retain_graph=True, allow_unused=True
                 )
         if not all(isinstance(entry, Operation | Scan) for entry in entries):
             raise Refusal(
-                f"Its result's backward pass branches on the data. {_CALL_BACKWARD_INSIDE}"
+                Kind.AUTOGRAD,
+                f"Its result's backward pass branches on the data. {_CALL_BACKWARD_INSIDE}",
             )
         gradients: list[View | None] = [None if x is None else recorder.view_of(x) for x in found]
-        return BackwardTape(entries, seed_views, sources, gradients)
+        return entries, seed_views, gradients

@@ -1,0 +1,57 @@
+"""The frozen result of a recording. It holds none of the call's tensors."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from tremula.torch.compile.autograd.gradients import BackwardTape
+from tremula.torch.effects.templates import Template
+from tremula.torch.tape.entries import Tape, View
+
+
+class NewTensor(NamedTuple):
+    """One that the call made, and that outlives it."""
+
+    view: View
+    uses: int  # in the result and the changes
+    requires_grad: bool
+    has_history: bool
+    attributes: dict[str, Any]
+
+
+class Change(NamedTuple):
+    """`make(object of node, key, value)` brings it about."""
+
+    make: Callable[[Any, Any, Any], None]
+    node: int
+    key: Template
+    value: Template
+
+
+class ReplacedGrad(NamedTuple):
+    change: int
+    tensor: int  # among the new ones
+    old_node: int
+    old_view: View
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A program's list of objects has the guard's nodes, then the inputs, and then its outputs."""
+
+    tape: Tape
+    generators: tuple[torch.Generator, ...]  # as the tape numbers them
+    node_count: int
+    inputs: tuple[torch.Tensor, ...]  # they hold the numbers that are data
+    tensors: tuple[NewTensor, ...]
+    changes: tuple[Change, ...]
+    replaced_grads: tuple[ReplacedGrad, ...]
+    modified: tuple[int, ...]  # the nodes of the tensors whose versions autograd saw change
+    result: Template
+    backward: BackwardTape | None
+
+    @property
+    def first_output(self) -> int:
+        return self.node_count + len(self.inputs)
