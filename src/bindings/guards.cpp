@@ -2,8 +2,11 @@
 //
 // A guard is a list of nodes. Each loads one object from an earlier node's, and checks it. Objects
 // match by structure, not by identity: a replaced tensor or layer of the same form passes.
+// It also has pins, for the many entries of modules and classes that must be the very same objects.
 
 #include <algorithm>
+#include <optional>
+#include <utility>
 
 #include "bindings/tensors.h"
 #include "ir/error.h"
@@ -16,7 +19,7 @@ enum class Load : uint8_t {
   Constant,   // `key`
   Item,       // source[key] of a dict, or `missing`
   Attribute,  // source.key, past any hook of its class, or `missing`
-  Call,       // key(source)
+  Call,       // key(source), or `missing` if that raises
   Element,    // put in place by its container's Length check
 };
 
@@ -27,6 +30,7 @@ enum class Check : uint8_t {
   Type,    // its type is `expected`
   Same,    // it is the object of node `count`
   Length,  // as Type, with `count` elements: the nodes added next. A dict has keys and values
+  Size,    // a dict or a list with `count` items
   Tensor,  // as Type, with the layout that the example had
   Sample,  // a tensor with the example's layout, and its values at a few places
 };
@@ -84,8 +88,14 @@ class Guard {
     last_distinct_.push_back(nullptr);
   }
 
+  /// `items[key]` must be `value`.
+  void pin(nb::dict items, nb::object key, nb::object value) {
+    pins_.push_back({std::move(items), std::move(key), std::move(value)});
+  }
+
   /// Each node's object, or None.
   nb::object match(nb::handle arguments) {
+    failed_pin.reset();
     auto objects = nb::steal<nb::list>(PyList_New(std::ssize(nodes_)));
     for (size_t n = 0; n < nodes_.size(); ++n) {
       // A large model's run has pushed all these objects out of the caches.
@@ -99,12 +109,43 @@ class Guard {
       if (!at(objects, n).is(at(objects, nodes_[n].count))) return fail(n);
     }
     if (!are_distinct(objects)) return nb::none();
+    for (size_t n = 0; n < pins_.size(); ++n) {
+      if (holds(pins_[n])) continue;
+      failed_pin = n;
+      return nb::none();
+    }
     return objects;
   }
 
   size_t failed_node = 0;
+  std::optional<size_t> failed_pin;
 
  private:
+  struct Pin {
+    nb::dict items;
+    nb::object key;
+    nb::object value;
+    Py_ssize_t position = 0;  // where the entry was last found
+  };
+
+  /// Looking where the entry was saves the hashing, and touches neither its key nor its value.
+  static bool holds(Pin& pin) {
+    PyObject* key = nullptr;
+    PyObject* value = nullptr;
+    Py_ssize_t next = pin.position;
+    if (PyDict_Next(pin.items.ptr(), &next, &key, &value) && key == pin.key.ptr())
+      return value == pin.value.ptr();
+    if (PyDict_GetItem(pin.items.ptr(), pin.key.ptr()) != pin.value.ptr()) return false;
+    for (pin.position = next = 0; PyDict_Next(pin.items.ptr(), &next, &key, &value);) {
+      if (value == pin.value.ptr() && nb::handle(key).equal(pin.key)) {
+        pin.key = nb::borrow(key);
+        break;
+      }
+      pin.position = next;
+    }
+    return true;
+  }
+
   struct Node {
     Load load;
     size_t source;
@@ -133,10 +174,16 @@ class Guard {
     if (node.load == Load::Constant) return node.key;
     PyObject* source = at(objects, node.source).ptr();
     PyObject* key = node.key.ptr();
-    if (node.load == Load::Call) return node.key(nb::handle(source));
-    nb::object found = node.load == Load::Item ? nb::borrow(PyDict_GetItemWithError(source, key))
-                                               : nb::steal(PyObject_GenericGetAttr(source, key));
+    nb::object found;
+    if (node.load == Load::Item) {
+      found = nb::borrow(PyDict_GetItemWithError(source, key));
+    } else if (node.load == Load::Attribute) {
+      found = nb::steal(PyObject_GenericGetAttr(source, key));
+    } else {
+      found = nb::steal(PyObject_CallFunctionObjArgs(key, source, nullptr));
+    }
     if (found.is_valid()) return found;
+    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) throw nb::python_error();
     PyErr_Clear();
     return missing_;
   }
@@ -151,6 +198,7 @@ class Guard {
       case Check::Equal: return object.is(node.expected) || are_equal(object, node.expected);
       case Check::Type: return object.type().is(node.expected);
       case Check::Length: return object.type().is(node.expected) && unpack(n, objects);
+      case Check::Size: return std::cmp_equal(nb::len(object), node.count);
       case Check::Sample: {
         const std::byte* data = reader_.read(object, layout_);
         return layout_ == node.layout && (data ? sample(data, node.count) : 0) == node.hash;
@@ -220,6 +268,7 @@ class Guard {
   TensorReader reader_;
   nb::object missing_;
   std::vector<Node> nodes_;
+  std::vector<Pin> pins_;
   std::vector<size_t> aliases_;
   std::vector<size_t> distinct_;
   std::vector<PyObject*> last_distinct_;  // only compared, so they may be dead
@@ -234,6 +283,11 @@ class Guard {
     for (const Node& node : nb::inst_ptr<Guard>(self)->nodes_) {
       Py_VISIT(node.key.ptr());
       Py_VISIT(node.expected.ptr());
+    }
+    for (const Pin& pin : nb::inst_ptr<Guard>(self)->pins_) {
+      Py_VISIT(pin.items.ptr());
+      Py_VISIT(pin.key.ptr());
+      Py_VISIT(pin.value.ptr());
     }
     return 0;
   }
@@ -258,7 +312,8 @@ void bind_guards(nb::module_& module) {
       .value("Equal", Check::Equal)
       .value("Type", Check::Type)
       .value("Same", Check::Same)
-      .value("Length", Check::Length);
+      .value("Length", Check::Length)
+      .value("Size", Check::Size);
 
   static const std::array<PyType_Slot, 2> kSlots = {
       {{Py_tp_traverse, reinterpret_cast<void*>(Guard::traverse)}, {0, nullptr}}};
@@ -270,8 +325,10 @@ void bind_guards(nb::module_& module) {
       .def("expect_tensor", &Guard::expect_tensor)
       .def("expect_sample", &Guard::expect_sample)
       .def("expect_distinct", &Guard::expect_distinct)
+      .def("pin", &Guard::pin, "items"_a, "key"_a.none(), "value"_a.none())
       .def("match", &Guard::match, nb::sig("def match(self, arguments: object, /) -> list | None"))
-      .def_ro("failed_node", &Guard::failed_node);
+      .def_ro("failed_node", &Guard::failed_node)
+      .def_ro("failed_pin", &Guard::failed_pin);
 }
 
 }  // namespace tremula
