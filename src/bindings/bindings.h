@@ -34,11 +34,13 @@ using HostFunction =
 /// Valid for as long as `host` is.
 HostFunctions with_addresses(const HostFunction& host);
 
+void bind_errors(nb::module_& module);
 void bind_graph(nb::module_& module);
 void bind_step(nb::module_& module);
 void bind_executable(nb::module_& module);
 void bind_export(nb::module_& module);
 void bind_stablehlo(nb::module_& module);
+void bind_twister(nb::module_& module);
 void bind_profile(nb::module_& module);
 void bind_ctrl_c(nb::module_& module);
 void bind_guards(nb::module_& module);

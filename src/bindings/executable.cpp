@@ -38,7 +38,7 @@ void run(Executable& executable, const std::vector<Array>& inputs,
                                [&](size_t i) -> auto& { return program.inputs[i]; });
   const auto out =
       checked_data(outputs, results.size(), [&](size_t i) -> auto& { return results[i]->type; });
-  const Callbacks callbacks{with_addresses(host), poll ? poll : check_signals};
+  const Callbacks callbacks{.host = with_addresses(host), .poll = poll ? poll : check_signals};
   const nb::gil_scoped_release released;
   executable.run(in, out, callbacks);
 }

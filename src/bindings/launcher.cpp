@@ -27,8 +27,7 @@ class Launcher {
         reader_(reader),
         regions_(std::move(regions)),
         addresses_(regions_.size()),
-        by_address_(sequence(std::ssize(regions_))),
-        threads_(threads_of(executable_->plan().commands)) {
+        by_address_(sequence(std::ssize(regions_))) {
     const Program& program = executable_->program();
     require(regions_.size() == program.inputs.size() + program.main.results.size() +
                                    std::ranges::count_if(program.variables, &Variable::is_bound),
@@ -42,15 +41,10 @@ class Launcher {
     if (!locate(tensors) || writes_overlap()) return false;
     const size_t inputs = addresses_.size() - executable_->program().main.results.size();
     const std::span<void* const> all = addresses_;
-    const Callbacks callbacks{with_addresses(host), check_signals};
-    auto body = [&] { executable_->run(all.first(inputs), all.subspan(inputs), callbacks); };
     team_.threads = open_mp_threads;
+    const Callbacks callbacks{with_addresses(host), check_signals, team_};
     const nb::gil_scoped_release released;
-    if (team_.parallel && 1 < threads_ && threads_ <= team_.threads) {
-      Pool::borrowing(team_, threads_, body);
-    } else {
-      body();
-    }
+    executable_->run(all.first(inputs), all.subspan(inputs), callbacks);
     ++finished_runs;
     return true;
   }
@@ -90,7 +84,6 @@ class Launcher {
   std::vector<void*> addresses_;
   Dims by_address_;
   Dims layout_;
-  int threads_;
   OpenMpTeam team_;
 };
 

@@ -1,5 +1,6 @@
 #include "bindings/bindings.h"
 #include "ir/error.h"
+#include "target/platform.h"
 
 namespace tremula {
 
@@ -19,14 +20,14 @@ NB_MODULE(_engine, module) {  // NOLINT(performance-unnecessary-value-param)
   namespace nb = nanobind;
   module.doc() = "Tremula's compiler and runtime. Private: the front ends are the public API.";
   nb::set_leak_warnings(false);  // executors commonly live until the interpreter exits
-  const nb::exception<tremula::UserError> user_error(module, "UserError", PyExc_RuntimeError);
-  const nb::exception<tremula::InternalError> internal_error(module, "InternalError",
-                                                             PyExc_RuntimeError);
+  tremula::bind_errors(module);
+  module.def("is_forked", tremula::is_forked, "Whether this process is a forked child.");
   tremula::bind_graph(module);
   tremula::bind_step(module);
   tremula::bind_executable(module);
   tremula::bind_export(module);
   tremula::bind_stablehlo(module);
+  tremula::bind_twister(module);
   tremula::bind_profile(module);
   tremula::bind_ctrl_c(module);
   tremula::bind_guards(module);

@@ -85,8 +85,8 @@ std::vector<Type> result_types(const Node& node) {
   return types;
 }
 
-std::string located(const Node& node) {
-  return node.origin && !node.origin->line.empty() ? cat(" (at ", node.origin->line, ")") : "";
-}
+std::string location_of(const Node& node) { return node.origin ? node.origin->line : ""; }
+
+std::string located(const Node& node) { return located(location_of(node)); }
 
 }  // namespace tremula

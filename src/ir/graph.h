@@ -165,6 +165,8 @@ Value splat_of(Value node);
 bool is_splat(Value node, double value);
 /// The types that `Op::Result` picks from a loop or host call.
 std::vector<Type> result_types(const Node& node);
+/// The user's file:line, or nothing.
+std::string location_of(const Node& node);
 /// " (at file:line)", or nothing.
 std::string located(const Node& node);
 

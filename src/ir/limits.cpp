@@ -46,43 +46,48 @@ double farthest_reach(const Node& node) {
 void check_limits(const Type& type, const std::string& where) {
   if (type.rank() > kMaxRank) {
     throw UserError(cat("A tensor has ", type.rank(), " dimensions, and the limit is ", kMaxRank,
-                        ". Merge some of them.", where));
+                        ". Merge some of them."),
+                    where);
   }
   if (size_of_shape(type.shape) > static_cast<double>(kMaxElements)) {
-    throw UserError(cat("A tensor of type ", type,
-                        " is past the limit of 2^44 elements. Work on parts of it.", where));
+    throw UserError(
+        cat("A tensor of type ", type, " is past the limit of 2^44 elements. Work on parts of it."),
+        where);
   }
 }
 
 void check_limits(const Node& node, int64_t number, int depth, int64_t most_nodes) {
-  const std::string where = located(node);
+  const std::string where = location_of(node);
   check_limits(node.type, where);
   for (const Type& type : node.attrs.results) check_limits(type, where);
   if (number > most_nodes) {
     throw UserError(cat("The graph is past the limit of ", most_nodes,
                         " operations. A Python loop is unrolled: shorten it, or make it a loop on "
                         "the device, such as poptorch.for_loop.",
-                        most_nodes < kMaxNodes ? " Or raise TREMULA_MAX_OPERATIONS." : "", where));
+                        most_nodes < kMaxNodes ? " Or raise TREMULA_MAX_OPERATIONS." : ""),
+                    where);
   }
   if (depth > kMaxNesting) {
     throw UserError(cat("Loops and conditionals are nested past the limit of ", kMaxNesting,
-                        " levels. Join some of them.", where));
+                        " levels. Join some of them."),
+                    where);
   }
   if (node.attrs.in_flight > kMaxInFlight) {
     throw UserError(cat("A pipeline is past the limit of ", kMaxInFlight,
-                        " micro-batches in flight. Use fewer stages.", where));
+                        " micro-batches in flight. Use fewer stages."),
+                    where);
   }
   if (farthest_reach(node) > 0x1p61) {
-    throw UserError(cat(
-        "A stride, an offset or a count is too large to compute with. Make it smaller.", where));
+    throw UserError("A stride, an offset or a count is too large to compute with. Make it smaller.",
+                    where);
   }
   if (node.attrs.reducer == Reducer::ArgMax && node.operands.size() == 1 &&
       size_of_shape(node.operands[0]->shape()) / size_of_shape(node.shape()) >
           std::numeric_limits<int32_t>::max()) {
     throw UserError(
-        cat("The position of a largest or smallest element is sought among more than "
-            "2^31 - 1. Search one dimension at a time.",
-            where));
+        "The position of a largest or smallest element is sought among more than "
+        "2^31 - 1. Search one dimension at a time.",
+        where);
   }
 }
 

@@ -81,7 +81,7 @@ void evaluate_check(const Node& node, Operands in, Tensor&) {
   for (int64_t i = 0, count = in[0]->type().elements(); i < count; ++i) {
     const int64_t value = in[0]->get(i).integer;
     if (value < 0 || value >= node.attrs.limit) {
-      throw check_failure(node.attrs.message, located(node), value);
+      throw check_failure(node.attrs.message, location_of(node), value);
     }
   }
 }
@@ -123,7 +123,7 @@ UserError check_failure(const std::string& message, const std::string& where, in
   if (const size_t at = text.find("{}"); at != std::string::npos) {
     text.replace(at, 2, std::to_string(value));
   }
-  return UserError{text + where};
+  return UserError{text, where};
 }
 
 }  // namespace tremula

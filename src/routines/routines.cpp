@@ -31,7 +31,7 @@ Routine check_routine(const Node& check, int threads) {
   return with_element(type.dtype, [&]<class Element>(Element) -> Routine {
     if constexpr (std::is_integral_v<Element>) {
       auto run = [count, shares, limit = check.attrs.limit, message = check.attrs.message,
-                  where = located(check)](std::span<void* const> buffers, int share) {
+                  where = location_of(check)](std::span<void* const> buffers, int share) {
         const auto* all = static_cast<const Element*>(buffers[0]);
         const std::span<const Element> own(all + share_start(count, shares, share),
                                            all + share_start(count, shares, share + 1));

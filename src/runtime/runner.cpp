@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <cstring>
+#include <ranges>
 #include <utility>
 
 #include "runtime/pipeline.h"
-#include "runtime/pool.h"
 
 namespace tremula {
 namespace {
@@ -52,6 +52,9 @@ Runner::Runner(const Plan& plan, std::vector<KernelCode> code, State& state)
     }
   }
   find_versions();
+  stretches_.resize(plan.command_count);
+  find_stretches(std::span(plan.commands).first(plan.prologue_commands));
+  find_stretches(std::span(plan.commands).subspan(plan.prologue_commands));
   sections_.resize(plan.command_count);
   for_each_command(plan.commands, [&](const Command& command) {
     if (command.section_commands)
@@ -75,11 +78,28 @@ void Runner::find_versions() {
   });
 }
 
+void Runner::find_stretches(std::span<const Command> commands) {
+  Stretch stretch;
+  for (const Command& command : std::views::reverse(commands)) {
+    bool calls_host = false;
+    for_each_command({&command, 1}, [&](const Command& inner) {
+      calls_host |= inner.kind == Command::Kind::HostCall;
+    });
+    if (calls_host) {
+      stretch = {};
+      find_stretches(command.body);
+    } else {
+      stretch = {stretch.length + 1, std::max(stretch.threads, threads_of({&command, 1}))};
+    }
+    stretches_[command.id] = stretch;
+  }
+}
+
 void Runner::run_prologue_if_stale() {
   int64_t version = 0;
   for (const int64_t* each : prologue_versions_) version += *each;
   if (version == prologue_version_) return;
-  run_commands(std::span(plan_.commands).first(plan_.prologue_commands), {});
+  run_in_stretches(std::span(plan_.commands).first(plan_.prologue_commands));
   prologue_version_ = version;
 }
 
@@ -125,11 +145,30 @@ void Runner::run(std::span<void* const> inputs, std::span<void* const> outputs,
   for (int64_t* version : written_versions_) ++*version;
   try {
     run_prologue_if_stale();
-    run_commands(std::span(plan_.commands).subspan(plan_.prologue_commands), {});
+    run_in_stretches(std::span(plan_.commands).subspan(plan_.prologue_commands));
   } catch (...) {
     state_.undo_commit();
     throw;
   }
+}
+
+/// The team is given back around each host function, since a framework's operators use only one
+/// thread inside a parallel region.
+bool Runner::run_in_stretches(std::span<const Command> commands) {
+  const OpenMpTeam& team = callbacks_->team;
+  if (!team.parallel || team.threads <= 1) return run_commands(commands, {});
+  bool goes_on = true;
+  while (goes_on && !commands.empty()) {
+    const Stretch& stretch = stretches_[commands[0].id];
+    const std::span<const Command> part = commands.first(std::max<size_t>(stretch.length, 1));
+    commands = commands.subspan(part.size());
+    if (1 < stretch.threads && stretch.threads <= team.threads) {
+      Pool::borrowing(team, stretch.threads, [&] { goes_on = run_commands(part, {}); });
+    } else {
+      goes_on = run_commands(part, {.may_borrow = stretch.length == 0});
+    }
+  }
+  return goes_on;
 }
 
 bool Runner::run_commands(std::span<const Command> commands, ThreadContext context) {
@@ -276,7 +315,9 @@ void Runner::run_loop(const Command& loop, ThreadContext context) {
   for (int64_t iteration = 0; iteration < loop.iterations; ++iteration) {
     if (loop.pauses) poll();
     *views_[context.view].counter(loop.number) = iteration;
-    if (!run_commands(loop.body, context)) return;
+    const bool goes_on =
+        context.may_borrow ? run_in_stretches(loop.body) : run_commands(loop.body, context);
+    if (!goes_on) return;
   }
 }
 

@@ -7,6 +7,7 @@
 
 #include "ir/interpreter.h"
 #include "plan/plan.h"
+#include "runtime/pool.h"
 #include "runtime/recording.h"
 #include "runtime/section.h"
 #include "runtime/state.h"
@@ -18,6 +19,8 @@ struct Callbacks {
   HostFunctions host;
   /// Called a few times a second in a long call, when the state shows whole commits only.
   std::function<void()> poll;
+  /// If it is set and large enough, its threads do the work between the host's functions.
+  OpenMpTeam team;
 };
 
 /// Runs a plan in the state's arena. After the first run it allocates nothing and looks nothing up.
@@ -55,16 +58,25 @@ class Runner {
     int64_t view = 0;
     int pool = 0;
     int core = 0;
-    int groups = 1;        // of a staged loop, which run commands at the same time
-    int loop_threads = 0;  // of the parallel loop that it is in
+    int groups = 1;           // of a staged loop, which run commands at the same time
+    int loop_threads = 0;     // of the parallel loop that it is in
+    bool may_borrow = false;  // the team, which is idle now
+  };
+
+  /// The commands from one up to the next that calls the host, or to the end of their list.
+  struct Stretch {
+    size_t length = 0;  // 0 if the first calls the host itself
+    int threads = 1;
   };
 
   void find_versions();
+  void find_stretches(std::span<const Command> commands);
   void set_arguments(std::span<void* const> inputs, std::span<void* const> outputs);
   void run_prologue_if_stale();
   void set_address(size_t buffer, void* address);
   /// False if a command left the loop.
   bool run_commands(std::span<const Command> commands, ThreadContext context);
+  bool run_in_stretches(std::span<const Command> commands);
   void run_timed(std::span<const Command> commands, ThreadContext context);
   void run_untimed(std::span<const Command> commands, ThreadContext context);
   /// False if it was told to stop.
@@ -93,6 +105,7 @@ class Runner {
   std::vector<int64_t*> written_versions_;
   std::vector<View> views_;
   std::vector<std::unique_ptr<Section>> sections_;  // by their first commands
+  std::vector<Stretch> stretches_;                  // by their first commands
   std::vector<std::pair<size_t, size_t>> bound_;    // a buffer, and its place among the variables
   size_t bound_count_ = 0;
   std::vector<size_t> arguments_;  // the buffers that are inputs or outputs

@@ -194,7 +194,7 @@ class ModuleWriter {
     const Ssa is_wrong =
         w_.apply("or", {is_negative, w_.compare(most, "GE", w_.integer(node.attrs.limit))});
     const Ssa is_first = w_.apply("and", {is_wrong, is_sound()});
-    module_.checks.push_back({node.attrs.message, located(node)});
+    module_.checks.push_back({node.attrs.message, location_of(node)});
     code_ = w_.apply("select", {is_first, w_.integer(std::ssize(module_.checks)), code_});
     culprit_ =
         w_.apply("select", {is_first, w_.apply("select", {is_negative, least, most}), culprit_});

@@ -22,6 +22,9 @@ GroupLimits group_limits(const std::filesystem::path& root = "/");
 /// address space stops it. Swap counts.
 int64_t free_memory_bytes();
 
+/// Whether this process was made by `fork` and has not run `exec` since.
+bool is_forked();
+
 void prefer_huge_pages(void* start, size_t bytes);
 
 /// Asks for the use of AMX's tile registers.

@@ -1,3 +1,4 @@
+#include <pthread.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
@@ -6,6 +7,7 @@
 #include <algorithm>
 #include <fstream>
 #include <optional>
+#include <sstream>
 
 #include "target/platform.h"
 #include "target/target.h"
@@ -40,7 +42,31 @@ void tighten(GroupLimits& limits, const fs::path& folder) {
   }
 }
 
+/// The kernel's record also covers a fork that came before the engine was loaded.
+bool was_forked_without_exec() {
+  constexpr unsigned kForkNoExec = 0x40;  // PF_FORKNOEXEC
+  constexpr int kFieldsBeforeFlags = 6;   // after the name, which may hold spaces and brackets
+  std::string line;
+  std::getline(std::ifstream("/proc/self/stat"), line, '\0');
+  std::istringstream fields(line.substr(line.rfind(')') + 1));
+  std::string skipped;
+  for (int field = 0; field < kFieldsBeforeFlags; ++field) fields >> skipped;
+  unsigned flags = 0;
+  fields >> flags;
+  return (flags & kForkNoExec) != 0;
+}
+
+bool has_forked = []() noexcept {
+  pthread_atfork(nullptr, nullptr, [] { has_forked = true; });
+  return false;
+}();
+
 }  // namespace
+
+bool is_forked() {
+  static const bool was_forked = was_forked_without_exec();
+  return has_forked || was_forked;
+}
 
 GroupLimits group_limits(const fs::path& root) {
   GroupLimits limits;
