@@ -174,6 +174,41 @@ def without_checks_of_values_or_mkldnn() -> Iterator[None]:
         torch.distributions.Distribution.set_default_validate_args(validated)
 
 
+# Dynamo's graphs.
+
+HigherOrderOperator = torch._ops.HigherOrderOperator
+set_grad_enabled = torch._C._set_grad_enabled
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """Nor does it trace what that calls. Unlike `torch.compiler.disable`, this adds no frame."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def operator_name(node: torch.fx.Node) -> str:
+    """Such as `aten::add`, or empty if it calls no operator."""
+    packet = getattr(node.target, "overloadpacket", node.target)
+    return getattr(packet, "_qualified_op_name", "")
+
+
+def is_transform(node: torch.fx.Node) -> bool:
+    """Whether it is a part of one of `torch.func`'s transforms."""
+    return "._functorch" in (getattr(node.target, "__module__", None) or "")
+
+
+def is_buffer(node: torch.fx.Node) -> bool:
+    """Dynamo names an input after the path that leads to it."""
+    return "_buffers_" in node.name
+
+
+def checkpoint_options(body: torch.fx.GraphModule) -> dict[str, Any]:
+    """Those that Dynamo keeps on the subgraph, as they cannot be a node's arguments."""
+    contexts = body.meta.get("_checkpoint_context_fn")
+    return {"context_fn": contexts} if contexts else {}
+
+
 # Tensors and modules.
 
 

@@ -5,7 +5,12 @@ from typing import Any
 
 import torch
 
+from tremula.errors import located, user_line
+from tremula.inspection import Inspection
+from tremula.log import logger
+from tremula.torch import private
 from tremula.torch.compile.function import CompiledFunction
+from tremula.torch.compile.graphs import PlainGraph
 
 
 def backend(
@@ -15,4 +20,38 @@ def backend(
 
     Sizes that Dynamo made symbolic arrive as numbers, so each that recurs gets its own program.
     """
-    return CompiledFunction(graph.forward, strict=False, is_graph=True)
+    _hide_backward_passes()
+    plain = PlainGraph(graph)
+    if plain.operators:
+        return UncompiledGraph(plain)
+    # A graph is recorded on views of its parameters, which would take such changes in their place.
+    return CompiledFunction(plain.function, strict=False, is_graph=not plain.rebinds_inputs)
+
+
+def _hide_backward_passes() -> None:
+    """Dynamo is still watching when a step calls `backward()`, and would trace Tremula's own."""
+    for kind in torch.autograd.Function.__subclasses__():
+        if kind.__module__.startswith("tremula."):
+            private.hide_from_dynamo(kind.backward)
+
+
+class UncompiledGraph:
+    """Runs in PyTorch, since it has an operator such as `cond`, whose work cannot be recorded."""
+
+    def __init__(self, graph: PlainGraph) -> None:
+        self._function, self._operator = graph.function, graph.operators[0]
+        self._calls = 0
+
+    def __call__(self, *args: Any) -> Any:
+        if self._calls == 0:
+            message = (
+                f"A graph runs in PyTorch, uncompiled. It has the higher-order operator "
+                f"{self._operator}. To compile the rest, call that in a function under "
+                "torch.compiler.disable."
+            )
+            logger.warning(located(message, user_line()))
+        self._calls += 1
+        return self._function(*args)
+
+    def _inspect(self) -> Inspection:
+        return Inspection([], compilations=0, kernels=0, memory_bytes=0, eager_calls=self._calls)
