@@ -2,13 +2,20 @@
 
 import argparse
 import collections
+import concurrent.futures
+import functools
+import gc
 import logging
+import multiprocessing
 import sys
 import traceback
+
+import torch
 
 import call_sequences
 import executor_sequences
 from tremula.log import logger
+from written_steps import runner, shrinker
 
 
 def compiled_function(seed):
@@ -20,24 +27,48 @@ def executors(seed):
     return {"sequences that differ after a warning": executor_sequences.check_sequence(seed)}
 
 
+def written_step(seed, shrink):
+    outcome = runner.check_seed(seed)
+    if outcome.aspect:
+        print(f"Seed {seed}: {shrinker.shrink(outcome) if shrink else outcome}", flush=True)
+    failed = bool(outcome.aspect)
+    return {"equal": not failed, "compiled": outcome.is_compiled, "failed": failed}
+
+
+def counts(check, seed):
+    try:
+        return check(seed)
+    except Exception:
+        print(f"Seed {seed}:", traceback.format_exc(limit=-3), flush=True)
+        return {"failed": 1}
+
+
+def start_worker(jobs):
+    logger.handlers = [logging.NullHandler()]
+    if jobs > 1:
+        torch.set_num_threads(1)
+    gc.freeze()  # or each full collection would visit all of PyTorch
+
+
 def main():
-    kinds = {"compile": compiled_function, "executors": executors}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kind", choices=kinds)
+    parser.add_argument("kind", choices=["compile", "executors", "steps"])
     parser.add_argument("first", type=int)
     parser.add_argument("count", type=int)
+    parser.add_argument("--jobs", type=int, default=1, help="processes to share the seeds")
+    parser.add_argument("--shrink", action="store_true", help="cut down each step that fails")
     args = parser.parse_args()
-    logger.handlers = [logging.NullHandler()]
-    failures, totals = 0, collections.Counter()
-    for seed in range(args.first, args.first + args.count):
-        try:
-            totals.update(kinds[args.kind](seed))
-        except Exception:
-            failures += 1
-            print(f"Sequence {seed}:", traceback.format_exc(limit=-3), flush=True)
-    print(f"{failures} of {args.count} sequences fail.")
-    print(", ".join(f"{count:d} {what}" for what, count in totals.items()))
-    sys.exit(failures > 0)
+    steps = functools.partial(written_step, shrink=args.shrink)
+    check = {"compile": compiled_function, "executors": executors, "steps": steps}[args.kind]
+    seeds = range(args.first, args.first + args.count)
+    totals = collections.Counter(failed=0)
+    with concurrent.futures.ProcessPoolExecutor(
+        args.jobs, multiprocessing.get_context("spawn"), start_worker, (args.jobs,)
+    ) as pool:
+        for each in pool.map(functools.partial(counts, check), seeds):
+            totals.update(each)
+    print(f"Of {args.count} seeds:", ", ".join(f"{n:d} {what}" for what, n in totals.items()))
+    sys.exit(totals["failed"] > 0)
 
 
 if __name__ == "__main__":

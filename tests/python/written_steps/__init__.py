@@ -1,0 +1,5 @@
+"""Writes the Python of a random step, and compares it with its twin under `tremula.compile`.
+
+`syntax` and `definitions` are the grammar, which `writer` expands and `script` surrounds with
+calls. `runner` runs a script twice, `snapshots` compares the runs, and `shrinker` cuts a failure.
+"""

@@ -1,0 +1,141 @@
+"""Runs a script plain and compiled, and compares the two after each statement of its caller."""
+
+import ast
+import contextlib
+import contextvars
+import dataclasses
+import io
+import itertools
+import random
+import sys
+import tempfile
+import traceback
+import types
+import warnings
+
+import numpy as np
+import pytest
+import torch
+
+import tremula
+from support import logged
+from written_steps.script import STEADY_CALLS, write_script
+from written_steps.snapshots import SCRIPT, Snapshot, first_difference
+
+
+@dataclasses.dataclass
+class Event:
+    """What could be seen after one statement."""
+
+    statement: ast.stmt
+    error: Exception | None
+    facts: dict
+
+
+@dataclasses.dataclass
+class Outcome:
+    source: str
+    is_compiled: bool
+    aspect: str = ""  # of the first difference, if there is one
+    difference: str = ""
+    line: int = 0
+
+    def __str__(self):
+        return f"After line {self.line}, {self.difference}\n\n{self.source}\n"
+
+
+class Compiler:
+    """A `wrap` that notes whether a program ran any of the calls."""
+
+    def __init__(self):
+        self.is_compiled = False
+
+    def __call__(self, function):
+        compiled = tremula.compile(function)
+
+        def step(*arguments):
+            before = tremula.inspect(compiled).eager_calls
+            result = compiled(*arguments)
+            self.is_compiled |= tremula.inspect(compiled).eager_calls == before
+            return result
+
+        return step
+
+
+@contextlib.contextmanager
+def fresh_module(source):
+    """An empty module with a file, as a user's has. The process's settings are restored after."""
+    with (
+        tempfile.NamedTemporaryFile("w", suffix=".py") as file,
+        pytest.MonkeyPatch.context() as patch,
+        warnings.catch_warnings(),
+        np.errstate(all="ignore"),
+    ):
+        warnings.simplefilter("ignore")
+        print(source, file=file, flush=True)
+        module = types.ModuleType(SCRIPT)
+        module.__file__, module.patch = file.name, patch
+        patch.setitem(sys.modules, SCRIPT, module)
+        torch.default_generator.manual_seed(0), random.seed(0), np.random.seed(0)
+        try:
+            yield module
+        finally:
+            torch.set_default_dtype(torch.float32)
+            if torch.are_deterministic_algorithms_enabled():
+                torch.use_deterministic_algorithms(False)
+
+
+def run(source, wrap):
+    """The events from the definition of `step` on. An error before that is raised."""
+    events, context = [], contextvars.copy_context()
+    with fresh_module(source) as module, contextlib.redirect_stdout(io.StringIO()) as printed:
+        module.wrap, names = wrap, vars(module)
+        for statement in ast.parse(source).body:
+            code, error = compile(ast.Module([statement], []), module.__file__, "exec"), None
+            try:
+                context.run(exec, code, names)
+            except Exception as raised:
+                if "step" not in names:
+                    raise
+                error = raised
+            if "step" in names:
+                hidden = "wrap", "step", "patch"
+                shown = {k: v for k, v in names.items() if k[0] != "_" and k not in hidden}
+                facts = {("the statement", "exception"): type(error).__name__}
+                facts |= context.run(Snapshot, shown).facts
+                facts["the output", "text"] = printed.getvalue()
+                facts["the generator", "state"] = hash(torch.get_rng_state().numpy().tobytes())
+                facts["the thread", "grad mode"] = torch.is_grad_enabled()
+                events.append(Event(statement, error, facts))
+    return events
+
+
+def run_plain(source):
+    return run(source, lambda function: function)
+
+
+def compare(source, plain):
+    compiler = Compiler()
+    with logged() as messages:
+        events = run(source, compiler)
+    for got, wanted in zip(events, plain, strict=True):
+        if key := first_difference(got.facts, wanted.facts):
+            difference = (
+                f"the {key[1]} of {key[0]} is "
+                f"{got.facts.get(key, 'missing')}, not {wanted.facts.get(key, 'missing')}."
+            )
+            if error := got.error or wanted.error:
+                difference += "\n" + "".join(traceback.format_exception(error, limit=-3))
+            return Outcome(source, compiler.is_compiled, key[1], difference, got.statement.lineno)
+    if bugs := [message for message in messages if "a bug in Tremula" in message]:
+        return Outcome(source, compiler.is_compiled, "log", bugs[0], events[-1].statement.lineno)
+    return Outcome(source, compiler.is_compiled)
+
+
+def check_seed(seed):
+    """Scripts whose first calls mostly raise are passed over, since they would test little."""
+    for attempt in itertools.count():
+        source = write_script(random.Random(f"{seed} {attempt}"))
+        plain = run_plain(source)
+        if sum(event.error is not None for event in plain[: STEADY_CALLS + 1]) <= 1:
+            return compare(source, plain)
