@@ -7,10 +7,9 @@ import tremula._engine as _engine
 from tremula.errors import Error
 
 
-def as_error(error: Exception) -> Error:
-    """The engine ends a message with the source line, if it has one."""
-    message, _, line = str(error).partition(" (at ")
-    return Error(message, line.removesuffix(")") or None)
+def as_error(error: _engine.UserError | Error) -> Error:
+    """If it has no location, the result points at the user's current line."""
+    return Error(error.message, error.location or None)
 
 
 @contextlib.contextmanager

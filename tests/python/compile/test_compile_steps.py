@@ -334,20 +334,6 @@ def test_a_loss_whose_graph_is_spent():
             step(*batch()).backward()
 
 
-@pytest.mark.parametrize("size", [10, 10_000])
-def test_a_seed_repeats_a_run(size):
-    noisy = tremula.compile(lambda x: F.dropout(x, 0.25) + torch.randn_like(x), strict=True)
-    runs = []
-    for _ in range(3):
-        torch.manual_seed(1)
-        runs.append(torch.stack([noisy(torch.ones(size)) for _ in range(3)]))
-    assert torch.equal(runs[1], runs[2])
-    assert not torch.equal(runs[2][0], runs[2][1])
-    if size > 10:
-        assert runs[2].mean() == pytest.approx(1, abs=0.03)
-        assert runs[2].var() == pytest.approx(4 / 3, abs=0.05)
-
-
 def test_a_checkpoint_recomputes_a_large_mask():
     weight = torch.ones(10_000, requires_grad=True)
 

@@ -23,7 +23,7 @@ def _padded(targets: Tensor, lengths: Tensor, steps: int) -> Tensor:
     if targets.dim() == 2:
         _check(lengths <= targets.shape[1], "a target length is larger than its row of targets")
         return targets
-    _check(lengths.sum() <= len(targets), "the target lengths add up to more than the targets")
+    _check(lengths.sum() == len(targets), "the target lengths do not add up to the targets' count")
     positions = (lengths.cumsum(0) - lengths)[:, None] + torch.arange(min(len(targets), steps))
     return targets[positions.clamp(max=len(targets) - 1)]
 

@@ -68,6 +68,8 @@ class Tracer(Capture, private.DispatchMode):
         self._trap_floating_point = trap_floating_point
         self._shapes = ShapeRules(self.fake_mode)
         self.random_state: RandomState | None = None
+        self.checks_preconditions = False
+        self._depth = 0  # of the decompositions around the call that is being recorded
 
     def __torch_dispatch__(
         self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None
@@ -108,7 +110,11 @@ class Tracer(Capture, private.DispatchMode):
             with concrete():
                 return op(*data, **kwargs)
         if self._origin is not None:
-            return self._record(op, args, kwargs)
+            self._depth += 1
+            try:
+                return self._record(op, args, kwargs)
+            finally:
+                self._depth -= 1
         self.calls[op.overloadpacket.__name__] += 1
         self._origin = self.origins.current()
         self.graph.engine.set_origin(*self._origin)
@@ -165,6 +171,8 @@ class Tracer(Capture, private.DispatchMode):
         outputs = pytree.tree_leaves(result)
         if result is None:
             outputs = written_arguments(op, args, kwargs)
+        if self.checks_preconditions and self._depth == 0:
+            self._check_precondition(op, args, kwargs, outputs)
         if outputs and all(isinstance(x, torch.Tensor) and x.numel() == 0 for x in outputs):
             return result
         values = self._lowered(op, args, kwargs, outputs)
@@ -196,6 +204,19 @@ class Tracer(Capture, private.DispatchMode):
             tensor, value.reshape(shape) if same_size else value.broadcast_to(shape)
         )
 
+    def _read(self, tensor: torch.Tensor) -> Value | None:
+        return self.storages.read(tensor) if tensor.numel() else None
+
+    def _check_precondition(
+        self, op: OpOverload, args: Any, kwargs: Any, outputs: list[Any]
+    ) -> None:
+        precondition = ops.find_precondition(op)
+        if precondition and not _has_complex([*tensors_in((args, kwargs)), *outputs]):
+            call = ops.Call(self.graph, op, args, kwargs, outputs, self._assign)
+            precondition(
+                call, *_map_tensors(self._read, args), **_map_tensors(self._read, call.options)
+            )
+
     def _lowered(self, op: OpOverload, args: Any, kwargs: Any, outputs: list[Any]) -> Any:
         lowering = ops.find_lowering(op)
         if lowering is None:
@@ -207,12 +228,8 @@ class Tracer(Capture, private.DispatchMode):
             return None
         if not lowering.takes_empty and any(x.numel() == 0 for x in tensors):
             return None
-
-        def read(tensor: torch.Tensor) -> Value | None:
-            return self.storages.read(tensor) if tensor.numel() else None
-
         values = lowering.function(
-            call, *_map_tensors(read, args), **_map_tensors(read, call.options)
+            call, *_map_tensors(self._read, args), **_map_tensors(self._read, call.options)
         )
         if values is NotImplemented:
             return None
@@ -257,7 +274,7 @@ class Tracer(Capture, private.DispatchMode):
 
     def _fall_back(self, op: OpOverload, args: Any, kwargs: Any, result: Any) -> None:
         line = self._origin.line if self._origin else ""
-        if all(earlier.function is not op for earlier in self.host_ops):
+        if all(earlier.name != str(op) for earlier in self.host_ops):
             logger.warning(
                 located(f"{op} has no native lowering, so PyTorch runs it, more slowly.", line)
             )

@@ -1,80 +1,173 @@
 """Random numbers in a compiled call.
 
-PyTorch's own generator makes them, from inside the program, so that seeds, `generator=` and saved
-states work as they do without Tremula. It is slow, so for a large tensor it draws just a key.
+The host draws them from PyTorch's generator, from inside the program. So a call gets the numbers
+that it would get in PyTorch, and leaves the generator in the same state.
 """
 
 import ctypes
+import dataclasses
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
+from tremula.errors import Error
 from tremula.torch.capture.ops.registry import functional_name
+from tremula.torch.fallback import TensorSpec, tensors_in
 from tremula.torch.private import pytree
-from tremula.torch.tape.entries import GeneratorArgument, Operation, View, map_views
-
-_MOST_DRAWN_BY_PYTORCH = 4096  # elements, at 5 to 10 ns each
-_FROM_A_KEY = (
-    "bernoulli",
-    "normal",
-    "uniform",
-    "rand",
-    "randn",
-    "rand_like",
-    "randn_like",
-    "native_dropout",
+from tremula.torch.tape import twister
+from tremula.torch.tape.entries import (
+    Entry,
+    GeneratorArgument,
+    Mark,
+    Operation,
+    Rewind,
+    Scan,
+    View,
+    map_views,
+    views_in,
 )
 
+_MOST_BYTES_AHEAD = 8 << 20  # numbers that are drawn early take memory until they are used
+_AS_FILLS = {
+    "aten.rand": torch.ops.aten.uniform_.default,
+    "aten.randn": torch.ops.aten.normal_.default,
+}
 
-def needs_only_a_key(draw: Operation) -> bool:
-    result = draw.results[0]
-    assert result
-    is_large = math.prod(result.shape) > _MOST_DRAWN_BY_PYTORCH
-    return is_large and result.dtype != torch.float64 and functional_name(draw.op) in _FROM_A_KEY
+
+class Draw(NamedTuple):
+    """The host's part of an operator that draws. Tensors pass in the order of their memory."""
+
+    run: Callable[[Sequence[int], Sequence[int]], None]  # on the addresses of these two
+    operands: Sequence[View]
+    results: Sequence[View]
+    # If it is given, the operator's result says which of the numbers are below these.
+    probabilities: View | None = None
 
 
-def _dense_like(view: View) -> torch.Tensor:
-    """The order in memory decides which element gets which number."""
+def _tensor_at(address: int, view: View) -> torch.Tensor:
     order = view.memory_order
-    dense = torch.empty([view.shape[a] for a in order], dtype=view.dtype)
+    dense = TensorSpec(tuple(view.shape[a] for a in order), view.dtype).at(address)
     return dense.permute([order.index(a) for a in range(len(order))])
 
 
-class Draw:
-    """A host function. Its operands and results are in the order of their memory."""
+def _blank(view: View) -> torch.Tensor:
+    """The strides decide which element gets which number, and which method `normal_` uses."""
+    return torch.empty_strided(view.shape, view.strides, dtype=view.dtype, device="cpu")
 
-    is_fallback = False
 
+def _is_in_place(draw: Operation) -> bool:
+    return draw.op.namespace == "aten" and draw.op.overloadpacket.__name__.endswith("_")
+
+
+class _PyTorchDraw:
     def __init__(self, draw: Operation, generator: torch.Generator) -> None:
-        self.name, self._op = str(draw.op), draw.op
-        args, kwargs = map_views(_dense_like, (draw.args, draw.kwargs))
+        self._op, self._line, self._written = draw.op, draw.origin.line, draw.written
         self._args, self._kwargs = pytree.tree_map_only(
-            GeneratorArgument, lambda _: generator, (args, dict(kwargs))
+            GeneratorArgument, lambda _: generator, (draw.args, dict(draw.kwargs))
         )
-        tensors = (x for x in pytree.tree_leaves((self._args, self._kwargs)) if torch.is_tensor(x))
-        self._operands = [(x.data_ptr(), x.nbytes) for x in tensors if x.numel()]
-        self._orders = [x.memory_order for x in draw.results if x]
+        self.results = [view for view in draw.results if view]
+        self._is_fill, packet = _is_in_place(draw), str(draw.op.overloadpacket)
+        if (fill := _AS_FILLS.get(packet.removesuffix("_like"))) and not draw.written:
+            self._op, self._is_fill = fill, True
+            self._args, self._kwargs = (self.results[0],), {"generator": generator}
+        is_like = draw.op.namespace == "aten" and packet.endswith("_like")
+        # Of this first argument, only the layout matters.
+        self._unread = self._args[0] if self._is_fill or is_like else None
+        self._args = self._args[bool(self._unread) :]
+        given = views_in((self._args, tuple(self._kwargs.values())))
+        self.operands = [view for view in given if not view.is_empty]
 
     def __call__(self, operands: Sequence[int], results: Sequence[int]) -> None:
-        for (own, size), given in zip(self._operands, operands):
-            ctypes.memmove(own, given, size)
-        drawn = self._op(*self._args, **self._kwargs)
-        parts = drawn if isinstance(drawn, tuple) else (drawn,)
-        for part, order, address in zip(parts, self._orders, results):
-            dense = part.permute(order).contiguous()
-            ctypes.memmove(address, dense.data_ptr(), dense.nbytes)
+        addresses = iter(operands)
+
+        def tensor_for(view: View) -> torch.Tensor:
+            if view.is_empty:
+                return _blank(view)
+            tensor = _tensor_at(next(addresses), view)
+            return tensor.clone() if view in self._written else tensor
+
+        args = map_views(tensor_for, self._args)
+        kwargs = {name: map_views(tensor_for, x) for name, x in self._kwargs.items()}
+        is_direct = self._is_fill and self.results[0].is_dense
+        if unread := self._unread:
+            args = (_tensor_at(results[0], unread) if is_direct else _blank(unread), *args)
+        try:
+            drawn = self._op(*args, **kwargs)
+        except Exception as error:
+            raise Error(f"{self._op} failed: {error}", self._line) from error
+        if not is_direct:
+            for part, view, address in zip(tensors_in(drawn), self.results, results):
+                dense = part.permute(view.memory_order).contiguous()
+                ctypes.memmove(address, dense.data_ptr(), dense.nbytes)
 
 
-class DrawKey:
-    name, is_fallback = "draw a key", False
+def _by_the_engine(draw: Operation, generator: torch.Generator) -> Draw | None:
+    """For the simplest draws, which include dropout's."""
+    name, (result, *_) = functional_name(draw.op), draw.results
+    is_out = draw.written and not _is_in_place(draw)
+    if draw.op.namespace != "aten" or result is None or is_out:
+        return None
+    count = math.prod(result.shape)
 
-    def __init__(self, generator: torch.Generator) -> None:
-        self._generator, self._key = generator, torch.empty((), dtype=torch.int64)
+    def fractions(_: Sequence[int], results: Sequence[int]) -> None:
+        twister.draw_fractions(generator, results[0], count)
 
-    def __call__(self, _: Sequence[int], results: Sequence[int]) -> None:
-        ctypes.memmove(results[0], self._key.random_(generator=self._generator).data_ptr(), 8)
+    def mask(_: Sequence[int], results: Sequence[int]) -> None:
+        twister.draw_mask(generator, results[0], count, p)
+
+    if name in ("rand", "rand_like") or (name == "uniform" and draw.args[1:] in ((), (0,), (0, 1))):
+        return Draw(fractions, [], [result]) if result.dtype == torch.float32 else None
+    if name != "bernoulli":
+        return None
+    p = draw.args[1] if draw.args[1:] else 0.5 if _is_in_place(draw) else draw.args[0]
+    if not isinstance(p, View):
+        return Draw(mask, [], [dataclasses.replace(result, dtype=torch.bool)])
+    if p.dtype == torch.float64:
+        return None
+    return Draw(fractions, [], [dataclasses.replace(result, dtype=torch.float32)], p)
+
+
+def plan(draw: Operation, generator: torch.Generator) -> Draw:
+    if twister.agrees_with_pytorch() and (quick := _by_the_engine(draw, generator)):
+        return quick
+    run = _PyTorchDraw(draw, generator)
+    return Draw(run, run.operands, run.results)
+
+
+def next_draws(entries: Iterable[Entry], generators: Sequence[torch.Generator]) -> list[Draw]:
+    """The first draw, and those after it that need no operands and so can be made along with it.
+
+    Kernels are neither fused nor tiled across a call to the host, so fewer calls are quicker.
+    """
+    draws: list[Draw] = []
+    size = 0
+    for entry in entries:
+        if isinstance(entry, Mark | Rewind | Scan):
+            break
+        if isinstance(entry, Operation) and entry.generator is not None:
+            draw = plan(entry, generators[entry.generator])
+            size += sum(math.prod(view.shape) * view.dtype.itemsize for view in draw.results)
+            if draws and (draw.operands or size > _MOST_BYTES_AHEAD):
+                break
+            draws.append(draw)
+    return draws
+
+
+class Draws:
+    """A host function. Only its first draw may have operands."""
+
+    name, is_fallback = "draw random numbers", False
+
+    def __init__(self, draws: Sequence[Draw]) -> None:
+        self._draws = draws
+
+    def __call__(self, operands: Sequence[int], results: Sequence[int]) -> None:
+        start = 0
+        for draw in self._draws:
+            draw.run(operands, results[start : start + len(draw.results)])
+            start += len(draw.results)
 
 
 class SavedState:

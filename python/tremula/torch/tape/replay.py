@@ -1,5 +1,6 @@
 """Plays a tape to the tracer, which gives its program."""
 
+import collections
 import contextlib
 import functools
 import math
@@ -15,6 +16,7 @@ from tremula.errors import Error
 from tremula.torch import private
 from tremula.torch.capture import control
 from tremula.torch.capture.active import active
+from tremula.torch.capture.ops.preconditions import require_probabilities
 from tremula.torch.capture.origins import Origin, Origins
 from tremula.torch.capture.tracer import Tracer
 from tremula.torch.dtypes import TorchGraph, engine_dtype
@@ -86,12 +88,23 @@ def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
         torch.set_default_dtype(outer)
 
 
+def _type_in_memory(view: View) -> _engine.Type:
+    real = view.as_real
+    return _engine.Type(engine_dtype(real.dtype), [real.shape[a] for a in real.memory_order])
+
+
+def _from_memory_order(value: Value, view: View) -> Value:
+    order = view.as_real.memory_order
+    return value.permute([order.index(a) for a in range(len(order))])
+
+
 class Replay:
     def __init__(self, tape: Tape, generators: Sequence[torch.Generator] = ()) -> None:
         """`generators` are those that the tape numbers."""
         self.tape, self._generators = tape, generators
         self.graph, self._origins = _Graph(), _RecordedOrigins()
         self._tracer = Tracer(self.graph, self._origins, trap_floating_point=False)
+        self._tracer.checks_preconditions = True
         self.host_functions: list[Any] = self._tracer.host_ops
         self.generators: set[torch.Generator] = set()
         self.inputs: list[Region] = []
@@ -101,6 +114,8 @@ class Replay:
         self._storages: dict[Buffer, torch.UntypedStorage] = {}
         self._fakes: dict[View, torch.Tensor] = {}
         self._saved_states: dict[Mark, draws.SavedState] = {}
+        self._position: tuple[Sequence[Entry], int] = (), 0  # of the entry that is being played
+        self._drawn: collections.deque[tuple[draws.Draw, list[Value]]] = collections.deque()
 
     def _fake_on(self, nbytes: int, view: View) -> torch.Tensor:
         if view.buffer not in self._storages or view.is_empty:
@@ -131,10 +146,8 @@ class Replay:
 
     def add_input(self, view: View) -> None:
         """A dense view, which each call brings."""
-        real = view.as_real
-        order = real.memory_order
-        given = self.graph.input(real.dtype, [real.shape[a] for a in order])
-        self.define(view, given.permute([order.index(a) for a in range(len(order))]))
+        given = Value(self.graph, self.graph.engine.input(_type_in_memory(view)))
+        self.define(view, _from_memory_order(given, view))
 
     def source_of(self, region: Region, is_written: bool) -> Value:
         if not is_written and any(owner.is_input for owner in region.owners):
@@ -166,8 +179,9 @@ class Replay:
             self._tracer.storages.define_everywhere(fake, value)
             self._initial[region] = fake, value
 
-    def play(self, entries: Iterable[Entry]) -> None:
-        for entry in entries:
+    def play(self, entries: Sequence[Entry]) -> None:
+        for place, entry in enumerate(entries):
+            self._position = entries, place
             if not isinstance(entry, Mark | Rewind):
                 self._origins.origin = entry.origin
             try:
@@ -238,28 +252,29 @@ class Replay:
 
     def _draw(self, entry: Operation) -> None:
         assert entry.generator is not None
-        self.generators.add(generator := self._generators[entry.generator])
-        if draws.needs_only_a_key(entry):
-            key = _engine.Type(_engine.DType.i64, ())
-            self.graph.use_key(*self._call_host(draws.DrawKey(generator), [], [key]))
-            self._operate(entry)
-            return
+        self.generators.add(self._generators[entry.generator])
         results = [view for view in entry.results if view]
-        is_complex = any(view.dtype.is_complex for view in (*results, *entry.operands))
-        if is_complex or any(view not in results for view in entry.written):
+        if any(view not in results for view in entry.written):
             raise Refusal(Kind.OPERATOR, f"{entry.op} cannot be compiled.", line=entry.origin.line)
-        operands = [
-            self.value_of(x).permute(x.memory_order) for x in entry.operands if not x.is_empty
-        ]
-        types = [
-            _engine.Type(engine_dtype(x.dtype), [x.shape[a] for a in x.memory_order])
-            for x in results
-        ]
-        for view, value in zip(
-            results, self._call_host(draws.Draw(entry, generator), operands, types)
-        ):
-            order = view.memory_order
-            self.define(view, value.permute([order.index(a) for a in range(len(order))]))
+        if not self._drawn:
+            self._draw_ahead()
+        draw, values = self._drawn.popleft()
+        for view, value in zip(results, values):
+            if draw.probabilities:
+                probabilities = self.value_of(draw.probabilities)
+                require_probabilities(probabilities)
+                value = value < probabilities.to(value.dtype)
+            self.define(view, value.to(view.as_real.dtype))
+
+    def _draw_ahead(self) -> None:
+        entries, place = self._position
+        rest = (entries[later] for later in range(place, len(entries)))
+        planned = draws.next_draws(rest, self._generators)
+        operands = [self.in_memory_order(view) for view in planned[0].operands]
+        types = [_type_in_memory(view) for draw in planned for view in draw.results]
+        values = iter(self._call_host(draws.Draws(planned), operands, types))
+        for draw in planned:
+            self._drawn.append((draw, [_from_memory_order(next(values), x) for x in draw.results]))
 
     def _scan(self, scan: Scan) -> None:
         def iteration(carries: control.Tensors, rows: control.Tensors) -> tuple[Any, Any]:

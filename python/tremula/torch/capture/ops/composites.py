@@ -95,6 +95,26 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
     return weights.new_zeros(minlength).index_add(0, input.long(), weights)
 
 
+def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """Stands in for F.one_hot, whose C++ reads the least and the largest class as numbers."""
+    if num_classes <= 0 or tensor.dtype != torch.int64:
+        return NotImplemented
+    private.assert_async(
+        ((tensor >= 0) & (tensor < num_classes)).all(),
+        f"Class values must be non-negative, and smaller than num_classes, {num_classes}.",
+    )
+    return (tensor[..., None] == torch.arange(num_classes)).long().contiguous()
+
+
+def check_quantiles(input: Tensor, q: Any, *_: Any, **__: Any) -> Any:
+    """Comes before `quantile`, which skips this check under a dispatch mode."""
+    if isinstance(q, Tensor):
+        private.assert_async(
+            ((q >= 0) & (q <= 1)).all(), "quantile() q values must be in the range [0, 1]"
+        )
+    return NotImplemented
+
+
 @decomposes("repeat_interleave.Tensor")
 def repeat_interleave(repeats: Tensor, output_size: int) -> Tensor:
     private.assert_async(
@@ -162,6 +182,16 @@ def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> T
         if index.numel()
         else x.clone()
     )
+
+
+@decomposes("index_fill")
+def index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    """PyTorch's decomposition refuses negative indices, which its kernel takes."""
+    extent = x.shape[dim] if x.dim() else 1
+    index = index.where((index >= 0) | (index < -extent), index + extent)
+    if isinstance(value, Tensor):
+        return decomposition_table[aten.index_fill.int_Tensor](x, dim, index, value.to(x.dtype))
+    return decomposition_table[aten.index_fill.int_Scalar](x, dim, index, value)
 
 
 @decomposes("as_strided_scatter")
@@ -271,10 +301,12 @@ def embedding_bag(
     if offsets is None:
         count, bags = len(input), places // input.shape[1]
     else:
-        count, bags = (
-            len(offsets) - include_last_offset,
-            torch.torch.searchsorted(offsets.long(), places, right=True) - 1,
+        private.assert_async(
+            ((offsets >= 0) & (offsets <= len(rows))).all() & (offsets[:1] == 0).all(),
+            f"embedding_bag: the offsets must start at 0, and be from 0 to {len(rows)}.",
         )
+        count = len(offsets) - include_last_offset
+        bags = torch.searchsorted(offsets.long(), places, right=True) - 1
     if padding_idx is not None:  # to a spare bag
         bags = bags.masked_fill(input.flatten() == padding_idx % len(weight), count)
     empty = rows.new_zeros(count + 1, rows.shape[1])

@@ -150,13 +150,14 @@ def remainder(a: Operand, b: Operand) -> Value:
 
 
 @formula("floor_divide")
-def floor_divide(a: Value, b: Operand) -> Value:
+def floor_divide(a: Operand, b: Operand) -> Value:
     truncated = _remainder(a, b)
-    quotient = (a - truncated) / b - _needs_floor(truncated, b).to(a.dtype)
-    if not a.dtype.is_floating_point:
+    dtype = truncated.dtype
+    quotient = (a - truncated) / b - _needs_floor(truncated, b).to(dtype)
+    if not dtype.is_floating_point:
         return quotient
-    by_zero = (b if isinstance(b, Value) else a.graph.full((), b, a.dtype)).eq(0)
-    return where(by_zero, a / b, quotient.map("round"))
+    by_zero = (b if isinstance(b, Value) else truncated.graph.full((), b, dtype)).eq(0)
+    return where(by_zero, apply("div", a, b), quotient.map("round"))
 
 
 @formula("div", "prims::div")

@@ -108,6 +108,8 @@ def fractional_max_pool(
     call: Call, x: Value, taps: Shape, size: Shape, draws: Value
 ) -> list[Value]:
     count, starts = len(size), []
+    # PyTorch takes the draws of a larger batch than there is, and leaves the rest unused.
+    draws = draws.narrow(0, 0, math.prod(x.shape[: -count - 1]))
     for k, (extent, places) in enumerate(zip(x.shape[-count:], size)):
         # In two dimensions, the width's draw comes first.
         draw = (

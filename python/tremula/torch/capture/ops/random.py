@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from tremula.core.values import Operand, Value
+from tremula.core.values import Operand, Value, where
 from tremula.torch.capture.ops.registry import Call, lowers
 from tremula.torch.dtypes import HALVES
 
@@ -20,7 +20,8 @@ def rand(call: Call, *_: Any, generator: Any = None) -> Value:
 
 @lowers("uniform")
 def uniform(call: Call, x: Value, low: float = 0, high: float = 1, generator: Any = None) -> Value:
-    return rand(call) * (high - low) + low
+    drawn = (call.operand(call.graph.uniform(call.shape)) * (high - low) + low).to(call.dtype)
+    return where(drawn.eq(high), low, drawn)  # rounding may reach the bound, which is excluded
 
 
 @lowers("randn", "randn_like")

@@ -1,0 +1,51 @@
+"""Operators at the edges of what they take."""
+
+import math
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+import poptorch
+import tremula
+from support import Function
+
+
+@pytest.mark.parametrize("dimensions", [2, 3])
+def test_fractional_pooling_of_one_sample_takes_the_first_draws(dimensions):
+    pool = getattr(F, f"fractional_max_pool{dimensions}d")
+    draws = torch.rand(3, 2, dimensions)
+
+    def step(x):
+        return pool(x, 2, output_size=4, _random_samples=draws)
+
+    compiled = tremula.compile(step, strict=True)
+    for x in torch.randn(5, 2, *[7] * dimensions):
+        assert torch.equal(compiled(x), step(x))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(("low", "high"), [(1, 2), (-3, 0.3), (1000, 1016)])
+def test_a_uniform_draw_from_a_key_stays_below_its_upper_bound(dtype, low, high):
+    model = Function(lambda x: torch.empty_like(x).uniform_(low, high))
+    drawn = poptorch.inferenceModel(model)(torch.zeros(400_000, dtype=dtype))
+    assert low <= drawn.min() < drawn.max() < high
+    assert drawn.double().mean() == pytest.approx((low + high) / 2, abs=(high - low) / 7)
+
+
+def test_poptorch_computes_a_cross_entropy_of_nan_as_an_ipu_did():
+    model = poptorch.inferenceModel(Function(F.binary_cross_entropy))
+    assert model(torch.tensor([0.5]), torch.tensor([math.nan])).isnan()
+
+
+def test_a_message_that_looks_like_a_location_is_kept_whole():
+    message = "The weights must be positive (at least one)."
+
+    def checked(x):
+        torch._assert_async(x.min() > 0, message)
+        return x * 2
+
+    with pytest.raises(tremula.Error) as failure:
+        poptorch.inferenceModel(Function(checked))(torch.zeros(2))
+    assert failure.value.message == message
+    assert failure.value.location == f"{__file__}:{checked.__code__.co_firstlineno + 1}"
