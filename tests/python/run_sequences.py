@@ -31,8 +31,12 @@ def written_step(seed, shrink):
     outcome = runner.check_seed(seed)
     if outcome.aspect:
         print(f"Seed {seed}: {shrinker.shrink(outcome) if shrink else outcome}", flush=True)
-    failed = bool(outcome.aspect)
-    return {"equal": not failed, "compiled": outcome.is_compiled, "failed": failed}
+    return {
+        "equal": not outcome.aspect,
+        "compiled": outcome.is_compiled,
+        "failed": bool(outcome.aspect),
+        "written anew since rounding decided their results": outcome.ill_conditioned,
+    }
 
 
 def counts(check, seed):

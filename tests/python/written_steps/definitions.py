@@ -411,7 +411,7 @@ OBSTACLES = [
     Definition("$g = 0.5", "$n = eval('$g * 2')", ["$g += 1"]),
     Definition("$g = 0.5", "class $C:\n    w = $g\n$n = $C.w", ["$g += 1"]),
     Definition("", "$n = <random.random()|np.random.rand()|next(iter(random.random, None))>"),
-    Definition("", "$n = len(f'{<number>:.2f}')"),
+    Definition("", "$n = len(format(<number>, '.2f'))"),
     Definition("$s = set()", "$s.add(<count>)\n$n = len($s)", ["$s.clear()"]),
     Definition("$q = collections.deque(maxlen=2)", "$q.append(<float>)\n$n = sum($q)"),
     Definition("$l = []", "$l.append(<float>)\n$n = $l[0] + len($l)", ["$l.clear()"]),

@@ -4,6 +4,7 @@ import ast
 import contextlib
 import contextvars
 import dataclasses
+import functools
 import io
 import itertools
 import random
@@ -19,8 +20,9 @@ import torch
 
 import tremula
 from support import logged
+from written_steps.rounding import OtherRounding
 from written_steps.script import STEADY_CALLS, write_script
-from written_steps.snapshots import SCRIPT, Snapshot, first_difference
+from written_steps.snapshots import SCRIPT, Snapshot, differs, first_difference
 
 
 @dataclasses.dataclass
@@ -39,6 +41,7 @@ class Outcome:
     aspect: str = ""  # of the first difference, if there is one
     difference: str = ""
     line: int = 0
+    ill_conditioned: int = 0  # scripts of this seed that were passed over
 
     def __str__(self):
         return f"After line {self.line}, {self.difference}\n\n{self.source}\n"
@@ -114,28 +117,48 @@ def run_plain(source):
     return run(source, lambda function: function)
 
 
+def depends_on_rounding(source, plain, index, key):
+    """Whether other rounding errors alone change that fact of that event."""
+    for seed in range(3):
+        with OtherRounding(seed):
+            if differs(run_plain(source)[index].facts, plain[index].facts, key):
+                return True
+    return False
+
+
+def describe(got, wanted, key):
+    path, aspect = key
+    text = f"the {aspect} of {path} is {got.facts.get(key, 'missing')}, "
+    text += f"not {wanted.facts.get(key, 'missing')}."
+    if error := got.error or wanted.error:
+        text += "\n" + "".join(traceback.format_exception(error, limit=-3))
+    return text
+
+
 def compare(source, plain):
+    """Gives None if the twins differ, but rounding can explain that."""
     compiler = Compiler()
     with logged() as messages:
         events = run(source, compiler)
-    for got, wanted in zip(events, plain, strict=True):
+    outcome = functools.partial(Outcome, source, compiler.is_compiled)
+    for index, (got, wanted) in enumerate(zip(events, plain, strict=True)):
         if key := first_difference(got.facts, wanted.facts):
-            difference = (
-                f"the {key[1]} of {key[0]} is "
-                f"{got.facts.get(key, 'missing')}, not {wanted.facts.get(key, 'missing')}."
-            )
-            if error := got.error or wanted.error:
-                difference += "\n" + "".join(traceback.format_exception(error, limit=-3))
-            return Outcome(source, compiler.is_compiled, key[1], difference, got.statement.lineno)
+            if key[1] == "value" and depends_on_rounding(source, plain, index, key):
+                return None
+            return outcome(key[1], describe(got, wanted, key), got.statement.lineno)
     if bugs := [message for message in messages if "a bug in Tremula" in message]:
-        return Outcome(source, compiler.is_compiled, "log", bugs[0], events[-1].statement.lineno)
-    return Outcome(source, compiler.is_compiled)
+        return outcome("log", bugs[0], events[-1].statement.lineno)
+    return outcome()
 
 
 def check_seed(seed):
-    """Scripts whose first calls mostly raise are passed over, since they would test little."""
+    """Writes another script if one mostly raises, or if its results depend on rounding."""
+    ill_conditioned = 0
     for attempt in itertools.count():
         source = write_script(random.Random(f"{seed} {attempt}"))
         plain = run_plain(source)
-        if sum(event.error is not None for event in plain[: STEADY_CALLS + 1]) <= 1:
-            return compare(source, plain)
+        if sum(event.error is not None for event in plain[: STEADY_CALLS + 1]) > 1:
+            continue
+        if outcome := compare(source, plain):
+            return dataclasses.replace(outcome, ill_conditioned=ill_conditioned)
+        ill_conditioned += 1

@@ -15,6 +15,7 @@ IMPORTS = {name: f"import {name}" for name in MODULES.split()} | {
     "F": "from torch.nn import functional as F",
     "checkpoint": "from torch.utils.checkpoint import checkpoint",
 }
+ARGUMENTS = {"z": "array", "k": "number", "n": "ints", "y": "grid", "x": "grid"}
 OBSTACLE_SHARE = 0.15
 STEADY_CALLS = 6  # enough for a step with an optimizer and a changing number to be compiled
 
@@ -58,6 +59,7 @@ ODD_TENSORS = [
 ODD = {
     "x": ODD_TENSORS,
     "y": [*ODD_TENSORS, "<x|x[:]>"],
+    "z": ["<usual> * <0|-1|math.nan>", "<usual>[::-1]"],
     "n": ["<usual> <* 0|+ 3|- 4|* 100>", "<usual>.int()"],
     "k": ["<0|0.0|-0.0|-1|-2.5|True|1024|1024.0>", "<math.nan|math.inf|np.float64(2)|None>"],
 }
@@ -80,7 +82,7 @@ def mentions(source, name):
 
 def write_step(writer):
     """Gives the step's body, and the caller's names for the results that have a graph."""
-    scope = Scope({"k": "number", "n": "ints", "y": "grid", "x": "grid"}, 2, is_step=True)
+    scope = Scope(dict(ARGUMENTS), 2, is_step=True)
     purpose = writer.choose(["compute", "compute", "train", "forward"])
     kinds = [writer.statement] * writer.random.randint(1, 3)
     if writer.chance(OBSTACLE_SHARE):
@@ -93,7 +95,7 @@ def write_step(writer):
     lines = [kind(scope) for kind in kinds]
 
     # All variables are returned, so that no statement is dead.
-    shown = [*list(scope.variables)[4:], writer.fill("<other>", scope.inner())]
+    shown = [*list(scope.variables)[len(ARGUMENTS) :], writer.fill("<other>", scope.inner())]
     result, names = writer.choose(RESULTS)
     if purpose == "forward":
         lines.append(writer.declare("features = <graph>", "features=graph", scope))
@@ -120,7 +122,8 @@ class Caller:
         if name == "n":
             return f"torch.tensor({[self.choose([1, 2, 3]) for _ in range(4)]})"
         sizes = [self.choose([0.75, 1.0, 1.25, 1.5, 2.0]) for _ in range(3)]
-        return f"torch.FloatTensor({[*sizes, self.choose([-0.25, -0.5])]})"
+        maker = "np.float32" if name == "z" else "torch.FloatTensor"
+        return f"{maker}({[*sizes, self.choose([-0.25, -0.5])]})"
 
     def argument(self, name, odd):
         if name not in ODD:
@@ -179,7 +182,7 @@ def write_script(random):
     body, graphs = write_step(writer)
     if graphs or mentions(body, "optimizer") or mentions(body, "parameters"):
         writer.optimizer()
-    names = ["x", *(name for name in "ynk" if mentions(body, name)), *writer.arguments]
+    names = ["x", *(name for name in "yznk" if mentions(body, name)), *writer.arguments]
     step = writer.fill(random.choice(FORMS), names=", ".join(names), lines=body)
     source = "\n".join([*writer.sources, "kept = []", step, *Caller(writer, names, graphs).lines()])
     imports = [line for name, line in IMPORTS.items() if mentions(source, name)]

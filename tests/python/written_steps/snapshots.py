@@ -57,6 +57,8 @@ def parts_of(value):
         return dict(enumerate(value.values() if is_address else value.items()))
     if isinstance(value, list | tuple | collections.deque | collections.UserList):
         return dict(enumerate(value))
+    if isinstance(value, np.ndarray):
+        return dict(enumerate(value.tolist()))
     if isinstance(value, set):
         return dict(enumerate(sorted(value)))
     if isinstance(value, contextvars.ContextVar):
@@ -119,11 +121,13 @@ class Snapshot:
             self.add(f"{path}.grad", tensor.grad)
 
 
+def differs(got, wanted, key):
+    a, b = wanted.get(key, ...), got.get(key, ...)
+    return a != b and not (isinstance(a, Floats) and isinstance(b, Floats) and a.is_close(b))
+
+
 def first_difference(got, wanted):
     """The path and the aspect in which two tables of facts differ, or None."""
-    for key in wanted | got:
-        a, b = wanted.get(key, ...), got.get(key, ...)
-        are_floats = isinstance(a, Floats) and isinstance(b, Floats)
-        if a != b and not (are_floats and a.is_close(b)):
-            return key
-    return None
+    if got == wanted:
+        return None
+    return next((key for key in wanted | got if differs(got, wanted, key)), None)

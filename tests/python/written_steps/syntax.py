@@ -9,6 +9,7 @@ data on a binary grid, from rounded ones, and only exact values may be compared,
     float    a rounded number
     ints     four integers in a tensor
     grid     four exact floats in a tensor
+    array    like grid, in a NumPy array
     real     four rounded floats in a tensor
     graph    like real, and it requires a gradient
     other    any value, which is only returned or stored
@@ -21,6 +22,7 @@ CONSTANTS = {
     "float": ["0.1", "0.9", "-0.3", "1.7"],
     "ints": ["torch.tensor([<0|1|3>, 2, <0|1>, <1|2|3>])"],
     "grid": ["torch.tensor([<0.5|1.|-1.>, <0.|2.|0.25>, 1.5, <-0.5|0.75>])"],
+    "array": ["np.float32([0.5, <1|2>, -1, 0.25])"],
     "real": ["torch.linspace(<-1|0.1|0.3>, <0.7|1.1>, 4)"],
     "other": ["None"],
 }
@@ -33,6 +35,7 @@ LEAVES = {
     "float": ["<real>.<mean|norm>().item()", "<number> / 3"],
     "ints": ["(<grid> > 0).long()"],
     "grid": ["<const grid>", "torch.arange(4.0)"],
+    "array": ["<const array>"],
     "real": ["<grid>.<tanh|sigmoid>()", "<grid> / 3"],
     "graph": ["<layer>(<grid>)"],
     "other": ["<number>", "<float>", "<real>"],
@@ -123,6 +126,7 @@ EXPRESSIONS = {
         "<grid>.view(2, 2).t().reshape(4)",
         "<grid>[<ints> % 4]",
         "<ints>.float()",
+        "torch.<from_numpy|as_tensor|tensor|FloatTensor>(<array>)",
         "torch.where(<grid> > <number>, <grid>, <number>)",
         "<grid>.masked_fill(<ints> > 1, <number>)",
         "torch.full((4,), <number>, dtype=torch.float32)",
@@ -131,6 +135,7 @@ EXPRESSIONS = {
         "<grid> if <flag> else <grid>",
         "F.dropout(<grid>, 0.5, bool(<flag>))",
     ],
+    "array": ["<array>", "<array>", "<array>.copy()", "<array> * 2"],
     "real": [
         "<real> <+|-|*> <real>",
         "<real> <+|*> <float>",
@@ -314,6 +319,7 @@ UPDATES = [
     "nn.utils.clip_grad_<norm|value>_(parameters, 0.5)\noptimizer.step()",
     "optimizer.param_groups[0]['lr'] = 0.05 / (1 + abs(<count>))\n"
     "optimizer.zero_grad()\n<loss>.backward()\noptimizer.step()",
+    "<loss>.backward()\nparameters[0].data = parameters[0].data * 0.75",
     "<loss>.backward()\nwith torch.no_grad():\n    for $p in parameters:\n"
     "        if $p.grad is not None:\n"
     "            $p.sub_($p.grad, alpha=0.05)\n            $p.grad = None",
