@@ -119,6 +119,7 @@ def generator_id(generator: torch.Generator) -> int:
 # Operators.
 
 OPERATORS = torch._ops.OperatorBase, torch._ops.OpOverloadPacket
+TORCH_OPERATORS = frozenset(dir(torch._C._VariableFunctions))  # the names in `torch` that are such
 PACKING = (torch._pack_padded_sequence, torch._pad_packed_sequence)
 read_scalar = torch.ops.aten._local_scalar_dense.default
 
@@ -260,6 +261,13 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def versions(tensors: list[torch.Tensor]) -> list[int]:
+    try:
+        return [x._version for x in tensors]
+    except RuntimeError:  # an inference tensor has none
+        return list(map(version, tensors))
+
+
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Its indices and values, though it is not coalesced."""
     return tensor._indices(), tensor._values()
@@ -345,6 +353,79 @@ def node_number(node: torch.autograd.graph.Node) -> int:
 
 def running_node() -> torch.autograd.graph.Node | None:
     return torch._C._current_autograd_node()
+
+
+PythonNode = torch.autograd.function.BackwardCFunction
+is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
+is_whole_backward = torch.autograd._is_checkpoint_valid  # it was not told its `inputs`
+keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+negated_view = torch._neg_view
+unsafe_view = torch.ops.aten._unsafe_view.default  # autograd takes its result for a copy
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def function_of(node: torch.autograd.graph.Node) -> Any:
+    """The custom Function that made it."""
+    return node._forward_cls  # type: ignore[attr-defined]
+
+
+def gradient_forms(node: torch.autograd.graph.Node) -> list[tuple[tuple[int, ...], torch.dtype]]:
+    """The shape and the type of each gradient that it takes."""
+    return [(tuple(x.shape), x.dtype) for x in node._input_metadata]
+
+
+def strided_geometry(node: Any) -> tuple[tuple[int, ...], tuple[int, ...], int] | None:
+    """The shape, strides and offset of the view, if the node is that of `as_strided`."""
+    if node.name() != "AsStridedBackward0":
+        return None
+    return node._saved_size, node._saved_stride, node._saved_storage_offset
+
+
+@functools.cache
+def _saved_names(kind: type) -> list[str]:
+    return [name.removeprefix("_raw") for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def saved_by(node: Any) -> list[Any]:
+    """Its saved tensors, or the hooks that would unpack them. Raises as its backward pass would."""
+    if isinstance(node, PythonNode):
+        names = {"_raw_saved_tensors": "saved_tensors"}
+    else:
+        node = getattr(node, "_wrapped_node", node)  # a write to a view wraps the operator's node
+        names = {f"_raw{name}": name for name in _saved_names(type(node))}
+    found = []
+    for raw_name, name in names.items():
+        raw = pytree.tree_leaves(getattr(node, raw_name))
+        hooks = [x.unpack_hook for x in raw if x is not None and x.unpack_hook]
+        found += hooks or pytree.tree_leaves(getattr(node, name))
+    return [x for x in found if x is not None]
+
+
+def current_unpack_hook() -> Any:
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks and hooks[1]
+
+
+def will_run(node: torch.autograd.graph.Node) -> bool | None:
+    """In the running backward pass. None for a leaf that `autograd.grad` wants, which is slow."""
+    try:
+        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+    except RuntimeError:
+        return None
+
+
+@contextlib.contextmanager
+def outside_transforms() -> Iterator[None]:
+    """As `concrete`, and out of any `vmap` too, whose checks refuse random operators."""
+    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+
+    vmap_mode = torch._C.DispatchKeySet(torch._C._parse_dispatch_key("VmapMode"))  # type: ignore[attr-defined]
+    without_vmap_mode = torch._C._ExcludeDispatchKeyGuard(vmap_mode)
+    with concrete(), temporarily_clear_interpreter_stack(), without_vmap_mode:
+        yield
 
 
 def mark_as_stepped(optimizer: torch.optim.Optimizer) -> None:

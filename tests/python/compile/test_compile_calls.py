@@ -59,7 +59,7 @@ def test_hugging_faces_containers():
             output.loss.backward()
             yield type(output), dict(output), output.logits, model
 
-    assert_compiles(program, programs=2)
+    assert_compiles(program, programs=3)
 
 
 def test_written_and_aliased_arguments():

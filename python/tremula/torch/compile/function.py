@@ -17,14 +17,11 @@ from tremula.inspection import Inspection
 from tremula.log import logger
 from tremula.torch import private
 from tremula.torch.capture.active import active
-from tremula.torch.compile.autograd.again import differentiate_in_pytorch
-from tremula.torch.compile.autograd.backward import Gradients
 from tremula.torch.compile.policy import History, Policy
 from tremula.torch.compile.program import Program
 from tremula.torch.compile.recording import Recording
 from tremula.torch.compile.variant import FAILED, OTHER_MEMORY, Variant
 from tremula.torch.effects.conditions import Conditions
-from tremula.torch.effects.templates import tensors_within
 from tremula.torch.obstacles import Kind, Obstacle, obstacle_of
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -33,9 +30,6 @@ _IN_PYTORCH = object()  # in place of a result: the call is still to be made
 OTHER_PATH = object()
 _MOST_CASES = 32
 _MOST_WRONG_PATHS = 8  # after so many, a quarter of the calls must not take one
-_SECOND_DERIVATIVE = (
-    "Its result is differentiated twice. Compile the function that calls backward() instead."
-)
 _MODE = (
     "It is called under a mode, a transform or saved-tensor hooks of PyTorch's. Compile the "
     "function that sets those up instead."
@@ -121,8 +115,10 @@ class CompiledFunction:
                 self._refuse(case.refusal)
                 return _IN_PYTORCH
             assert case.variant
-            again = functools.partial(self._differentiate_in_pytorch, arguments)
-            result = case.variant(objects, again)
+            if obstacle := case.variant.obstacle:
+                self._refuse(obstacle)
+                return _IN_PYTORCH
+            result = case.variant(objects)
             if result is FAILED and case.variant.assumptions:
                 result = OTHER_PATH
             if result is OTHER_PATH:
@@ -187,8 +183,6 @@ class CompiledFunction:
         if len(self._cases) > _MOST_CASES:
             self._cases.pop().history.plain_calls = 0  # it has to earn its place again
         self._drop_unused_programs()
-        if recording.outcome and recording.outcome.backward:
-            self._watch_for_second_derivatives(result)
         if not self._function.programs and case.match(arguments) is not None:
             self._compile(case)  # now, so that any trouble shows early
         recording.release()
@@ -214,20 +208,6 @@ class CompiledFunction:
         programs = self._function.programs
         for key in [key for key, program in programs.items() if program not in used]:
             del programs[key]
-
-    def _watch_for_second_derivatives(self, result: Any) -> None:
-        def look(*_: Any) -> None:
-            if torch.is_grad_enabled():
-                self._given_up = Obstacle(Kind.AUTOGRAD, _SECOND_DERIVATIVE, "", "")
-
-        for tensor in tensors_within(result):
-            if tensor.grad_fn:
-                tensor.grad_fn.register_prehook(look)
-
-    def _differentiate_in_pytorch(self, arguments: Any, *call: Any) -> Gradients:
-        self._given_up = Obstacle(Kind.AUTOGRAD, _SECOND_DERIVATIVE, "", "")
-        self._refuse(self._given_up)
-        return differentiate_in_pytorch(self._plain, arguments, *call)
 
     def _refuse(self, refusal: Obstacle | None, has_run: bool = False) -> None:
         if refusal is None or self._has_warned:

@@ -16,6 +16,7 @@ from torch import fx
 from torch.utils.checkpoint import checkpoint
 
 from tremula.torch import private
+from tremula.torch.compile.autograd.pure import mark_checkpoint_pure, mark_pure
 from tremula.torch.compile.graph_code import as_function
 
 Plain = Callable[..., Any]
@@ -170,6 +171,8 @@ def _checkpointing(body: Plain, is_state: tuple[bool, ...], options: dict[str, A
         state = {k: x for k, x in enumerate(operands) if is_state[k]}
 
         def run(*arguments: Any) -> Any:
+            if "context_fn" not in options:
+                mark_checkpoint_pure()
             return body(*[state.get(k, x) for k, x in enumerate(arguments)])
 
         arguments = [None if k in state else x for k, x in enumerate(operands)]
@@ -202,6 +205,7 @@ def _applying(
             return result
 
         @staticmethod
+        @mark_pure
         def backward(context: Any, *gradients: Any) -> Any:
             pairs = zip(context.saved_tensors, context.others)
             return backward_pass(*gradients, *[y if x is None else x for x, y in pairs])

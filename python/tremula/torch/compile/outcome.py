@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tremula.torch.compile.autograd.gradients import BackwardTape
+from tremula.torch.compile.autograd.graph import Graph
 from tremula.torch.effects.templates import Template
 from tremula.torch.tape.entries import Tape, View
 
@@ -50,7 +50,7 @@ class Outcome:
     replaced_grads: tuple[ReplacedGrad, ...]
     modified: tuple[int, ...]  # the nodes of the tensors whose versions autograd saw change
     result: Template
-    backward: BackwardTape | None
+    backward: Graph | None
 
     @property
     def first_output(self) -> int:

@@ -1,47 +1,56 @@
 """Gives a program's outputs their places, and makes a call's new tensors out of them."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from tremula.torch.obstacles import Kind, Refusal
-from tremula.torch.tape.entries import Buffer, Tape, View, whole
+from tremula.torch.tape.entries import Buffer, Tape, View, made_by, whole
 
 Maker = Callable[[list[Any]], torch.Tensor]  # gets a program's list of objects
 
 
+def tensor_on(base: torch.Tensor, view: View, offset: int) -> torch.Tensor:
+    """It shares the base's memory, but is no view for autograd. `offset` counts from the base's."""
+    base, shape, strides, dtype = base.detach(), view.shape, view.strides, view.dtype
+    if base.dtype.itemsize != dtype.itemsize:  # one of them is complex
+        start = (base.storage_offset() * base.dtype.itemsize) // dtype.itemsize + offset
+        return torch.empty(0, dtype=dtype).set_(base.untyped_storage(), start, shape, strides)
+    return base.as_strided(shape, strides, base.storage_offset() + offset).view(dtype).detach()
+
+
 def _view_maker(view: View, place: int, offset: int) -> Maker:
-    """`offset` counts from the start of the tensor at `place`."""
-    shape, strides, dtype = view.shape, view.strides, view.dtype
-
-    def make(objects: list[Any]) -> torch.Tensor:
-        base = objects[place].detach()
-        if base.dtype.itemsize != dtype.itemsize:  # one of them is complex
-            start = (base.storage_offset() * base.dtype.itemsize) // dtype.itemsize + offset
-            return torch.empty(0, dtype=dtype).set_(base.untyped_storage(), start, shape, strides)
-        return base.as_strided(shape, strides, base.storage_offset() + offset).view(dtype).detach()
-
-    return make
+    return lambda objects: tensor_on(objects[place], view, offset)
 
 
 class Outputs:
     """Each is a whole buffer, so that tensors that shared memory in the recorded call still do."""
 
-    def __init__(self, tape: Tape, first_place: int) -> None:
-        self._tape, self._first_place = tape, first_place
+    def __init__(self, tape: Tape, number_places: range) -> None:
+        """The outputs follow the tensors that hold the numbers that are data."""
+        self._tape, self.number_places, self.first_place = tape, number_places, number_places.stop
         self._by_buffer: dict[Buffer, tuple[int, View]] = {}
 
     @property
     def views(self) -> list[View]:
         return [view for _, view in self._by_buffer.values()]
 
+    @functools.cached_property
+    def _written(self) -> set[Buffer]:
+        return {view.buffer for entry in self._tape.entries for view in made_by(entry)}
+
+    def is_constant(self, buffer: Buffer) -> bool:
+        """Then any program that reads it has its values built in."""
+        return buffer.constant is not None and buffer not in self._written
+
     def add(self, view: View) -> tuple[int, View]:
         """The place and the form of the output that holds its buffer."""
         if view.buffer.is_borrowed:
             cause = "It returns a tensor on NumPy's memory."
             raise Refusal(Kind.TENSOR, cause, "Return a copy.", "")
-        place = self._first_place + len(self._by_buffer)
+        place = self.first_place + len(self._by_buffer)
         return self._by_buffer.setdefault(view.buffer, (place, whole(view.buffer, view.dtype)))
 
     def maker(self, view: View) -> Maker:

@@ -136,7 +136,7 @@ class GeneratorArgument:
 
 
 @functools.cache
-def _operator(name: str) -> OpOverload:
+def operator_named(name: str) -> OpOverload:
     return operator.attrgetter(name)(torch.ops)
 
 
@@ -153,7 +153,7 @@ class Operation:
 
     @property
     def op(self) -> OpOverload:
-        return _operator(self.name)
+        return operator_named(self.name)
 
     @property
     def operands(self) -> list[View]:
@@ -225,6 +225,13 @@ class Rewind:
 
 
 Entry = Operation | Assumption | Finite | Scan | Mark | Rewind
+
+
+def made_by(entry: Entry) -> list[View]:
+    """Those that it gives new values."""
+    if isinstance(entry, Scan):
+        return [*entry.results, *entry.body_inputs, *(v for e in entry.body for v in made_by(e))]
+    return [*filter(None, entry.results), *entry.written] if isinstance(entry, Operation) else []
 
 
 class Owner(NamedTuple):

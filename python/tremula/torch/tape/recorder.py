@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -70,6 +70,8 @@ class Recorder(private.DispatchMode):
         self._uncounted = itertools.count(-2, -1)
         self._sparse = SparseRows(self._write_count)
         self._protected: set[Buffer] | None = None
+        self.fixed_origin: Origin | None = None  # for a trial, which runs outside autograd's engine
+        self.around: Callable[..., Any] | None = None  # gets `dispatch`, and then its arguments
 
     def _write_count(self, tensor: torch.Tensor) -> int:
         """Once the recording has stopped, writes go uncounted, so no two answers are equal."""
@@ -89,9 +91,19 @@ class Recorder(private.DispatchMode):
             raise Refusal(Kind.OPERATOR, f"It gives an operator a {type(argument).__name__}.")
         return argument
 
+    def knows(self, tensor: torch.Tensor) -> bool:
+        """Whether it has met the tensor's memory."""
+        return tensor in self._buffers
+
     def _origin(self) -> Origin:
+        if self.fixed_origin:
+            return self.fixed_origin
         self._origins.in_forward = private.running_node() is None
         return self._origins.current()
+
+    @property
+    def pause(self) -> Pause:
+        return self._pause
 
     @contextlib.contextmanager
     def noting(self) -> Iterator[None]:
@@ -121,7 +133,11 @@ class Recorder(private.DispatchMode):
     def __torch_dispatch__(
         self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
+        if self.around and not self.obstacles.first:
+            return self.around(self._dispatch, op, args, kwargs or {})
+        return self._dispatch(op, args, kwargs or {})
+
+    def _dispatch(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         if not isinstance(op, OpOverload):
             with self._pause:
                 self.obstacles.add(Kind.OPERATOR, f"It uses the higher-order operator {op}.")
