@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch._refs
 from torch._decomp import decomposition_table
 from torch._subclasses import fake_tensor
 from torch.autograd import forward_ad
@@ -179,6 +180,7 @@ def without_checks_of_values_or_mkldnn() -> Iterator[None]:
 
 HigherOrderOperator = torch._ops.HigherOrderOperator
 set_grad_enabled = torch._C._set_grad_enabled
+tensor_of_numbers = torch._refs.tensor  # Dynamo calls it for `torch.tensor`
 
 
 def hide_from_dynamo(function: Callable[..., Any]) -> None:

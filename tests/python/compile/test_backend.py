@@ -391,6 +391,17 @@ def test_a_float_that_changes_is_data(log):
     assert log == []
 
 
+@pytest.mark.parametrize("make", [lambda x: x, lambda x: [[x], [2.0]]])
+def test_a_tensor_is_made_of_an_item(make, log):
+    def program(wrap):
+        call = wrap(lambda x: torch.tensor(make(x.item())))
+        return [call(torch.randn(1)) for _ in range(6)]
+
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        assert graphs_of(program)[0].compilations
+    assert log == []
+
+
 def test_an_error_points_at_the_users_line():
     def look_up(table, places):
         table = table * 2

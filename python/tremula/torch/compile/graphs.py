@@ -45,6 +45,8 @@ class PlainGraph:
                 self._rewrite_operator(node, node.target.name())
             elif plain := _PLAIN_FORMS.get(private.operator_name(node)):
                 node.target = plain
+            elif node.target is private.tensor_of_numbers:
+                node.target = torch.tensor
         for node in graph.find_nodes(op="get_attr"):
             if not node.users:
                 graph.erase_node(node)
