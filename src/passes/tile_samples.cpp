@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <utility>
 
 #include "ir/ops.h"
 #include "ir/remarks.h"
@@ -154,7 +155,11 @@ Tiling analyse(const Block& block, const Target& target) {
     if (input->shape()[0] % tiling.samples == 0) tiling.sample_axis[input] = 0;
   }
   bool called_host = false;
+  bool had_effect = false;
   for (const auto& node : block.nodes) {
+    const bool is_first_effect = has_effect(node.get()) && !std::exchange(had_effect, true);
+    // Such a call only brings data, as random masks, so it can stay before the tiles.
+    if (is_first_effect && node->op == Op::HostCall && node->operands.empty()) continue;
     called_host |= node->op == Op::HostCall;
     if (node->op == Op::Loop) {
       if (position_loop(tiling, node.get())) continue;
