@@ -116,3 +116,26 @@ def test_a_checkpoint_around_a_compiled_layer_repeats_its_mask(reentrant):
         y = checkpoint(layer, x, use_reentrant=reentrant)
         y.sum().backward()
         assert torch.equal(x.grad, y)
+
+
+def test_dropout_leaves_a_step_in_tiles_of_samples(monkeypatch, tmp_path):
+    def program(wrap):
+        layers = [(nn.Linear(32, 32), nn.Tanh(), nn.Dropout(0.2)) for _ in range(3)]
+        model = nn.Sequential(*(layer for three in layers for layer in three))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        @wrap
+        def step(x, labels):
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), labels).backward()
+            optimizer.step()
+
+        for _ in range(5):
+            yield step(torch.randn(4096, 32), torch.randint(32, (4096,))), model
+
+    monkeypatch.setenv("TREMULA_DUMP", str(tmp_path))
+    monkeypatch.setenv("TREMULA_THREADS", "2")
+    assert_compiles(program, eager_calls=3)
+    (tiled,) = tmp_path.glob("*/*tile_samples.txt")
+    assert tiled.read_text().count("host_call") == 1
+    assert "workers=" in tiled.read_text()

@@ -136,8 +136,10 @@ def plan(draw: Operation, generator: torch.Generator) -> Draw:
     return Draw(run, run.operands, run.results)
 
 
-def next_draws(entries: Iterable[Entry], generators: Sequence[torch.Generator]) -> list[Draw]:
-    """The first draw, and those after it that need no operands and so can be made along with it.
+def next_draws(
+    entries: Iterable[Entry], generators: Sequence[torch.Generator], is_due: bool
+) -> list[Draw]:
+    """The first draw if it `is_due`, and the next ones that need no operands and so can come early.
 
     Kernels are neither fused nor tiled across a call to the host, so fewer calls are quicker.
     """
@@ -149,7 +151,8 @@ def next_draws(entries: Iterable[Entry], generators: Sequence[torch.Generator]) 
         if isinstance(entry, Operation) and entry.generator is not None:
             draw = plan(entry, generators[entry.generator])
             size += sum(math.prod(view.shape) * view.dtype.itemsize for view in draw.results)
-            if draws and (draw.operands or size > _MOST_BYTES_AHEAD):
+            is_early = bool(draws) or not is_due
+            if is_early and (draw.operands or size > _MOST_BYTES_AHEAD):
                 break
             draws.append(draw)
     return draws

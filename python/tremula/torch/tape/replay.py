@@ -185,6 +185,8 @@ class Replay:
             if not isinstance(entry, Mark | Rewind):
                 self._origins.origin = entry.origin
             try:
+                if place == 0 and self._generators:
+                    self._draw_ahead(is_due=False)
                 self._play(entry)
             except Refusal:
                 raise
@@ -257,7 +259,7 @@ class Replay:
         if any(view not in results for view in entry.written):
             raise Refusal(Kind.OPERATOR, f"{entry.op} cannot be compiled.", line=entry.origin.line)
         if not self._drawn:
-            self._draw_ahead()
+            self._draw_ahead(is_due=True)
         draw, values = self._drawn.popleft()
         for view, value in zip(results, values):
             if draw.probabilities:
@@ -266,10 +268,12 @@ class Replay:
                 value = value < probabilities.to(value.dtype)
             self.define(view, value.to(view.as_real.dtype))
 
-    def _draw_ahead(self) -> None:
+    def _draw_ahead(self, is_due: bool) -> None:
         entries, place = self._position
         rest = (entries[later] for later in range(place, len(entries)))
-        planned = draws.next_draws(rest, self._generators)
+        planned = draws.next_draws(rest, self._generators, is_due)
+        if not planned:
+            return
         operands = [self.in_memory_order(view) for view in planned[0].operands]
         types = [_type_in_memory(view) for draw in planned for view in draw.results]
         values = iter(self._call_host(draws.Draws(planned), operands, types))
