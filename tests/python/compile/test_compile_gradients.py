@@ -474,6 +474,39 @@ def test_a_function_reads_a_global_when_its_backward_runs(monkeypatch):
     assert_compiles(program, programs=2)
 
 
+class Decaying(torch.autograd.Function):
+    """Its second output adds a gradient, even where it gets none."""
+
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(x)
+        return x * 2, x * 3
+
+    @staticmethod
+    def backward(context, first, second):
+        return first + (second + context.saved_tensors[0])
+
+
+def test_a_function_whose_output_gets_no_gradient():
+    def program(wrap):
+        forward = wrap(lambda x: Decaying.apply(x))
+        for _ in range(CALLS):
+            first, _ = forward(x := batch()[0].requires_grad_())
+            yield torch.autograd.grad(first.sum(), x)
+
+    assert_compiles(program)
+
+
+def test_an_empty_argument_gets_a_gradient():
+    def program(wrap):
+        model = wrap(network())
+        for _ in range(CALLS):
+            model(x := batch(0)[0].requires_grad_()).sum().backward()
+            yield x.grad, model
+
+    assert_compiles(program, programs=2)
+
+
 def logging_function(h, seen):
     class Logged(torch.autograd.Function):
         @staticmethod
@@ -505,6 +538,12 @@ def hooked(h, seen):
     return h * 2
 
 
+def hooked_leaf(h, seen):
+    leaf = torch.ones(3, requires_grad=True)
+    leaf.register_hook(seen.append)
+    return h * leaf
+
+
 def recomputing(reentrant):
     def middle(h, seen):
         return checkpoint(lambda h: seen.append(1) or h.sin(), h, use_reentrant=reentrant)
@@ -513,7 +552,8 @@ def recomputing(reentrant):
 
 
 @pytest.mark.parametrize(
-    "middle", [logging_function, Reporting.apply, hooked, recomputing(False), recomputing(True)]
+    "middle",
+    [logging_function, Reporting.apply, hooked, hooked_leaf, recomputing(False), recomputing(True)],
 )
 def test_python_in_a_backward_pass_runs_then_and_only_then(middle):
     def program(wrap):

@@ -39,6 +39,8 @@ class Backward:
         self._function, self._stretch, self._given = function, stretch, given
         self._object_count = object_count
         self._launches: dict[tuple[int, int], tuple[Launch, list[int]]] = {}
+        inputs = enumerate(stretch.inputs)
+        self._empty = [(k, x.layout) for k, x in inputs if x.gradient and x.gradient.is_empty]
         self.all_inputs = (1 << len(stretch.inputs)) - 1
 
     @property
@@ -106,6 +108,8 @@ class Backward:
         if not launch(objects):
             return None
         results: list[torch.Tensor | None] = [None] * len(self._stretch.inputs)
+        for place, layout in self._empty:
+            results[place] = torch.empty(layout.shape, dtype=layout.dtype)
         for place, gradient in zip(places, objects[first:]):
             results[place] = gradient
         return results

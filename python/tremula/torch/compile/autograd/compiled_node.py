@@ -19,7 +19,7 @@ from tremula.torch.obstacles import Obstacle, obstacle_of
 from tremula.torch.tape.buffers import is_plain
 from tremula.torch.tape.entries import Buffer, View
 
-_MOST_SLOW_QUESTIONS = 4
+_MOST_SLOW_QUESTIONS = 2  # after these, an input counts as wanted unless more would be freed for it
 _MODIFIED = (
     "one of the variables needed for gradient computation has been modified by an inplace "
     "operation: a tensor of shape {shape}, which a compiled call saved, is at version {now}; "
@@ -159,9 +159,9 @@ class CompiledStretch:
             return False
         if torch.is_autocast_enabled("cpu") and not self._under_autocast:
             return False
-        if any(x.namespace.get(x.name) is not x.value for x in self._stretch.bindings):
+        if not all(x.holds for x in self._stretch.bindings):
             return False
-        return all(x is None or _is_ordinary(x) for x in given)
+        return all(self._stretch.is_linear if x is None else _is_ordinary(x) for x in given)
 
     def _by_program(self, saved: list[Any], given: Gradients, wanted: int) -> Gradients | None:
         if not self._suits_a_program(saved, given):

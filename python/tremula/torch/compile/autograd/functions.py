@@ -94,7 +94,7 @@ class CustomNode:
             return tuple(map(self._as_data, value))
         if kind in pure.IMMUTABLE:
             return value
-        if not pure.is_ours(self._function.backward):
+        if not pure.is_ours(self._function) and not pure.is_marked(self._function.backward):
             raise self._refusal(f"finds a {kind.__name__} in its context")
         if kind is types.FunctionType:
             cells = tuple(self._as_data(cell.cell_contents) for cell in value.__closure__ or ())

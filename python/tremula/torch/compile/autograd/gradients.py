@@ -64,13 +64,17 @@ class Gradients:
         self._calls.finish()
         is_end = functools.partial(self._is_end, self._held_edges())
         outliving = Outliving(new, self._calls, is_end, self._spent)
-        summary = Summary(outliving, self._tensors, self._recorder, self._calls, self._is_unreached)
-        if summary.is_empty:
-            return None
-        if self.added_hooks and outliving.nodes:
+        leaves = [leaf_of(x[0]) for edges in outliving.nodes.values() for x in edges]
+        if (self.added_hooks and outliving.nodes) or any(map(self._has_new_hooks, (*new, *leaves))):
             raise Refusal(
                 Kind.AUTOGRAD,
                 "Its result's backward pass has hooks.",
                 "Add them after the call, or call backward() inside the function.",
             )
-        return summary.graph(trial, regions)
+        summary = Summary(outliving, self._tensors, self._recorder, self._calls, self._is_unreached)
+        return None if summary.is_empty else summary.graph(trial, regions)
+
+    def _has_new_hooks(self, leaf: torch.Tensor | None) -> bool:
+        if leaf is None or not leaf.is_leaf or self._tensors.get(leaf):
+            return False
+        return any(getattr(leaf, name) for name in private.TENSOR_HOOKS)

@@ -140,6 +140,11 @@ class Binding(NamedTuple):
     name: str
     value: Any
 
+    @property
+    def holds(self) -> bool:
+        now = self.namespace.get(self.name)
+        return now is self.value or (type(now) is type(self.value) is float and now == self.value)
+
 
 @dataclass(frozen=True)
 class Stretch:
@@ -152,6 +157,7 @@ class Stretch:
     links: tuple[Link, ...]  # in the order of the forward pass
     recomputed: tuple[Operation, ...]  # what a checkpoint runs again
     bindings: tuple[Binding, ...]
+    is_linear: bool  # in its outputs' gradients, as a user's `backward` need not be
 
 
 class Placeholder(NamedTuple):

@@ -6,7 +6,6 @@ itself refuses those that draw random numbers, or write to a tensor that is olde
 
 import builtins
 import dis
-import inspect
 import math
 import sys
 import types
@@ -62,8 +61,7 @@ def is_marked(function: Any) -> bool:
 
 
 def is_ours(function: Any) -> bool:
-    function = inspect.unwrap(function)
-    return is_marked(function) or function.__module__.startswith("tremula.torch.capture.")
+    return function.__module__.startswith("tremula.torch.capture.")
 
 
 def _is_operator(name: str) -> bool:
@@ -126,7 +124,7 @@ class _Check:
 
 def bindings_of(backward: Any, attributes: Collection[str]) -> list[Binding] | None:
     """The globals that must stay the same, or None if it is not pure. `attributes` are ctx's."""
-    if is_ours(backward):
+    if is_ours(backward) or is_marked(backward):
         return []
     check = _Check(attributes)
     return check.bindings if check.function(backward) else None

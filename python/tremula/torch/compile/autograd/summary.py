@@ -263,6 +263,7 @@ class Summary:
                 outputs[target] |= outputs[node]
                 holders[target] |= holders[node] | bits.get(node, 0)
 
+        makers = [self._makers[node] for node in part.nodes]
         unseen = {x.edge for x in self._placeholders}
         inputs = []
         for edge, gradient in zip(part.inputs, recorded.gradients):
@@ -278,6 +279,7 @@ class Summary:
             links=tuple(self._link(node, regions) for node in reversed(part.nodes)),
             recomputed=tuple(x for x in recomputed if isinstance(x, Operation)),
             bindings=tuple(x for node in part.nodes for x in self._bindings.get(node, ())),
+            is_linear=all(pure.is_ours(x.function) for x in makers if isinstance(x, FunctionCall)),
         )
 
     def _output(self, edge: Edge, seed: View, regions: Regions) -> Output:
