@@ -22,7 +22,7 @@ SWAP = "$a, $b = $b, $a"
 
 # Each keeps a <value>. Where `write` is empty, `use` can be assigned to.
 HOLDERS = [
-    Definition("$g = <value>", "$g", write="globals()['$g'] = <new>"),
+    Definition("$g = [<value>]", "$g[0]"),
     Definition("$g = <value>\ndef $set(v):\n    global $g\n    $g = v", "$g", write="$set(<new>)"),
     Definition(
         """
@@ -417,6 +417,7 @@ OBSTACLES = [
     Definition("$l = []", "$l.append(<float>)\n$n = $l[0] + len($l)", ["$l.clear()"]),
     Definition("$l = [lambda: 0]", "$n = $l[0]()\n$v = <float>\n$l[0] = lambda: $v"),
     Definition("$c = collections.Counter()", "$c.update(<ints>.tolist())\n$n = $c[1]"),
+    Definition("$g = 0.5", "$n = globals()['$g'] = $g + <number>"),
     Definition("$i = itertools.count()", "$n = next($i)"),
     Definition("", "$n = <statistics.mean|np.mean|math.fsum>([<number>, <number>])"),
     Definition("", "$n = json.loads(json.dumps(float(<float>)))"),

@@ -16,7 +16,7 @@ IMPORTS = {name: f"import {name}" for name in MODULES.split()} | {
     "checkpoint": "from torch.utils.checkpoint import checkpoint",
 }
 ARGUMENTS = {"z": "array", "k": "number", "n": "ints", "y": "grid", "x": "grid"}
-OBSTACLE_SHARE = 0.15
+OBSTACLE_SHARE = 0.1  # other parts of the grammar, such as hooks, keep more steps uncompiled
 STEADY_CALLS = 6  # enough for a step with an optimizer and a changing number to be compiled
 
 FORMS = [

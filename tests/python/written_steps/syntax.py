@@ -306,7 +306,11 @@ BACKWARDS = [
         "$g, = torch.autograd.grad(<layer>($t).tanh().sum(), $t, create_graph=True)",
         "$g=graph",
     ),
-    ("$t = <graph> * 1\n$t.retain_grad()\n$t.tanh().sum().backward(retain_graph=True)", "$t=graph"),
+    (
+        "$t = <graph> * 1\n$t.retain_grad()\n$t.tanh().sum().backward(retain_graph=True)\n"
+        "$g = $t.grad",
+        "$g=real",
+    ),
 ]
 
 # These free the graph, or write to what it has saved.
