@@ -24,7 +24,7 @@ executor_finders: list[Callable[[Any], Any]] = []
 
 
 def executor_behind(given: Any, caller: str) -> Any:
-    inner = getattr(given, "__func__", None), getattr(given, "_compiled_call", None)
+    inner = getattr(given, "__func__", None), getattr(given, "_compiled_call_impl", None)
     for executor in given, *inner, *(find(given) for find in executor_finders):
         if hasattr(type(executor), "_inspect"):
             return executor

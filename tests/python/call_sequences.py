@@ -275,5 +275,5 @@ def check_sequence(seed):
         wanted = seen_by(World(seed, lambda function: function))
         got = seen_by(world := World(seed, tremula.compile))
     assert_same(got, wanted, 2e-3, f"{world.form} with {world.features}: ")
-    assert not any("a bug" in str(case.refusal) for case in world.call._cases)
+    assert not any("a bug" in str(case.obstacle) for case in world.call._cases)
     return tremula.inspect(world.call), world.call._compiled_calls

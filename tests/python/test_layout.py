@@ -26,7 +26,8 @@ tremula.report tremula.xla
 tremula.torch tremula.tensorflow
 tremula.torch.capture tensorflow_ipu
 tremula.torch.state tremula.torch.tape
-tremula.torch.reads tremula.torch.effects
+tremula.torch.reads
+tremula.torch.effects
 tremula.torch.compile
 poptorch
 popdist poptorch_geometric ipu_tensorflow_addons libpvti

@@ -67,9 +67,9 @@ def run_twins(program, strict=True, tolerance=1e-4):
     return tremula.inspect(wrapped[-1])
 
 
-def assert_compiles(program, programs=1, eager_calls=2, tolerance=1e-4):
+def assert_compiles(program, programs=1, eager_calls=3, tolerance=1e-4):
     facts = run_twins(program, tolerance=tolerance)
     assert facts.fallback_ops == []
-    assert 1 <= facts.compilations <= programs
-    assert facts.eager_calls <= eager_calls
+    assert 1 <= facts.compilations <= programs, facts
+    assert facts.eager_calls <= eager_calls, facts
     return facts

@@ -72,7 +72,7 @@ class Reads:
     def _note(self, owner: Any, name: str, frame: types.FrameType) -> None:
         if is_users(frame):
             self._add_globals(frame.f_code, frame.f_globals)
-            if name in (names := names_in(frame.f_code)).appended and name not in names.read:
+            if name in names_in(frame.f_code).appended:
                 return
         if name.startswith("__"):
             return
@@ -93,7 +93,7 @@ class Reads:
         if code not in self._codes:
             self._codes.add(code)
             for name in names_in(code).globals:
-                if name in namespace and name in names_in(code).read:
+                if name in namespace and name not in names_in(code).appended:
                     self._add(namespace, name, name)
 
     def _reach(self, value: Any, path: str) -> None:
@@ -101,7 +101,7 @@ class Reads:
         if kind is types.FunctionType and is_users_module(value.__module__ or ""):
             self._add_globals(value.__code__, value.__globals__)
             for name, cell in zip(value.__code__.co_freevars, value.__closure__ or ()):
-                if name in names_in(value.__code__).read:
+                if name not in names_in(value.__code__).appended:
                     self._add(cell, "cell_contents", name)
         elif kind is types.SimpleNamespace:
             for name in vars(value):

@@ -3,7 +3,9 @@
 import collections
 import contextlib
 import copy
+import functools
 import itertools
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,8 +18,10 @@ from tremula.core.values import Value
 from tremula.errors import Error
 from tremula.torch import private
 from tremula.torch.compile.recording import Recording
+from tremula.torch.compile.summary import sum_up
 from tremula.torch.effects.conditions import Conditions
 from tremula.torch.obstacles import Refusal
+from tremula.torch.reads.sources import Attribute, Item, Source, chain
 from tremula.torch.state.module_copy import variable_name
 from tremula.torch.tape.entries import Assumption, Entry, Owner, Region, View
 from tremula.torch.tape.regions import Regions
@@ -107,16 +111,13 @@ class _UpdateReplay(Replay):
         )
 
 
-def _numbers(groups: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """By the ends of their paths in a recording."""
-    found = {}
-    for number, group in enumerate(groups):
-        for key, value in group.items():
-            path = f"[{number}][{key!r}]"
-            found[path] = value
-            if isinstance(value, tuple | list):
-                found |= {f"{path}[{k}]": item for k, item in enumerate(value)}
-    return found
+def _keys_in_groups(source: Source) -> tuple[Any, ...] | None:
+    """Those that lead to it from an optimizer's `param_groups`, if it lies in them."""
+    links = list(chain(source))
+    items = list(itertools.takewhile(lambda link: isinstance(link, Item), links))
+    base = links[len(items)]
+    is_in_groups = isinstance(base, Attribute) and base.name == "param_groups"
+    return tuple(x.key for x in reversed(items) if isinstance(x, Item)) if is_in_groups else None
 
 
 @contextlib.contextmanager
@@ -151,20 +152,19 @@ class TracedUpdate:
             self._record(_Twin(source, weights, copy.deepcopy(states)))
 
     def _record(self, twin: _Twin) -> None:
-        recording = Recording(lambda *_: False, gates_leaves=False)
+        recording, outcomes = Recording(), []
         with private.branch_free(twin.optimizer):
-            recording.call(twin.optimizer.step, (), {})
+            recording.call(
+                twin.optimizer.step, (), {}, lambda x: outcomes.append(sum_up(recording, x))
+            )
         tape, view_of = recording.recorder.entries, recording.recorder.view_of
         if recording.obstacles.first:
             raise Refusal(*recording.obstacles.first)
-        assert recording.outcome
-        if recording.outcome.changes or any(isinstance(entry, Assumption) for entry in tape):
+        if outcomes[0].changes or any(isinstance(entry, Assumption) for entry in tape):
             raise Error("Its step branches on the data, or keeps state outside its tensors.")
-        self._conditions, paths = Conditions(recording.numbers), recording.snapshot.nodes.paths
-        self._paths = {
-            x.node: paths[x.node].partition(".param_groups")[2]
-            for x in recording.numbers.sources
-            if x.node
+        self._conditions, sources = Conditions(recording.numbers), recording.snapshot.nodes.sources
+        self._keys = {
+            x.node: _keys_in_groups(sources[x.node]) for x in recording.numbers.sources if x.node
         }
         self._recorded = {x.node: x.value for x in recording.numbers.sources}
         names = {
@@ -197,8 +197,12 @@ class TracedUpdate:
 
     def settings(self, source: TracedOptimizer) -> dict[str, torch.Tensor] | None:
         """Its variables' values for these groups, or None if they need another program."""
-        numbers = _numbers(source.groups)
-        objects: Any = {n: numbers.get(path, self._recorded[n]) for n, path in self._paths.items()}
+        objects: Any = dict(self._recorded)
+        groups: Any = source.groups
+        for node, keys in self._keys.items():
+            if keys:
+                with contextlib.suppress(LookupError):  # a setting that only the twin was given
+                    objects[node] = functools.reduce(operator.getitem, keys, groups)
         if not self._conditions.hold(objects):
             return None
         return {f"{self._prefix}{k}": x for k, x in enumerate(self._conditions.tensors)}

@@ -90,6 +90,24 @@ class Pause:
     """While it is entered, what runs is Tremula's own work, and no part of the call."""
 
     depth = 0
+    is_aside = False  # not even operators belong to the call
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        self.is_aside = True
+        try:
+            with self:
+                yield
+        finally:
+            self.is_aside = False
+
+    @contextlib.contextmanager
+    def lifted(self) -> Iterator[None]:
+        outer, self.depth = self.depth, 0
+        try:
+            yield
+        finally:
+            self.depth = outer
 
     def __enter__(self) -> None:
         self.depth += 1

@@ -3,7 +3,9 @@
 import contextlib
 import ctypes
 import functools
+import itertools
 import sys
+import types
 import typing
 import weakref
 from collections.abc import Callable, Iterator
@@ -85,6 +87,60 @@ def ambient_settings() -> tuple[Any, ...]:
         torch.get_num_threads(),
         torch.distributions.Distribution._validate_args,
     )
+
+
+# Functions of PyTorch's C++ that need no guard: `ambient_settings` or `is_intercepted` covers what
+# they read or write, or they ask about their arguments.
+COVERED_SETTINGS = {
+    *("is_grad_enabled", "_set_grad_enabled", "is_inference_mode_enabled", "get_default_dtype"),
+    *("_set_default_dtype", "get_num_threads", "set_num_threads", "_get_tracing_state"),
+    *("is_autocast_enabled", "set_autocast_enabled", "get_autocast_dtype", "set_autocast_dtype"),
+    *("clear_autocast_cache", "_is_tracing", "is_anomaly_enabled", "_log_api_usage_once"),
+    *("_has_torch_function", "_has_torch_function_unary", "_has_torch_function_variadic"),
+    *("_is_torch_function_mode_enabled", "_are_functorch_transforms_active"),
+    *("get_single_level_autograd_function_allowed", "get_dynamic_layer_stack_depth"),
+    *("set_eval_frame", "get_eval_frame_callback", "_get_sequence_nr", "set_materialize_grads"),
+}
+_OPERATOR_MODULES = {f"torch._C._{name}" for name in ("nn", "linalg", "fft", "special", "sparse")}
+MACHINE_QUERIES = torch.cuda.is_available, torch.cuda.device_count, torch.accelerator.is_available
+
+
+def is_operator(function: Any) -> bool:
+    """Of a function of PyTorch's C++. The others are its settings and its plumbing."""
+    module = function.__module__
+    return function.__self__ is None or module in _OPERATOR_MODULES or "._ops" in module
+
+
+def getter_for(setter: str) -> Callable[[], Any] | None:
+    setting = setter.lstrip("_").removeprefix("set_")
+    names = (f"{start}{verb}_{setting}" for start in ("", "_") for verb in ("get", "is"))
+    places = itertools.product(names, (torch._C, torch._C._functorch))
+    return next((getattr(owner, name) for name, owner in places if hasattr(owner, name)), None)
+
+
+def starts_dynamo(code: types.CodeType) -> bool:
+    """The wrapper that `torch.compile` gives, and not the one that switches Dynamo off."""
+    return code.co_filename.endswith("_dynamo/eval_frame.py") and "callback" in code.co_freevars
+
+
+def function_modes() -> list[Any]:
+    return torch.overrides._get_current_function_mode_stack()
+
+
+def remove_function_mode(mode: Any) -> None:
+    """From any place on the stack, if it is there."""
+    others = [torch.overrides._pop_mode() for _ in function_modes()]
+    for other in reversed(others):
+        if other is not mode:
+            torch.overrides._push_mode(other)
+
+
+def innermost_dispatch_mode() -> Any:
+    return _python_dispatch._get_current_dispatch_mode()
+
+
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
 
 
 def is_transformed() -> bool:
@@ -296,6 +352,15 @@ def children(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def compiled_call(module: Any) -> Any:
+    """What `nn.Module.compile` would set."""
+    return vars(module).get("_compiled_call_impl")
+
+
+def set_compiled_call(module: torch.nn.Module, wrap: Callable[[Any], Any]) -> None:
+    vars(module)["_compiled_call_impl"] = wrap(module._call_impl)
+
+
 MODULE_CALL = "_call_impl"  # the frame around each `forward`
 
 
@@ -312,6 +377,9 @@ FUSES_UNSCALING = "_step_supports_amp_scaling"  # an optimizer's attribute
 # Autograd.
 
 VERSION = "_version"
+TENSOR_SECRETS = VERSION, "_cdata", "_typed_storage", "_use_count"
+IS_VIEW = "_is_view"
+GRAD_DTYPE = ("grad_dtype",) if hasattr(torch.Tensor, "grad_dtype") else ()
 GRAD_NAMES = "grad", "_grad"
 TENSOR_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
 NODE_HOOK_METHODS = "register_hook", "register_prehook", "_register_hook_dict"
@@ -326,6 +394,10 @@ def around_backward(wrapper: Callable[..., Any]) -> Iterator[None]:
         yield
     finally:
         torch.autograd._engine_run_backward = run
+
+
+def starts_backward(code: types.CodeType) -> bool:
+    return code.co_name == "_engine_run_backward"
 
 
 def backward(root: torch.Tensor, gradient: torch.Tensor) -> None:

@@ -24,6 +24,15 @@ def test_fractional_pooling_of_one_sample_takes_the_first_draws(dimensions):
         assert torch.equal(compiled(x), step(x))
 
 
+def test_forward_mode_derivatives_are_compiled():
+    def slope(x, direction):
+        return torch.func.jvp(lambda y: (y @ y.T).tanh().sum(0), (x,), (direction,))
+
+    compiled = tremula.compile(slope, strict=True)
+    for x, direction in torch.randn(5, 2, 3, 4):
+        torch.testing.assert_close(compiled(x, direction), slope(x, direction))
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
 @pytest.mark.parametrize(("low", "high"), [(1, 2), (-3, 0.3), (1000, 1016)])
 def test_a_uniform_draw_from_a_key_stays_below_its_upper_bound(dtype, low, high):

@@ -122,17 +122,19 @@ def test_a_method_and_a_bound_method():
 
 
 def test_a_compiled_module_is_the_module():
-    model = network(nn.Dropout())
-    compiled = tremula.compile(model)
-    assert isinstance(compiled, nn.Sequential)
-    assert list(compiled.state_dict()) == list(model.state_dict())
-    compiled.eval()
-    assert not model.training
-    x = batch()[0]
-    for twin in (compiled, copy.deepcopy(compiled), pickle.loads(pickle.dumps(compiled))):
-        for _ in range(3):
-            torch.testing.assert_close(twin(x), model(x))
-        assert tremula.inspect(twin).eager_calls == 2
+    model = network(nn.Dropout()).eval()
+    plain, x = copy.deepcopy(model), batch()[0]
+    assert tremula.compile(model) is model
+    assert type(model) is nn.Sequential
+    assert list(model.state_dict()) == list(plain.state_dict())
+    for _ in range(4):
+        torch.testing.assert_close(model(x), plain(x))
+    assert tremula.inspect(model).eager_calls == 2
+    twins = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+    nn.init.zeros_(model[0].weight)
+    for twin in twins:
+        torch.testing.assert_close(twin(x), plain(x))
+    torch.testing.assert_close(model[:1](x), model[0].bias.expand(6, 8))
 
 
 def test_compiled_functions_inside_each_other():

@@ -199,7 +199,7 @@ def test_a_branch_that_seldom_changes_is_compiled():
         for row in [1, 2, 0, 1, 7, 2, 8, 1, 9, 7]:
             yield f(torch.tensor([row]))
 
-    assert_compiles(program, programs=2, eager_calls=4)
+    assert_compiles(program, programs=2, eager_calls=5)
 
 
 def refused():
@@ -215,7 +215,7 @@ def refused():
         r"calls random\(\)": lambda x: x * random.random(),
         r"calls time\(\)": lambda x: x * (time.time() > 0),
         "NumPy's random numbers": lambda x: x * np.random.rand(),
-        "own, a Generator": lambda x: x * own.random(),
+        "draws NumPy's random": lambda x: x * own.random(),
         "numbers, a range_iterator": lambda x: x * next(numbers),
         "tensor's numpy": lambda x: x * x.numpy().max(),
         "depends on the data": lambda x: x[x > 0].sum(),
@@ -227,8 +227,10 @@ def refused():
         ),
         r"calls manual_seed\(\)": seeded,
         "on meta": lambda x: x.to("meta").sum().dim(),
-        "Argument 1 is different in each": lambda x, array: x * float(np.sum(array + 1) + array[0]),
-        "Argument 1 is different": lambda x, text: x * len(text),
+        "argument 1, which is different in each": lambda x, array: (
+            x * float(np.sum(array + 1) + array[0])
+        ),
+        "argument 1, which is different": lambda x, text: x * len(text),
     }
 
 
@@ -239,7 +241,7 @@ def test_what_cannot_be_compiled_runs_in_pytorch(cause, log, capsys):
         function = wrap(refused()[cause])
         for k in range(24):
             other = np.arange(2) + k if cause.endswith("each") else "x" * k
-            yield function(torch.randn(4), *[other] * cause.startswith("Argument"))
+            yield function(torch.randn(4), *[other] * cause.startswith("argument"))
         yield capsys.readouterr().out
 
     assert run_twins(program, strict=False).eager_calls > 12

@@ -38,6 +38,8 @@ CASES = {
         [[3, 0, 0], [0, -1, -2], [0, -1, 3]],
     ),
     "target lengths": (lambda x: F.ctc_loss(LOG_PROBS, LABELS, FRAMES, x), [[2]], [[1], [3], [-1]]),
+    "one_hot": (lambda x: F.one_hot(x, 3), *INDICES),
+    "quantile": (lambda x: ROW.quantile(x), *PROBABILITIES),
     "embedding": (lambda x: F.embedding(x, TABLE), *INDICES),
     "bags": (lambda x: F.embedding_bag(x[None], TABLE), *INDICES),
     "offsets": (lambda x: F.embedding_bag(LABELS, TABLE, x), [[0, 1], [0, 2]], [[1, 1], [0, 3]]),

@@ -1,8 +1,8 @@
 """`tremula.export`: records one call, and writes it as a program that owns its state."""
 
 import ctypes
+import functools
 import inspect
-import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,9 +16,12 @@ from tremula.errors import Error
 from tremula.torch import private, structures
 from tremula.torch.compile.function import CompiledFunction
 from tremula.torch.compile.recording import Recording
+from tremula.torch.compile.summary import sum_up
 from tremula.torch.dtypes import as_real
-from tremula.torch.effects.numbers import is_number
+from tremula.torch.effects.numbers import is_number, number_of
 from tremula.torch.obstacles import Kind, Refusal
+from tremula.torch.reads.frames import can_see_frames
+from tremula.torch.reads.sources import Argument, Attribute, Source, Variable
 from tremula.torch.state import call
 from tremula.torch.tape.entries import Mark, Operation, Owner, Region, Rewind, Tape, View
 from tremula.torch.tape.regions import Regions
@@ -91,27 +94,35 @@ class _ExportReplay(Replay):
             self._draws_at[entry] = self._draws.get(entry.generator, 0)
 
 
-def _dotted(path: str) -> str:
-    """A guard's path, without what only Python's own objects need."""
-    path = re.sub(r"^\w+\.__self__\.|\._(modules|parameters|buffers)\b", "", path)
-    return re.sub(r"\['?([^\]']*)'?\]", r".\1", path)
+def _dotted(source: Source) -> str:
+    """Without what only Python's own objects need."""
+    if isinstance(source, Argument):
+        return f"arguments.{source.key}"
+    if isinstance(source, Variable):
+        return source.name
+    name = source.name if isinstance(source, Attribute) else str(source.key)
+    if name == "__self__" and isinstance(source.base, Variable):
+        return ""
+    if name in private.MODULE_REGISTRIES:
+        return _dotted(source.base)
+    return f"{_dotted(source.base)}.{name}".lstrip(".")
 
 
-def _names(objects: list[Any], paths: list[str], root: Any) -> list[str]:
+def _names(objects: list[Any], sources: list[Source], root: Any) -> list[str]:
     """For each node. A module's tensors are named as in its `state_dict`, and their optimizer's
     state after them, whichever way the call came to them."""
     known: dict[int, str] = {}
-    for x, path in zip(objects, paths):
+    for x, source in zip(objects, sources):
         if issubclass(type(x), torch.nn.Module):
-            prefix = "" if x is root else _dotted(path)
+            prefix = "" if x is root else _dotted(source)
             for name, tensor in (*x.named_parameters(prefix), *x.named_buffers(prefix)):
                 known.setdefault(id(tensor), name)
-    for x, path in zip(objects, paths):
+    for x, source in zip(objects, sources):
         for weight, state in x.state.items() if issubclass(type(x), torch.optim.Optimizer) else ():
             for key, value in state.items() if id(weight) in known else ():
                 if torch.is_tensor(value):
-                    known.setdefault(id(value), f"{_dotted(path)}.{known[id(weight)]}.{key}")
-    return [known.get(id(x)) or _dotted(path) for x, path in zip(objects, paths)]
+                    known.setdefault(id(value), f"{_dotted(source)}.{known[id(weight)]}.{key}")
+    return [known.get(id(x)) or _dotted(source) for x, source in zip(objects, sources)]
 
 
 def _memory_of(region: Region, tensors: dict[int, Any]) -> torch.Tensor:
@@ -150,17 +161,18 @@ class _Exporter:
         named = _named_arguments(function, *self._arguments)
         self._inputs = [(name, x) for name, x in named if id(x) in copies]
         self._outputs: list[tuple[str, torch.Tensor]] = []
-        self._recording = Recording(lambda *_: False, gates_leaves=False)
+        self._recording = Recording()
         self._recording.numbers.computes_in_program = True
         self._recording.on_result = self._note_outputs
 
     def _note_outputs(self, result: Any) -> None:
         for path, x in structures.named_leaves(result, "", _is_result):
-            tensor = self._recording.numbers.as_tensor(x) if is_number(x) else x
+            tensor = self._recording.numbers.as_tensor(number_of(x)) if is_number(x) else x
             self._outputs.append((call.output_name(path), tensor))
 
     def call(self) -> Any:
-        result = self._recording.call(self._function, *self._arguments)
+        (args, kwargs), check = self._arguments, functools.partial(sum_up, self._recording)
+        result = self._recording.call(self._function, args, kwargs, check)
         if self._recording.obstacles.first:
             raise Refusal(*self._recording.obstacles.first)
         return result
@@ -169,14 +181,14 @@ class _Exporter:
         """The next call must find Python's state as this one did."""
         nodes = self._recording.snapshot.nodes
         objects = nodes.guard.match(self._arguments)
-        changed = [nodes.guard.failed_node] if objects is None else []
+        changed = [nodes.guard.failed_source] if objects is None else []
         for number in self._recording.numbers.sources if objects else ():
             assert objects and number.node is not None
-            changed += [number.node] if objects[number.node] != number.value else []
+            changed += [nodes.sources[number.node]] if objects[number.node] != number.value else []
         if changed or objects is None:
             raise Refusal(
                 Kind.EFFECT,
-                f"It changes {nodes.paths[changed[0]]} in Python, which a file cannot. If only the "
+                f"It changes {changed[0]} in Python, which a file cannot. If only the "
                 "first call does that, export again. Else keep it in a tensor.",
                 "",
                 "",
@@ -194,7 +206,7 @@ class _Exporter:
             owners.append(Owner(number.node, view_of(number.tensor)))
         regions = Regions(owners, recording.buffers)
         tape, resolve = regions.tape(recording.recorder.entries), regions.resolve
-        names = _names(objects, snapshot.nodes.paths, self._function)
+        names = _names(objects, snapshot.nodes.sources, self._function)
         names_by_place = dict(zip(tensors, call.distinct(names[place] for place in tensors)))
         replay = _ExportReplay(tape, [resolve(view_of(x)) for _, x in self._inputs], names_by_place)
 
@@ -204,7 +216,7 @@ class _Exporter:
             (
                 resolve(held.view),
                 resolve(view_of(objects[held.node])),
-                snapshot.nodes.paths[held.node],
+                snapshot.nodes.sources[held.node],
             )
             for held in snapshot.tensors
             if objects[held.node] is not snapshot.tensors.original(held.tensor)
@@ -243,13 +255,14 @@ def _state(replay: _ExportReplay, tensors: dict[int, Any]) -> Iterator[tuple[str
 
 
 def export(function: Any, path: Path, args: Any, kwargs: dict[str, Any]) -> Any:
-    function = getattr(function, "_compiled_call", function)
     if isinstance(function, CompiledFunction):
         function = vars(function)["__wrapped__"]
     if not callable(function) or isinstance(function, type):
         raise TypeError(f"tremula.export takes a function, a method or a module, not {function!r}.")
     if private.is_intercepted():
         raise Error("tremula.export cannot run under a mode or a transform of PyTorch's.")
+    if not can_see_frames():
+        raise Error("tremula.export cannot run at a debugger's prompt, or under this profiler.")
     exporter = _Exporter(function, args, kwargs)
     try:
         with locks.compiling:

@@ -1,8 +1,9 @@
 """What `tremula.compile` returns: it sends each call to a program, a recording or PyTorch."""
 
+import bdb
 import dataclasses
 import functools
-import re
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -17,56 +18,48 @@ from tremula.inspection import Inspection
 from tremula.log import logger
 from tremula.torch import private
 from tremula.torch.capture.active import active
-from tremula.torch.compile.policy import History, Policy
+from tremula.torch.compile.case import Arguments, Case
+from tremula.torch.compile.policy import Policy
+from tremula.torch.compile.prediction import Trial, Verdict
 from tremula.torch.compile.program import Program
-from tremula.torch.compile.recording import Recording
 from tremula.torch.compile.variant import FAILED, OTHER_MEMORY, Variant
-from tremula.torch.effects.conditions import Conditions
 from tremula.torch.obstacles import Kind, Obstacle, obstacle_of
-
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+from tremula.torch.reads.frames import can_see_frames
 
 _IN_PYTORCH = object()  # in place of a result: the call is still to be made
-OTHER_PATH = object()
 _MOST_CASES = 32
 _MOST_WRONG_PATHS = 8  # after so many, a quarter of the calls must not take one
-_MODE = (
-    "It is called under a mode, a transform or saved-tensor hooks of PyTorch's. Compile the "
-    "function that sets those up instead."
+_MODE = Obstacle(
+    Kind.SURROUNDINGS,
+    "It is called under a mode, a transform or saved-tensor hooks of PyTorch's.",
+    "Compile the function that sets those up instead.",
+    "",
+)
+_ACCUMULATOR_HOOKS = Obstacle(
+    Kind.AUTOGRAD,
+    "A weight's AccumulateGrad node has a hook.",
+    "Use the weight's register_post_accumulate_grad_hook() instead.",
+    "",
 )
 
 
-class _Case:
-    """A recorded call: waiting to recur, compiled, or refused."""
-
-    def __init__(self, recording: Recording, settings: Any, history: History) -> None:
-        self.settings, self.history = settings, history
-        self.guard, self.paths = recording.snapshot.nodes.guard, recording.snapshot.nodes.paths
-        self.conditions = Conditions(recording.numbers)
-        self.refusal = recording.obstacles.first
-        self.outcome = recording.outcome
-        self.variant: Variant | None = None
-
-    def match(self, arguments: Any) -> list[Any] | None:
-        objects = self.guard.match(arguments)
-        return objects if objects is not None and self.conditions.hold(objects) else None
-
-    def what_differs(self, arguments: Any) -> str:
-        passes = self.guard.match(arguments) is not None
-        node = self.conditions.failed_node if passes else self.guard.failed_node
-        path = "How its tensors share memory" if node is None else self.paths[node]
-        path = re.sub(r"^arguments\[0\]\[(\d+)\]", r"Argument \1", path)
-        return re.sub(r"^arguments\[1\]\['(\w+)'\]", r"Argument \1", path)
+def _is_debugged() -> bool:
+    """Then the user wants to step through the function. Tools that measure coverage do not."""
+    tracer = sys.gettrace()
+    if tracer is None:
+        return False
+    owner = getattr(tracer, "__self__", tracer)
+    return isinstance(owner, bdb.Bdb) or "pydevd" in type(owner).__module__
 
 
 class CompiledFunction:
     def __init__(self, function: Callable[..., Any], strict: bool, is_graph: bool = False) -> None:
         """`is_graph` is for Dynamo's graphs, whose arguments are all that they use."""
         functools.update_wrapper(self, function, updated=())
-        self._plain, self._strict, self._is_graph = function, strict, is_graph
+        self._plain, self.strict, self._is_graph = function, strict, is_graph
         self._function: Function[Program] = Function(Store(devices.engine_state))
         self._policy = Policy()
-        self._cases: list[_Case] = []  # the last used first
+        self._cases: list[Case] = []  # the last used first
         self._given_up: Obstacle | None = None
         self._has_warned = self._is_busy = False
         self._compiled_calls = self._plain_calls = self._wrong_paths = 0
@@ -78,17 +71,15 @@ class CompiledFunction:
         """A copy compiles anew. A decorated function is found by its name."""
         name = getattr(self._plain, "__name__", "")
         is_decorated = getattr(self._plain, "__globals__", {}).get(name) is self
-        return name if is_decorated else (type(self), (self._plain, self._strict))
+        return name if is_decorated else (type(self), (self._plain, self.strict))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or active.recorded_scan or active.tracer:
             return self._plain(*args, **kwargs)  # it becomes part of its caller's program
-        refusal = (
-            Obstacle(Kind.SURROUNDINGS, _MODE, "", "")
-            if private.is_intercepted()
-            else self._given_up
-        )
-        if refusal is None:
+        obstacle = _MODE if private.is_intercepted() else self._given_up
+        if obstacle:
+            self._refuse(obstacle)
+        elif not _is_debugged():
             with self._function.store.lock:
                 if not self._is_busy:  # as it is for a signal handler
                     self._is_busy = True
@@ -98,60 +89,46 @@ class CompiledFunction:
                         self._is_busy = False
                     if result is not _IN_PYTORCH:
                         return result
-        else:
-            self._refuse(refusal)
         self._plain_calls += 1
         return self._plain(*args, **kwargs)
 
     def _dispatch(self, arguments: Arguments) -> Any:
         settings = private.ambient_settings()
+        waiting: tuple[Case, list[Any]] | None = None
+        obstacle, failed = None, None
         for case in self._cases:
             objects = case.match(arguments) if case.settings == settings else None
             if objects is None:
                 continue
-            if case.variant is None and not self._compile(case):
-                case.history.plain_calls += 1
-                case.history.unused_recordings = 0
-                self._refuse(case.refusal)
-                return _IN_PYTORCH
-            assert case.variant
-            if obstacle := case.variant.obstacle:
-                self._refuse(obstacle)
-                return _IN_PYTORCH
-            result = case.variant(objects)
-            if result is FAILED and case.variant.assumptions:
-                result = OTHER_PATH
-            if result is OTHER_PATH:
-                self._note_wrong_path(case.variant)
-                self._refuse(self._given_up)
-            # After a failure, PyTorch will say why, or the function will deal with it.
-            if result is FAILED or (result is OTHER_PATH and self._given_up):
-                return _IN_PYTORCH
-            if result is not OTHER_PATH and result is not OTHER_MEMORY:
+            if case.obstacle:
+                case.history.unused_recordings, obstacle = 0, case.obstacle
+            elif case.accumulators.have_hooks(objects):
+                obstacle = _ACCUMULATOR_HOOKS
+            elif case.variant is None or case.prediction:
+                waiting = waiting or (case, objects)
+            elif case.variant.obstacle:
+                obstacle = case.variant.obstacle
+            elif (result := self._run(case.variant, objects)) is FAILED:
+                failed = case.variant  # PyTorch will say why, or the function will deal with it
+            elif result is not OTHER_MEMORY:
                 self._note_use(case)
                 return result
-        return self._without_a_program(arguments, settings)
-
-    def _without_a_program(self, arguments: Arguments, settings: Any) -> Any:
-        history = self._policy.history_of(arguments)
-        history.plain_calls += 1
-        if not self._policy.should_record(history):
+        if failed:
+            self._note_wrong_path(failed)
+        if waiting and not self._given_up:
+            return self._try(*waiting, arguments)
+        if obstacle := self._given_up or obstacle:
+            self._refuse(obstacle)
             return _IN_PYTORCH
-        last = next((case for case in self._cases if case.history is history), None)
-        if last and history.keeps_differing(what := last.what_differs(arguments)):
-            advice = "Pass what changes as a tensor of one shape."
-            self._refuse(
-                last.refusal
-                or Obstacle(Kind.CHANGE, f"{what} is different in each call.", advice, "")
-            )
-        if not locks.compiling.acquire(blocking=False):
-            return _IN_PYTORCH
-        try:
-            return self._record(arguments, settings, history)
-        finally:
-            locks.compiling.release()
+        return self._without_a_program(arguments, settings, has_program=failed is not None)
 
-    def _note_use(self, case: _Case) -> None:
+    def _run(self, variant: Variant, objects: list[Any]) -> Any:
+        if not private.is_profiling():
+            return variant(objects)
+        with torch.profiler.record_function(f"tremula::{self._name()}"):
+            return variant(objects)
+
+    def _note_use(self, case: Case) -> None:
         self._compiled_calls += 1
         case.history.unused_recordings = 0
         if case is not self._cases[0]:
@@ -160,48 +137,88 @@ class CompiledFunction:
 
     def _note_wrong_path(self, variant: Variant) -> None:
         self._wrong_paths += 1
-        is_common = self._wrong_paths > max(_MOST_WRONG_PATHS, self._compiled_calls // 4)
-        if is_common:
+        if self._wrong_paths > max(_MOST_WRONG_PATHS, self._compiled_calls // 4):
             self._given_up = Obstacle(
                 Kind.DATA,
                 "Python branches on the data, or takes a size from it, and that keeps changing.",
                 "Use torch.where or a mask.",
-                variant.assumptions[0],
+                next(iter(variant.assumptions), ""),
             )
 
-    def _record(self, arguments: Arguments, settings: Any, history: History) -> Any:
-        varies = (lambda *_: False) if self._is_graph else history.varies
-        recording = Recording(varies, gates_leaves=self._is_graph)
+    def _without_a_program(self, arguments: Arguments, settings: Any, has_program: bool) -> Any:
+        history = self._policy.history_of(arguments)
+        history.plain_calls += 1
+        if not locks.compiling.acquire(blocking=False):
+            return _IN_PYTORCH
+        try:
+            if not can_see_frames() or not self._policy.should_record(history, has_program):
+                return _IN_PYTORCH
+            last = next((case for case in self._cases if case.history is history), None)
+            if last and history.keeps_differing(what := last.what_differs(arguments)):
+                self._refuse(last.obstacle or what)
+            return self._record(Case(settings, history), arguments)
+        finally:
+            locks.compiling.release()
+
+    def _record(self, case: Case, arguments: Arguments) -> Any:
         self._plain_calls += 1
-        history.misses = 0
-        history.unused_recordings += 1
-        result = recording.call(self._plain, *arguments)
-        self._policy.estimate_from(recording.recorder.entries)
-        history.was_refused = recording.obstacles.first is not None
-        case = _Case(recording, settings, history)
+        result = case.record(self._plain, arguments, self._is_graph)
+        history, obstacle = case.history, case.obstacle
+        is_repeated, history.last_obstacle = history.last_obstacle is not None, obstacle
+        # A first call may set things up, and odd data may not come again.
+        if obstacle and (history.recordings == 1 or case.depends_on_data):
+            self._refuse(obstacle if is_repeated else None, has_run=True)
+            return result
         self._cases.insert(0, case)
         if len(self._cases) > _MOST_CASES:
             self._cases.pop().history.plain_calls = 0  # it has to earn its place again
         self._drop_unused_programs()
-        if not self._function.programs and case.match(arguments) is not None:
-            self._compile(case)  # now, so that any trouble shows early
-        recording.release()
-        self._refuse(case.refusal, has_run=True)
+        self._refuse(obstacle, has_run=True)
         return result
 
-    def _compile(self, case: _Case) -> bool:
-        if case.outcome and self._policy.is_worth_compiling(case.history):
-            try:
-                with (
-                    torch.inference_mode(False),
-                    torch.no_grad(),
-                    torch.autocast("cpu", enabled=False),
-                ):
-                    case.variant = Variant(self._function, case.outcome)
-            except Exception as error:
-                case.refusal = obstacle_of(error)
-            case.outcome = None
-        return case.variant is not None
+    def _try(self, case: Case, objects: list[Any], arguments: Arguments) -> Any:
+        """Compiles it, and makes the plain call that it must foretell."""
+        case.recurrences += 1
+        case.history.plain_calls += 1
+        if case.outcome and self._policy.is_worth_compiling(case.history, case.recurrences):
+            self._compile(case)
+        if case.variant is None or case.prediction is None:
+            self._refuse(case.obstacle)
+            return _IN_PYTORCH
+        self._plain_calls += 1
+        trial = Trial(case.prediction, objects)
+        result = trial.call(self._plain, *arguments)
+        if trial.verdict is Verdict.CONFIRMED:
+            case.prediction = None
+        elif trial.verdict is Verdict.OTHER_PATH:
+            self._note_wrong_path(case.variant)
+            case.undecided_trials += 1
+            if case.undecided_trials > 1:  # the recorded path may be the rare one
+                self._cases.remove(case)
+        else:
+            self._note_refutation(case, trial.line)
+        return result
+
+    def _note_refutation(self, case: Case, line: str) -> None:
+        case.history.refutations += 1
+        if case.history.refutations == 1:  # the recorded call may have set something up
+            self._cases.remove(case)
+            return
+        cause = "A plain call did not do what the recorded one did, though it read the same."
+        way_out = "Move code that keeps hidden state, or looks at numbers' types, outside."
+        case.variant, case.obstacle = None, Obstacle(Kind.PREDICTION, cause, way_out, line)
+        self._refuse(case.obstacle, has_run=True)
+
+    def _compile(self, case: Case) -> None:
+        assert case.outcome
+        compilations = self._function.inspect().compilations
+        try:
+            with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+                case.variant = Variant(self._function, case.outcome)
+        except Exception as error:
+            case.obstacle = obstacle_of(error)
+        case.outcome = None
+        case.history.compilations += self._function.inspect().compilations > compilations
 
     def _drop_unused_programs(self) -> None:
         used = {p for case in self._cases if case.variant for p in case.variant.programs}
@@ -209,17 +226,32 @@ class CompiledFunction:
         for key in [key for key, program in programs.items() if program not in used]:
             del programs[key]
 
-    def _refuse(self, refusal: Obstacle | None, has_run: bool = False) -> None:
-        if refusal is None or self._has_warned:
-            return
+    def _name(self) -> str:
+        module = self._module()
         name = getattr(self, "__name__", type(self._plain).__name__)
-        code = getattr(getattr(self._plain, "forward", self._plain), "__code__", None)
-        line = refusal.line or (code and f"{code.co_filename}:{code.co_firstlineno}")
-        if self._strict:
+        return name if module is None else type(module).__name__
+
+    def _module(self) -> torch.nn.Module | None:
+        """The one whose calls this compiles, if it is not a function's."""
+        owner = getattr(self._plain, "__self__", None)
+        return (
+            owner
+            if isinstance(owner, torch.nn.Module) and private.compiled_call(owner) is self
+            else None
+        )
+
+    def _refuse(self, obstacle: Obstacle | None, has_run: bool = False) -> None:
+        if obstacle is None or (self._has_warned and not self.strict):
+            return
+        module = self._module()
+        code = getattr(self._plain if module is None else module.forward, "__code__", None)
+        line = obstacle.line or (code and f"{code.co_filename}:{code.co_firstlineno}")
+        if self.strict:
             effect = " This call has run in PyTorch." if has_run else ""
-            raise Error(f"{name} cannot be compiled. {refusal.message}{effect}", line)
+            raise Error(f"{self._name()} cannot be compiled. {obstacle.message}{effect}", line)
         self._has_warned = True
-        logger.warning(located(f"{name} runs in PyTorch, uncompiled. {refusal.message}", line))
+        message = f"{self._name()} runs in PyTorch, uncompiled. {obstacle.message}"
+        logger.warning(located(message, line))
 
     def _inspect(self) -> Inspection:
         return dataclasses.replace(self._function.inspect(), eager_calls=self._plain_calls)

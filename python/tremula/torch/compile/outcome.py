@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tremula.torch.compile.autograd.graph import Graph
+from tremula.torch.compile.prediction import Prediction
 from tremula.torch.effects.templates import Template
 from tremula.torch.tape.entries import Tape, View
 
@@ -51,6 +52,8 @@ class Outcome:
     modified: tuple[int, ...]  # the nodes of the tensors whose versions autograd saw change
     result: Template
     backward: Graph | None
+    leaves: tuple[int, ...]  # the nodes of the tensors that its own backward passes may reach
+    prediction: Prediction
 
     @property
     def first_output(self) -> int:

@@ -11,12 +11,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from tremula.torch.obstacles import Obstacle
+from tremula.torch.reads.sources import Source
 from tremula.torch.tape.entries import Entry, Operation
 
 _FEW_SIGNATURES = 6  # up to here, each is compiled as soon as it recurs
 _MOST_SIGNATURES = 4096
 _DEPTH = 3
-_FREE_RECORDINGS = 4  # in a row that no later call matched; then they grow rare
+_FREE_COMPILATIONS = 10  # for one signature; each further one must first be earned
+_FREE_RECORDINGS = 6  # in a row that no later call matched; then they grow rare
 # Rough times in microseconds, for one operator. Only their ratio matters.
 _TO_COMPILE, _TO_DISPATCH, _FOR_AN_ELEMENT = 2000, 4, 0.002
 
@@ -39,48 +42,66 @@ class History:
 
     plain_calls: int = 0
     misses: int = 0  # since the last recording
-    unused_recordings: int = 0
-    was_refused: bool = False  # so stand-ins would gain nothing, and might meet foreign code
-    differences: list[str] = field(default_factory=list)
-    numbers: dict[str, set[Any]] = field(default_factory=dict)  # the values seen at each path
+    recordings: int = 0
+    unused_recordings: int = 0  # in a row
+    compilations: int = 0
+    refutations: int = 0
+    break_even: int = 0  # the plain calls that take twice as long as compiling would
+    last_obstacle: Obstacle | None = None
+    differences: list[Obstacle | None] = field(default_factory=list)
+    numbers: dict[Source, set[Any]] = field(default_factory=dict)  # the values seen at each
+    logs: set[Source] = field(default_factory=set)  # lists that have been seen to grow
 
-    def varies(self, path: str, value: Any) -> bool:
+    def varies(self, source: Source, value: Any) -> bool:
         """An integer is often a size or a mode, so it has to change twice."""
-        seen, most = self.numbers.setdefault(path, set()), 2 if type(value) is int else 1
+        seen, most = self.numbers.setdefault(source, set()), 2 if type(value) is int else 1
         if len(seen) <= most:
             seen.add(value)
             if len(seen) > most:
                 self.differences.clear()  # it starts afresh, as data
-        return len(seen) > most and not self.was_refused
+        return len(seen) > most
 
-    def keeps_differing(self, what: str) -> bool:
+    def keeps_differing(self, what: Obstacle | None) -> bool:
         """Told what kept the last recording from being used, before another is made."""
         self.differences = [*self.differences[-2:], what] if self.unused_recordings else []
-        return self.differences.count(what) == 3
-
-
-class Policy:
-    def __init__(self) -> None:
-        self._histories: dict[Hashable, History] = {}
-        self._break_even = 0  # the plain calls that take twice as long as compiling would
-
-    def history_of(self, arguments: Any) -> History:
-        if len(self._histories) > _MOST_SIGNATURES:
-            del self._histories[next(iter(self._histories))]
-        return self._histories.setdefault(signature_of(arguments), History())
-
-    def is_worth_compiling(self, history: History) -> bool:
-        return len(self._histories) <= _FEW_SIGNATURES or history.plain_calls >= self._break_even
-
-    def should_record(self, history: History) -> bool:
-        """Never the first call of its kind, which may still make optimizer state and caches."""
-        history.misses += 1
-        wait = 2 * 4 ** max(history.unused_recordings - _FREE_RECORDINGS + 1, 0)
-        return history.misses >= wait and self.is_worth_compiling(history)
+        return what is not None and self.differences.count(what) == 3
 
     def estimate_from(self, entries: Sequence[Entry]) -> None:
         operations = [entry for entry in entries if isinstance(entry, Operation)]
         elements = sum(math.prod(x.shape) for op in operations for x in op.results if x)
         count = max(len(operations), 1)
         plain = _TO_DISPATCH * count + _FOR_AN_ELEMENT * elements
-        self._break_even = math.ceil(2 * _TO_COMPILE * count / plain)
+        self.break_even = math.ceil(2 * _TO_COMPILE * count / plain)
+
+
+class Policy:
+    def __init__(self) -> None:
+        self._histories: dict[Hashable, History] = {}
+        self._last: History | None = None  # that was recorded
+
+    def history_of(self, arguments: Any) -> History:
+        if len(self._histories) > _MOST_SIGNATURES:
+            del self._histories[next(iter(self._histories))]
+        return self._histories.setdefault(signature_of(arguments), History())
+
+    def _has_earned_a_program(self, history: History) -> bool:
+        if len(self._histories) <= _FEW_SIGNATURES or self._last is None:
+            return True
+        return history.plain_calls >= self._last.break_even
+
+    def is_worth_compiling(self, history: History, recurrences: int) -> bool:
+        """`recurrences` are the calls so far that the program would have stood for."""
+        if history.compilations >= _FREE_COMPILATIONS:
+            return recurrences >= history.break_even
+        return self._has_earned_a_program(history)
+
+    def should_record(self, history: History, has_program: bool) -> bool:
+        """`has_program` says that one passed its guard but failed a check, as odd data makes it."""
+        history.misses += 1
+        wait = (1 + has_program) * 4 ** max(history.unused_recordings - _FREE_RECORDINGS + 1, 0)
+        if history.misses < wait or not self._has_earned_a_program(history):
+            return False
+        history.misses, self._last = 0, history
+        history.recordings += 1
+        history.unused_recordings += 1
+        return True

@@ -11,13 +11,18 @@ from torch.overrides import TorchFunctionMode
 from tremula.torch import private
 from tremula.torch.capture.ctc import ctc_loss
 from tremula.torch.capture.foreach import one_by_one
-from tremula.torch.capture.ops.composites import embedding_bag
+from tremula.torch.capture.ops.composites import check_quantiles, embedding_bag, one_hot
 from tremula.torch.capture.recurrent import RECURRENT_LAYERS
 from tremula.torch.capture.segments import TORCH_SCATTER
-from tremula.torch.effects.arrays import Array
-from tremula.torch.effects.numbers import FACTORS, Numbers, is_number, plain, with_factor_applied
+from tremula.torch.compile.trace import Trace
+from tremula.torch.effects.arrays import exposed, is_array, tensor_of
+from tremula.torch.effects.numbers import is_number, number_of, plain
+from tremula.torch.effects.scalars import FACTORS, name_of, with_factor_applied
+from tremula.torch.effects.stand_ins import StandIns
 from tremula.torch.fallback import tensors_in
 from tremula.torch.obstacles import Kind, Pause
+from tremula.torch.reads.attributes import UNSEEN_USES, unseen_use
+from tremula.torch.reads.watched import WatchedContainers
 from tremula.torch.tape.buffers import is_plain
 from tremula.torch.tape.recorder import Recorder
 
@@ -28,6 +33,10 @@ _REPLACEMENTS: dict[Any, Any] = RECURRENT_LAYERS | {
     F.ctc_loss: ctc_loss,
     F.embedding_bag: functools.partial(embedding_bag, may_be_sparse=True),
 }
+# These serve under autocast and saved-tensor hooks too, since they need no gradient.
+_CHECKED: dict[Any, Any] = {F.one_hot: one_hot} | dict.fromkeys(
+    (torch.quantile, torch.nanquantile, Tensor.quantile, Tensor.nanquantile), check_quantiles
+)
 _FROM_DATA = {
     torch.tensor: 0,
     torch.as_tensor: 0,
@@ -61,32 +70,56 @@ def _leaves(data: Any) -> list[Any]:
 
 
 class Rewrites(TorchFunctionMode):
-    def __init__(self, recorder: Recorder, numbers: Numbers, pause: Pause) -> None:
+    def __init__(
+        self,
+        recorder: Recorder,
+        stand_ins: StandIns,
+        watched: WatchedContainers,
+        trace: Trace,
+        pause: Pause,
+    ) -> None:
         super().__init__()
-        self._recorder, self._numbers, self._pause = recorder, numbers, pause
+        self._recorder, self._stand_ins, self._numbers = recorder, stand_ins, stand_ins.numbers
+        self._watched, self._trace, self._pause = watched, trace, pause
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if self._recorder.obstacles.first or self._pause.is_aside:
+            return function(*args, **kwargs)
+        if self._watched.watches:
+            with self._recorder.noting():
+                self._watched.read_within((args, tuple(kwargs.values())))
+        if self._pause.depth:
+            return self._run(function, args, kwargs)
+        return self._trace.call(function, args, kwargs, self._run, self._pause)
+
+    def _run(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         with self._pause:
             result = self._rewritten(function, args, kwargs)
         return function(*args, **kwargs) if result is NotImplemented else result
 
     def _rewritten(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if function is Tensor.item and is_plain(args[0]):
-            return self._numbers.item(args[0])
+            return self._stand_ins.item(args[0])
+        if (name := getattr(function, "__name__", "")) in UNSEEN_USES:
+            self._recorder.obstacles.add(*unseen_use(name).obstacle)
         if function is Tensor.tolist:
             return self._listed(args[0])
-        if isinstance(function, private.OPERATORS) and (name := private.opaque_operator(function)):
+        if isinstance(function, private.OPERATORS) and (
+            name := private.opaque_operator(function) or ""
+        ):
             if name in TORCH_SCATTER:
                 return TORCH_SCATTER[name](*args, **kwargs)
             self._recorder.obstacles.add(
                 Kind.OPERATOR, f"It calls {name}, whose C++ bypasses PyTorch's dispatcher."
             )
-        factor = FACTORS.get(getattr(function, "__name__", "").strip("_"), "")
+        factor = FACTORS.get(name_of(function), "")
         if isinstance(kwargs.get(factor), Tensor) and len(args) > 1:  # C++ would read its value
-            return with_factor_applied(function, args, kwargs, factor)
+            result = with_factor_applied(function, args, kwargs, factor)
+            if result is not NotImplemented:
+                return result
         if function in _CONVERSIONS:
             self._recorder.assume(args[0])
         elif function in _FROM_DATA and len(args) > _FROM_DATA[function]:
@@ -97,29 +130,32 @@ class Rewrites(TorchFunctionMode):
             for tensor in tensors_in((args[1:], kwargs)):
                 if not tensor.is_floating_point():
                     self._recorder.assume(tensor)
+        is_checked = function in _CHECKED and not private.is_transformed()
+        if is_checked and (result := _CHECKED[function](*args, **kwargs)) is not NotImplemented:
+            return result
         if function in _REPLACEMENTS and _is_replaceable():
             return _REPLACEMENTS[function](*args, **kwargs)
         result = one_by_one(function, args, kwargs, self._call)
         # A tensor's subclass would come before the Number, and switch its hook off.
         if result is NotImplemented and any(map(is_number, (*args, *kwargs.values()))):
             return (
-                self._numbers.call_torch(function, args, kwargs)
+                self._stand_ins.call_torch(function, args, kwargs)
                 if not inspect.isfunction(function)
                 else result
             )
         return result
 
     def _call(self, function: Any, *args: Any, **kwargs: Any) -> Any:
-        return self.__torch_function__(function, (), args, kwargs)
+        return self._run(function, args, kwargs)
 
     def _indexed(self, function: Any, tensor: Tensor, index: Any, *value: Any) -> Any:
         parts = index if type(index) is tuple else (index,)
         for listed in tensors_in([part for part in parts if isinstance(part, list | tuple)]):
             self._recorder.assume(listed)
-        if not any(type(x) is Array for x in (*parts, *value)):
+        if not any(is_array(x) for x in (*parts, *value)):
             return NotImplemented
-        parts = tuple(x.tensor if type(x) is Array else x for x in parts)
-        return function(tensor, parts, *(x.exposed() if type(x) is Array else x for x in value))
+        parts = tuple(tensor_of(x) if is_array(x) else x for x in parts)
+        return function(tensor, parts, *(exposed(x) for x in value))
 
     def _listed(self, tensor: Tensor) -> Any:
         if tensor.numel() > _MOST_LISTED or not is_plain(tensor):
@@ -132,17 +168,20 @@ class Rewrites(TorchFunctionMode):
         """`torch.tensor` of computed numbers."""
         place = _FROM_DATA[function]
         data, leaves = args[place], _leaves(args[place])
-        if type(data) is Array and not kwargs.get("requires_grad"):
-            dtype = kwargs.get("dtype") or (args[0] if place else data.tensor).dtype
+        if is_array(data) and not kwargs.get("requires_grad"):
+            dtype = kwargs.get("dtype") or (args[0] if place else tensor_of(data)).dtype
             copies = function in (torch.tensor, Tensor.new_tensor) or bool(kwargs.get("copy"))
-            return data.tensor.detach().to(kwargs.get("device") or "cpu", dtype, copy=copies)
+            return tensor_of(data).detach().to(kwargs.get("device") or "cpu", dtype, copy=copies)
         if isinstance(data, Tensor) or not any(
             is_number(x) or isinstance(x, Tensor) for x in leaves
         ):
             return NotImplemented
+        if kwargs.get("dtype") is None:
+            for number in map(number_of, filter(is_number, leaves)):
+                self._numbers.settle_type(number)
         args[place] = private.pytree.tree_map(plain, data)
         with private.unrecorded():
             like = function(*args, **kwargs)
-        parts = [self._numbers.as_tensor(x) if is_number(x) else x for x in leaves]
+        parts = [self._numbers.as_tensor(number_of(x)) if is_number(x) else x for x in leaves]
         parts = [torch.as_tensor(x, dtype=like.dtype).detach().reshape(-1) for x in parts]
         return torch.cat(parts).view(like.shape).to(like.device).requires_grad_(like.requires_grad)

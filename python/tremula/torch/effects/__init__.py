@@ -1,1 +1,1 @@
-"""What a call did in Python: its arithmetic on numbers, its changes to objects, and its result."""
+"""What Python changed in a call, its result, and the numbers and arrays that are data."""

@@ -5,23 +5,28 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
-
-from tremula.torch.effects.templates import without_stand_ins
+from tremula.torch.effects.formulas import are_same
 from tremula.torch.obstacles import Kind, Refusal
+from tremula.torch.reads import disguises
 from tremula.torch.reads.attributes import HOOKS
 from tremula.torch.reads.guards import MISSING
 from tremula.torch.reads.holders import Namespace, slot_value
 from tremula.torch.reads.snapshot import Snapshot
+from tremula.torch.reads.sources import Attribute, Source, is_in_arguments
 from tremula.torch.reads.tensors import HeldTensor
-from tremula.torch.tape.recorder import Recorder
+from tremula.torch.tape.buffers import Buffers
 
 
-class Change(NamedTuple):
-    """`make(object of node, key, value)` brings it about."""
+class Place(NamedTuple):
+    """A way to keep a value in an object, under a key."""
 
-    make: Callable[[Any, Any, Any], None]
-    node: int
+    put: Callable[[Any, Any, Any], None]
+    get: Callable[[Any, Any], Any]
+
+
+class Write(NamedTuple):
+    place: Place
+    node: int  # of the object
     key: Any
     value: Any
 
@@ -38,122 +43,104 @@ def _set_elements(items: list[Any], _: Any, values: tuple[Any, ...]) -> None:
     list.__setitem__(items, slice(None), values)
 
 
-def _append(items: list[Any], _: Any, values: tuple[Any, ...]) -> None:
-    items.extend(values)
+def _last(items: Any, count: int) -> tuple[Any, ...]:
+    return tuple(items[k] for k in range(-min(count, len(items)), 0))
 
 
-def _changed_keys(namespace: Namespace) -> list[Any]:
+ITEM = Place(_set_item, lambda items, key: dict.get(items, key, MISSING))
+_SLOT = Place(object.__setattr__, slot_value)
+_PROPERTY = Place(setattr, getattr)
+_ELEMENTS = Place(_set_elements, lambda items, _: tuple(list.copy(items)))
+_END = Place(lambda items, _, values: items.extend(values), _last)  # its key is their count
+
+
+def _cannot(verb: str, source: Source) -> Refusal:
+    return Refusal(Kind.EFFECT, f"It {verb} {source}.")
+
+
+def changed_keys(namespace: Namespace) -> list[Any]:
     now = dict(dict.items(namespace.items))
     keys = [*now, *(key for key in namespace.before if key not in now)]
-    if namespace.is_class:
-        keys = [key for key in keys if key not in HOOKS]
-    if namespace.is_global and not namespace.is_whole:
+    if namespace.is_global and not (namespace.is_whole or namespace.is_class):
         keys = [key for key in keys if key in namespace.read or key in namespace.stored]
     return [
         k for k in keys if k in namespace.stored or now.get(k, MISSING) is not namespace.given(k)
     ]
 
 
-def _changes_to_dict(namespace: Namespace, path: str) -> list[Change]:
-    keys = _changed_keys(namespace)
+def _writes_to_dict(namespace: Namespace, source: Source) -> list[Write]:
+    keys, items = changed_keys(namespace), namespace.items
+    if namespace.is_class:  # Python keeps caches there, and the tracker its hooks
+        keys = [key for key in keys if key not in ("__slotnames__", "__annotations__", *HOOKS)]
     for key in keys:
         is_seen = namespace.is_whole or key in namespace.read or key in namespace.stored
         if namespace.is_class or not is_seen:
-            raise Refusal(Kind.EFFECT, f"It changes {path}.{key}.")
-    kept = [key for key in namespace.before if dict.__contains__(namespace.items, key)]
-    if namespace.is_whole and not all(map(operator.is_, kept, dict.keys(namespace.items))):
-        raise Refusal(Kind.EFFECT, f"It reorders {path}.")
-    return [
-        Change(_set_item, namespace.node, k, dict.get(namespace.items, k, MISSING)) for k in keys
-    ]
+            raise _cannot("changes", Attribute(source, key))
+    kept = [key for key in namespace.before if dict.__contains__(items, key)]
+    if namespace.is_whole and not all(map(operator.is_, kept, dict.keys(items))):
+        raise _cannot("reorders", source)
+    return [Write(ITEM, namespace.node, key, ITEM.get(items, key)) for key in keys]
 
 
-def _changes_to_tensor(held: HeldTensor, recorder: Recorder, path: str) -> list[Change]:
-    tensor, changes = held.tensor, []
+def _writes_to_tensor(held: HeldTensor, buffers: Buffers, source: Source) -> list[Write]:
+    tensor, writes = held.tensor, []
     if tensor.grad_fn is not held.grad_fn:
-        raise Refusal(
-            Kind.EFFECT,
-            f"It writes to {path} in place, and autograd follows that. Write to a copy, or under "
-            "torch.no_grad().",
-        )
-    if recorder.view_of(tensor) != held.view:
-        changes.append(Change(setattr, held.node, "data", tensor.detach()))
+        cause = f"It writes to {source} in place, and autograd follows that."
+        raise Refusal(Kind.AUTOGRAD, cause, "Write to a copy, or under torch.no_grad().")
+    if buffers.view_of(tensor) != held.view:
+        writes.append(Write(_PROPERTY, held.node, "data", tensor.detach()))
     if tensor.requires_grad != held.requires_grad:
-        changes.append(Change(setattr, held.node, "requires_grad", tensor.requires_grad))
+        writes.append(Write(_PROPERTY, held.node, "requires_grad", tensor.requires_grad))
     if held.grad is not MISSING and tensor.grad is not held.grad:
-        changes.append(Change(setattr, held.node, "grad", tensor.grad))
-    return changes
+        writes.append(Write(_PROPERTY, held.node, "grad", tensor.grad))
+    return writes
 
 
 def _are_same(a: Any, b: Any) -> bool:
-    if isinstance(a, tuple) and isinstance(b, tuple):
+    if type(a) is tuple and type(b) is tuple:
         return len(a) == len(b) and all(map(_are_same, a, b))
-    return a is b or (not isinstance(a, torch.Tensor) and type(a) is type(b) and bool(a == b))
+    is_comparable = type(a) in (bytes, str, bool) and not disguises.is_disguised(b)
+    return a is b or (is_comparable and are_same(a, b))
 
 
-def find_changes(snapshot: Snapshot, recorder: Recorder) -> list[Change]:
-    paths, changes = snapshot.nodes.paths, []
-    for node, question, answer in snapshot.probes:
-        if not _are_same(question(), answer):
-            raise Refusal(Kind.EFFECT, f"It changes {paths[node]}.")
+def note_growth(snapshot: Snapshot) -> list[Source]:
+    """Of lists that were read whole. The next recording sees if they are only appended to."""
+    sources = snapshot.nodes.sources
+    grown = [sources[x.node] for x in snapshot.lists if list.__len__(x.items) > len(x.before)]
+    queues = (x for x in snapshot.probes if type(x.value) is collections.deque)
+    grown += [sources[x.node] for x in queues if not _are_same(x.question(x.value), x.answer)]
+    snapshot.logs.update(source for source in grown if not is_in_arguments(source))
+    return grown
+
+
+def find_writes(snapshot: Snapshot, buffers: Buffers) -> list[Write]:
+    """Once the tracker has stopped."""
+    sources, writes = snapshot.nodes.sources, []
+    for node, value, question, answer in snapshot.probes:
+        if not _are_same(question(value), answer):
+            raise _cannot("changes", sources[node])
+    for owner, before in snapshot.instances.values():
+        now = slot_value(owner, "__dict__")
+        is_same = _are_same((*before, *before.values()), (*now, *now.values()))
+        if not is_same and id(now) not in snapshot.namespaces:
+            raise _cannot("changes, past its class's hooks,", snapshot.nodes.source_of(owner))
     for namespace in snapshot.namespaces.values():
-        changes += _changes_to_dict(namespace, paths[namespace.node])
+        writes += _writes_to_dict(namespace, sources[namespace.node])
     for slot in snapshot.slots.values():
         if (now := slot_value(slot.owner, slot.name)) is not slot.given:
-            if now is MISSING:
-                raise Refusal(Kind.EFFECT, f"It deletes {paths[slot.node]}.")
-            changes.append(Change(object.__setattr__, slot.node, slot.name, now))
+            if now is MISSING or slot.is_fixed:
+                raise _cannot("deletes or replaces", Attribute(sources[slot.node], slot.name))
+            writes.append(Write(_SLOT, slot.node, slot.name, now))
     for items in snapshot.lists:
-        now, path = list.copy(items.items), paths[items.node]
-        # An argument's list can be as short again in the next call.
-        if len(now) > len(items.given) and not path.startswith("arguments"):
-            raise Refusal(
-                Kind.EFFECT,
-                f"It appends to the list {path}, which it may read too. Return the value, and "
-                "append it outside.",
-            )
+        now = list.copy(items.items)
         if len(now) != len(items.given) or any(map(operator.is_not, now, items.given)):
-            changes.append(Change(_set_elements, items.node, None, tuple(now)))
-    for log in snapshot.logs.values():
-        if log.name in snapshot.read_names or len(log.items) < log.length:
-            raise Refusal(Kind.EFFECT, f"It appends to the list {paths[log.node]}, and reads it.")
-        if len(log.items) > log.length:
-            changes.append(Change(_append, log.node, None, tuple(log.items[log.length :])))
+            writes.append(Write(_ELEMENTS, items.node, None, tuple(now)))
+    for watch in snapshot.watched.watches.values():
+        length = watch.length + len(watch.appended)
+        if len(watch.container) != min(length, getattr(watch.container, "maxlen", None) or length):
+            raise _cannot("changes, past its methods,", sources[watch.node])
+        if appended := _last(watch.container, len(watch.appended)):
+            writes.append(Write(_END, watch.node, len(appended), appended))
     for held in snapshot.tensors:
-        changes += _changes_to_tensor(held, recorder, paths[held.node])
-    return changes
-
-
-def remove_stand_ins(snapshot: Snapshot, result: Any) -> Any:
-    """Leaves Python's objects as the plain call would have, and gives its result."""
-    seen: set[int] = set()
-
-    def real(value: Any) -> Any:
-        return without_stand_ins(value, snapshot, seen)
-
-    for namespace in snapshot.namespaces.values():
-        items = namespace.items
-        for key in () if namespace.is_class else _changed_keys(namespace):
-            if dict.__contains__(items, key):
-                dict.__setitem__(items, key, real(dict.__getitem__(items, key)))
-        for key, stand_in in namespace.stand_ins.items():
-            if dict.get(items, key, MISSING) is stand_in:
-                dict.__setitem__(items, key, namespace.before[key])
-    for slot in snapshot.slots.values():
-        now = slot_value(slot.owner, slot.name)
-        if now is not slot.before and now is not MISSING:
-            object.__setattr__(
-                slot.owner, slot.name, slot.before if now is slot.given else real(now)
-            )
-    for listed in snapshot.lists:
-        originals = {id(given): before for given, before in zip(listed.given, listed.before)}
-        for place, now in enumerate(list.copy(listed.items)):
-            if (value := originals[id(now)] if id(now) in originals else real(now)) is not now:
-                list.__setitem__(listed.items, place, value)
-    for log in snapshot.logs.values():
-        log.items[log.length :] = map(real, log.items[log.length :])
-    for _, question, _ in snapshot.probes:
-        if isinstance(queue := question.args[0], collections.deque):
-            for place, now in enumerate(list(queue)):
-                queue[place] = real(now)
-    return real(result)
+        writes += _writes_to_tensor(held, buffers, sources[held.node])
+    return writes

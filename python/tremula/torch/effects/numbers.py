@@ -1,179 +1,143 @@
 """Python numbers that are data: what `.item()` gives, learning rates, and others that change.
 
-In a recorded call, a Number stands in for each. It has the real value, and remembers how it was
-computed. Where it meets a tensor it becomes one. A comparison, or any use that cannot be followed,
-becomes a condition for later calls.
+In a recorded call each has a stand-in, whose arithmetic is followed here. A comparison, or any use
+that cannot be followed, pins it: later calls must have the same value.
 """
 
 import math
 import operator
+import threading
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
+import tremula._engine as _engine
 from tremula.torch import private
-from tremula.torch.obstacles import Pause
+from tremula.torch.effects import arithmetic
+from tremula.torch.effects.arithmetic import DTYPES, EXACT_INTEGERS, ON_TENSORS
+from tremula.torch.effects.formulas import Number, in_order, value_of
+from tremula.torch.obstacles import Kind, Pause
+from tremula.torch.reads import disguises
 from tremula.torch.tape.recorder import Recorder
 
-Formula = Callable[..., Any]
+Function = Callable[..., Any]
 
-
-def _on_tensors(function: Formula) -> Formula:
-    def apply(*operands: Any) -> torch.Tensor:
-        dtype = next(x.dtype for x in operands if torch.is_tensor(x))
-        return function(
-            *(x if torch.is_tensor(x) else torch.full((), x, dtype=dtype) for x in operands)
-        )
-
-    return apply
-
-
-_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-MATH = (
-    "sqrt",
-    "exp",
-    "log",
-    "log2",
-    "log10",
-    "log1p",
-    "sin",
-    "cos",
-    "tanh",
-    "isnan",
-    "isinf",
-    "isfinite",
-)
-
-# What each function of numbers is on tensors.
-_FORMULAS: dict[Formula, Formula] = {
-    **{f: f for f in map(vars(operator).__getitem__, (*_ARITHMETIC, *_COMPARISONS, "neg", "abs"))},
-    **{getattr(math, name): getattr(torch, name) for name in MATH},
-    math.floor: torch.floor,
-    math.ceil: torch.ceil,
-    float: torch.clone,
-    int: torch.trunc,
-    max: _on_tensors(torch.maximum),
-    min: _on_tensors(torch.minimum),
-}
-_DTYPES = {float: torch.float64, int: torch.int64, bool: torch.bool}
+_OVERFLOWS_FROM_INT64 = 2.0 ** (1024 - 63)  # as a factor
+_numbers: dict[int, tuple["Numbers", Number]] = {}  # by the stand-in's id
 
 
 def is_number(value: Any) -> bool:
-    return type(value) is Number
+    return type(value) is _STAND_IN
+
+
+def number_of(stand_in: Any) -> Number:
+    return _numbers[id(stand_in)][1]
 
 
 def plain(value: Any) -> Any:
-    return value.value if is_number(value) else value
+    """Its value in this call, on which nothing may come to depend."""
+    return number_of(value).value if is_number(value) else value
 
 
-def _operator(function: Formula, reflected: bool = False) -> Formula:
-    def method(self: "Number", *others: Any) -> Any:
+def pinned(value: Any) -> Any:
+    if not is_number(value):
+        return value
+    owner, number = _numbers[id(value)]
+    owner.pin(number)
+    return number.value
+
+
+def apply(function: Function, *operands: Any) -> Any:
+    for operand in operands:
+        if is_number(operand):
+            return _numbers[id(operand)][0].apply(function, *operands)
+    return function(*operands)
+
+
+def _operator(function: Function, reflected: bool = False) -> Function:
+    def method(self: Any, *others: Any) -> Any:
         if any(isinstance(x, torch.Tensor) for x in others):
             return NotImplemented
-        return self.owner.apply(function, *((*others, self) if reflected else (self, *others)))
+        return apply(function, *((*others, self) if reflected else (self, *others)))
 
     return method
 
 
-def _pinning(function: Formula) -> Formula:
-    return lambda self, *others, **options: function(self.pinned(), *others, **options)
+def _pinning(function: Function) -> Function:
+    return lambda self, *others, **options: function(pinned(self), *others, **options)
 
 
-class Number:
-    """It is no subclass of float, since C code would then read its value unseen."""
-
-    __slots__ = ("function", "is_computed", "node", "operands", "owner", "tensor", "value")
-
-    def __init__(self, owner: "Numbers", value: Any) -> None:
-        self.owner, self.value = owner, value
-        self.node: int | None = None  # of the guard, if it is read from Python's state
-        self.function: Formula | None = None
-        self.operands: tuple[Any, ...] = ()
-        self.tensor: torch.Tensor | None = None
-        self.is_computed = False  # from a tensor, so that only the program knows it
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return type(self.value)
-
-    def pinned(self) -> Any:
-        self.owner.pin(self)
-        return self.value
-
-    def __getattr__(self, name: str) -> Any:
-        found = getattr(self.value, name)
-        self.pinned()
-        return found
-
-    def __bool__(self) -> bool:
-        return bool(self != 0)
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        return (
-            torch.tensor(self.pinned(), dtype=_DTYPES[type(self.value)])
-            .numpy()
-            .astype(dtype or type(self.value))
-        )
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return type(self.value), (self.pinned(),)
-
-    @classmethod
-    def __torch_function__(
-        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        numbers = [x for x in private.pytree.tree_leaves((args, kwargs)) if is_number(x)]
-        return numbers[0].owner.call_torch(function, args, kwargs or {})
-
-    __add__, __radd__ = _operator(operator.add), _operator(operator.add, True)
-    __sub__, __rsub__ = _operator(operator.sub), _operator(operator.sub, True)
-    __mul__, __rmul__ = _operator(operator.mul), _operator(operator.mul, True)
-    __mod__, __rmod__ = _operator(operator.mod), _operator(operator.mod, True)
-    __pow__, __rpow__ = _operator(operator.pow), _operator(operator.pow, True)
-    __and__, __rand__ = _operator(operator.and_), _operator(operator.and_, True)
-    __or__, __ror__ = _operator(operator.or_), _operator(operator.or_, True)
-    __xor__, __rxor__ = _operator(operator.xor), _operator(operator.xor, True)
-    __lshift__, __rlshift__ = _operator(operator.lshift), _operator(operator.lshift, True)
-    __rshift__, __rrshift__ = _operator(operator.rshift), _operator(operator.rshift, True)
-    __truediv__, __rtruediv__ = _operator(operator.truediv), _operator(operator.truediv, True)
-    __floordiv__, __rfloordiv__ = _operator(operator.floordiv), _operator(operator.floordiv, True)
-    __divmod__, __rdivmod__ = _operator(divmod), _operator(divmod, True)
-    __eq__, __ne__ = _operator(operator.eq), _operator(operator.ne)
-    __lt__, __le__ = _operator(operator.lt), _operator(operator.le)
-    __gt__, __ge__ = _operator(operator.gt), _operator(operator.ge)
-    __neg__, __pos__ = _operator(operator.neg), _operator(operator.pos)
-    __abs__, __round__ = _operator(operator.abs), _operator(round)
-    __floor__, __ceil__ = _operator(math.floor), _operator(math.ceil)
-    __invert__, __trunc__ = _operator(operator.invert), _operator(int)
-    __float__, __int__, __index__ = map(_pinning, (float, int, operator.index))
-    __repr__, __format__, __hash__ = map(_pinning, (repr, format, hash))
+def _rounded(self: Any, digits: Any = None) -> Any:
+    return apply(round, self) if digits is None else apply(arithmetic.round_to_digits, self, digits)
 
 
-def evaluator(number: Any, leaf: Callable[[Number], Formula]) -> Formula:
-    """A function that computes it from the arguments that `leaf`'s functions take."""
-    if not is_number(number):
-        return lambda *_: number
-    if number.function is None:
-        return leaf(number)
-    function, operands = number.function, [evaluator(x, leaf) for x in number.operands]
-    return lambda *given: function(*[operand(*given) for operand in operands])
+def _class_of(self: Any) -> type:
+    owner, number = _numbers[id(self)]
+    owner.settle_type(number)
+    return type(number.value)
 
 
-# These take a tensor wherever they take a number.
-_TAKE_TENSORS = {
-    *(prefix + name for name in _ARITHMETIC for prefix in ("", "r", "i")),
-    *_COMPARISONS,
-    *("div", "rdiv", "idiv", "true_divide", "multiply", "divide", "subtract", "remainder"),
-    *("clamp", "clip", "clamp_min", "clamp_max", "lerp", "where", "fill", "masked_fill"),
-}
-FACTORS = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}
+def _attribute(self: Any, name: str) -> Any:
+    getattr(number_of(self).value, name)  # a name that it lacks pins nothing
+    if name == "item":
+        return lambda: apply(float, self)
+    return getattr(pinned(self), name)
 
 
-def with_factor_applied(function: Any, args: Any, kwargs: dict[str, Any], factor: str) -> Any:
-    others = {key: x for key, x in kwargs.items() if key != factor}
-    return function(args[0], args[1] * kwargs[factor], *args[2:], **others)
+def _pinned_leaf(leaf: Any) -> Any:
+    if type(leaf) is slice:
+        return slice(*map(pinned, (leaf.start, leaf.stop, leaf.step)))
+    return pinned(leaf)
+
+
+def call_with_pinned(function: Function, args: Any, kwargs: Any) -> Any:
+    private.pytree.tree_map(_pinned_leaf, (args, kwargs))  # which makes each real in place
+    return function(*args, **kwargs)
+
+
+def _torch_function(_: type, function: Any, __: Any, args: Any = (), kwargs: Any = None) -> Any:
+    first = next(filter(is_number, private.pytree.tree_leaves((args, kwargs))), None)
+    if first is None:  # it is in a slice, or has been pinned meanwhile
+        return call_with_pinned(function, args, kwargs or {})
+    return _numbers[id(first)][0].call_torch(function, args, kwargs or {})
+
+
+def _members() -> dict[str, Any]:
+    members: dict[str, Any] = {}
+    function: Any
+    for name in (*arithmetic.ARITHMETIC, "and", "or", "xor", "lshift", "rshift", "divmod"):
+        function = divmod if name == "divmod" else getattr(operator, f"__{name}__")
+        members[f"__{name}__"] = _operator(function)
+        members[f"__r{name}__"] = _operator(function, reflected=True)
+    for name in (*arithmetic.COMPARISONS, "neg", "pos", "abs", "invert"):
+        members[f"__{name}__"] = _operator(getattr(operator, name))
+    for function in (float, int, operator.index, repr, str, format, hash):
+        members[f"__{function.__name__}__"] = _pinning(function)
+    return members | {
+        "__pow__": lambda self, x, modulus=None: (
+            _operator(operator.pow)(self, x) if modulus is None else pow(pinned(self), x, modulus)
+        ),
+        "__floor__": _operator(math.floor),
+        "__ceil__": _operator(math.ceil),
+        "__trunc__": _operator(int),
+        "__round__": _rounded,
+        "__bool__": lambda self: bool(self != 0),
+        "__getattr__": _attribute,
+        "__reduce_ex__": lambda self, _: (type(value := pinned(self)), (value,)),
+        "__copy__": lambda self: self,
+        "__deepcopy__": lambda self, _: self,
+        "__array__": lambda self, dtype=None, copy=None: np.array(pinned(self), dtype),
+        "__array_ufunc__": lambda _, ufunc, method, *args, **kwargs: call_with_pinned(
+            getattr(ufunc, method), args, kwargs
+        ),
+        "__array_function__": lambda _, function, __, *given: call_with_pinned(function, *given),
+        "__torch_function__": classmethod(_torch_function),
+    }
+
+
+_STAND_IN = disguises.opaque_type(_members(), property(_class_of))
 
 
 class Numbers:
@@ -181,114 +145,219 @@ class Numbers:
 
     def __init__(self, recorder: Recorder, pause: Pause) -> None:
         self._recorder, self._pause = recorder, pause
+        self._thread = threading.get_ident()
         self.is_recording = True
         self.computes_in_program = False  # also what follows from Python's own numbers
         self.sources: list[Number] = []
-        self.conditions: dict[int, Number] = {}  # each must have its value again
+        self.pinned: list[Number] = []
         self.inputs: list[Number] = []  # each one's tensor must be given its value
-        self._known: dict[Any, Number] = {}
+        self.derived: dict[Any, Number] = {}  # by function and operands
+        self._disguised: list[Number] = []
+        self._finite: list[torch.Tensor] = []
+        # Calls one of PyTorch's functions, with a stand-in among the arguments.
+        self.call_torch: Callable[[Any, Any, dict[str, Any]], Any] = call_with_pinned
+        self.may_disguise: Callable[[], bool] = lambda: True
 
-    def source(self, value: float, node: int) -> Number:
-        self.sources.append(number := Number(self, value))
-        number.node = node
+    def source(self, value: Any, node: int, is_optimizers: bool) -> Any:
+        self.sources.append(number := Number(value, node=node))
         if self.computes_in_program:
-            number.tensor, number.is_computed = self._tensor_for(number), True
-        return number
+            number.tensor = self._input_for(number)
+            number.is_computed, number.is_optimizers = True, is_optimizers
+        return self._stand_in(number)
 
-    def item(self, tensor: torch.Tensor) -> Any:
+    def item(self, tensor: torch.Tensor, is_optimizers: bool = False) -> Any:
         """Stands in for `tensor.item()`."""
         with self._pause:
             with private.unrecorded():
                 value = tensor.item()
-            if type(value) not in (float, int):
+            if type(value) not in (float, int) or not self.is_recording:
                 return tensor.item()
-            number = Number(self, value)
-            number.tensor = tensor.detach().reshape(()).to(_DTYPES[type(value)], copy=True)
-        number.is_computed = True
+            number = Number(value, is_computed=True, is_optimizers=is_optimizers)
+            number.tensor = tensor.detach().reshape(()).to(DTYPES[type(value)], copy=True)
+        return self._stand_in(number)
+
+    def _stand_in(self, number: Number) -> Any:
+        if not self.may_disguise():
+            self.pin(number)
+        if number.is_pinned or not self.is_recording:
+            return number.value
+        if number.stand_in is None:
+            number.stand_in = _engine.clone_number(number.value)
+            _numbers[id(number.stand_in)] = self, number
+            self._disguised.append(number)
+            disguises.disguise(number.stand_in, _STAND_IN)
+        return number.stand_in
+
+    def _reveal(self, number: Number) -> None:
+        if number.stand_in is not None:
+            disguises.reveal(number.stand_in)
+            del _numbers[id(number.stand_in)]
+            number.stand_in = None
+
+    def pin_all(self) -> None:
+        """Those that the call still holds."""
+        for number in list(self._disguised):
+            if number.stand_in is not None and disguises.is_held(number.stand_in, by_caller=1):
+                self.pin(number)
+
+    def close(self) -> None:
+        """Every stand-in becomes the real number, wherever it has gone."""
+        self.is_recording = False
+        while self._disguised:
+            self._reveal(self._disguised.pop())
+
+    # Arithmetic.
+
+    def apply(self, function: Function, *given: Any) -> Any:
+        if threading.get_ident() != self._thread:
+            return function(*map(plain, given))
+        if not all(type(plain(x)) in DTYPES for x in given):
+            return function(*map(pinned, given))
+        operands = tuple(number_of(x) if is_number(x) else x for x in given)
+        number = self._derive(function, operands)
+        if number is None:
+            return function(*map(value_of, operands))
+        if DTYPES[type(number.value)] is torch.bool:
+            self.pin(number)
+        return self._stand_in(number)
+
+    def _derive(self, function: Function, operands: tuple[Any, ...]) -> Number | None:
+        """None if that cannot be followed. The operands are then pinned."""
+        key = function, *(id(x) if type(x) is Number else repr(x) for x in operands)
+        if key in self.derived:
+            return self.derived[key]
+        numbers = [x for x in operands if type(x) is Number]
+        computed = [x for x in numbers if x.is_computed]
+        try:
+            value = function(*map(value_of, operands))
+        except Exception as error:
+            if computed:
+                cause = f"Its arithmetic raised {type(error).__name__}, and the function went on."
+                self._recorder.obstacles.add(Kind.ODD_DATA, cause, "Compute with tensors instead.")
+            value = None
+        is_huge = type(value) is int and abs(value) >= EXACT_INTEGERS
+        has_form = function in ON_TENSORS or function is arithmetic.round_to_digits
+        if type(value) not in DTYPES or is_huge or (computed and not has_form):
+            for number in numbers:
+                self.pin(number)
+            return None
+        number = self.derived[key] = Number(value, function, operands, is_computed=bool(computed))
+        number.is_optimizers = bool(computed) and all(x.is_optimizers for x in computed)
+        self._note_type(number)
+        if computed and self.is_recording:
+            self._check_later(number)
         return number
 
-    def apply(self, function: Formula, *operands: Any) -> Any:
-        if not all(type(plain(x)) in _DTYPES for x in operands):
-            return function(*(x.pinned() if is_number(x) else x for x in operands))
-        value = function(*map(plain, operands))
-        if not self.is_recording:
-            return value
-        key = function, *(id(x) if is_number(x) else repr(x) for x in operands)
-        if key not in self._known:
-            number = self._known[key] = Number(self, value)
-            number.function, number.operands = function, operands
-            number.is_computed = any(is_number(x) and x.is_computed for x in operands)
-        number = self._known[key]
-        return number if type(value) in (float, int) else number.pinned()
+    def _require(self, comparison: Function, operand: Any, other: Any) -> None:
+        """Pins the answer, whichever it is."""
+        is_data = Number in (type(operand), type(other))
+        if is_data and (answer := self._derive(comparison, (operand, other))) is not None:
+            self.pin(answer)
+
+    def _note_type(self, number: Number) -> None:
+        function, operands = number.function, number.operands
+        kinds = {None if type(x) is Number and x.is_mixed else type(value_of(x)) for x in operands}
+        if function in (max, min) and len(kinds) + (None in kinds) > 1:
+            number.is_mixed = kinds <= {None, int, float}
+            if not number.is_mixed:
+                self._settle_choice(number)
+        elif None in kinds and function in arithmetic.KEEPING_TYPES:
+            number.is_mixed = kinds <= {None, int, bool}
+        elif None in kinds and function not in (*arithmetic.TO_INTEGERS, float, operator.truediv):
+            is_real = function in ON_TENSORS and function is not operator.pow
+            for operand in () if is_real or float in kinds else operands:
+                self.settle_type(operand)
+        if function is operator.pow and all(type(value_of(x)) in (int, bool) for x in operands):
+            self._require(operator.lt, operands[1], 0)  # which gives a float
+
+    def _settle_choice(self, number: Number) -> None:
+        first, second = number.operands
+        self._require(operator.gt if number.function is max else operator.lt, second, first)
+
+    def settle_type(self, root: Any) -> None:
+        """Later calls must have an int here too, or a float."""
+        if type(root) is Number and threading.get_ident() == self._thread:
+            for number in in_order(root, lambda x: not x.is_mixed):
+                number.is_mixed = False
+                if number.function in (max, min):
+                    self._settle_choice(number)
+
+    def _check_later(self, number: Number) -> None:
+        """Where Python would raise in a later call, the program must fail a check."""
+        function, last = number.function, number.operands[-1]
+        if number.is_optimizers:  # its steps count from one, so only a beta of one can do that
+            base = number.operands[0]
+            if function is operator.pow and type(base) is Number and not base.is_computed:
+                self._require(operator.lt, base, 1)
+        elif function in arithmetic.DIVISIONS and type(last) is Number:
+            if last.is_computed:
+                with self._pause:
+                    self._finite.append(self.as_tensor(last).double().reciprocal())
+            else:
+                self._require(operator.eq, last, 0)
+        elif function in arithmetic.PARTIAL:
+            with self._pause:
+                self._finite.append(self._computed(number, torch.float64))
+
+    def finish(self) -> None:
+        """While operators are still recorded."""
+        if self._finite:
+            self._recorder.assume_finite(self._finite)
 
     def pin(self, number: Number) -> None:
-        if not self.is_recording:
+        if number.is_pinned or not self.is_recording or threading.get_ident() != self._thread:
             return
-        if not number.is_computed:
-            self.conditions[id(number)] = number
-        elif number.function is None or number.function in _FORMULAS:
+        self.settle_type(number)
+        number.is_pinned = True
+        self.pinned.append(number)
+        self._reveal(number)
+        if number.is_computed:
             self._recorder.assume(self.as_tensor(number))
-        else:
-            for operand in filter(is_number, number.operands):
-                self.pin(operand)
 
-    def as_tensor(self, number: Number) -> torch.Tensor:
-        if number.tensor is None:
-            with self._pause:
+    # Their tensors.
+
+    def as_tensor(self, root: Number) -> torch.Tensor:
+        with self._pause:
+            if root.tensor is None and not root.is_computed:
+                root.tensor = self._input_for(root)
+            for number in in_order(root, lambda x: x.tensor is not None or not x.is_computed):
                 number.tensor = self._tensor_for(number)
-        return number.tensor
+        assert root.tensor is not None
+        return root.tensor
+
+    def _input_for(self, number: Number) -> torch.Tensor:
+        self.inputs.append(number)
+        with private.unrecorded(), torch.inference_mode(False):
+            return torch.tensor(number.value, dtype=_dtype_of(number))
 
     def _tensor_for(self, number: Number) -> torch.Tensor:
-        dtype = _DTYPES[type(number.value)]
-        if not number.is_computed:
-            self.inputs.append(number)
-            with private.unrecorded(), torch.inference_mode(False):
-                return torch.tensor(number.value, dtype=dtype)
-        has_base = number.function is math.log and len(number.operands) > 1
-        if number.function not in _FORMULAS or has_base:
-            values = [x.pinned() if is_number(x) else x for x in number.operands]
-            assert number.function
-            return torch.tensor(number.function(*values), dtype=dtype)
-        is_real = any(type(plain(x)) is float for x in (number, *number.operands))
-        exact = torch.float64 if is_real else torch.int64
-        operands = [self.as_tensor(x).to(exact) if is_number(x) else x for x in number.operands]
-        result = _FORMULAS[number.function](*operands)
-        # Which of an int and a float is the larger can change.
-        return result if number.function in (max, min) else result.to(dtype)
+        dtype = _dtype_of(number)
+        if number.function not in ON_TENSORS:
+            for operand in number.operands:
+                if type(operand) is Number:
+                    self.pin(operand)
+            return torch.tensor(number.value, dtype=dtype)
+        if dtype is torch.int64 and number.function in arithmetic.GROWING:
+            self._finite.append(self._computed(number, torch.float64) * _OVERFLOWS_FROM_INT64)
+        dtypes = {dtype, *map(_dtype_of, number.operands)}
+        exact = torch.float64 if torch.float64 in dtypes else torch.int64
+        return self._computed(number, exact).to(dtype)
 
-    def call_torch(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Calls one of PyTorch's functions, with a Number among the arguments."""
-        name = getattr(function, "__name__", "").strip("_") if self.is_recording else ""
-        if is_number(kwargs.get(FACTORS.get(name, ""))) and len(args) > 1:
-            return with_factor_applied(function, args, kwargs, FACTORS[name])
-        if (
-            name in ("full", "full_like", "new_full")
-            and is_number(args[-1])
-            and not kwargs.get("requires_grad")
-        ):
-            return function(*args[:-1], args[-1].value, **kwargs).fill_(args[-1])
-        tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]
-        if name in _TAKE_TENSORS and tensors and "alpha" not in kwargs:
-            both_bounds = name in ("clamp", "clip")
+    def _computed(self, number: Number, dtype: torch.dtype) -> torch.Tensor:
+        assert number.function
 
-            def convert(x: Any) -> Any:
-                is_bound = both_bounds and type(x) in (float, int)
-                return self._beside(tensors, x) if is_number(x) or is_bound else x
+        def converted(operand: Any) -> Any:
+            if type(operand) is Number:
+                return self.as_tensor(operand).to(dtype)
+            if number.function in (max, min) or type(operand) not in (int, float):
+                return torch.full((), operand, dtype=dtype)
+            return operand
 
-            return function(*map(convert, args), **{k: convert(x) for k, x in kwargs.items()})
-        args, kwargs = private.pytree.tree_map(
-            lambda x: x.pinned() if is_number(x) else x, (args, kwargs)
-        )
-        return function(*args, **kwargs)
+        return ON_TENSORS[number.function](*map(converted, number.operands))
 
-    def _beside(self, tensors: list[torch.Tensor], number: Any) -> torch.Tensor:
-        """As a tensor that gives a result the type that the number would give it."""
-        typed = [x for x in tensors if x.dtype != torch.bool] or tensors
-        like = max(typed, key=lambda x: (x.is_floating_point(), x.dim() > 0))
-        if not is_number(number):
-            return torch.full((), number, dtype=torch.result_type(like, number))
-        tensor = self.as_tensor(number)
-        dtype = torch.result_type(like, 0.0 if tensor.is_floating_point() else 0)
-        if like.dim() and dtype.is_floating_point:
-            dtype = torch.promote_types(dtype, torch.float32)
-        return tensor.to(dtype, copy=True)  # autograd may keep it, and an input gets new values
+
+def _dtype_of(operand: Any) -> torch.dtype:
+    if type(operand) is Number and operand.tensor is not None:
+        return operand.tensor.dtype
+    is_mixed = type(operand) is Number and operand.is_mixed
+    return torch.float64 if is_mixed else DTYPES[type(value_of(operand))]

@@ -1,94 +1,151 @@
-"""Lets `float`, `max`, `math.sqrt` and their like follow a Number.
+"""Decides which numbers and arrays are data, and lets `float`, `max` and `math` follow them."""
 
-Python insists that these give a real float, or it would branch on the value. So while a frame that
-calls one of them runs, the name means something else in its globals.
-"""
-
+import functools
+import hashlib
 import math
 import types
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
-from tremula.torch.effects import arrays
-from tremula.torch.effects.numbers import MATH, Numbers, is_number
-from tremula.torch.reads.bytecode import names_in
+from tremula._engine import Check
+from tremula.torch.effects import arithmetic, arrays, numbers, scalars
+from tremula.torch.effects.arrays import Arrays
+from tremula.torch.effects.numbers import Numbers
+from tremula.torch.obstacles import Pause
+from tremula.torch.reads import trust
+from tremula.torch.reads.shadows import shadow_class
+from tremula.torch.reads.sources import Attribute, Item, Source, chain
+from tremula.torch.reads.tracker import Tracker
+from tremula.torch.tape.recorder import Recorder
 
-_MISSING = object()
-
-
-class _Conversion(type):
-    """Stands in for float or int. Other threads see it too, so it still answers `isinstance`."""
-
-    convert: Callable[..., Any]
-
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        return cls.convert(*args, **kwargs)
-
-    def __instancecheck__(cls, value: Any) -> bool:
-        return isinstance(value, cls.__bases__)
+_MOST_COMPARED_BYTES = 4096  # a larger array is guarded only if NumPy or Python reads it
 
 
 class StandIns:
-    def __init__(self, numbers: Numbers) -> None:
-        self._numbers = numbers
-        functions = {name: self._following(getattr(math, name)) for name in MATH}
+    def __init__(
+        self,
+        tracker: Tracker,
+        recorder: Recorder,
+        pause: Pause,
+        varies: Callable[[Source, Any], bool],
+    ) -> None:
+        """`varies` says whether the number or array at a source has been seen to change."""
+        self._tracker, self._pause, self._varies = tracker, pause, varies
+        self.numbers, self.arrays = Numbers(recorder, pause), Arrays(tracker.snapshot)
+        self.numbers.may_disguise = lambda: not tracker.reached_opaque_code
+        self.numbers.call_torch = self.call_torch
+        # The sources of their groups and state, and whether each optimizer is PyTorch's own.
+        self._in_optimizers: dict[Source, bool] = {}
+        tracker.snapshot.stand_in_for, tracker.on_opaque = self._stand_in_for, self._pin_all
+        self._add_shadows()
+
+    def call_torch(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return scalars.call_torch(self.numbers, function, args, kwargs)
+
+    def add_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        """Its numbers are data from the start."""
+        source = self._tracker.snapshot.nodes.source_of(optimizer)
+        for name in ("param_groups", "state"):
+            self._in_optimizers[Attribute(source, name)] = trust.is_library_class(type(optimizer))
+
+    def item(self, tensor: torch.Tensor) -> Any:
+        snapshot, is_step = self._tracker.snapshot, False
+        if held := snapshot.tensors.get(tensor):
+            source = snapshot.nodes.sources[held.node]
+            is_step = isinstance(source, Item) and source.key == "step"
+            is_step = is_step and bool(self._optimizer_of(source))
+        return self.numbers.item(tensor, is_optimizers=is_step)
+
+    def close(self) -> None:
+        self.numbers.close()
+        self.arrays.close()
+
+    def _pin_all(self) -> None:
+        self.numbers.pin_all()
+        self.arrays.expose_all()
+
+    def _optimizer_of(self, source: Source) -> bool | None:
+        """None if it lies in no optimizer."""
+        links = (x for x in chain(source) if isinstance(x, Attribute))
+        link = next((x for x in links if x.name in ("param_groups", "state")), None)
+        return self._in_optimizers.get(link) if link else None
+
+    def _stand_in_for(self, node: int, value: Any) -> Any:
+        kind, nodes = type(value), self._tracker.snapshot.nodes
+        if not self.numbers.is_recording:
+            return None
+        if kind is np.ndarray:
+            return self._for_array(node, value)
+        if kind not in (float, int, np.float64):
+            return None
+        if kind is int and abs(value) >= arithmetic.EXACT_INTEGERS:
+            return None
+        optimizer = self._optimizer_of(nodes.sources[node])
+        if optimizer is None and not self._varies(nodes.sources[node], value):
+            return None
+        nodes.expect(node, Check.Type, kind)
+        return self.numbers.source(value, node, is_optimizers=bool(optimizer))
+
+    def _for_array(self, node: int, array: np.ndarray) -> Any:
+        nodes = self._tracker.snapshot.nodes
+        if nodes.node_of(array) is not None:
+            nodes.is_first(node, array)
+            return self.arrays.known(array)
+        if not arrays.can_be_tensor(array) or self._tracker.reached_opaque_code:
+            return None
+        if array.nbytes <= _MOST_COMPARED_BYTES and not self._varies(
+            nodes.sources[node], hashlib.sha256(array.tobytes()).digest()
+        ):
+            return None
+        return self.arrays.stand_in(node, array)
+
+    def _add_shadows(self) -> None:
+        add = self._tracker.frames.shadows.add_for_arithmetic
+        functions = {name: self._following(getattr(math, name)) for name in arithmetic.MATH}
+        for name, function in functions.items():
+            add(getattr(math, name), function)
         module = types.ModuleType("math")
         vars(module).update(vars(math) | functions)
-        self._by_id: dict[int, Any] = {id(getattr(math, n)): f for n, f in functions.items()}
-        self._by_id |= {id(math): module, id(max): self._extreme(max), id(min): self._extreme(min)}
-        self._by_id[id(torch.from_numpy)] = arrays.from_numpy
+        add(math, module)
         for kind in (float, int):
-            convert = staticmethod(self._following(kind))
-            self._by_id[id(kind)] = _Conversion(kind.__name__, (kind,), {"convert": convert})
-        self._of_code: dict[tuple[types.CodeType, int], dict[str, Any]] = {}
-        self._globals: dict[str, Any] = {}
-        self._hidden: dict[str, tuple[Any, Any]] = {}  # the original, and what is in its place
+            add(kind, shadow_class(kind, self._following(kind)))
+        for extreme in (max, min):
+            add(extreme, _following_extreme(extreme))
+        add(torch.from_numpy, from_numpy := self._following_arrays(torch.from_numpy))
+        self._tracker.patches.replace(torch, "from_numpy", from_numpy)
+
+    def _following_arrays(self, real: Callable[[Any], torch.Tensor]) -> Callable[..., Any]:
+        def from_numpy(array: Any) -> torch.Tensor:
+            if not arrays.is_array(array):
+                return real(array)
+            with self._pause:
+                return arrays.tensor_of(array).detach()
+
+        return from_numpy
 
     def _following(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def follow(*args: Any, **kwargs: Any) -> Any:
             if len(args) != 1 or kwargs:
                 return function(*args, **kwargs)
-            x = args[0]
-            if isinstance(x, torch.Tensor) and x.numel() == 1 and self._numbers.is_recording:
-                x = x.item()
-            return x.owner.apply(function, x) if is_number(x) else function(x)
+            (x,) = args
+            if type(x) in (torch.Tensor, torch.nn.Parameter) and self.numbers.is_recording:
+                with self._pause:
+                    is_real_number = x.numel() == 1 and not x.is_complex()
+                x = x.item() if is_real_number else x
+            return numbers.apply(function, x)
 
         return follow
 
-    def _extreme(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        def follow(*args: Any, **kwargs: Any) -> Any:
-            are_numbers = len(args) == 2 and all(isinstance(x, float | int) for x in args)
-            if are_numbers and not kwargs and any(map(is_number, args)):
-                return self._numbers.apply(function, *args)
+
+def _following_extreme(function: Callable[..., Any]) -> Callable[..., Any]:
+    def follow(*args: Any, **kwargs: Any) -> Any:
+        items = args[0] if len(args) == 1 and type(args[0]) in (list, tuple) else args
+        are_numbers = all(type(numbers.plain(x)) in arithmetic.DTYPES for x in items)
+        if kwargs or len(items) < 2 or not are_numbers:
             return function(*args, **kwargs)
+        return functools.reduce(functools.partial(numbers.apply, function), items)
 
-        return follow
-
-    def show_to(self, frame: types.FrameType) -> None:
-        """Until `hide`."""
-        namespace, key = frame.f_globals, (frame.f_code, id(frame.f_globals))
-        if key not in self._of_code:
-            self._of_code[key] = {}
-            for name in frame.f_code.co_names:
-                value = namespace.get(name, frame.f_builtins.get(name))
-                is_type = value is float or value is int
-                if id(value) in self._by_id and (
-                    not is_type or name in names_in(frame.f_code).only_called
-                ):
-                    self._of_code[key][name] = self._by_id[id(value)]
-        self._globals = namespace
-        for name, stand_in in self._of_code[key].items():
-            self._hidden[name] = namespace.get(name, _MISSING), stand_in
-            namespace[name] = stand_in
-
-    def hide(self) -> None:
-        while self._hidden:
-            name, (original, stand_in) = self._hidden.popitem()
-            if self._globals.get(name) is not stand_in:
-                continue
-            if original is _MISSING:
-                del self._globals[name]
-            else:
-                self._globals[name] = original
+    return follow

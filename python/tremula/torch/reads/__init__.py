@@ -1,1 +1,1 @@
-"""What a call read of Python's state, and the guard that tells whether a later call would too."""
+"""What Python looked at in a call, and the guard that checks it in later ones. See tracker."""

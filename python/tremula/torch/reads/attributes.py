@@ -1,6 +1,5 @@
-"""Sees which attributes a recorded call reads and writes, by temporary hooks on classes."""
+"""Sees which attributes a call reads and writes, by temporary hooks on classes."""
 
-import gc
 import sys
 import threading
 import types
@@ -10,95 +9,96 @@ from typing import Any
 import torch
 
 from tremula.torch import private
-from tremula.torch.obstacles import Kind, Obstacles, Pause
-from tremula.torch.reads import purity
+from tremula.torch.obstacles import Kind, Pause, Refusal
+from tremula.torch.reads import trust
+from tremula.torch.reads.classes import Classes
 from tremula.torch.reads.guards import MISSING
-from tremula.torch.reads.holders import Namespace
+from tremula.torch.reads.modules import Modules
+from tremula.torch.reads.patches import Patches, WatchedModule
 from tremula.torch.reads.snapshot import Snapshot
+from tremula.torch.reads.sources import Attribute
 
 HOOKS = ("__getattribute__", "__setattr__", "__delattr__")
-_SHOW_ALL = ("__dict__", "__reduce__", "__reduce_ex__", "__getstate__")
+_SHOW_ALL = ("__dict__", "__reduce__", "__reduce_ex__", "__getstate__", "__dir__")
 _MODULE_LOOKUPS = {getattr(torch.nn.Module, name).__code__ for name in ("__getattr__", *HOOKS[1:])}
-# They show a tensor's memory or history to code that no operator describes.
-_UNSEEN_USES = {
-    *("numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage", "apply_"),
-    *("map_", "__deepcopy__", "__reduce_ex__", private.VERSION),
-}
+
 _TENSOR_NAMES = frozenset(dir(torch.Tensor)) - {"__dict__"}
+# They show a tensor's memory or history to code that no operator describes.
+UNSEEN_USES = {
+    *("numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage", "apply_"),
+    *("map_", "map2_", "__deepcopy__", "__reduce_ex__", "share_memory_", *private.TENSOR_SECRETS),
+}
+# They tell of a tensor what its form does not.
+_STATE_PROPERTIES = {"retains_grad", "output_nr", *private.TENSOR_HOOKS, *private.GRAD_DTYPE}
+_STATE_METHODS = {"storage_offset", "is_shared", "is_inference", private.IS_VIEW}
+_HOOKING = {"register_hook", "register_post_accumulate_grad_hook", "retain_grad"}
 
 
-class _WatchedModule(types.ModuleType):
-    """ModuleType itself takes no hooks."""
+def unseen_use(name: str) -> Refusal:
+    return Refusal(Kind.TENSOR, f"It uses a tensor's {name}, which hides what is done with it.")
+
+
+def _reader() -> types.FrameType:
+    """The frame that an attribute's hook runs for."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals is globals():
+        frame = frame.f_back
+    return frame
 
 
 class Attributes:
-    def __init__(self, snapshot: Snapshot, obstacles: Obstacles, pause: Pause) -> None:
-        self._snapshot, self._obstacles, self._pause = snapshot, obstacles, pause
+    def __init__(
+        self, snapshot: Snapshot, classes: Classes, modules: Modules, patches: Patches, pause: Pause
+    ) -> None:
+        self._snapshot, self._classes, self._modules = snapshot, classes, modules
+        self._patches, self._pause = patches, pause
         self._thread: int | None = threading.get_ident()
-        self._classes: dict[type, Namespace] = {}
-        self._patched: set[type] = set()
-        self._modules: list[types.ModuleType] = []
-        self._names: set[str] = set()  # in the code that has run
+        self._patched: set[int] = set()
+        self._instances: dict[int, Any] = {}
+        self._unhooked_names: set[str] = set()
         self._seen: set[tuple[int, str]] = set()
 
-    def watch(self, value: Any) -> None:
-        if isinstance(value, type):
-            self._add_class(value)
+    def watch(self, owner: Any) -> None:
+        if id(owner) in self._instances:
             return
-        if issubclass(type(value), types.ModuleType):
-            if purity.is_trusted(value.__name__):
-                return
-            if type(value) is types.ModuleType:
-                value.__class__ = _WatchedModule
-                self._modules.append(value)
-        self.patch(type(value))
-        own_lookup = self._lookup(type(value), "__getattribute__")
-        if isinstance(own_lookup, types.FunctionType) and (own := self._snapshot.attributes(value)):
-            self._snapshot.read_whole(own)  # it can read any of them unseen
+        self._instances[id(owner)] = owner
+        if type(owner) is types.ModuleType:
+            self._patches.watch_module(owner)
+        self.patch(type(owner))
+        lookup = self._classes.member(type(owner), "__getattribute__")
+        if type(lookup) is types.FunctionType and trust.has_users_code(lookup):
+            self._on_read(owner, "__dict__")  # it can read any attribute unseen
+        self._read_unhooked(owner, self._unhooked_names)
 
-    def add_names(self, names: set[str]) -> None:
-        """No hook sees what is read from a class or through `super()`, so its name must do."""
-        new = names - self._names
-        self._names |= new
-        for kind in list(self._classes):
-            self._read_class(kind, new)
+    def add_unhooked_names(self, names: frozenset[str]) -> None:
+        """Those that code may use through `object`'s own methods, past the hooks."""
+        new = names - self._unhooked_names
+        self._unhooked_names |= new
+        for owner in list(self._instances.values()):
+            self._read_unhooked(owner, new)
 
-    def _add_class(self, kind: type) -> None:
-        for base in kind.__mro__:
-            if base not in self._classes and purity.is_patchable(base):
-                (items,) = gc.get_referents(vars(base))
-                namespace = self._classes[base] = self._snapshot.globals(items, base.__name__)
-                namespace.is_class = True
-                special = {
-                    n
-                    for n, x in items.items()
-                    if n.startswith("__") and isinstance(x, types.FunctionType)
-                }
-                self._read_class(base, self._names | special)
-
-    def _read_class(self, kind: type, names: set[str]) -> None:
-        namespace = self._classes[kind]
-        if not purity.is_trusted(kind.__module__):
-            for name in sorted(names & namespace.before.keys() - {"__dict__", "__annotations__"}):
-                self._snapshot.read(namespace, name)
-
-    def _lookup(self, kind: type, name: str) -> Any:
-        """As it was without the hooks."""
-        namespaces = (
-            self._classes[b].before if b in self._classes else vars(b) for b in kind.__mro__
-        )
-        return next((items[name] for items in namespaces if name in items), MISSING)
+    def _read_unhooked(self, owner: Any, names: Any) -> None:
+        if not issubclass(type(owner), torch.Tensor | types.ModuleType):
+            for name in sorted(names):
+                self._on_read(owner, name)
 
     def patch(self, kind: type) -> None:
-        if kind in self._patched:
+        if id(kind) in self._patched:
             return
-        self._add_class(kind)
-        get, assign, delete = (self._lookup(kind, name) for name in HOOKS)
-        is_tensor = issubclass(kind, torch.Tensor)
+        self._patched.add(id(kind))
+        if kind is not WatchedModule:
+            self._classes.add(kind)
+        get, assign, delete = (self._original(kind, name) for name in HOOKS)
+        on_read: Callable[[Any, str], None] = self._on_read
+        if issubclass(kind, torch.Tensor):
+            on_read = self._on_tensor_read
+        elif issubclass(kind, types.ModuleType):
+            on_read = self._on_module_read
+        pause, seen = self._pause, self._seen
 
         def __getattribute__(owner: Any, name: str) -> Any:
-            if not self._pause.depth:
-                self._note(self._on_tensor_read if is_tensor else self._on_read, owner, name)
+            if not pause.depth and (id(owner), name) not in seen:
+                self._note(on_read, owner, name)
             return get(owner, name)
 
         def __setattr__(owner: Any, name: str, value: Any) -> None:
@@ -107,105 +107,114 @@ class Attributes:
             self._note(self._after_write, owner, name)
 
         def __delattr__(owner: Any, name: str) -> None:
-            self._note(self._on_tensor_read if is_tensor else self._on_read, owner, name)
+            self._note(on_read, owner, name)
             delete(owner, name)
 
         for name, hook in zip(HOOKS, (__getattribute__, __setattr__, __delattr__)):
-            type.__setattr__(kind, name, hook)
-        self._patched.add(kind)
+            self._patches.replace(kind, name, hook)
+
+    def _original(self, kind: Any, name: str) -> Callable[..., Any]:
+        """A subclass inherits the hook, and may have other bases that come next."""
+        own, inherited = self._classes.own_member(kind, name), self._classes.member(kind, name)
+        if own is not MISSING:
+            return own
+
+        def call(owner: Any, *args: Any) -> Any:
+            if type(owner) is kind or not issubclass(type(owner), kind):
+                return inherited(owner, *args)
+            return getattr(super(kind, owner), name)(*args)
+
+        return call
 
     def close(self) -> None:
         self._thread = None
-        for kind in self._patched:
-            for name in HOOKS:
-                if name in self._classes[kind].before:
-                    type.__setattr__(kind, name, self._classes[kind].before[name])
-                else:
-                    type.__delattr__(kind, name)
-        for module in self._modules:
-            module.__class__ = types.ModuleType
+
+    def release(self) -> None:
+        self._instances.clear()
 
     def _note(self, handler: Callable[[Any, str], None], owner: Any, name: str) -> None:
         if self._pause.depth or threading.get_ident() != self._thread:
             return
-        is_known = self._snapshot.nodes.node_of(owner) is not None
-        if (is_known and (id(owner), name) not in self._seen) or name in _UNSEEN_USES:
-            with self._pause, private.unrecorded(), self._obstacles.catching():
+        is_tensors = name in UNSEEN_USES and issubclass(type(owner), torch.Tensor)
+        if id(owner) in self._instances or is_tensors:
+            with self._snapshot.noting():
                 handler(owner, name)
 
     def _on_tensor_read(self, tensor: torch.Tensor, name: str) -> None:
         tensors = self._snapshot.tensors
-        if name in _UNSEEN_USES:
-            self._obstacles.add(
-                Kind.TENSOR, f"It uses a tensor's {name}, which hides what is done with it."
-            )
-        elif held := tensors.get(tensor):
-            if name in private.GRAD_NAMES:
-                tensors.read_grad(held)
-            elif name in ("is_leaf", "grad_fn"):
-                tensors.read_property(held, "is_leaf")
-            elif name == "storage_offset":
-                tensors.read_method(held, name)
-            elif name in ("register_hook", "register_post_accumulate_grad_hook", "retain_grad"):
-                self._obstacles.add(
-                    Kind.TENSOR, "It adds a hook to a tensor that outlives the call."
-                )
-            elif name not in _TENSOR_NAMES and tensors.original(tensor) is tensor:
-                self._on_read(tensor, name)
-            self._seen.add((id(tensor), name))
+        if name in UNSEEN_USES:
+            raise unseen_use(name)
+        if (held := tensors.get(tensor)) is None:
+            return
+        if name in private.GRAD_NAMES:
+            tensors.read_grad(held)
+        elif name in ("is_leaf", "grad_fn"):
+            tensors.read_property(held, "is_leaf")
+        elif name in _STATE_PROPERTIES:
+            tensors.read_property(held, name)
+        elif name in _STATE_METHODS:
+            tensors.read_method(held, name)
+        elif name in _HOOKING:
+            raise Refusal(Kind.AUTOGRAD, "It adds a hook to a tensor that outlives the call.")
+        elif name not in _TENSOR_NAMES and tensors.original(tensor) is tensor:
+            self._on_read(tensor, name)
+        self._seen.add((id(tensor), name))
+
+    def _on_module_read(self, module: types.ModuleType, name: str) -> None:
+        if not trust.is_library_module(module) and self._snapshot.nodes.node_of(module) is not None:
+            self._on_read(module, name)
+            return
+        reader = _reader()
+        is_followed = trust.of_code(reader.f_code, reader.f_globals) in trust.FOLLOWED
+        self._classes.names.add(name)
+        if self._modules.read_attribute(module, name, is_followed):
+            self._seen.add((id(module), name))
 
     def _on_read(self, owner: Any, name: str) -> None:
-        snapshot = self._snapshot
-        if snapshot.nodes.node_of(owner) is None:
-            return
+        snapshot, kind = self._snapshot, type(owner)
         own = snapshot.attributes(owner)
-        if name in _SHOW_ALL and own:
-            if sys._getframe(3).f_code in _MODULE_LOOKUPS:
-                for registry in private.MODULE_REGISTRIES:
-                    snapshot.read(own, registry)
-            else:
+        if name in _SHOW_ALL and own and _reader().f_code in _MODULE_LOOKUPS:
+            for registry in private.MODULE_REGISTRIES:
+                snapshot.read(own, registry)
+            return
+        self._seen.add((id(owner), name))
+        if name in _SHOW_ALL:
+            if own:
                 snapshot.read_whole(own)
             return
         if own:
             snapshot.read(own, name)
-        inherited = self._lookup(type(owner), name)
-        is_module = issubclass(type(owner), types.ModuleType)
-        if isinstance(inherited, types.MemberDescriptorType) and not is_module:
-            snapshot.read_slot(owner, name, f"{snapshot.nodes.paths[snapshot.nodes[owner]]}.{name}")
-        elif not own or name not in own.before or hasattr(inherited, "__set__"):
-            for base in type(owner).__mro__:
-                if base in self._classes and name != "__class__":
-                    snapshot.read(self._classes[base], name)
-                    if name in self._classes[base].before:
-                        break
-        if name == "param_groups" and own and issubclass(type(owner), torch.optim.Optimizer):
-            self._unfuse(own)
-        self._seen.add((id(owner), name))
-
-    def _unfuse(self, optimizer: Namespace) -> None:
-        """The plain form of its step has the same state, and operators that can be lowered."""
-        for group in optimizer.before.get("param_groups", ()):
-            if group.get("fused"):
-                self._snapshot.namespaces[id(group)].stand_in("fused", False)
-        if optimizer.before.get(private.FUSES_UNSCALING):
-            self._snapshot.read(optimizer, private.FUSES_UNSCALING)
-            optimizer.stand_in(private.FUSES_UNSCALING, False)
+        inherited = self._classes.member(kind, name)
+        if type(inherited) is types.MemberDescriptorType and not issubclass(kind, types.ModuleType):
+            snapshot.read_slot(owner, name, Attribute(snapshot.nodes.source_of(owner), name))
+        elif not own or name not in own.before or hasattr(type(inherited), "__set__"):
+            self._classes.read(kind, name)
 
     def _before_write(self, owner: Any, name: str) -> None:
-        if issubclass(type(owner), torch.Tensor) and name in _TENSOR_NAMES:
+        kind = type(owner)
+        if issubclass(kind, torch.Tensor) and name in _TENSOR_NAMES:
             self._on_tensor_read(owner, name)
-        elif self._lookup(type(owner), name) is not MISSING and hasattr(
-            self._lookup(type(owner), name), "__set__"
-        ):
+            if name not in ("data", "requires_grad", *private.GRAD_NAMES):
+                raise Refusal(Kind.EFFECT, f"It sets a tensor's {name}.")
+        elif name == "__class__":
+            raise Refusal(Kind.EFFECT, "It changes an object's class.")
+        elif issubclass(kind, types.ModuleType) and trust.is_library_module(owner):
+            self._modules.read_attribute(owner, name, is_followed=False)
+        elif self._snapshot.nodes.node_of(owner) is None:
+            return
+        elif hasattr(type(self._classes.member(kind, name)), "__set__"):
             self._on_read(owner, name)
-        elif self._snapshot.nodes.node_of(owner) is not None:
+        else:
             self._snapshot.attributes(owner)
 
     def _after_write(self, owner: Any, name: str) -> None:
-        own = (
-            self._snapshot.attributes(owner)
-            if self._snapshot.nodes.node_of(owner) is not None
-            else None
-        )
+        is_module = issubclass(type(owner), types.ModuleType)
+        if self._snapshot.nodes.node_of(owner) is None or (
+            name in _TENSOR_NAMES and (issubclass(type(owner), torch.Tensor))
+        ):
+            return
+        if is_module and trust.is_library_module(owner):
+            return
+        own = self._snapshot.attributes(owner)
         if own and name in own.items and name not in own.read:
             own.stored.add(name)

@@ -1,5 +1,6 @@
-"""Sees which Python code and which built-in functions a recorded call runs."""
+"""Sees which Python code and which built-in functions a call runs, as a profiler does."""
 
+import contextlib
 import cProfile
 import functools
 import importlib._bootstrap
@@ -8,162 +9,264 @@ import os
 import sys
 import types
 import warnings
-from typing import Any
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
 import torch
 
-from tremula._engine import Load
 from tremula.torch import private
-from tremula.torch.effects.stand_ins import StandIns
-from tremula.torch.obstacles import Kind, Obstacles, Pause
-from tremula.torch.reads import purity
+from tremula.torch.obstacles import Kind, Obstacles, Pause, Refusal
+from tremula.torch.reads import trust
 from tremula.torch.reads.attributes import Attributes
 from tremula.torch.reads.bytecode import names_in
+from tremula.torch.reads.classes import Classes
+from tremula.torch.reads.modules import Modules
+from tremula.torch.reads.patches import Patches
+from tremula.torch.reads.shadows import Shadows
 from tremula.torch.reads.snapshot import Snapshot
+from tremula.torch.reads.sources import Item, Variable
+from tremula.torch.reads.trust import Trust
 
+
+def _code_of(function: Any) -> types.CodeType:
+    return inspect.unwrap(function).__code__
+
+
+_IMPORT = _code_of(importlib._bootstrap._find_and_load)  # type: ignore[attr-defined]
 # These are no part of the call: they act only once, or ask about the machine.
 _ASIDE = {
-    inspect.unwrap(function).__code__
-    for function in (
-        importlib._bootstrap._find_and_load,  # type: ignore[attr-defined]
-        warnings._showwarnmsg,  # type: ignore[attr-defined]
-        torch.cuda.is_available,
-        torch.cuda.device_count,
-    )
+    id(_IMPORT),
+    id(_code_of(warnings._showwarnmsg)),  # type: ignore[attr-defined]
+    *(id(_code_of(function)) for function in private.MACHINE_QUERIES),
 }
-_ENVIRONMENT_LOOKUP = type(os.environ).__getitem__.__code__
-_SEEDING = inspect.unwrap(torch.manual_seed).__code__
-_FOLLOW_NUMBERS = ("torch.optim", "torch.nn.utils", "torch.nn.modules", "torch.distributions")
+_ENVIRONMENT_LOOKUP = _code_of(type(os.environ).__getitem__)
+_REFUSED = {
+    id(_code_of(torch.manual_seed)): "It calls manual_seed().",
+    id(_code_of(type(os.environ).__iter__)): "It goes through all environment variables.",
+}
+# Besides the user's, their code computes with numbers that may be data.
+_COMPUTES = ("torch.optim", "torch.nn.utils", "torch.nn.modules", "torch.distributions")
+_HOOKED_BY_CLASSES = "__init__", "__post_init__", "__setattr__", "__getattribute__"
 
 
 def _environment_variable(name: str, _: Any) -> str | None:
     return os.environ.get(name)
 
 
+def can_see_frames() -> bool:
+    """It cannot at a debugger's prompt, nor beside a profiler that it could not put back."""
+    outer, events = sys.getprofile(), list[None]()
+    if outer is not None and not callable(outer) and not isinstance(outer, cProfile.Profile):
+        return False
+    sys.setprofile(lambda *_: events.append(None))
+    _environment_variable("", None)
+    restore_profiler(outer)
+    return bool(events)
+
+
+def restore_profiler(outer: Any) -> None:
+    sys.setprofile(outer if callable(outer) else None)
+    if isinstance(outer, cProfile.Profile):
+        outer.enable()
+
+
+class _Code(NamedTuple):
+    """Code that has run, with certain globals."""
+
+    code: types.CodeType  # keeps its id taken
+    trust: Trust
+    shadows: dict[str, Any]
+    is_ordinary: bool  # so that later frames need nothing but the shadows
+
+
 class Frames:
     def __init__(
         self,
         snapshot: Snapshot,
+        classes: Classes,
+        modules: Modules,
         attributes: Attributes,
-        stand_ins: StandIns,
+        patches: Patches,
         obstacles: Obstacles,
         pause: Pause,
     ) -> None:
-        self._snapshot, self._attributes, self._stand_ins = snapshot, attributes, stand_ins
+        self._snapshot, self._classes, self._modules = snapshot, classes, modules
+        self._attributes, self._patches = attributes, patches
         self._obstacles, self._pause = obstacles, pause
-        self._follows_numbers: dict[tuple[int, int], bool] = {}  # by code and globals that have run
-        self._ran: set[types.CodeType] = set()
-        self._waiting: dict[types.CodeType, list[types.FunctionType]] = {}
-        self._aside: types.FrameType | None = None
-        self._saved_random_state = False
-        self.added_hooks = False  # to autograd's nodes
+        self.shadows = Shadows()
+        self._codes: dict[tuple[int, int], _Code] = {}  # by the ids of the code and the globals
+        self._ran: set[int] = set()
+        self._nested: set[int] = set()  # in the code that has run, so the call may have made it
+        self._waiting: dict[int, list[types.FunctionType]] = {}  # by the code's id
+        self._on_return: dict[types.FrameType, Callable[[Any], None]] = {}
+        self._is_on = False
+        # By a name: what each frame of a library's function of that name runs inside.
+        self.around: dict[str, Callable[[types.FrameType], AbstractContextManager[None]]] = {}
+        self.on_opaque: Callable[[], None] = lambda: None
+        self.on_built_in: Callable[[types.FrameType, Any, Trust], None] = lambda *_: None
 
     def __enter__(self) -> None:
-        self._outer = sys.getprofile()
+        self._outer, self._is_on = sys.getprofile(), True
         sys.setprofile(self._on_event)
 
     def __exit__(self, *_: object) -> None:
-        was_replaced = sys.getprofile() != self._on_event
-        sys.setprofile(None)
-        self._stand_ins.hide()
+        was_replaced = self._is_on and sys.getprofile() != self._on_event
+        self.stop()
         if was_replaced:
-            self._obstacles.add(Kind.CODE, "It starts a profiler, or recurses too deeply.")
-        if isinstance(self._outer, cProfile.Profile):
-            self._outer.enable()
-        elif callable(self._outer):
-            sys.setprofile(self._outer)
+            self._obstacles.add(Kind.SURROUNDINGS, "It starts a profiler, or recurses too deeply.")
+
+    def stop(self) -> None:
+        if not self._is_on:
+            return
+        self._is_on = False
+        if sys.getprofile() in (None, self._on_event):
+            restore_profiler(self._outer)
+        self.shadows.hide()
+        while self._on_return:
+            self._on_return.popitem()[1](None)
+
+    def release(self) -> None:
+        self._waiting.clear()
+
+    def has_run(self, code: types.CodeType) -> bool:
+        return id(code) in self._ran
 
     def watch(self, function: types.FunctionType) -> None:
         """Its closure matters only if it runs."""
-        if function.__code__ in self._ran:
+        if self.has_run(function.__code__):
             self._snapshot.read_closure(function)
         else:
-            self._waiting.setdefault(function.__code__, []).append(function)
-        if vars(function) and not purity.is_trusted(function.__globals__.get("__name__")):
+            self._waiting.setdefault(id(function.__code__), []).append(function)
+        if trust.of_code(function.__code__, function.__globals__) is Trust.USER:
             self._snapshot.read_fixed(self._snapshot.nodes[function], function, "__dict__")
 
     def _on_event(self, frame: types.FrameType, event: str, argument: Any) -> None:
+        if event == "return" and frame in self._on_return:
+            self.shadows.hide()
+            self._on_return.pop(frame)(argument)
         if self._pause.depth:
-            if frame is self._aside and event == "return":
-                self._aside = None
-                self._pause.__exit__()
-                self._resume(frame.f_back)
-        elif event == "call":
-            self._stand_ins.hide()
-            self._on_call(frame)
+            return
+        if event == "call":
+            self.shadows.hide()
+            known = self._codes.get((id(frame.f_code), id(frame.f_globals)))
+            if known is None or not known.is_ordinary:
+                self._on_call(frame, known)
+            self._show_shadows(frame)
         elif event == "return":
-            self._stand_ins.hide()
-            self._resume(frame.f_back)
+            self.shadows.hide()
+            self._show_shadows(frame.f_back)
         elif event == "c_call":
-            self._on_built_in(frame, argument)
+            known = self._codes.get((id(frame.f_code), id(frame.f_globals)))
+            if known and known.trust is not Trust.OWN:
+                self.on_built_in(frame, argument, known.trust)
 
-    def _resume(self, frame: types.FrameType | None) -> None:
-        if frame and self._follows_numbers.get((id(frame.f_code), id(frame.f_globals))):
-            self._stand_ins.show_to(frame)
+    def _show_shadows(self, frame: types.FrameType | None) -> None:
+        known = frame and self._codes.get((id(frame.f_code), id(frame.f_globals)))
+        if frame and known and known.shadows and self._is_on:
+            self.shadows.show(frame.f_globals, known.shadows)
 
-    def _on_call(self, frame: types.FrameType) -> None:
+    def _on_call(self, frame: types.FrameType, known: _Code | None) -> None:
         code = frame.f_code
-        if (id(code), id(frame.f_globals)) in self._follows_numbers:
-            self._resume(frame)
-        elif code in _ASIDE:
-            self._aside = frame
-            self._pause.__enter__()
-        elif code is _SEEDING:
-            self._obstacles.add(Kind.CODE, "It calls manual_seed().")
-        elif code is _ENVIRONMENT_LOOKUP:
-            name = frame.f_locals["key"]
+        if id(code) in _ASIDE:
+            self._step_aside(frame)
+            return
+        level = known.trust if known else trust.of_code(code, frame.f_globals)
+        if level is Trust.OWN:
+            self._codes[id(code), id(frame.f_globals)] = _Code(code, level, {}, True)
+            self._ran.add(id(code))
+            return
+        with self._snapshot.noting():
+            if code is _ENVIRONMENT_LOOKUP:
+                self._read_environment(frame.f_locals["key"])
+            elif level is Trust.OPAQUE:
+                self.on_opaque()
+            elif level is Trust.LIBRARY and code.co_name in self.around:
+                self._enter(frame, self.around[code.co_name](frame))
+            if known is None:
+                self._on_first_call(frame, level)
+
+    def _enter(self, frame: types.FrameType, context: AbstractContextManager[None]) -> None:
+        context.__enter__()
+
+        def leave(_: Any) -> None:
             with self._pause:
-                node = self._snapshot.nodes.add(Load.Constant, 0, None, f"os.environ[{name!r}]")
-                self._snapshot.probe(node, None, functools.partial(_environment_variable, name))
-        elif frame.f_globals.get("__name__", "").startswith("tremula.") and not code.co_freevars:
-            self._follows_numbers[id(code), id(frame.f_globals)] = False
-        else:
-            with self._pause, private.unrecorded(), self._obstacles.catching():
-                self._on_first_call(frame)
-            self._resume(frame)
+                context.__exit__(None, None, None)
 
-    def _on_first_call(self, frame: types.FrameType) -> None:
-        code, snapshot = frame.f_code, self._snapshot
-        module = str(frame.f_globals.get("__name__"))
-        is_users = not purity.is_trusted(module)
-        self._follows_numbers[id(code), id(frame.f_globals)] = is_users or module.startswith(
-            _FOLLOW_NUMBERS
+        self._on_return[frame] = leave
+
+    def _step_aside(self, frame: types.FrameType) -> None:
+        stack, caller = contextlib.ExitStack(), frame.f_back
+        name = frame.f_locals["name"] if frame.f_code is _IMPORT else None
+        stack.enter_context(self._pause.aside())
+        if name:
+            stack.enter_context(self._patches.suspended())
+        while caller and caller.f_code.co_name in ("_gcd_import", "import_module"):
+            caller = caller.f_back
+        is_followed = caller and trust.of_code(caller.f_code, caller.f_globals) in trust.FOLLOWED
+
+        def come_back(_: Any) -> None:
+            stack.close()
+            if name and is_followed:
+                with self._snapshot.noting():
+                    self._modules.read_import(name)
+
+        self._on_return[frame] = come_back
+
+    def _read_environment(self, name: str) -> None:
+        source = Item(Variable("os.environ"), name)
+        if source not in self._snapshot.nodes.sources:
+            node = self._snapshot.nodes.constant(None, source)
+            self._snapshot.probe(node, None, functools.partial(_environment_variable, name))
+
+    def _on_first_call(self, frame: types.FrameType, level: Trust) -> None:
+        code, is_followed = frame.f_code, level in trust.FOLLOWED
+        if id(code) in _REFUSED:
+            raise Refusal(Kind.CODE, _REFUSED[id(code)])
+        if private.starts_dynamo(code):
+            cause = "It calls something from torch.compile, or a higher-order operator."
+            raise Refusal(Kind.CODE, cause, "Call the plain function instead.")
+        computes = is_followed or str(frame.f_globals.get("__name__")).startswith(_COMPUTES)
+        is_special = level is Trust.OPAQUE or code is _ENVIRONMENT_LOOKUP
+        self._codes[id(code), id(frame.f_globals)] = _Code(
+            code,
+            level,
+            self.shadows.for_frame(frame, computes, is_followed),
+            is_ordinary=not is_special and (is_followed or code.co_name not in self.around),
         )
-        self._ran.add(code)
-        names = names_in(code) if is_users else None
-        if names:
-            snapshot.appended_names |= names.appended
-            snapshot.read_names |= names.read
-        for function in self._waiting.pop(code, ()):
-            snapshot.read_closure(function)
-        if not names:
-            return
-        namespace = snapshot.globals(frame.f_globals, "")
-        for name in names.globals:
-            snapshot.read(namespace, name)
-        for name in names.imports:
-            for imported in {
-                name,
-                name.partition(".")[0],
-                f"{frame.f_globals.get('__package__')}.{name}",
-            }:
-                if imported in sys.modules:
-                    snapshot.root(sys.modules[imported], imported)
-        self._attributes.add_names(
-            {*names.attributes, code.co_name}
-        )  # C may have called a method by it
+        if is_followed:
+            self._on_first_followed_call(frame, level)
+        else:
+            self._read_closures(code)
+            self._classes.add_names(frozenset(code.co_names), is_followed=False)
+            self._modules.read_library_globals(frame)
 
-    def _on_built_in(self, frame: types.FrameType, function: Any) -> None:
-        name, module = function.__name__, frame.f_globals.get("__name__", "")
-        if module.startswith("tremula."):
-            return
-        if name in private.NODE_HOOK_METHODS:
-            self.added_hooks = True
-        elif type(function.__self__) is torch.Generator and name in ("get_state", "set_state"):
-            self._saved_random_state |= name == "get_state"
-            if not self._saved_random_state:
-                self._obstacles.add(Kind.CODE, "It sets a random generator's state.")
-        elif not purity.is_pure(function) and not (name == "globals" and purity.is_trusted(module)):
-            self._obstacles.add(
-                Kind.CODE, f"It calls {name}(), whose effect or result a program cannot repeat."
-            )
+    def _read_closures(self, code: types.CodeType) -> None:
+        self._ran.add(id(code))
+        for function in self._waiting.pop(id(code), ()):
+            self._snapshot.read_closure(function)
+
+    def _on_first_followed_call(self, frame: types.FrameType, level: Trust) -> None:
+        code, names = frame.f_code, names_in(frame.f_code)
+        self._snapshot.appended_names |= names.appended
+        self._classes.add_names(names.attributes | {code.co_name}, is_followed=True)
+        if level is Trust.USER and not self._is_accounted_for(frame):
+            cause = f"It runs {code.co_name}(), which no argument, attribute or variable leads to."
+            line = f"{code.co_filename}:{code.co_firstlineno}"
+            raise Refusal(Kind.CODE, cause, "Call that function directly.", line)
+        self._nested.update(id(x) for x in code.co_consts if type(x) is types.CodeType)
+        self._read_closures(code)
+        if names.computes_names:
+            self._classes.add_computed_names()
+        if code.co_name not in _HOOKED_BY_CLASSES and names.attributes & {*_HOOKED_BY_CLASSES[2:]}:
+            self._attributes.add_unhooked_names(names.strings)
+        self._modules.read_globals(frame, names)
+
+    def _is_accounted_for(self, frame: types.FrameType) -> bool:
+        """A library may also keep functions in a table, as for flattening a user's class."""
+        code, caller = frame.f_code, frame.f_back
+        if id(code) in self._waiting or id(code) in self._nested or self.has_run(code):
+            return True
+        if caller is None or code.co_freevars or private.starts_backward(caller.f_code):
+            return False
+        return trust.of_code(caller.f_code, caller.f_globals) is not Trust.USER

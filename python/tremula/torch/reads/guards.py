@@ -1,37 +1,76 @@
 """Builds a guard's nodes. src/bindings/guards.cpp checks them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
-from tremula._engine import Check, Guard, Load
+import tremula._engine as _engine
+from tremula._engine import Check, Load
 from tremula.torch import private
+from tremula.torch.obstacles import Kind, Refusal
+from tremula.torch.reads.sources import Attribute, Source
 
 MISSING = object()
+_MOST_NODES = 200_000
+
+
+@dataclass(frozen=True)
+class Guard:
+    """`match(arguments)` gives each node's object, or None if the call would read other things."""
+
+    match: Callable[[Any], list[Any] | None]
+    sources: list[Source]  # of the nodes
+    _pins: list[Source]
+    _checks: _engine.Guard
+
+    @property
+    def failed_source(self) -> Source:
+        pin = self._checks.failed_pin
+        return self.sources[self._checks.failed_node] if pin is None else self._pins[pin]
 
 
 class GuardBuilder:
     def __init__(self) -> None:
-        self.guard = Guard(private.tensor_reader, MISSING)
-        self.expect = self.guard.expect
-        self.paths: list[str] = []  # of each node, much as Python would spell it
+        self._checks = _engine.Guard(private.tensor_reader, MISSING)
+        self.expect, self.expect_tensor = self._checks.expect, self._checks.expect_tensor
+        self.sources: list[Source] = []
+        self._pins: list[Source] = []
         self._nodes: dict[int, tuple[int, Any]] = {}  # by id, with the object that keeps it taken
+        self.guard = Guard(self._checks.match, self.sources, self._pins, self._checks)
 
-    def add(self, load: Load, source: int, key: Any, path: str) -> int:
-        self.paths.append(path)
-        return self.guard.add(load, source, key)
+    def add(self, load: Load, base: int, key: Any, source: Source) -> int:
+        self.sources.append(source)
+        return self._checks.add(load, base, key)
 
-    def attribute(self, source: int, name: str) -> int:
-        return self.add(Load.Attribute, source, name, f"{self.paths[source]}.{name}")
+    def constant(self, value: Any, source: Source) -> int:
+        return self.add(Load.Constant, 0, value, source)
 
-    def elements(self, node: int, kind: type, length: int, paths: Iterable[str]) -> list[int]:
+    def attribute(self, base: int, name: str) -> int:
+        return self.add(Load.Attribute, base, name, Attribute(self.sources[base], name))
+
+    def call(self, base: int, question: Callable[[Any], Any]) -> int:
+        return self.add(Load.Call, base, question, self.sources[base])
+
+    def elements(self, node: int, kind: type, length: int, sources: Iterable[Source]) -> list[int]:
+        if len(self.sources) + length > _MOST_NODES:
+            cause = f"It reads {self.sources[node]}, and so over {_MOST_NODES:,} Python values."
+            raise Refusal(Kind.OBJECT, cause, "Keep that data in a tensor.")
         self.expect(node, Check.Length, kind, length)
-        return [self.add(Load.Element, node, None, path) for path in paths]
+        return [self.add(Load.Element, node, None, source) for source in sources]
+
+    def pin(self, items: dict[Any, Any], key: Any, source: Source) -> None:
+        """The entry must stay the very object that it is. That is cheaper than a node."""
+        self._pins.append(source)
+        self._checks.pin(items, key, items[key])
 
     def node_of(self, value: Any) -> int | None:
         return self._nodes[id(value)][0] if id(value) in self._nodes else None
 
     def __getitem__(self, value: Any) -> int:
         return self._nodes[id(value)][0]
+
+    def source_of(self, value: Any) -> Source:
+        return self.sources[self[value]]
 
     def name(self, node: int, value: Any) -> None:
         self._nodes[id(value)] = node, value
@@ -43,5 +82,5 @@ class GuardBuilder:
             return False
         self.name(node, value)
         if distinct:
-            self.guard.expect_distinct(node)
+            self._checks.expect_distinct(node)
         return True

@@ -1,7 +1,8 @@
 """The places where Python keeps values, as a recorded call found them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from tremula.torch.reads.guards import MISSING
 
@@ -14,6 +15,7 @@ class Namespace:
     items: dict[Any, Any]
     before: dict[Any, Any]
     is_class: bool = False
+    has_attributes: bool = False  # an instance's
     is_global: bool = False  # a class's or module's, of which only the names in use matter
     is_whole: bool = False  # whether its length and order are guarded too
     read: set[Any] = field(default_factory=set)
@@ -38,6 +40,7 @@ class Slot:
     name: str
     before: Any
     given: Any
+    is_fixed: bool = False  # a part of a function or a wrapper, which a program does not set
 
 
 def slot_value(owner: Any, name: str) -> Any:
@@ -57,11 +60,10 @@ class Items:
     given: list[Any]
 
 
-@dataclass(eq=False)
-class Log:
-    """A list that the code only appends to, so that what it holds does not matter."""
+class Probe(NamedTuple):
+    """An object that can only be asked what it holds."""
 
     node: int
-    items: list[Any]
-    name: str
-    length: int
+    value: Any
+    question: Callable[[Any], Any]
+    answer: Any

@@ -1,329 +1,349 @@
-"""Builds the guard of a recorded call, from the objects that the call reaches.
+"""Builds the guard of a call, from the objects that the call reaches.
 
 A container is guarded whole once it is reached. An object is guarded by its type, and then by just
 the attributes that the call reads, so that a trainer's step count or replay buffer does not matter.
 """
 
 import collections
-import contextvars
-import functools
+import contextlib
 import gc
-import hashlib
+import inspect
 import operator
-import re
 import threading
 import types
-import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
 from tremula._engine import Check, Load
-from tremula.torch.effects import arrays
-from tremula.torch.effects.numbers import Numbers
-from tremula.torch.obstacles import Kind, Obstacles
-from tremula.torch.reads import purity
+from tremula.torch import private
+from tremula.torch.obstacles import Kind, Obstacles, Pause, Refusal
+from tremula.torch.reads import disguises, kinds, trust, watched
 from tremula.torch.reads.guards import MISSING, GuardBuilder
-from tremula.torch.reads.holders import Items, Log, Namespace, Slot, slot_value
+from tremula.torch.reads.holders import Items, Namespace, Probe, Slot, slot_value
+from tremula.torch.reads.sources import Argument, Attribute, Item, Source, Variable
 from tremula.torch.reads.tensors import HeldTensors
-from tremula.torch.tape.buffers import is_plain
-from tremula.torch.tape.recorder import Recorder
+from tremula.torch.tape.buffers import Buffers
 
-_MOST_ELEMENTS = 50_000  # of one container
 _MOST_ARRAY_BYTES = 16 << 20
-_CACHED_FUNCTION = type(functools.cache(id))
-
-# The objects that only wrap others, with the attributes that hold those.
-_WRAPPERS: dict[type, tuple[str, ...]] = {
-    types.MethodType: ("__func__", "__self__"),
-    functools.partial: ("func", "args", "keywords"),
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
-    property: ("fget", "fset"),
-    slice: ("start", "stop", "step"),
-    types.SimpleNamespace: ("__dict__",),
-}
+_MOST_CACHED_RESULTS = 256
+_CONTAINERS = dict | list | set | collections.deque | torch.Tensor | np.ndarray
 
 
-def _contents(array: np.ndarray) -> bytes:
-    return f"{array.shape}{array.strides}{array.dtype.str}".encode() + array.tobytes()
-
-
-def _order(mapping: collections.OrderedDict[Any, Any]) -> bool | tuple[Any, ...]:
-    """It is not always that of the dict below."""
-    keys = tuple(collections.OrderedDict.keys(mapping))
-    return all(map(operator.is_, keys, dict.keys(mapping))) or keys
-
-
-# For the objects that can only be asked what they hold.
-_PROBES: dict[type, Callable[[Any], Any]] = {
-    **dict.fromkeys((set, frozenset, collections.deque), tuple),
-    types.MappingProxyType: lambda mapping: tuple(mapping.items()),
-    weakref.ref: lambda reference: (reference(),),
-    contextvars.ContextVar: lambda variable: (variable.get(MISSING),),
-    threading.local: lambda local: tuple(vars(local).items()),
-}
+def _unknown(source: Source, value: Any) -> Refusal:
+    module = value.__module__ if inspect.isroutine(value) else type(value).__module__
+    if str(module).startswith("numpy.random"):
+        cause = "It draws NumPy's random numbers."
+        return Refusal(Kind.RANDOMNESS, cause, "Use PyTorch's, or pass them in as a tensor.")
+    cause = f"It uses {source}, a {type(value).__name__}, whose state cannot be followed."
+    return Refusal(Kind.OBJECT, cause)
 
 
 class Snapshot:
-    def __init__(
-        self,
-        recorder: Recorder,
-        numbers: Numbers,
-        obstacles: Obstacles,
-        layers: dict[int, str],
-        varies: Callable[[str, Any], bool],
-        gates_leaves: bool,
-    ) -> None:
-        """`varies` says whether the number or array at a path has been seen to change."""
-        self._recorder, self._numbers, self._obstacles = recorder, numbers, obstacles
-        self._layers, self._varies = layers, varies
-        self._gates, self._gates_leaves = torch.is_grad_enabled(), gates_leaves
+    def __init__(self, obstacles: Obstacles, pause: Pause, buffers: Buffers) -> None:
+        self._obstacles, self._pause = obstacles, pause
         self.nodes = GuardBuilder()
-        self.tensors = HeldTensors(self.nodes, recorder, self.reach)
+        self.tensors = HeldTensors(self.nodes, buffers, self.reach)
+        self.watched = watched.WatchedContainers(
+            self.nodes, self.noting, self.reach, self._read_watched
+        )
         self.namespaces: dict[int, Namespace] = {}  # by the dict's id
         self.slots: dict[tuple[int, str], Slot] = {}
-        self.logs: dict[int, Log] = {}  # by the list's id
-        self.appended_names: set[str] = set()  # in the code that has run; see `bytecode.Names`
-        self.read_names: set[str] = set()
         self.lists: list[Items] = []
-        self.probes: list[tuple[int, functools.partial[Any], Any]] = []  # node, question and answer
-        self._in_optimizers: tuple[str, ...] = ()  # where numbers are data from the start
-        self._attributes: dict[int, Namespace] = {}  # by the owner's id
-        # Told of each instance, class, module and function, whose use must be watched.
+        self.probes: list[Probe] = []
+        # By id: the instances, each with its attributes as they were when it was reached.
+        self.instances: dict[int, tuple[Any, dict[str, Any]]] = {}
+        # Lists at these sources, or under these names, are likely to be only appended to.
+        self.logs: set[Source] = set()
+        self.appended_names: set[str] = set()
+        # Told of each instance, class, module, function and generator, whose use must be watched.
         self.on_reach: Callable[[Any], None] = lambda _: None
+        # Gives what stands in for a node's number or array, which it then guards, or else None.
+        self.stand_in_for: Callable[[int, Any], Any] = lambda *_: None
 
-    def root(self, value: Any, path: str) -> None:
+    @contextlib.contextmanager
+    def noting(self) -> Iterator[None]:
+        with self._pause, private.unrecorded(), self._obstacles.catching():
+            yield
+
+    def root(self, value: Any, source: Source) -> None:
         if self.nodes.node_of(value) is None:
-            self.reach(self.nodes.add(Load.Constant, 0, value, path), value)
+            self.reach(self.nodes.constant(value, source), value)
+
+    def read_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Gives them as the call should get them."""
+        nodes, source = self.nodes, Variable("the arguments")
+        pair = nodes.elements(nodes.add(Load.Arguments, 0, None, source), tuple, 2, [source] * 2)
+        places = nodes.elements(pair[0], tuple, len(args), map(Argument, range(len(args))))
+        sources = (x for key in kwargs for x in (source, Argument(key)))
+        entries = nodes.elements(pair[1], dict, len(kwargs), sources)
+        for node, key in zip(entries[::2], kwargs):
+            nodes.expect(node, Check.Equal, key)
+        given = [
+            self.reach(*x, True) for x in zip(places + entries[1::2], (*args, *kwargs.values()))
+        ]
+        return tuple(given[: len(args)]), dict(zip(kwargs, given[len(args) :]))
 
     def reach(self, node: int, value: Any, replaceable: bool = False) -> Any:
         """Guards the node's object. Gives it back, or what should stand in for it in this call."""
-        kind, path = type(value), self.nodes.paths[node]
-        if (
-            replaceable
-            and kind in (float, int, np.float64)
-            and (path.startswith(self._in_optimizers) or self._varies(path, value))
-        ):
-            self.nodes.expect(node, Check.Type, kind)
-            return self._numbers.source(value if kind is int else float(value), node)
-        if replaceable and kind is np.ndarray and (array := self._as_data(node, value)) is not None:
-            return array
-        if purity.is_stateless(value):
+        kind = disguises.real_type(value)
+        if replaceable and (stand_in := self.stand_in_for(node, value)) is not None:
+            return stand_in
+        if kinds.is_stateless(value):
             self.nodes.expect(node, Check.Is, value)
-            owner = value.__self__ if kind is types.BuiltinFunctionType else None
-            if isinstance(owner, dict | list | set | collections.deque | torch.Tensor | np.ndarray):
-                self.reach(self.nodes.attribute(node, "__self__"), owner)
-        elif issubclass(kind, purity.VALUES):
-            self.nodes.expect(node, Check.Equal, value)
-        elif issubclass(kind, tuple):
-            items = self._reach_elements(
-                node, value, replaceable and purity.native_base(kind) is tuple
-            )
-            if any(map(operator.is_not, items, value)):
-                return tuple.__new__(kind, items)
+            self._reach_stateless(node, value)
+        elif issubclass(kind, kinds.VALUES):
+            self._reach_value(node, value)
         elif issubclass(kind, type | types.ModuleType | torch.Generator):
+            self.nodes.expect(node, Check.Is, value)
             self._reach_unique(node, value)
+        elif issubclass(kind, tuple) and (kind is not tuple or not self._is_watched(node, value)):
+            return self._reach_tuple(node, value, replaceable)
         else:
-            if replaceable and self._needs_gate(value):
-                value = self.tensors.gate(value)
+            value = self.tensors.gate(value) if replaceable else value
             self._reach_mutable(node, value)
         return value
 
-    def _as_data(self, node: int, array: np.ndarray) -> arrays.Array | None:
-        path, tensor = self.nodes.paths[node], arrays.as_tensor(array)
-        if (
-            tensor is None
-            or self.nodes.node_of(array) is not None
-            or array.nbytes > _MOST_ARRAY_BYTES
-        ):
-            return None
-        if not self._varies(path, hashlib.sha256(array.tobytes()).digest()):
-            return None
+    def _reach_stateless(self, node: int, value: Any) -> None:
+        if type(value) is types.BuiltinFunctionType:
+            self.on_reach(value)
+            if issubclass(disguises.real_type(owner := value.__self__), _CONTAINERS):
+                self.reach(self.nodes.attribute(node, "__self__"), owner)
+                self.watched.read_whole(owner)  # the method is past any hook
+        elif kinds.is_patchable(type(value)) and not trust.is_library_class(type(value)):
+            self._reach_unique(node, value)
 
-        @functools.cache
-        def guard_contents() -> None:
-            with self._recorder.noting():
-                self.probe(node, array, _contents)
-
-        stand_in = arrays.Array(array, tensor, guard_contents)
-        self.nodes.expect(node, Check.Type, np.ndarray)
-        self.nodes.name(node, stand_in)
-        self.reach(self.nodes.add(Load.Call, node, arrays.as_tensor, path), tensor)
-        return stand_in
-
-    def _needs_gate(self, value: Any) -> bool:
-        is_differentiable = self._gates and isinstance(value, torch.Tensor) and value.requires_grad
-        return is_differentiable and is_plain(value) and (self._gates_leaves or not value.is_leaf)
+    def _reach_value(self, node: int, value: Any) -> None:
+        kind = type(value)
+        if kinds.is_patchable(kind) and not trust.is_library_class(kind):
+            self.nodes.expect(node, Check.Is, value)
+            self._reach_unique(node, value)
+        else:
+            self.nodes.expect(node, Check.Equal, value)
 
     def _reach_unique(self, node: int, value: Any) -> None:
-        self.nodes.expect(node, Check.Is, value)
         if self.nodes.node_of(value) is None:
             self.nodes.name(node, value)
-            if isinstance(value, torch.Generator):
-                self._recorder.generators.add(value)
-            else:
-                self.on_reach(value)
+            self.on_reach(value)
+
+    def _reach_tuple(self, node: int, value: Any, replaceable: bool) -> Any:
+        kind = type(value)
+        is_plain = kinds.native_base(kind) is tuple and slot_value(value, "__dict__") is MISSING
+        before = list(tuple.__iter__(value))
+        items = self._reach_elements(node, kind, before, replaceable and is_plain)
+        if kind is not tuple:
+            self.root(kind, Variable(kind.__name__))
+        if slot_value(value, "__dict__") is not MISSING:
+            self.read_fixed(node, value, "__dict__")
+        return tuple.__new__(kind, items) if any(map(operator.is_not, items, before)) else value
+
+    def _is_watched(self, node: int, container: Any) -> bool:
+        if id(container) in self.watched.watches:
+            return True
+        source = self.nodes.sources[node]
+        if type(container) in (list, collections.deque) and (
+            source in self.logs
+            or (isinstance(source, Attribute | Variable) and source.name in self.appended_names)
+        ):
+            return True
+        return type(container) in watched.KINDS and watched.is_large(container)
 
     def _reach_mutable(self, node: int, value: Any) -> None:
         kind: type = type(value)
-        path = self.nodes.paths[node]
         if not self.nodes.is_first(node, value, distinct=kind is not types.MethodType):
-            if id(value) in self.logs:
-                self.read_names.add(self.logs[id(value)].name)  # under another name
             if id(value) in self.namespaces:
                 self.read_whole(self.namespaces[id(value)])
             return
         self.nodes.expect(node, Check.Type, kind)
-        base, name = purity.native_base(kind), path.rpartition(".")[2]
+        base = kinds.native_base(kind)
         if issubclass(kind, torch.Tensor):
             self.tensors.add(node, value)
-        elif issubclass(kind, dict):
-            self.read_whole(self._namespace(node, value))
-        elif kind is list and name in self.appended_names and name not in self.read_names:
-            self.logs[id(value)] = Log(node, value, name, len(value))
-        elif issubclass(kind, list):
-            before = list.copy(value)
-            self.lists.append(
-                items := Items(node, value, before, self._reach_elements(node, value, True))
-            )
-            if any(map(operator.is_not, items.given, before)):
-                list.__setitem__(value, slice(None), items.given)
-        elif base in _WRAPPERS:
-            self._reach_wrapper(node, value, _WRAPPERS[base])
-        elif base in _PROBES:
-            self.probe(node, value, _PROBES[base])
-        elif base is np.ndarray and value.nbytes <= _MOST_ARRAY_BYTES and not value.dtype.hasobject:
-            self.probe(node, value, _contents)
+        elif self._is_watched(node, value):
+            self.watched.add(node, value)
+        elif issubclass(kind, dict | list):
+            self._read_container(node, value)
+        elif base in kinds.WRAPPERS:
+            for name in kinds.WRAPPERS[base]:
+                self.read_fixed(node, value, name)
+        elif base in kinds.PROBES:
+            self.probe(node, value, kinds.PROBES[base])
         elif base is np.ndarray:
-            self._obstacles.add(
-                Kind.OBJECT,
-                f"It reads the NumPy array {path}. Make that a tensor outside the function.",
-            )
-        elif base is _CACHED_FUNCTION:
+            self.read_array(node, value)
+        elif base is kinds.CACHED_FUNCTION:
             self._reach_cache(node, value)
         elif base is types.FunctionType:
             self.read_fixed(node, value, "__code__")
             self.on_reach(value)
         elif base is not object:
-            self._obstacles.add(
-                Kind.OBJECT, f"It uses {path}, a {kind.__name__}, whose state cannot be followed."
-            )
-        if issubclass(kind, torch.optim.Optimizer):
-            self._in_optimizers += (f"{path}.param_groups[", f"{path}.state[")
-        if issubclass(kind, torch.nn.Module):
-            self._layers[id(value)] = re.sub(r"\._modules\['(\w+)'\]", r".\1", path)
-        if purity.is_patchable(kind) and base is not threading.local:
+            raise _unknown(self.nodes.sources[node], value)
+        if kinds.is_patchable(kind) and base is not threading.local:
+            if not issubclass(kind, torch.Tensor) and type(own := _own_dict(value)) is dict:
+                self.instances[id(value)] = value, dict(own)
             self.on_reach(value)
 
-    def _is_too_long(self, node: int, length: int) -> bool:
-        if length > _MOST_ELEMENTS:
-            self._obstacles.add(
-                Kind.OBJECT,
-                f"It reads {self.nodes.paths[node]}, which has over {_MOST_ELEMENTS} items. "
-                "Pass it just those that it needs.",
-            )
-        return length > _MOST_ELEMENTS
+    def _read_container(self, node: int, container: Any, length: int | None = None) -> None:
+        """A list's items from `length` on were appended by the call."""
+        if isinstance(container, dict):
+            self.read_whole(self._namespace(node, container))
+            if isinstance(container, collections.defaultdict):
+                self.read_fixed(node, container, "default_factory")
+            return
+        before = list.copy(container)[:length]
+        items = Items(node, container, before, before)
+        self.lists.append(items)
+        items.given = self._reach_elements(node, type(container), before, True)
+        if any(map(operator.is_not, items.given, before)):
+            list.__setitem__(container, slice(len(before)), items.given)
 
-    def _reach_elements(self, node: int, container: Any, replaceable: bool) -> list[Any]:
-        items = list((list if isinstance(container, list) else tuple).__iter__(container))
-        if self._is_too_long(node, len(items)):
-            return items
-        paths = (f"{self.nodes.paths[node]}[{k}]" for k in range(len(items)))
-        nodes = self.nodes.elements(node, type(container), len(items), paths)
+    def _read_watched(self, watch: watched.Watch) -> None:
+        node, container = watch.node, watch.container
+        if watch.kind is tuple:
+            self._reach_tuple(node, container, False)
+        elif watch.kind is not collections.deque:
+            self._read_container(node, container, watch.length)
+        elif watch.appended:
+            cause = f"It appends to the deque {self.nodes.sources[node]}, and reads it."
+            raise Refusal(Kind.EFFECT, cause, "Return the value, and append it outside.")
+        else:
+            self.probe(node, container, kinds.PROBES[collections.deque])
+
+    def _reach_elements(self, node: int, kind: type, items: list[Any], replaceable: bool) -> Any:
+        sources = (Item(self.nodes.sources[node], k) for k in range(len(items)))
+        nodes = self.nodes.elements(node, kind, len(items), sources)
         return [self.reach(own, item, replaceable) for own, item in zip(nodes, items)]
 
-    def _reach_wrapper(self, node: int, wrapper: Any, names: tuple[str, ...]) -> None:
-        wrapped, *_ = [self.read_fixed(node, wrapper, name) for name in names]
-        # C calls this one, so no event would show it.
-        if isinstance(wrapped, types.BuiltinFunctionType) and not purity.is_pure(wrapped):
-            self._obstacles.add(Kind.OBJECT, f"It calls {wrapped.__name__}().")
+    def read_array(self, node: int, array: np.ndarray) -> None:
+        if array.nbytes > _MOST_ARRAY_BYTES or array.dtype.hasobject:
+            cause = f"It reads the NumPy array {self.nodes.sources[node]}."
+            raise Refusal(Kind.OBJECT, cause, "Make that a tensor outside the function.")
+        self.probe(node, array, kinds.array_contents)
 
     def probe(self, node: int, value: Any, question: Callable[[Any], Any]) -> None:
         answer = question(value)
-        self.probes.append((node, functools.partial(question, value), answer))
-        self.reach(self.nodes.add(Load.Call, node, question, self.nodes.paths[node]), answer)
+        self.probes.append(Probe(node, value, question, answer))
+        own = self.nodes.call(node, question)
+        if type(answer) is tuple:
+            self._reach_tuple(own, answer, False)
+        else:
+            self.reach(own, answer)
 
     def _reach_cache(self, node: int, function: Any) -> None:
-        """What it gives without running is as much state as any global."""
+        """What it gives without running is as much state as any global, and so are its keys."""
         self.nodes.expect(node, Check.Is, function)
-        if purity.is_trusted(function.__module__):
+        if not trust.has_users_code(function.__wrapped__):
             return
         self.read_fixed(node, function, "__wrapped__")
-        for held in gc.get_referents(function):
-            for result in held.values() if isinstance(held, dict) else [held]:
-                if (isinstance(result, dict | list) and result is not held) or purity.is_patchable(
-                    type(result)
-                ):
-                    self.root(result, f"{self.nodes.paths[node]}()")
+        source, held = self.nodes.sources[node], gc.get_referents(function)
+        # Its keys and results come first. A bounded cache has them outside its dict too.
+        *linked, cache = held[: next(k for k, x in enumerate(held) if x is function.__wrapped__)]
+        if len(cache) > _MOST_CACHED_RESULTS:
+            cause = f"It uses the cache of {source}, which has {len(cache)} results."
+            raise Refusal(Kind.OBJECT, cause, "Pass it the result that it needs.")
+        self.nodes.expect(self.nodes.constant(cache, source), Check.Size, None, len(cache))
+        for key in cache:
+            self.nodes.pin(cache, key, source)
+        is_bounded = function.cache_parameters()["maxsize"] is not None
+        for part in linked if is_bounded else (*cache, *cache.values()):
+            if not issubclass(type(part), type) or kinds.is_patchable(part):
+                self.root(part, Item(source, "cached"))
 
     # Dicts and attributes.
 
-    def _namespace(self, node: int, items: dict[Any, Any]) -> Namespace:
+    def _namespace(self, node: int, items: dict[Any, Any], before: Any = None) -> Namespace:
         if id(items) not in self.namespaces:
-            self.namespaces[id(items)] = Namespace(node, items, dict(dict.items(items)))
+            before = dict(dict.items(items)) if before is None else before
+            self.namespaces[id(items)] = Namespace(node, items, before)
         return self.namespaces[id(items)]
 
-    def globals(self, items: dict[str, Any], path: str) -> Namespace:
+    def globals(self, items: dict[str, Any], source: Source) -> Namespace:
         """A module's or class's."""
         if self.nodes.node_of(items) is None:
-            self.nodes.name(self.nodes.add(Load.Constant, 0, items, path), items)
+            self.nodes.name(self.nodes.constant(items, source), items)
+        self.watched.read_whole(items)
         namespace = self._namespace(self.nodes[items], items)
         namespace.is_global = True
         return namespace
 
     def attributes(self, owner: Any) -> Namespace | None:
         """Those in its own dict, if it has one."""
-        if id(owner) not in self._attributes:
-            items, source = slot_value(owner, "__dict__"), self.nodes[owner]
-            if items is MISSING:
-                return None
-            if isinstance(owner, types.ModuleType):
-                return self.globals(items, items["__name__"])
-            node = self.nodes.add(Load.Attribute, source, "__dict__", self.nodes.paths[source])
-            self.nodes.is_first(node, items)
-            self._attributes[id(owner)] = self._namespace(self.nodes[items], items)
-        return self._attributes[id(owner)]
+        items = _own_dict(owner)
+        if items is MISSING:
+            return None
+        if isinstance(owner, types.ModuleType):
+            return self.globals(items, Variable(str(items.get("__name__"))))
+        if (id(owner), "__dict__") not in self.slots:
+            base = self.nodes[owner]
+            self.slots[id(owner), "__dict__"] = Slot(base, owner, "__dict__", items, items, True)
+            node = self.nodes.add(Load.Attribute, base, "__dict__", self.nodes.sources[base])
+            if not self.nodes.is_first(node, items):
+                self.watched.read_whole(items)
+            _, before = self.instances.pop(id(owner), (None, None))
+            self._namespace(self.nodes[items], items, before).has_attributes = True
+        return self.namespaces.get(id(items))
 
     def read(self, namespace: Namespace, key: str) -> None:
         if not (namespace.is_whole or key in namespace.read or key in namespace.stored):
-            path = f"{self.nodes.paths[namespace.node]}.{key}".lstrip(".")
-            self._reach_entry(namespace, self.nodes.add(Load.Item, namespace.node, key, path), key)
+            source = Attribute(self.nodes.sources[namespace.node], key)
+            node = self.nodes.add(Load.Item, namespace.node, key, source)
+            self._reach_entry(namespace, node, key)
+
+    def pin(self, namespace: Namespace, key: str) -> None:
+        """In place of `read`, for a global or a class's attribute whose identity says all."""
+        if not (namespace.is_whole or key in namespace.read or key in namespace.stored):
+            if namespace.items.get(key, MISSING) is not namespace.before[key]:
+                self.read(namespace, key)
+                return
+            namespace.read.add(key)
+            self.nodes.pin(namespace.items, key, Attribute(self.nodes.sources[namespace.node], key))
 
     def read_whole(self, namespace: Namespace) -> None:
-        node, keys = namespace.node, list(namespace.before)
-        if namespace.is_whole or self._is_too_long(node, len(keys)):
+        if namespace.is_whole:
             return
-        namespace.is_whole, path = True, self.nodes.paths[node]
-        labels = (repr(key) if type(key) is str else place for place, key in enumerate(keys))
-        paths = (p for label in labels for p in (path, f"{path}[{label}]"))
-        nodes = self.nodes.elements(node, type(namespace.items), len(keys), paths)
+        node, keys = namespace.node, list(namespace.before)
+        namespace.is_whole, source = True, self.nodes.sources[node]
+
+        def source_of(place: int, key: Any) -> Source:
+            if type(key) is not str:
+                return Item(source, place)
+            is_attribute = namespace.has_attributes or namespace.is_global
+            return Attribute(source, key) if is_attribute else Item(source, key)
+
+        sources = (x for pair in enumerate(keys) for x in (source, source_of(*pair)))
+        nodes = self.nodes.elements(node, type(namespace.items), len(keys), sources)
         for key, key_node, value_node in zip(keys, nodes[::2], nodes[1::2]):
             self.reach(key_node, key)
             if key not in namespace.read:
                 self._reach_entry(namespace, value_node, key)
         if isinstance(namespace.items, collections.OrderedDict) and len(keys) > 1:
-            self.probe(node, namespace.items, _order)
+            self.probe(node, namespace.items, kinds.own_order)
 
     def _reach_entry(self, namespace: Namespace, node: int, key: Any) -> None:
         namespace.read.add(key)
         value = namespace.before.get(key, MISSING)
-        replaceable = not namespace.is_class and dict.get(namespace.items, key, MISSING) is value
-        if (stand_in := self.reach(node, value, replaceable)) is not value:
+        is_there = dict.get(namespace.items, key, MISSING) is value
+        if (stand_in := self.reach(node, value, is_there and not namespace.is_class)) is not value:
             namespace.stand_in(key, stand_in)
 
-    def read_fixed(self, source: int, owner: Any, name: str) -> Any:
-        """An attribute that calls do not assign."""
-        return self.reach(self.nodes.attribute(source, name), slot_value(owner, name))
+    def read_fixed(self, base: int, owner: Any, name: str) -> None:
+        """An attribute that calls seldom assign."""
+        self._read_slot(base, owner, name, Attribute(self.nodes.sources[base], name), False)
 
-    def read_slot(self, owner: Any, name: str, path: str) -> None:
+    def read_slot(self, owner: Any, name: str, source: Source) -> None:
+        self._read_slot(self.nodes[owner], owner, name, source, True)
+
+    def _read_slot(
+        self, base: int, owner: Any, name: str, source: Source, replaceable: bool
+    ) -> None:
         if (id(owner), name) in self.slots:
             return
-        source, before = self.nodes[owner], slot_value(owner, name)
-        slot = self.slots[id(owner), name] = Slot(source, owner, name, before, before)
-        slot.given = self.reach(self.nodes.add(Load.Attribute, source, name, path), before, True)
+        before = slot_value(owner, name)
+        slot = self.slots[id(owner), name] = Slot(
+            base, owner, name, before, before, not replaceable
+        )
+        node = self.nodes.add(Load.Attribute, base, name, source)
+        slot.given = self.reach(node, before, replaceable)
         if slot.given is not before:
             object.__setattr__(owner, name, slot.given)
 
@@ -334,12 +354,13 @@ class Snapshot:
             self.read_fixed(node, function, name)
         self.nodes.expect(self.nodes.attribute(node, "__globals__"), Check.Is, function.__globals__)
         if cells:
-            names, closure = (
-                function.__code__.co_freevars,
-                self.nodes.attribute(node, "__closure__"),
-            )
-            for own, cell, name in zip(
-                self.nodes.elements(closure, tuple, len(cells), names), cells, names
-            ):
+            sources = list(map(Variable, function.__code__.co_freevars))
+            closure = self.nodes.attribute(node, "__closure__")
+            nodes = self.nodes.elements(closure, tuple, len(cells), sources)
+            for own, cell, source in zip(nodes, cells, sources):
                 if self.nodes.is_first(own, cell):
-                    self.read_slot(cell, "cell_contents", name)
+                    self.read_slot(cell, "cell_contents", source)
+
+
+def _own_dict(owner: Any) -> Any:
+    return slot_value(owner, "__dict__")

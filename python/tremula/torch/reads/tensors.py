@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from tremula._engine import Check, Load
+from tremula._engine import Check
 from tremula.torch import private
 from tremula.torch.reads.guards import MISSING, GuardBuilder
-from tremula.torch.tape.buffers import is_plain
+from tremula.torch.reads.sources import is_in_arguments
+from tremula.torch.tape.buffers import Buffers, is_plain
 from tremula.torch.tape.entries import View
-from tremula.torch.tape.recorder import Recorder
 
 
 @dataclass(eq=False)
@@ -29,13 +29,14 @@ class HeldTensor:
 
 class HeldTensors:
     def __init__(
-        self, nodes: GuardBuilder, recorder: Recorder, reach: Callable[[int, Any], Any]
+        self, nodes: GuardBuilder, buffers: Buffers, reach: Callable[[int, Any], Any]
     ) -> None:
-        self._nodes, self._recorder, self._reach = nodes, recorder, reach
+        self._nodes, self._buffers, self._reach = nodes, buffers, reach
         self._held: dict[int, HeldTensor] = {}
         self._gates: dict[int, torch.Tensor] = {}  # by the original's id
         self._originals: dict[int, torch.Tensor] = {}  # by the gate's
-        self._follows_autograd = False
+        self.follows_autograd = False
+        self.needs_gate: Callable[[torch.Tensor], bool] = lambda _: False
 
     def __iter__(self) -> Iterator[HeldTensor]:
         return iter(list(self._held.values()))
@@ -43,50 +44,51 @@ class HeldTensors:
     def get(self, tensor: Any) -> HeldTensor | None:
         return self._held.get(id(tensor))
 
-    def gate(self, tensor: torch.Tensor) -> torch.Tensor:
+    def gate(self, value: Any) -> Any:
         """A view with an autograd node of its own, at which the call's gradient can be told from
-        that of any tensor that was computed from this one."""
-        if id(tensor) not in self._gates and self._nodes.node_of(tensor) is None:
+        that of any tensor that was computed from this one. Other values pass as they are."""
+        is_tensor = issubclass(type(value), torch.Tensor)
+        is_new = is_tensor and self._nodes.node_of(value) is None
+        if is_new and value.requires_grad and is_plain(value) and self.needs_gate(value):
             with torch.enable_grad():
-                self._gates[id(tensor)] = gate = tensor.view_as(tensor)
-            self._originals[id(gate)] = tensor
-        return self._gates.get(id(tensor), tensor)
+                self._gates[id(value)] = gate = value.view_as(value)
+            self._originals[id(gate)] = value
+        return self._gates.get(id(value), value)
+
+    @property
+    def has_gates(self) -> bool:
+        return bool(self._gates)
 
     def original(self, value: Any) -> Any:
         return self._originals.get(id(value), value)
 
     def add(self, node: int, tensor: torch.Tensor) -> None:
-        original, path = self.original(tensor), self._nodes.paths[node]
+        original = self.original(tensor)
         self._nodes.name(node, original)
         if not is_plain(tensor):
-            self._nodes.expect(node, Check.Type, type(tensor))
             self._ask(node, is_plain, tensor)
             return
-        self._nodes.guard.expect_tensor(node, original)
-        is_argument = path.startswith("arguments") and path.count(".") <= 1
-        is_input = is_argument and not isinstance(original, torch.nn.Parameter)
-        view = self._recorder.view_of(tensor)
-        held = HeldTensor(
+        self._nodes.expect_tensor(node, original)
+        is_argument = is_in_arguments(self._nodes.sources[node])
+        held = self._held[id(tensor)] = HeldTensor(
             node,
             tensor,
-            view,
+            self._buffers.view_of(tensor),
             tensor.requires_grad,
             tensor.grad_fn,
             private.version(tensor),
-            is_input,
+            is_input=is_argument and not isinstance(original, torch.nn.Parameter),
         )
-        self._held[id(tensor)] = held
         self.read_property(held, "requires_grad")
-        if is_input:
+        if held.is_input:
             self.read_method(held, "is_neg")
         if tensor.is_complex():
             self.read_method(held, "is_conj")
-        if self._follows_autograd:
+        if self.follows_autograd:
             self._read_autograd_state(held)
 
-    def _ask(self, source: int, question: Callable[[Any], Any], tensor: torch.Tensor) -> None:
-        node = self._nodes.add(Load.Call, source, question, self._nodes.paths[source])
-        self._nodes.expect(node, Check.Equal, question(tensor))
+    def _ask(self, base: int, question: Callable[[Any], Any], tensor: torch.Tensor) -> None:
+        self._nodes.expect(self._nodes.call(base, question), Check.Equal, question(tensor))
 
     def read_property(self, held: HeldTensor, name: str) -> None:
         if name not in held.guarded:
@@ -97,7 +99,7 @@ class HeldTensors:
     def read_method(self, held: HeldTensor, name: str) -> None:
         if name not in held.guarded:
             held.guarded.add(name)
-            self._ask(held.node, getattr(torch.Tensor, name), held.tensor)
+            self._ask(held.node, getattr(torch.Tensor, name), self.original(held.tensor))
 
     def read_grad(self, held: HeldTensor) -> None:
         self.read_property(held, "is_leaf")
@@ -107,12 +109,19 @@ class HeldTensors:
 
     def before_backward(self) -> None:
         """It may use any tensor's gradient and hooks, without Python's reading them."""
-        self._follows_autograd = True
+        self.follows_autograd = True
         for held in self:
             self._read_autograd_state(held)
 
     def _read_autograd_state(self, held: HeldTensor) -> None:
         if held.requires_grad or held.tensor.requires_grad:
             self.read_grad(held)
-            for name in private.TENSOR_HOOKS:
+            for name in private.TENSOR_HOOKS + (private.GRAD_DTYPE if held.grad_fn is None else ()):
                 self.read_property(held, name)
+
+    def read_write_rules(self) -> None:
+        """An inference tensor counts no versions, and may be written only in inference mode."""
+        for held in self:
+            is_written = self._buffers.writes[held.view.buffer]
+            if is_written and (held.is_input or held.tensor.is_inference()):
+                self.read_method(held, "is_inference")

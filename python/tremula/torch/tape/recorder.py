@@ -35,7 +35,10 @@ aten = torch.ops.aten
 
 _MOST_ASSUMED_ELEMENTS = 4096
 # Their results say nothing of any value.
-_METADATA = ("is_same_size", "_has_compatible_shallow_copy_type", "_fused_sdp_choice", "is_pinned")
+_METADATA = (
+    *("is_same_size", "_has_same_storage_numel", "_has_compatible_shallow_copy_type"),
+    *("_fused_sdp_choice", "is_pinned"),
+)
 _PLAIN_ARGUMENTS = (
     *(type(None), bool, int, float, complex, str),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
@@ -133,6 +136,8 @@ class Recorder(private.DispatchMode):
     def __torch_dispatch__(
         self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if self._pause.is_aside:
+            return op(*args, **kwargs or {})
         if self.around and not self.obstacles.first:
             return self.around(self._dispatch, op, args, kwargs or {})
         return self._dispatch(op, args, kwargs or {})

@@ -1,0 +1,48 @@
+"""Objects that have another type for a while, so that their use can be seen.
+
+Each gets its real type back in place, so nothing that keeps one is left with a stand-in.
+"""
+
+import gc
+import sys
+from typing import Any
+
+import tremula._engine as _engine
+
+_real_types: dict[int, tuple[Any, type]] = {}  # by the id of the object, which this keeps alive
+
+_OWN_REFERENCES = 3  # that table, a parameter, and the argument of getrefcount
+
+
+def disguise(value: Any, kind: type) -> None:
+    """`kind` lives for ever, and gives the real type as `__class__`."""
+    _real_types[id(value)] = value, type(value)
+    _engine.set_type(value, kind)
+
+
+def reveal(value: Any) -> None:
+    if id(value) in _real_types:
+        _engine.set_type(*_real_types.pop(id(value)))
+
+
+def is_disguised(value: Any) -> bool:
+    return id(value) in _real_types
+
+
+def real_type(value: Any) -> type:
+    return _real_types[id(value)][1] if id(value) in _real_types else type(value)
+
+
+def is_held(value: Any, by_caller: int) -> bool:
+    """Whether anything but this module and the caller refers to a disguised object."""
+    return sys.getrefcount(value) > by_caller + _OWN_REFERENCES
+
+
+def opaque_type(members: dict[str, Any], real_class: property) -> type:
+    """For numbers and arrays. It is no subclass of theirs, which C code would read unseen."""
+    kind: Any = _engine.new_opaque_type()
+    for name, member in members.items():
+        setattr(kind, name, member)
+    gc.get_referents(vars(kind))[0]["__class__"] = real_class  # setattr would change its metaclass
+    kind.__doc__ = None  # any assignment clears the caches of lookups
+    return kind

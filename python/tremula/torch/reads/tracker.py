@@ -1,0 +1,170 @@
+"""Follows what Python reads in a call, and builds the guard that checks it in later ones.
+
+Whatever it cannot follow is an obstacle: an object of an unknown kind, an unknown C function, or
+code that nothing known leads to.
+"""
+
+import contextlib
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from tremula._engine import Check
+from tremula.torch import private
+from tremula.torch.obstacles import Kind, Obstacles, Pause, Refusal
+from tremula.torch.reads import built_ins, kinds, trust
+from tremula.torch.reads.attributes import Attributes
+from tremula.torch.reads.built_ins import Verdict
+from tremula.torch.reads.classes import Classes
+from tremula.torch.reads.frames import Frames
+from tremula.torch.reads.libraries import Libraries
+from tremula.torch.reads.modules import Modules
+from tremula.torch.reads.patches import Patches
+from tremula.torch.reads.snapshot import Snapshot
+from tremula.torch.reads.sources import Variable
+from tremula.torch.reads.trust import Trust
+from tremula.torch.tape.buffers import Buffers
+
+
+def _cannot_repeat(function: Any) -> Refusal:
+    cause = f"It calls {function.__name__}(), whose effect or result a program cannot repeat."
+    return Refusal(Kind.CODE, cause)
+
+
+def _is_for_users_code(frame: types.FrameType | None) -> bool:
+    """Whether `inspect` was called by followed code."""
+    while frame and frame.f_globals.get("__name__") == "inspect":
+        frame = frame.f_back
+    return frame is not None and trust.of_code(frame.f_code, frame.f_globals) is Trust.USER
+
+
+class Tracker:
+    """Create it with `pause` entered, and `stop` it in any case."""
+
+    def __init__(self, obstacles: Obstacles, pause: Pause, buffers: Buffers) -> None:
+        self._pause = pause
+        self.patches = Patches()
+        self.snapshot = snapshot = Snapshot(obstacles, pause, buffers)
+        self._libraries = Libraries(snapshot.nodes)
+        self.classes = Classes(snapshot, self._libraries)
+        modules = Modules(snapshot, self._libraries, self._watch)
+        self._attributes = Attributes(snapshot, self.classes, modules, self.patches, pause)
+        self.frames = Frames(
+            snapshot, self.classes, modules, self._attributes, self.patches, obstacles, pause
+        )
+        snapshot.on_reach = self._on_reach
+        self.frames.on_opaque, self.frames.on_built_in = self._on_opaque, self._on_built_in
+        for function in (id, hash):
+            self.frames.shadows.add_for_users(function, self._pinning_identity(function))
+        self._saved_random_state = False
+        self.added_hooks = False  # to autograd's nodes
+        self.reached_opaque_code = False  # which C may call unseen from now on
+        # Told of each instance and generator that is reached.
+        self.on_object: Callable[[Any], None] = lambda _: None
+        # Code is about to run that needs real numbers and arrays.
+        self.on_opaque: Callable[[], None] = lambda: None
+
+    def start(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Gives the arguments as the call should get them."""
+        self._attributes.patch(torch.Tensor)
+        given = self.snapshot.read_arguments(args, kwargs)
+        self.snapshot.root(function, Variable(getattr(function, "__name__", "self")))
+        for hooks in private.GLOBAL_HOOKS:
+            self.snapshot.root(hooks, Variable("the global hooks"))
+        return given
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with self.frames, self._pause.lifted():
+            yield
+
+    def stop(self) -> None:
+        """At once, and for good."""
+        self.frames.stop()
+        self._attributes.close()
+        self.snapshot.watched.close()
+        self.patches.undo()
+
+    def finish(self) -> None:
+        """Completes the guard."""
+        self.stop()
+        self.snapshot.tensors.read_write_rules()
+        self._libraries.finish(self.classes.names, self.frames.has_run)
+
+    def release(self) -> None:
+        """Lets go of the call's objects, but for those that the guard holds."""
+        snapshot = self.snapshot
+        parts = snapshot.tensors, snapshot.nodes, snapshot.watched, snapshot, self.classes
+        for part in (*parts, self._libraries):
+            vars(part).clear()
+        self._attributes.release()
+        self.frames.release()
+
+    def _watch(self, value: Any) -> None:
+        if issubclass(type(value), type):
+            self.classes.add(value)
+        elif kinds.is_patchable(type(value)) or type(value) is types.ModuleType:
+            self._attributes.watch(value)
+
+    def _on_reach(self, value: Any) -> None:
+        if type(value) is types.FunctionType:
+            self.frames.watch(value)
+        elif type(value) is types.BuiltinFunctionType:
+            self._judge(value, built_ins.of_function(value))
+        elif issubclass(type(value), type):
+            self._judge(value, built_ins.of_class(value))
+            self.classes.add(value)
+        else:
+            self._watch(value)
+            self.on_object(value)
+
+    def _judge(self, function: Any, verdict: Verdict) -> None:
+        """C may call it, and no event would show that."""
+        if verdict is Verdict.OPAQUE:
+            self.reached_opaque_code = True
+            self._on_opaque()
+        elif verdict is not Verdict.PURE:
+            raise _cannot_repeat(function)
+
+    def _on_opaque(self) -> None:
+        self.snapshot.watched.read_all()
+        self.on_opaque()
+
+    def _on_built_in(self, frame: types.FrameType, function: Any, level: Trust) -> None:
+        name, owner = function.__name__, function.__self__
+        if name in private.NODE_HOOK_METHODS:
+            self.added_hooks = True
+            return
+        verdict = built_ins.of_function(function)
+        is_pytorchs = str(function.__module__).startswith("torch")
+        if verdict is Verdict.PURE and not is_pytorchs and type(owner) is not torch.Generator:
+            return
+        with self.snapshot.noting():
+            if type(owner) is torch.Generator and name in ("get_state", "set_state"):
+                self._saved_random_state |= name == "get_state"
+                if not self._saved_random_state:
+                    raise Refusal(Kind.RANDOMNESS, "It sets a random generator's state.")
+            elif verdict is Verdict.OPAQUE:
+                self._on_opaque()
+            elif verdict is Verdict.FOR_LIBRARIES:
+                if level is Trust.USER or (function is sys._getframe and _is_for_users_code(frame)):
+                    raise _cannot_repeat(function)
+            elif verdict is Verdict.UNKNOWN:
+                raise _cannot_repeat(function)
+            elif is_pytorchs:
+                self._libraries.on_pytorch_call(function, level is Trust.USER)
+
+    def _pinning_identity(self, function: Callable[[Any], int]) -> Callable[[Any], int]:
+        """A guard lets an object pass for another of the same form, unless its identity is used."""
+
+        def pinning(value: Any, /) -> int:
+            nodes, original = self.snapshot.nodes, self.snapshot.tensors.original(value)
+            if not self._pause.depth and (node := nodes.node_of(original)) is not None:
+                with self.snapshot.noting():
+                    nodes.expect(nodes.call(node, id), Check.Equal, id(original))
+            return function(original)
+
+        return pinning
