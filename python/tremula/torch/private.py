@@ -433,6 +433,7 @@ PythonNode = torch.autograd.function.BackwardCFunction
 is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
 is_whole_backward = torch.autograd._is_checkpoint_valid  # it was not told its `inputs`
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+SHOWS_UNPACK_HOOKS = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")  # older releases do not
 negated_view = torch._neg_view
 unsafe_view = torch.ops.aten._unsafe_view.default  # autograd takes its result for a copy
 
@@ -473,9 +474,14 @@ def saved_by(node: Any) -> list[Any]:
     found = []
     for raw_name, name in names.items():
         raw = pytree.tree_leaves(getattr(node, raw_name))
-        hooks = [x.unpack_hook for x in raw if x is not None and x.unpack_hook]
+        hooks = [x.unpack_hook for x in raw if getattr(x, "unpack_hook", None)]
         found += hooks or pytree.tree_leaves(getattr(node, name))
     return [x for x in found if x is not None]
+
+
+def hides_what_it_saves(node: torch.autograd.graph.Node) -> bool:
+    """Such a node is an extension's, or stands for a write to a view. It can run only once."""
+    return "CppNode" in node.name() or node.name().endswith("CopySlices")
 
 
 def current_unpack_hook() -> Any:

@@ -393,6 +393,33 @@ def test_a_second_derivative_through_a_loop():
     assert_compiles(program, programs=2)
 
 
+def test_a_second_derivative_under_autocast():
+    def program(wrap):
+        model = wrap(nn.Sequential(nn.Conv1d(6, 2, 3), nn.GELU(), nn.Linear(2, 2)))
+        for _ in range(4):
+            with torch.autocast("cpu"):
+                y = model(x := batch()[0].requires_grad_())
+            yield penalty(y.float(), x), model
+
+    assert_compiles(program, programs=2, tolerance=2e-2)
+
+
+def test_a_second_derivative_through_the_back_ends_checkpoint(log):
+    model = network(nn.SiLU())
+
+    def forward(x):
+        return checkpoint(lambda x: model(x * (x > -1)).exp(), x.sin(), use_reentrant=False)
+
+    compiled = torch.compile(forward, backend="tremula")
+    for _ in range(4):
+        x, found = batch()[0].requires_grad_(), []
+        for call in (forward, compiled):
+            model.zero_grad()
+            found.append((penalty(call(x), x), model[0].weight.grad))
+        torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+    assert log == []
+
+
 def test_a_second_derivative_has_the_large_mask_of_its_call():
     forward = tremula.compile(lambda x: F.dropout(x, 0.5) ** 2, strict=True)
     for _ in range(4):

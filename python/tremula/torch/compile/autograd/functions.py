@@ -19,9 +19,9 @@ from tremula.torch.compile.autograd.graph import (
     Slot,
     dense_layout,
 )
-from tremula.torch.compile.autograd.nodes import CALL_BACKWARD_INSIDE, edge_of, next_edges
+from tremula.torch.compile.autograd.nodes import edge_of, next_edges, refusal
 from tremula.torch.effects.numbers import is_number
-from tremula.torch.obstacles import Kind, Refusal
+from tremula.torch.obstacles import Refusal
 
 Gradients = Sequence[torch.Tensor | None]
 
@@ -76,7 +76,7 @@ class CustomNode:
         code = getattr(self._function.backward, "__code__", None)
         line = f"{code.co_filename}:{code.co_firstlineno}" if code else ""
         cause = f"Its result's backward pass runs {self._function.__name__}.backward, which {what}."
-        return Refusal(Kind.AUTOGRAD, cause, CALL_BACKWARD_INSIDE, line)
+        return refusal(cause, line)
 
     def _kept(self, tensor: torch.Tensor) -> Kept:
         node: Node | None

@@ -7,9 +7,14 @@ import torch
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 from tremula.torch import private
+from tremula.torch.obstacles import Kind, Refusal
 
 Edge = tuple[Node, int]
-CALL_BACKWARD_INSIDE = "Call backward() inside the function, or detach the result."
+
+
+def refusal(cause: str, line: str = "") -> Refusal:
+    way_out = "Call backward() inside the function, or detach the result."
+    return Refusal(Kind.AUTOGRAD, cause, way_out, line)
 
 
 def edge_of(root: torch.Tensor | GradientEdge) -> Edge:

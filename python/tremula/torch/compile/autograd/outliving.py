@@ -10,7 +10,7 @@ from torch.autograd.graph import Node
 from tremula.torch import private
 from tremula.torch.compile.autograd.calls import Calls
 from tremula.torch.compile.autograd.graph import SPENT
-from tremula.torch.compile.autograd.nodes import Edge, edge_of, walk
+from tremula.torch.compile.autograd.nodes import Edge, edge_of, refusal, walk
 from tremula.torch.tape.entries import operator_named
 
 
@@ -39,8 +39,10 @@ class Outliving:
         later = [self.failures.get(following) for following, _ in edges]
         if any(later) and (is_spent or all(later)):
             return next(filter(None, later))
-        if is_spent and node.name().endswith("CopySlices"):
+        if is_spent and private.hides_what_it_saves(node):
             return SPENT
+        if self._calls.recomputed and not (is_spent or private.SHOWS_UNPACK_HOOKS):
+            raise refusal("Its result's backward pass may run a checkpoint or saved-tensor hooks.")
         try:
             self.saved[node] = private.saved_by(node)
         except RuntimeError as error:

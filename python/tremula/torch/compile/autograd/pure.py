@@ -40,7 +40,15 @@ _STATEFUL = (
     *("_", "grad", "backward", "register_", "retain", "module_load", "apply_", "map"),
     *("data_ptr", "numpy", "untyped_", "storage", "share_", "set_"),
 )
-_EFFECTS = ("STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR", "DELETE_GLOBAL", "IMPORT_", "LOAD_NAME")
+_EFFECTS = (
+    "STORE_ATTR",
+    "STORE_GLOBAL",
+    "DELETE_ATTR",
+    "DELETE_GLOBAL",
+    "IMPORT_",
+    "LOAD_NAME",
+    "LOAD_BUILD_CLASS",
+)
 _DECORATORS = "torch.autograd.function", "torch.amp.autocast_mode"
 
 

@@ -10,17 +10,13 @@ from torch.autograd.graph import Node
 
 from tremula.torch import private
 from tremula.torch.compile.autograd import pure
-from tremula.torch.compile.autograd.calls import Calls, without_flags
-from tremula.torch.compile.autograd.functions import CustomNode
+from tremula.torch.compile.autograd.calls import Calls
 from tremula.torch.compile.autograd.graph import (
     SPENT,
-    Binding,
     FunctionCall,
     Graph,
     Input,
     Link,
-    Maker,
-    OperatorCall,
     Output,
     Placeholder,
     Restride,
@@ -31,23 +27,15 @@ from tremula.torch.compile.autograd.graph import (
     map_slots,
     slots_in,
 )
-from tremula.torch.compile.autograd.nodes import CALL_BACKWARD_INSIDE, Edge, edge_of, leaf_of
+from tremula.torch.compile.autograd.makers import Makers
+from tremula.torch.compile.autograd.nodes import Edge, edge_of, leaf_of, refusal
 from tremula.torch.compile.autograd.outliving import Outliving
 from tremula.torch.compile.autograd.stretches import Part, cut
 from tremula.torch.compile.autograd.trial import Recorded, Trial, Trials
-from tremula.torch.obstacles import Kind, Refusal
 from tremula.torch.reads.tensors import HeldTensors
 from tremula.torch.tape.entries import Operation, View, made_by
 from tremula.torch.tape.recorder import Recorder
 from tremula.torch.tape.regions import Regions
-
-
-def _refusal(cause: str) -> Refusal:
-    return Refusal(Kind.AUTOGRAD, cause, CALL_BACKWARD_INSIDE, "")
-
-
-def _differentiable_operands(call: OperatorCall) -> list[Slot]:
-    return [slot for slot in slots_in((call.args, call.kwargs)) if slot.requires_grad]
 
 
 class Summary:
@@ -68,10 +56,7 @@ class Summary:
         self._new_ends: dict[int, int] = {}
         self._placeholders: list[Placeholder] = []
         self._switched_on: list[int] = []
-        self._makers: dict[Node, Maker] = {}
-        self._bindings: dict[Node, list[Binding]] = {}
-        # Where the values of an edge's tensor are, if that is known.
-        self._slots = {edge: calls.slot(self._new[k]) for k, edge in outliving.edges.items()}
+        self._makers = Makers(outliving, calls, recorder)
         failures = {k: outliving.failures.get(node) for k, (node, _) in outliving.edges.items()}
         self._failures = {k: text for k, text in failures.items() if text}
         self._results = {
@@ -114,11 +99,10 @@ class Summary:
         """Whatever can be refused without running a user's Python is refused before the trials."""
         outliving = self._outliving
         self._describe_ends()
-        for node in reversed(self._nodes):
-            self._makers[node] = self._maker(node, trial)
+        self._makers.find(trial)
         parts = cut(self._nodes, dict.fromkeys(outliving.edges.values()), outliving.views)
         origins = {node: made.origin for node in self._nodes if (made := self._calls.of(node))}
-        trials = Trials(self._recorder, trial, self._makers, origins)
+        trials = Trials(self._recorder, trial, self._makers.by_node, origins)
         recorded = {
             part: trials.record(part, list(map(self._layout, part.outputs)), self._recomputes(part))
             for part in parts
@@ -143,7 +127,7 @@ class Summary:
 
     def _layout(self, edge: Edge) -> View:
         """Of its gradient."""
-        slot = self._slots.get(edge)
+        slot = self._makers.slots.get(edge)
         return dense_layout(*private.gradient_forms(edge[0])[edge[1]], slot.view if slot else None)
 
     def _describe_ends(self) -> None:
@@ -156,65 +140,20 @@ class Summary:
             number, leaf = self._number(edge), leaf_of(edge[0])
             held = by_edge.get(edge) or self._tensors.get(leaf)
             if held and (held.requires_grad or held.tensor.requires_grad):
-                self._held[number], self._slots[edge] = held.node, Slot(held.view)
+                self._held[number], self._makers.slots[edge] = held.node, Slot(held.view)
                 self._switched_on += [] if held.requires_grad else [held.node]
             elif edge in failing:
                 self._new_ends[number] = failing[edge]
             elif leaf is not None and id(leaf) in self._places:
                 self._new_ends[number] = self._places[id(leaf)]
-                self._slots[edge] = self._calls.slot(leaf)
+                self._makers.slots[edge] = self._calls.slot(leaf)
             elif edge[0] in outliving.failures or (
                 leaf is not None and not self._is_unreached(leaf)
             ):
                 failure = outliving.failures.get(edge[0])
                 self._placeholders.append(Placeholder(number, self._layout(edge), failure))
             else:
-                raise _refusal("Its result's gradient goes to a tensor that cannot be followed.")
-
-    def _maker(self, node: Node, trial: Trial) -> Maker:
-        edges = self._nodes[node]
-        hooks = [x for x in self._outliving.saved[node] if not isinstance(x, torch.Tensor)]
-        if not all(map(pure.is_marked, hooks)):
-            raise _refusal("Its result's backward pass runs a checkpoint or saved-tensor hooks.")
-        if isinstance(node, private.PythonNode):
-            custom = CustomNode(node, self._calls.slot, lambda x: _number_as_tensor(x, trial))
-            self._bindings[node] = custom.bindings
-            return custom.call
-        made, geometry = self._calls.of(node), private.strided_geometry(node)
-        if made and (call := self._as_autograd_saw(made.call, node)):
-            operands = _differentiable_operands(call)
-            results = [call.base or call.args[0]] if call.result is None else slots_in(call.result)
-            if len(results) == 1:
-                self._slots.setdefault((node, 0), results[0])
-            if call.base and call.base.requires_grad:
-                operands[0] = call.base
-            for edge, slot in zip(edges, operands):
-                self._slots.setdefault(edge, slot)
-            if call.name == "aten.as_strided.default":
-                geometry = results[0].view.shape, results[0].view.strides, results[0].view.offset
-            elif call.base is None or _is_strided_view(call.args[0], call.base):
-                return call
-        if geometry and (base := self._slots.get(edges[0])):
-            return Restride(base, *geometry[:2], geometry[2] - base.view.offset)
-        raise _refusal(f"Its result's backward pass has a node of unknown making, {node.name()}.")
-
-    def _as_autograd_saw(self, call: OperatorCall, node: Node) -> OperatorCall | None:
-        """None, unless the call accounts for each of the node's edges and saved tensors."""
-        saved, count = {view.buffer for view in self._saved_views(node)}, len(self._nodes[node])
-        lacks_edges = len(_differentiable_operands(call)) < count
-
-        def before_copying(slot: Slot) -> Slot:
-            original = None if slot.requires_grad else self._calls.conjugated.get(slot.view)
-            if original and (
-                lacks_edges if original.requires_grad else original.view.buffer in saved
-            ):
-                return original
-            return slot
-
-        if self._calls.conjugated:
-            call = call._replace(args=map_slots(before_copying, call.args))
-        is_whole = saved <= {slot.view.buffer for slot in slots_in(call)}
-        return call if is_whole and len(_differentiable_operands(call)) == count else None
+                raise refusal("Its result's gradient goes to a tensor that cannot be followed.")
 
     def _recomputes(self, part: Part) -> bool:
         saved = (x for node in part.nodes for x in self._outliving.saved[node])
@@ -227,24 +166,37 @@ class Summary:
 
         outputs = [(node, k) for k in range(len(private.gradient_forms(node)))]
         return Link(
-            map_slots(resolved, self._makers[node]),
+            map_slots(resolved, self._makers.by_node[node]),
             tuple(map(self._number, self._nodes[node])),
             tuple(map(self._number, outputs)),
         )
 
-    def _saved_views(self, node: Node) -> list[View]:
-        """A Python number that the node saved as a tensor is part of its call already."""
-        saved = [without_flags(x) for x in self._outliving.saved[node] if torch.is_tensor(x)]
-        return [self._recorder.view_of(x) for x in saved if self._recorder.knows(x)]
-
     def _stretch(self, part: Part, recorded: Recorded, regions: Regions) -> Stretch:
-        holding = [node for node in part.nodes if self._outliving.saved[node]]
+        saved = self._outliving.saved
+        holding = [x for x in part.nodes if saved[x] or private.hides_what_it_saves(x)]
         bits = {node: 1 << k for k, node in enumerate(holding)}
+        makers = [self._makers.by_node[node] for node in part.nodes]
+        recomputed = regions.tape(self._calls.recomputed if self._recomputes(part) else []).entries
+        return Stretch(
+            inputs=self._inputs(part, recorded, bits, regions),
+            outputs=tuple(self._output(*x, regions) for x in zip(part.outputs, recorded.seeds)),
+            tape=regions.tape(recorded.entries),
+            saved=self._saved(part, recorded, bits, regions),
+            links=tuple(self._link(node, regions) for node in reversed(part.nodes)),
+            recomputed=tuple(x for x in recomputed if isinstance(x, Operation)),
+            bindings=tuple(x for node in part.nodes for x in self._makers.bindings.get(node, ())),
+            is_linear=all(pure.is_ours(x.function) for x in makers if isinstance(x, FunctionCall)),
+        )
+
+    def _saved(
+        self, part: Part, recorded: Recorded, bits: dict[Node, int], regions: Regions
+    ) -> tuple[Saved, ...]:
+        """`bits` has one for each node that saves tensors."""
         saved: dict[View, int] = collections.defaultdict(int)
         for node in part.nodes:
-            for view in self._saved_views(node):
+            for view in self._makers.saved_views(node):
                 saved[view] |= bits[node]
-            if isinstance(maker := self._makers[node], FunctionCall):
+            if isinstance(maker := self._makers.by_node[node], FunctionCall):
                 for slot in slots_in(maker.attributes):
                     saved[slot.view] |= 0  # autograd does not watch these for writes
         known = {x.buffer for x in (*saved, *recorded.seeds)}
@@ -252,8 +204,12 @@ class Summary:
         used = [x for entry in recorded.entries for x in entry.operands]
         for view in (*used, *filter(None, recorded.gradients)):
             if view.buffer not in known:  # a checkpoint or an extension keeps it out of sight
-                saved[view] = (1 << len(holding)) - 1
+                saved[view] = (1 << len(bits)) - 1
+        return tuple(Saved(regions.resolve(x), k) for x, k in saved.items() if not x.is_empty)
 
+    def _inputs(
+        self, part: Part, recorded: Recorded, bits: dict[Node, int], regions: Regions
+    ) -> tuple[Input, ...]:
         outputs: dict[Any, int] = collections.defaultdict(int)  # by node, and by input
         holders: dict[Any, int] = collections.defaultdict(int)
         for k, (node, _) in enumerate(part.outputs):
@@ -263,45 +219,23 @@ class Summary:
                 outputs[target] |= outputs[node]
                 holders[target] |= holders[node] | bits.get(node, 0)
 
-        makers = [self._makers[node] for node in part.nodes]
         unseen = {x.edge for x in self._placeholders}
         inputs = []
         for edge, gradient in zip(part.inputs, recorded.gradients):
             number = self._number(edge)
             gradient = regions.resolve(gradient) if gradient and number not in unseen else None
             inputs.append(Input(number, gradient, self._layout(edge), outputs[edge], holders[edge]))
-        recomputed = regions.tape(self._calls.recomputed if self._recomputes(part) else []).entries
-        return Stretch(
-            inputs=tuple(inputs),
-            outputs=tuple(self._output(*x, regions) for x in zip(part.outputs, recorded.seeds)),
-            tape=regions.tape(recorded.entries),
-            saved=tuple(Saved(regions.resolve(x), k) for x, k in saved.items() if not x.is_empty),
-            links=tuple(self._link(node, regions) for node in reversed(part.nodes)),
-            recomputed=tuple(x for x in recomputed if isinstance(x, Operation)),
-            bindings=tuple(x for node in part.nodes for x in self._bindings.get(node, ())),
-            is_linear=all(pure.is_ours(x.function) for x in makers if isinstance(x, FunctionCall)),
-        )
+        return tuple(inputs)
 
     def _output(self, edge: Edge, seed: View, regions: Regions) -> Output:
         outliving = self._outliving
         is_result = edge in outliving.edges.values()
         if not is_result and not any(edge in self._nodes[node] for node in outliving.views):
             return Output(self._number(edge), None, seed, False, False)
-        slot = self._slots[edge]
+        slot = self._makers.slots[edge]
         if slot.is_conj or slot.is_neg:
-            raise _refusal("It returns a view of a conjugated tensor.")
+            raise refusal("It returns a view of a conjugated tensor.")
         saved = (x for x in outliving.saved[edge[0]] if torch.is_tensor(x) and x.grad_fn)
         is_saved = any(edge_of(x) == edge for x in saved)
         view = regions.resolve(slot.view)
         return Output(self._number(edge), view, seed, edge in outliving.read_only, is_saved)
-
-
-def _is_strided_view(view: Slot, base: Slot) -> bool:
-    has_flags = any(x.is_conj or x.is_neg for x in (view, base))
-    return not has_flags and view.view.dtype in (base.view.dtype, base.view.as_real.dtype)
-
-
-def _number_as_tensor(number: Any, trial: Trial) -> torch.Tensor:
-    dtype = torch.float64 if isinstance(number, float) else None
-    with trial():
-        return torch.tensor(number, dtype=dtype)

@@ -15,7 +15,7 @@ from tremula.torch import private
 from tremula.torch.capture.origins import Origin
 from tremula.torch.compile.autograd.functions import call_backward
 from tremula.torch.compile.autograd.graph import FunctionCall, Maker
-from tremula.torch.compile.autograd.nodes import CALL_BACKWARD_INSIDE, Edge
+from tremula.torch.compile.autograd.nodes import Edge, refusal
 from tremula.torch.compile.autograd.stretches import Part
 from tremula.torch.obstacles import Kind, Refusal
 from tremula.torch.tape.entries import Entry, Operation, Scan, View
@@ -72,8 +72,7 @@ class Trials:
             finally:
                 recorder.fixed_origin = None
         if not all(isinstance(entry, Operation | Scan) for entry in entries):
-            cause = "Its result's backward pass branches on the data."
-            raise Refusal(Kind.AUTOGRAD, cause, CALL_BACKWARD_INSIDE)
+            raise refusal("Its result's backward pass branches on the data.")
         found = [gradients.get(edge) for edge in part.inputs]
         return Recorded(
             entries, seed_views, [x if x is None else recorder.view_of(x) for x in found]
