@@ -188,6 +188,7 @@ VIEWS = {
     "that was written": lambda h, x, w: (h[1].mul_(w[0]), h),
     "of a saved result": lambda h, x, w: (y := h.exp(), y[0]),
     "of a saved operand": lambda h, x, w: (h[0], h.sin()),
+    "of a saved constant": lambda h, x, w: (row := torch.tensor([1.0, 2, 3, 4]), h * row),
     "detached": lambda h, x, w: (h.detach(), h.sin()),
     "without a gradient": lambda h, x, w: (zeros := torch.zeros(6, 4), zeros[1]),
     "of a Function": lambda h, x, w: (Reversal.apply(h, 2), h),

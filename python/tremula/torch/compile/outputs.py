@@ -42,8 +42,8 @@ class Outputs:
         return {view.buffer for entry in self._tape.entries for view in made_by(entry)}
 
     def is_constant(self, buffer: Buffer) -> bool:
-        """Then any program that reads it has its values built in."""
-        return buffer.constant is not None and buffer not in self._written
+        """Then any program that reads it has its values built in. The user may write to an output."""
+        return bool(buffer.constant) and not (buffer in self._written or buffer in self._by_buffer)
 
     def add(self, view: View) -> tuple[int, View]:
         """The place and the form of the output that holds its buffer."""
