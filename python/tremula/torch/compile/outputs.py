@@ -42,7 +42,7 @@ class Outputs:
         return {view.buffer for entry in self._tape.entries for view in made_by(entry)}
 
     def is_constant(self, buffer: Buffer) -> bool:
-        """Then any program that reads it has its values built in. The user may write to an output."""
+        """Then programs have its values built in. An output is none: the user may write to it."""
         return bool(buffer.constant) and not (buffer in self._written or buffer in self._by_buffer)
 
     def add(self, view: View) -> tuple[int, View]:

@@ -45,7 +45,7 @@ def sum_up(recording: Recording, result: Any) -> Outcome:
     trial = functools.partial(recording.watching, is_trial=True)
     backward = recording.gradients.backward_of(new, result, trial, regions)
     tensors = snapshot.tensors
-    return Outcome(
+    outcome = Outcome(
         tape=regions().tape(recorder.entries),
         generators=tuple(recorder.generators.all),
         node_count=len(snapshot.nodes.sources),
@@ -59,6 +59,8 @@ def sum_up(recording: Recording, result: Any) -> Outcome:
         leaves=tuple(x.node for x in tensors if tensors.follows_autograd and x.grad_fn is None),
         prediction=prediction,
     )
+    templates.tensors.clear()  # a reference cycle would keep them and their graphs alive
+    return outcome
 
 
 def _new_tensor(made: MadeTensor, regions: Regions) -> NewTensor:
