@@ -45,6 +45,7 @@ void bind_profile(nb::module_& module);
 void bind_ctrl_c(nb::module_& module);
 void bind_guards(nb::module_& module);
 void bind_disguises(nb::module_& module);
+void bind_hooks(nb::module_& module);
 void bind_launcher(nb::module_& module);
 
 }  // namespace tremula

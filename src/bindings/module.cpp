@@ -32,5 +32,6 @@ NB_MODULE(_engine, module) {  // NOLINT(performance-unnecessary-value-param)
   tremula::bind_ctrl_c(module);
   tremula::bind_guards(module);
   tremula::bind_disguises(module);
+  tremula::bind_hooks(module);
   tremula::bind_launcher(module);
 }
