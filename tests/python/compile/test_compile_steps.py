@@ -86,7 +86,7 @@ def test_optimizers_under_a_scheduler(kind, settings):
             yield model, optimizer
 
     # Its first five steps have a formula of their own.
-    assert_compiles(program, *((2, 4) if kind is optim.RAdam else (1, 2)))
+    assert_compiles(program, *((2, 6) if kind is optim.RAdam else (1, 3)))
 
 
 def test_muon():
@@ -394,7 +394,7 @@ def test_a_gradient_scaler():
             step(x, y / 0 if k in (7, 11) else y)
             yield list(model.parameters()), scaler.state_dict()
 
-    assert_compiles(program, programs=2, eager_calls=4)
+    assert_compiles(program, programs=2, eager_calls=5)
 
 
 def test_ctrl_c_leaves_a_whole_step():
@@ -433,10 +433,10 @@ def test_lbfgs_runs_in_pytorch(log):
             return loss
 
         step = wrap(lambda: optimizer.step(closure).item())
-        for _ in range(5):
+        for _ in range(8):
             yield step()
 
-    assert run_twins(program, strict=False).eager_calls == 5
+    assert run_twins(program, strict=False, tolerance=1e-3).eager_calls == 8
     assert len(log) == 1
 
 

@@ -109,7 +109,9 @@ class Trace:
             return None if result.is_nested else (result.shape, result.dtype)
         if issubclass(type(result), tuple | list):
             return Group(tuple, tuple(map(self._answer, result)))
-        return self.token(result)
+        return (
+            type(result) if is_container(result) and not is_number(result) else self.token(result)
+        )
 
     def token(self, value: Any, within: tuple[int, ...] = ()) -> Any:
         kind = disguises.real_type(value)
