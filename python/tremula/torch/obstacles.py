@@ -5,7 +5,9 @@ import enum
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import tremula._engine as _engine
 from tremula.errors import Error, user_line
+from tremula.torch import private
 
 MOVE_IT_OUT = "Do that outside the function."
 
@@ -72,34 +74,33 @@ class Obstacles:
             yield
         except Exception as error:
             obstacle = obstacle_of(error)
-            self._keep(obstacle if line is None else obstacle._replace(line=line))
+            self.keep(obstacle if line is None else obstacle._replace(line=line))
 
     def add(
         self, kind: Kind, cause: str, way_out: str = MOVE_IT_OUT, line: str | None = None
     ) -> None:
         if self.first is None:
-            self._keep(Obstacle(kind, cause, way_out, user_line() if line is None else line))
+            self.keep(Obstacle(kind, cause, way_out, user_line() if line is None else line))
 
-    def _keep(self, obstacle: Obstacle) -> None:
+    def keep(self, obstacle: Obstacle) -> None:
         if self.first is None:
             self.first = obstacle
             self.on_first()
 
 
-class Pause:
+class Pause(_engine.Pause):
     """While it is entered, what runs is Tremula's own work, and no part of the call."""
 
-    depth = 0
     is_aside = False  # not even operators belong to the call
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
-        self.is_aside = True
+        """Events go on, since one of them ends it."""
+        self.is_aside, self.depth = True, self.depth + 1
         try:
-            with self:
-                yield
+            yield
         finally:
-            self.is_aside = False
+            self.is_aside, self.depth = False, self.depth - 1
 
     @contextlib.contextmanager
     def lifted(self) -> Iterator[None]:
@@ -109,8 +110,23 @@ class Pause:
         finally:
             self.depth = outer
 
-    def __enter__(self) -> None:
-        self.depth += 1
 
-    def __exit__(self, *_: object) -> None:
-        self.depth -= 1
+class OwnWork:
+    """Around Tremula's work in the middle of a call. Not even a bug in that may reach the call."""
+
+    def __init__(self, obstacles: Obstacles, pause: Pause) -> None:
+        self._obstacles, self._pause = obstacles, pause
+        self._unrecorded = private.unrecorded()
+
+    def __enter__(self) -> None:
+        self._pause.__enter__()
+        self._unrecorded.__enter__()
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
+        try:
+            if isinstance(error, Exception):
+                self._obstacles.keep(obstacle_of(error))
+        finally:
+            self._unrecorded.__exit__()
+            self._pause.__exit__()
+        return isinstance(error, Exception)

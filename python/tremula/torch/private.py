@@ -64,11 +64,17 @@ def on_the_cpu() -> contextlib.AbstractContextManager[Any]:
     return torch.device("cpu") if is_set else contextlib.nullcontext()
 
 
-@contextlib.contextmanager
-def unrecorded() -> Iterator[None]:
+class unrecorded:
     """As `concrete`, and quicker, where there are no fake tensors."""
-    with torch._C._DisableTorchDispatch(), without_function_hooks():
-        yield
+
+    def __enter__(self) -> None:
+        self._dispatch, self._functions = torch._C._DisableTorchDispatch(), without_function_hooks()
+        self._dispatch.__enter__()
+        self._functions.__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        self._functions.__exit__(None, None, None)
+        self._dispatch.__exit__(None, None, None)
 
 
 def allows_bfloat16_products() -> bool:

@@ -93,8 +93,11 @@ class Trace:
             return run(function, args, kwargs)
         with pause:
             arguments = self.token((args, tuple(kwargs.items())))
-        with self.muted():
+        self._depth += 1
+        try:
             result = run(function, args, kwargs)
+        finally:
+            self._depth -= 1
         with pause, private.unrecorded():
             answer = result
             if function in _READS and is_plain(args[0]):  # a recording makes `item` of the others

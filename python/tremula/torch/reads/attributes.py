@@ -1,5 +1,6 @@
 """Sees which attributes a call reads and writes, by temporary hooks on classes."""
 
+import functools
 import sys
 import threading
 import types
@@ -8,6 +9,7 @@ from typing import Any
 
 import torch
 
+import tremula._engine as _engine
 from tremula.torch import private
 from tremula.torch.obstacles import Kind, Pause, Refusal
 from tremula.torch.reads import trust
@@ -56,12 +58,12 @@ class Attributes:
         self._patched: set[int] = set()
         self._instances: dict[int, Any] = {}
         self._unhooked_names: set[str] = set()
-        self._seen: set[tuple[int, str]] = set()
+        self._seen: dict[int, set[str]] = {}  # by the same ids: the names that need no more
 
     def watch(self, owner: Any) -> None:
         if id(owner) in self._instances:
             return
-        self._instances[id(owner)] = owner
+        self._instances[id(owner)], self._seen[id(owner)] = owner, set()
         if type(owner) is types.ModuleType:
             self._patches.watch_module(owner)
         self.patch(type(owner))
@@ -94,12 +96,15 @@ class Attributes:
             on_read = self._on_tensor_read
         elif issubclass(kind, types.ModuleType):
             on_read = self._on_module_read
-        pause, seen = self._pause, self._seen
-
-        def __getattribute__(owner: Any, name: str) -> Any:
-            if not pause.depth and (id(owner), name) not in seen:
-                self._note(on_read, owner, name)
-            return get(owner, name)
+        __getattribute__ = _engine.read_hook(
+            self._pause,
+            self._seen,
+            UNSEEN_USES if issubclass(kind, torch.Tensor) else set(),
+            functools.partial(self._note, on_read),
+            kind,
+            get_of_kind=self._classes.member(kind, HOOKS[0]),
+            get_of_subclass=get,
+        )
 
         def __setattr__(owner: Any, name: str, value: Any) -> None:
             self._note(self._before_write, owner, name)
@@ -145,6 +150,7 @@ class Attributes:
         if name in UNSEEN_USES:
             raise unseen_use(name)
         if (held := tensors.get(tensor)) is None:
+            self._seen[id(tensor)].add(name)
             return
         if name in private.GRAD_NAMES:
             tensors.read_grad(held)
@@ -158,7 +164,7 @@ class Attributes:
             raise Refusal(Kind.AUTOGRAD, "It adds a hook to a tensor that outlives the call.")
         elif name not in _TENSOR_NAMES and tensors.original(tensor) is tensor:
             self._on_read(tensor, name)
-        self._seen.add((id(tensor), name))
+        self._seen[id(tensor)].add(name)
 
     def _on_module_read(self, module: types.ModuleType, name: str) -> None:
         if not trust.is_library_module(module) and self._snapshot.nodes.node_of(module) is not None:
@@ -166,9 +172,8 @@ class Attributes:
             return
         reader = _reader()
         is_followed = trust.of_code(reader.f_code, reader.f_globals) in trust.FOLLOWED
-        self._classes.names.add(name)
         if self._modules.read_attribute(module, name, is_followed):
-            self._seen.add((id(module), name))
+            self._seen[id(module)].add(name)
 
     def _on_read(self, owner: Any, name: str) -> None:
         snapshot, kind = self._snapshot, type(owner)
@@ -177,7 +182,7 @@ class Attributes:
             for registry in private.MODULE_REGISTRIES:
                 snapshot.read(own, registry)
             return
-        self._seen.add((id(owner), name))
+        self._seen[id(owner)].add(name)
         if name in _SHOW_ALL:
             if own:
                 snapshot.read_whole(own)

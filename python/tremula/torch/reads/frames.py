@@ -142,29 +142,26 @@ class Frames:
             self._snapshot.read_fixed(self._snapshot.nodes[function], function, "__dict__")
 
     def _on_event(self, frame: types.FrameType, event: str, argument: Any) -> None:
-        if event == "return" and frame in self._on_return:
-            self.shadows.hide()
-            self._on_return.pop(frame)(argument)
-        if self._pause.depth:
+        if event == "c_return":
             return
-        if event == "call":
+        if event != "c_call" and self.shadows.shown:
             self.shadows.hide()
-            known = self._codes.get((id(frame.f_code), id(frame.f_globals)))
-            if known is None or not known.is_ordinary:
-                self._on_call(frame, known)
-            self._show_shadows(frame)
-        elif event == "return":
-            self.shadows.hide()
-            self._show_shadows(frame.f_back)
-        elif event == "c_call":
-            known = self._codes.get((id(frame.f_code), id(frame.f_globals)))
-            if known and known.trust is not Trust.OWN:
-                self.on_built_in(frame, argument, known.trust)
-
-    def _show_shadows(self, frame: types.FrameType | None) -> None:
-        known = frame and self._codes.get((id(frame.f_code), id(frame.f_globals)))
-        if frame and known and known.shadows and self._is_on:
-            self.shadows.show(frame.f_globals, known.shadows)
+        if event == "return" and frame in self._on_return:
+            self._on_return.pop(frame)(argument)
+        running = frame.f_back if event == "return" else frame
+        if self._pause.depth or running is None:
+            return
+        key = id(running.f_code), id(running.f_globals)
+        known = self._codes.get(key)
+        if event == "call" and not (known and known.is_ordinary):
+            self._on_call(frame, known)
+            known = self._codes.get(key)
+        if known is None or known.trust is Trust.OWN:
+            return
+        if event == "c_call":
+            self.on_built_in(frame, argument, known.trust)
+        elif known.shadows and self._is_on:
+            self.shadows.show(running.f_globals, known.shadows)
 
     def _on_call(self, frame: types.FrameType, known: _Code | None) -> None:
         code = frame.f_code

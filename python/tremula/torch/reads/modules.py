@@ -6,7 +6,8 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from tremula.torch.reads import kinds, trust
+from tremula.torch.reads import built_ins, kinds, trust
+from tremula.torch.reads.built_ins import Verdict
 from tremula.torch.reads.bytecode import Names
 from tremula.torch.reads.guards import MISSING
 from tremula.torch.reads.holders import slot_value
@@ -25,6 +26,17 @@ def _is_fixed(value: Any) -> bool:
     if kind is types.BuiltinFunctionType:
         return not issubclass(type(value.__self__), dict | list | set) or value.__self__ is None
     return issubclass(kind, type | types.ModuleType)
+
+
+def _is_harmless(value: Any) -> bool:
+    """Whether a user's reading it needs no more than a library's does."""
+    if type(value) is types.BuiltinFunctionType:
+        return built_ins.of_function(value) is Verdict.PURE
+    if issubclass(type(value), type):
+        return built_ins.of_class(value) is Verdict.PURE
+    if issubclass(type(value), types.ModuleType):
+        return trust.is_library_module(value)
+    return value is not MISSING and (type(value) is types.FunctionType or kinds.is_stateless(value))
 
 
 class Modules:
@@ -83,7 +95,7 @@ class Modules:
         value, owner = items.get(name, MISSING), Variable(str(items.get("__name__")))
         if not is_followed:
             self._read_for_library(items, name)
-            return type(value) is types.FunctionType
+            return _is_harmless(value)
         if value is MISSING or _is_fixed(value) or kinds.is_stateless(value):
             self._libraries.read(items, name, owner)
             self._follow(value, Attribute(owner, name))

@@ -48,7 +48,7 @@ class Shadows:
         self._for_arithmetic: dict[int, Any] = {}  # by the original's id
         self._for_users: dict[int, Any] = {}
         self._globals: dict[str, Any] = {}
-        self._hidden: dict[str, tuple[Any, Any]] = {}  # the original, and what is in its place
+        self.shown: dict[str, tuple[Any, Any]] = {}  # the original, and what is in its place
 
     def add_for_arithmetic(self, original: Any, shadow: Any) -> None:
         """A class is shadowed only in code that does nothing with it but call it."""
@@ -76,12 +76,12 @@ class Shadows:
         """Until `hide`."""
         self._globals = namespace
         for name, shadow in shadows.items():
-            self._hidden[name] = namespace.get(name, MISSING), shadow
+            self.shown[name] = namespace.get(name, MISSING), shadow
             namespace[name] = shadow
 
     def hide(self) -> None:
-        while self._hidden:
-            name, (original, shadow) = self._hidden.popitem()
+        while self.shown:
+            name, (original, shadow) = self.shown.popitem()
             if self._globals.get(name) is not shadow:
                 continue
             if original is MISSING:

@@ -5,21 +5,19 @@ the attributes that the call reads, so that a trainer's step count or replay buf
 """
 
 import collections
-import contextlib
 import gc
 import inspect
 import operator
 import threading
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
 from tremula._engine import Check, Load
-from tremula.torch import private
-from tremula.torch.obstacles import Kind, Obstacles, Pause, Refusal
+from tremula.torch.obstacles import Kind, Obstacles, OwnWork, Pause, Refusal
 from tremula.torch.reads import disguises, kinds, trust, watched
 from tremula.torch.reads.guards import MISSING, GuardBuilder
 from tremula.torch.reads.holders import Items, Namespace, Probe, Slot, slot_value
@@ -63,10 +61,8 @@ class Snapshot:
         # Gives what stands in for a node's number or array, which it then guards, or else None.
         self.stand_in_for: Callable[[int, Any], Any] = lambda *_: None
 
-    @contextlib.contextmanager
-    def noting(self) -> Iterator[None]:
-        with self._pause, private.unrecorded(), self._obstacles.catching():
-            yield
+    def noting(self) -> OwnWork:
+        return OwnWork(self._obstacles, self._pause)
 
     def root(self, value: Any, source: Source) -> None:
         if self.nodes.node_of(value) is None:

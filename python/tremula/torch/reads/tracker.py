@@ -59,6 +59,7 @@ class Tracker:
         self.frames.on_opaque, self.frames.on_built_in = self._on_opaque, self._on_built_in
         for function in (id, hash):
             self.frames.shadows.add_for_users(function, self._pinning_identity(function))
+        self._harmless_calls: set[tuple[Any, ...]] = set()
         self._saved_random_state = False
         self.added_hooks = False  # to autograd's nodes
         self.reached_opaque_code = False  # which C may call unseen from now on
@@ -135,13 +136,18 @@ class Tracker:
 
     def _on_built_in(self, frame: types.FrameType, function: Any, level: Trust) -> None:
         name, owner = function.__name__, function.__self__
+        key = name, function.__module__, type(owner), level
+        if key in self._harmless_calls:
+            return
         if name in private.NODE_HOOK_METHODS:
             self.added_hooks = True
             return
         verdict = built_ins.of_function(function)
         is_pytorchs = str(function.__module__).startswith("torch")
-        if verdict is Verdict.PURE and not is_pytorchs and type(owner) is not torch.Generator:
-            return
+        if verdict is Verdict.PURE and type(owner) is not torch.Generator:
+            self._harmless_calls.add(key)  # once it has been noted
+            if not is_pytorchs:
+                return
         with self.snapshot.noting():
             if type(owner) is torch.Generator and name in ("get_state", "set_state"):
                 self._saved_random_state |= name == "get_state"

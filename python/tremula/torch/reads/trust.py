@@ -91,6 +91,8 @@ def functions_in(value: Any) -> list[Any]:
 
 def has_users_code(value: Any, depth: int = 4) -> bool:
     """Whether calling it may run code that is followed, as a replaced function's does."""
+    if type(value) is types.FunctionType and value.__closure__ is None:  # as most are
+        return of_code(value.__code__, value.__globals__) is Trust.USER
     for part in functions_in(value):
         kind = part if issubclass(type(part), type) else type(part)
         if type(part) is types.FunctionType:

@@ -12,7 +12,7 @@ from tremula.torch import private
 from tremula.torch.capture import control
 from tremula.torch.capture.origins import Origin, Origins
 from tremula.torch.fallback import written_arguments
-from tremula.torch.obstacles import Kind, Obstacles, Pause, Refusal
+from tremula.torch.obstacles import Kind, Obstacles, OwnWork, Pause, Refusal
 from tremula.torch.private import OpOverload
 from tremula.torch.tape import lazy_flags
 from tremula.torch.tape.buffers import Buffers, is_plain
@@ -108,10 +108,8 @@ class Recorder(private.DispatchMode):
     def pause(self) -> Pause:
         return self._pause
 
-    @contextlib.contextmanager
-    def noting(self) -> Iterator[None]:
-        with self._pause, private.unrecorded(), self.obstacles.catching():
-            yield
+    def noting(self) -> OwnWork:
+        return OwnWork(self.obstacles, self._pause)
 
     def assume(self, tensor: torch.Tensor) -> None:
         """That its values are the same in later calls."""
@@ -139,7 +137,8 @@ class Recorder(private.DispatchMode):
         if self._pause.is_aside:
             return op(*args, **kwargs or {})
         if self.around and not self.obstacles.first:
-            return self.around(self._dispatch, op, args, kwargs or {})
+            with self._pause:
+                return self.around(self._dispatch, op, args, kwargs or {})
         return self._dispatch(op, args, kwargs or {})
 
     def _dispatch(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
