@@ -19,7 +19,7 @@ from tremula.log import logger
 from tremula.torch import private
 from tremula.torch.capture import control
 from tremula.torch.capture.active import active
-from tremula.torch.compile.modes import hidden_from_fast_paths
+from tremula.torch.compile.modes import hidden_from_fast_paths, with_dropped_arguments
 from tremula.torch.compile.trace import ANY_TENSOR, Call, Data, Group, Made, Old, Trace
 from tremula.torch.effects.changes import Place
 from tremula.torch.effects.formulas import Formulas, are_same
@@ -67,7 +67,8 @@ class _Witness(TorchFunctionMode):
     ) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return function(*args, **kwargs or {})
-        return self._trace.call(function, args, kwargs or {}, _run, contextlib.nullcontext())
+        kwargs = with_dropped_arguments(function, args, kwargs)
+        return self._trace.call(function, args, kwargs, _run, contextlib.nullcontext())
 
     def scan(self, *args: Any) -> Any:
         with self._trace.muted():

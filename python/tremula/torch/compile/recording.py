@@ -53,6 +53,7 @@ class Recording:
             self.snapshot.tensors.needs_gate = lambda x: gates_leaves or not x.is_leaf
         self.tracker.on_object = self._on_object
         self.tracker.frames.around["step"] = functools.partial(unfused, self.snapshot)
+        self.tracker.frames.on_stopped = self._modes.remove_if_safe
         self.obstacles.on_first = self._stop_observing
         # Sees the result with its stand-ins, while operators are still recorded.
         self.on_result: Callable[[Any], None] = lambda _: None
@@ -88,7 +89,7 @@ class Recording:
         result, given = None, (args, kwargs)
         gc.disable()  # or other objects' finalizers would seem to be part of the call
         try:
-            with self.obstacles.catching(line=""):
+            with private.without_function_hooks(), self.obstacles.catching(line=""):
                 given = self._start(function, args, kwargs)
             if self.obstacles.first:
                 return (result := function(*args, **kwargs))

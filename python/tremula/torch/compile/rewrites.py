@@ -14,6 +14,7 @@ from tremula.torch.capture.foreach import one_by_one
 from tremula.torch.capture.ops.composites import check_quantiles, embedding_bag, one_hot
 from tremula.torch.capture.recurrent import RECURRENT_LAYERS
 from tremula.torch.capture.segments import TORCH_SCATTER
+from tremula.torch.compile.modes import with_dropped_arguments
 from tremula.torch.compile.trace import Trace
 from tremula.torch.effects.arrays import exposed, is_array, tensor_of
 from tremula.torch.effects.numbers import is_number, number_of, plain
@@ -24,6 +25,7 @@ from tremula.torch.obstacles import Kind, Pause
 from tremula.torch.reads.attributes import UNSEEN_USES, unseen_use
 from tremula.torch.reads.watched import WatchedContainers
 from tremula.torch.tape.buffers import is_plain
+from tremula.torch.tape.entries import Operation
 from tremula.torch.tape.recorder import Recorder
 
 Tensor = torch.Tensor
@@ -85,7 +87,7 @@ class Rewrites(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
+        kwargs = with_dropped_arguments(function, args, kwargs)
         if self._recorder.obstacles.first or self._pause.is_aside:
             return function(*args, **kwargs)
         if self._watched.watches:
@@ -98,7 +100,22 @@ class Rewrites(TorchFunctionMode):
     def _run(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         with self._pause:
             result = self._rewritten(function, args, kwargs)
-        return function(*args, **kwargs) if result is NotImplemented else result
+            entries = len(self._recorder.entries)
+        if result is not NotImplemented:
+            return result
+        result = function(*args, **kwargs)
+        if len(self._recorder.entries) == entries + 1 and not inspect.isfunction(function):
+            self._refuse_unseen_filling(function)
+        return result
+
+    def _refuse_unseen_filling(self, function: Any) -> None:
+        """A function that only makes an empty tensor has filled it past the dispatcher."""
+        name, last = getattr(function, "__name__", ""), self._recorder.entries[-1]
+        is_empty = isinstance(last, Operation) and last.name == "aten.empty.memory_format"
+        if is_empty and "empty" not in name and name != "new":
+            self._recorder.obstacles.add(
+                Kind.OPERATOR, f"It calls {name}(), which no operator shows."
+            )
 
     def _rewritten(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if function is Tensor.item and is_plain(args[0]):

@@ -86,14 +86,16 @@ def _attribute(self: Any, name: str) -> Any:
     return getattr(pinned(self), name)
 
 
-def _pinned_leaf(leaf: Any) -> Any:
-    if type(leaf) is slice:
-        return slice(*map(pinned, (leaf.start, leaf.stop, leaf.step)))
-    return pinned(leaf)
+def _reveal_leaf(leaf: Any) -> None:
+    parts = (leaf.start, leaf.stop, leaf.step) if type(leaf) is slice else (leaf,)
+    for part in filter(is_number, parts):
+        owner, number = _numbers[id(part)]
+        owner.pin(number)
+        owner.reveal(number)
 
 
 def call_with_pinned(function: Function, args: Any, kwargs: Any) -> Any:
-    private.pytree.tree_map(_pinned_leaf, (args, kwargs))  # which makes each real in place
+    private.pytree.tree_map(_reveal_leaf, (args, kwargs))
     return function(*args, **kwargs)
 
 
@@ -188,7 +190,8 @@ class Numbers:
             disguises.disguise(number.stand_in, _STAND_IN)
         return number.stand_in
 
-    def _reveal(self, number: Number) -> None:
+    def reveal(self, number: Number) -> None:
+        """Pinning alone must not, since PyTorch may have seen the stand-in's hook already."""
         if number.stand_in is not None:
             disguises.reveal(number.stand_in)
             del _numbers[id(number.stand_in)]
@@ -199,12 +202,13 @@ class Numbers:
         for number in list(self._disguised):
             if number.stand_in is not None and disguises.is_held(number.stand_in, by_caller=1):
                 self.pin(number)
+                self.reveal(number)
 
     def close(self) -> None:
         """Every stand-in becomes the real number, wherever it has gone."""
         self.is_recording = False
         while self._disguised:
-            self._reveal(self._disguised.pop())
+            self.reveal(self._disguised.pop())
 
     # Arithmetic.
 
@@ -214,6 +218,9 @@ class Numbers:
         if not all(type(plain(x)) in DTYPES for x in given):
             return function(*map(pinned, given))
         operands = tuple(number_of(x) if is_number(x) else x for x in given)
+        operands = tuple(x.value if type(x) is Number and x.is_pinned else x for x in operands)
+        if Number not in map(type, operands):
+            return function(*operands)
         number = self._derive(function, operands)
         if number is None:
             return function(*map(value_of, operands))
@@ -310,7 +317,6 @@ class Numbers:
         self.settle_type(number)
         number.is_pinned = True
         self.pinned.append(number)
-        self._reveal(number)
         if number.is_computed:
             self._recorder.assume(self.as_tensor(number))
 

@@ -15,7 +15,7 @@ from tremula.torch.effects import arithmetic, arrays, numbers, scalars
 from tremula.torch.effects.arrays import Arrays
 from tremula.torch.effects.numbers import Numbers
 from tremula.torch.obstacles import Pause
-from tremula.torch.reads import trust
+from tremula.torch.reads import kinds, trust
 from tremula.torch.reads.shadows import shadow_class
 from tremula.torch.reads.sources import Attribute, Item, Source, chain
 from tremula.torch.reads.tracker import Tracker
@@ -79,6 +79,8 @@ class StandIns:
             return None
         if kind is np.ndarray:
             return self._for_array(node, value)
+        if kind is kinds.CACHED_FUNCTION:
+            return self._for_cache(node, value)
         if kind not in (float, int, np.float64):
             return None
         if kind is int and abs(value) >= arithmetic.EXACT_INTEGERS:
@@ -88,6 +90,17 @@ class StandIns:
             return None
         nodes.expect(node, Check.Type, kind)
         return self.numbers.source(value, node, is_optimizers=bool(optimizer))
+
+    def _for_cache(self, node: int, function: Any) -> Any:
+        """It makes another key of a stand-in than of an int."""
+
+        def with_real_numbers(*args: Any, **kwargs: Any) -> Any:
+            return numbers.call_with_pinned(function, args, kwargs)
+
+        self._tracker.snapshot.reach(node, function)
+        for name in ("cache_info", "cache_clear"):
+            setattr(with_real_numbers, name, getattr(function, name))
+        return functools.update_wrapper(with_real_numbers, function)
 
     def _for_array(self, node: int, array: np.ndarray) -> Any:
         nodes = self._tracker.snapshot.nodes

@@ -64,8 +64,8 @@ class Templates:
             self.tensors[self._places[id(tensor)]].uses += 1
             return self._places[id(tensor)]
         has_only_marks = all(type(x) in (str, bool) for x in vars(tensor).values())
-        if type(tensor) is not torch.Tensor or not has_only_marks:
-            raise Refusal(Kind.EFFECT, "It makes a Parameter, or gives a new tensor attributes.")
+        if not has_only_marks:
+            raise Refusal(Kind.EFFECT, "It gives a new tensor attributes.")
         if tensor.is_leaf and any(getattr(tensor, name) for name in private.TENSOR_HOOKS):
             raise Refusal(Kind.AUTOGRAD, "It adds a hook to a tensor that outlives the call.")
         self._places[id(tensor)] = len(self.tensors)
@@ -80,7 +80,7 @@ class Templates:
             return lambda *_: value
         if (node := self._nodes.node_of(value)) is not None:
             return lambda objects, *_: objects[node]
-        if issubclass(kind, torch.Tensor):
+        if kind is torch.Tensor:
             return self._of_tensor(value)
         if _is_importable(value) if callable(value) else kind is types.ModuleType:
             return lambda *_: value

@@ -4,6 +4,8 @@ import collections
 import enum
 from typing import Any
 
+import torch
+
 from tremula.torch.reads import kinds
 
 
@@ -65,6 +67,8 @@ def of_class(kind: type) -> Verdict:
     base = kinds.native_base(kind)
     if issubclass(base, BaseException):
         return Verdict.PURE
+    if issubclass(kind, torch.Tensor) and kind is not torch.Tensor and kind.__new__ is base.__new__:
+        return Verdict.UNKNOWN  # this constructor fails under a dispatch mode
     if base is collections.deque or base.__module__ == "datetime":
         return Verdict.OPAQUE
     return _of_module(base.__module__)

@@ -103,6 +103,7 @@ class Frames:
         self._is_on = False
         # By a name: what each frame of a library's function of that name runs inside.
         self.around: dict[str, Callable[[types.FrameType], AbstractContextManager[None]]] = {}
+        self.on_stopped: Callable[[types.FrameType], None] = lambda _: None  # by a frame's event
         self.on_opaque: Callable[[], None] = lambda: None
         self.on_built_in: Callable[[types.FrameType, Any, Trust], None] = lambda *_: None
 
@@ -156,11 +157,11 @@ class Frames:
         if event == "call" and not (known and known.is_ordinary):
             self._on_call(frame, known)
             known = self._codes.get(key)
-        if known is None or known.trust is Trust.OWN:
-            return
-        if event == "c_call":
+        elif event == "c_call" and known and known.trust is not Trust.OWN:
             self.on_built_in(frame, argument, known.trust)
-        elif known.shadows and self._is_on:
+        if not self._is_on:
+            self.on_stopped(running)
+        elif event != "c_call" and known and known.shadows:
             self.shadows.show(running.f_globals, known.shadows)
 
     def _on_call(self, frame: types.FrameType, known: _Code | None) -> None:

@@ -84,6 +84,13 @@ def native_base(kind: type) -> type:
     return object
 
 
+def has_state(owner: Any) -> bool:
+    """Of the object that a built-in method is bound to."""
+    if issubclass(type(owner), type):
+        return is_patchable(owner)
+    return isinstance(owner, dict | list | set | collections.deque | torch.Tensor | np.ndarray)
+
+
 def is_stateless(value: Any) -> bool:
     kind = type(value)
     is_enum = "__entries" in vars(kind)  # pybind11's

@@ -24,7 +24,7 @@ def _is_fixed(value: Any) -> bool:
     if kind is types.FunctionType:
         return not trust.has_users_code(value)
     if kind is types.BuiltinFunctionType:
-        return not issubclass(type(value.__self__), dict | list | set) or value.__self__ is None
+        return not kinds.has_state(value.__self__)
     return issubclass(kind, type | types.ModuleType)
 
 

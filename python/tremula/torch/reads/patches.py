@@ -17,6 +17,9 @@ class WatchedModule(types.ModuleType):
     __class__ = property(lambda _: types.ModuleType)  # type: ignore[assignment]
 
 
+WatchedModule.__name__ = "module"  # for Python's messages
+
+
 def _own_value(owner: Any, name: str) -> Any:
     items = vars(owner) if issubclass(type(owner), type) else slot_value(owner, "__dict__")
     return items.get(name, MISSING)

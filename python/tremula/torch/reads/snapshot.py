@@ -27,11 +27,10 @@ from tremula.torch.tape.buffers import Buffers
 
 _MOST_ARRAY_BYTES = 16 << 20
 _MOST_CACHED_RESULTS = 256
-_CONTAINERS = dict | list | set | collections.deque | torch.Tensor | np.ndarray
 
 
 def _unknown(source: Source, value: Any) -> Refusal:
-    module = value.__module__ if inspect.isroutine(value) else type(value).__module__
+    module = getattr(value if inspect.isroutine(value) else type(value), "__module__", "")
     if str(module).startswith("numpy.random"):
         cause = "It draws NumPy's random numbers."
         return Refusal(Kind.RANDOMNESS, cause, "Use PyTorch's, or pass them in as a tensor.")
@@ -105,7 +104,7 @@ class Snapshot:
     def _reach_stateless(self, node: int, value: Any) -> None:
         if type(value) is types.BuiltinFunctionType:
             self.on_reach(value)
-            if issubclass(disguises.real_type(owner := value.__self__), _CONTAINERS):
+            if kinds.has_state(owner := value.__self__):
                 self.reach(self.nodes.attribute(node, "__self__"), owner)
                 self.watched.read_whole(owner)  # the method is past any hook
         elif kinds.is_patchable(type(value)) and not trust.is_library_class(type(value)):

@@ -149,7 +149,8 @@ class Recorder(private.DispatchMode):
         if self._protected is not None:
             self._refuse_lasting_effects(op, args, kwargs)
         with self._pause:
-            if op.namespace == "profiler" or op.overloadpacket.__name__ in private.SPARSE_VIEWS:
+            name = op.overloadpacket.__name__
+            if op.namespace in ("profiler", "prim") or name in private.SPARSE_VIEWS:
                 return op(*args, **kwargs)
             if any(map(is_sparse_rows, args)):
                 with self, private.without_function_hooks():

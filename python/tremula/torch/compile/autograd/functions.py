@@ -45,6 +45,8 @@ def call_backward(call: FunctionCall, context: Any, gradients: Gradients) -> lis
     found = found if isinstance(found, tuple) else (found,)
     if len(found) < len(call.needs_input_grad):
         raise Error(f"{call.function.__name__}.backward returns too few gradients.")
+    if any(x is not None for x in found[len(call.needs_input_grad) :]):
+        raise Error(f"{call.function.__name__}.backward returns too many gradients.")
     return [x for x, is_needed in zip(found, call.needs_input_grad) if is_needed]
 
 
