@@ -14,6 +14,7 @@ from tremula.torch.reads import trust
 from tremula.torch.reads.frames import restore_profiler
 from tremula.torch.reads.patches import Patches
 
+_WRITTEN_IN_C = types.BuiltinFunctionType, types.MethodDescriptorType, types.MethodWrapperType
 # Their fast paths give what their operators give, which can be lowered.
 _SAME_WITHOUT_FAST_PATH = {
     id(layer.forward.__code__)
@@ -47,18 +48,33 @@ def hidden_from_fast_paths(mode: Any, hides_from_all: Callable[[], bool]) -> Ite
         patches.undo()
 
 
-def with_dropped_arguments(function: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    """Some of PyTorch's functions do not hand a mode all that they got, as `l1_loss`'s weight."""
+def intended_call(function: Any, args: Any, kwargs: Any) -> tuple[Any, dict[str, Any]]:
+    """The function that was called and its keywords, for a function mode's handler.
+
+    PyTorch looks the function up by name, which gives a user's replacement a second time, and some
+    functions leave an argument out, as `l1_loss` does its weight.
+    """
     kwargs = kwargs or {}
-    if type(function) is not types.FunctionType or function.__module__ == "torch.autograd":
-        return kwargs
-    code = function.__code__
-    names = code.co_varnames[: code.co_argcount]
-    missing = [name for name in names[len(args) :] if name not in kwargs]
-    frame = sys._getframe(2).f_back if missing else None  # it called `handle_torch_function`
-    if frame is None or frame.f_code is not code:
-        return kwargs
-    return kwargs | {name: frame.f_locals[name] for name in missing}
+    if type(function) in _WRITTEN_IN_C:
+        return function, kwargs
+    dispatcher = sys._getframe(2)
+    frame = dispatcher.f_back if dispatcher.f_globals is vars(torch.overrides) else None
+    if trust.has_users_code(function):
+        if frame is None:
+            name = next((name for name, x in vars(torch.Tensor).items() if x is function), "")
+            return getattr(torch.Tensor.__base__, name, function), kwargs
+        is_pytorchs = trust.of_code(frame.f_code, frame.f_globals) is trust.Trust.LIBRARY
+        if is_pytorchs and not frame.f_code.co_freevars:
+            function = types.FunctionType(frame.f_code, frame.f_globals)
+    if frame is None or getattr(function, "__code__", None) is not frame.f_code:
+        return function, kwargs
+    code = frame.f_code
+    names = code.co_varnames[
+        min(len(args), code.co_argcount) : code.co_argcount + code.co_kwonlyargcount
+    ]
+    is_complete = function.__module__ == "torch.autograd"  # but for a deprecated alias
+    missing = [] if is_complete else [name for name in names if name not in kwargs]
+    return function, kwargs | {name: frame.f_locals[name] for name in missing}
 
 
 class Modes:

@@ -19,7 +19,7 @@ from tremula.log import logger
 from tremula.torch import private
 from tremula.torch.capture import control
 from tremula.torch.capture.active import active
-from tremula.torch.compile.modes import hidden_from_fast_paths, with_dropped_arguments
+from tremula.torch.compile.modes import hidden_from_fast_paths, intended_call
 from tremula.torch.compile.trace import ANY_TENSOR, Call, Data, Group, Made, Old, Trace
 from tremula.torch.effects.changes import Place
 from tremula.torch.effects.formulas import Formulas, are_same
@@ -67,7 +67,7 @@ class _Witness(TorchFunctionMode):
     ) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return function(*args, **kwargs or {})
-        kwargs = with_dropped_arguments(function, args, kwargs)
+        function, kwargs = intended_call(function, args, kwargs)
         return self._trace.call(function, args, kwargs, _run, contextlib.nullcontext())
 
     def scan(self, *args: Any) -> Any:
@@ -137,7 +137,7 @@ class Trial:
 
     def _judge_calls(self, calls: Sequence[Call]) -> Verdict:
         for wanted, seen in itertools.zip_longest(self._prediction.calls, calls):
-            is_same = wanted and seen and wanted.function == seen.function
+            is_same = wanted and seen and _is_same_function(wanted, seen)
             if not is_same or not self._matches(wanted.arguments, seen.arguments):
                 logger.debug(f"A recording foretold {wanted}, and the plain call made {seen}.")
                 self.line = (seen or wanted).line
@@ -163,7 +163,7 @@ class Trial:
         """The recorded call's arithmetic, on the numbers that this call read. None if it raises."""
         numbers: dict[int, Any] = {}
         for wanted, seen in zip(self._prediction.calls, calls):
-            if wanted.function != seen.function:
+            if not _is_same_function(wanted, seen):
                 break
             _collect(wanted.answer, seen.answer, numbers)
         values: list[Any] = []
@@ -191,6 +191,12 @@ class Trial:
             is_alike = is_alike and len(seen.items) == len(wanted.items)
             return is_alike and all(map(self._matches, wanted.items, seen.items))
         return are_same(wanted, seen)
+
+
+def _is_same_function(a: Call, b: Call) -> bool:
+    return getattr(a.function, "__code__", a.function) == getattr(
+        b.function, "__code__", b.function
+    )
 
 
 def _collect(wanted: Any, seen: Any, numbers: dict[int, Any]) -> None:

@@ -14,7 +14,7 @@ from tremula.torch.capture.foreach import one_by_one
 from tremula.torch.capture.ops.composites import check_quantiles, embedding_bag, one_hot
 from tremula.torch.capture.recurrent import RECURRENT_LAYERS
 from tremula.torch.capture.segments import TORCH_SCATTER
-from tremula.torch.compile.modes import with_dropped_arguments
+from tremula.torch.compile.modes import intended_call
 from tremula.torch.compile.trace import Trace
 from tremula.torch.effects.arrays import exposed, is_array, tensor_of
 from tremula.torch.effects.numbers import is_number, number_of, plain
@@ -87,7 +87,7 @@ class Rewrites(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs = with_dropped_arguments(function, args, kwargs)
+        function, kwargs = intended_call(function, args, kwargs)
         if self._recorder.obstacles.first or self._pause.is_aside:
             return function(*args, **kwargs)
         if self._watched.watches:

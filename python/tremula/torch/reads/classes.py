@@ -87,6 +87,14 @@ class Classes:
         for namespace in list(self._followed.values()) if new or followed else ():
             self._read_named(namespace, followed, new)
 
+    def read_method(self, code: types.CodeType) -> None:
+        """One that C has called, so that no code spells its name."""
+        for namespace in list(self._followed.values()):
+            for name, value in namespace.before.items():
+                functions = trust.functions_in(value) if _is_method(value) else ()
+                if any(getattr(function, "__code__", None) is code for function in functions):
+                    self._snapshot.read(namespace, name)
+
     def add_computed_names(self) -> None:
         if not self._are_names_computed:
             self._are_names_computed = True

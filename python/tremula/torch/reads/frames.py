@@ -263,6 +263,8 @@ class Frames:
     def _is_accounted_for(self, frame: types.FrameType) -> bool:
         """A library may also keep functions in a table, as for flattening a user's class."""
         code, caller = frame.f_code, frame.f_back
+        if id(code) not in self._waiting:
+            self._classes.read_method(code)
         if id(code) in self._waiting or id(code) in self._nested or self.has_run(code):
             return True
         if caller is None or code.co_freevars or private.starts_backward(caller.f_code):
