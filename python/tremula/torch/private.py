@@ -91,7 +91,6 @@ def ambient_settings() -> tuple[Any, ...]:
         torch.get_default_dtype(),
         allows_bfloat16_products(),
         torch.get_num_threads(),
-        torch.distributions.Distribution._validate_args,
     )
 
 
@@ -106,6 +105,7 @@ COVERED_SETTINGS = {
     *("_is_torch_function_mode_enabled", "_are_functorch_transforms_active"),
     *("get_single_level_autograd_function_allowed", "get_dynamic_layer_stack_depth"),
     *("set_eval_frame", "get_eval_frame_callback", "_get_sequence_nr", "set_materialize_grads"),
+    *("_is_torch_function_enabled", "_get_privateuse1_backend_name"),
 }
 _OPERATOR_MODULES = {f"torch._C._{name}" for name in ("nn", "linalg", "fft", "special", "sparse")}
 MACHINE_QUERIES = torch.cuda.is_available, torch.cuda.device_count, torch.accelerator.is_available

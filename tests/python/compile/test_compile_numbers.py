@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import tremula
 from twins import assert_compiles, run_twins
@@ -219,3 +220,13 @@ def test_a_number_that_escapes_is_real_afterwards():
 def test_an_array_that_keeps_changing(use):
     arrays = np.random.default_rng(0).random((8, 4), np.float32)
     run_twins(lambda wrap: map(wrap(lambda array: use(array)), arrays), strict=False)
+
+
+def test_a_checkpoint_that_is_run_again_after_the_call():
+    def program(wrap):
+        weight = torch.ones(4, requires_grad=True)
+        forward = wrap(lambda n: checkpoint(lambda w: w.sin() * n, weight, use_reentrant=False))
+        for n in range(5):
+            yield torch.autograd.grad(forward(n / 2).sum(), weight)
+
+    run_twins(program, strict=False)

@@ -43,11 +43,8 @@ _ACCUMULATOR_HOOKS = Obstacle(
 )
 
 
-def _is_debugged() -> bool:
+def _is_a_debugger(tracer: Any) -> bool:
     """Then the user wants to step through the function. Tools that measure coverage do not."""
-    tracer = sys.gettrace()
-    if tracer is None:
-        return False
     owner = getattr(tracer, "__self__", tracer)
     return isinstance(owner, bdb.Bdb) or "pydevd" in type(owner).__module__
 
@@ -79,7 +76,7 @@ class CompiledFunction:
         obstacle = _MODE if private.is_intercepted() else self._given_up
         if obstacle:
             self._refuse(obstacle)
-        elif not _is_debugged():
+        elif (tracer := sys.gettrace()) is None or not _is_a_debugger(tracer):
             with self._function.store.lock:
                 if not self._is_busy:  # as it is for a signal handler
                     self._is_busy = True

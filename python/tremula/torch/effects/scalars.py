@@ -55,6 +55,8 @@ def call_torch(numbers: Numbers, function: Any, args: Any, kwargs: dict[str, Any
 
 def _with_tensors(numbers: Numbers, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     name = name_of(function)
+    if private.saves_through_hooks():  # a checkpoint may run this again with the real number
+        return NotImplemented
     if is_number(kwargs.get(FACTORS.get(name, ""))) and len(args) > 1:
         return with_factor_applied(function, args, kwargs, FACTORS[name])
     if "out" in kwargs or "alpha" in kwargs or kwargs.get("requires_grad"):

@@ -4,6 +4,7 @@ Each must later be as the call left it. So a flag that a library sets on first u
 and a call that changes a setting is repeated only where that change is no longer needed.
 """
 
+import operator
 import re
 import types
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from tremula.torch.reads.guards import MISSING, GuardBuilder
 from tremula.torch.reads.sources import Attribute, Source, Variable
 
 _GETTER, _SETTER = re.compile(r"_?(get|is|are|has)_"), re.compile(r"_?set_")
+_DESCRIPTIONS = {"__module__", "__doc__", "__dict__", "__name__", "__spec__"}
 
 
 class _Entry(NamedTuple):
@@ -26,8 +28,7 @@ class _Entry(NamedTuple):
     owner: Source
 
 
-def _asking(getter: Callable[[], Any]) -> Callable[[Any], Any]:
-    return lambda _: getter()
+_call = operator.methodcaller("__call__")
 
 
 class Libraries:
@@ -60,19 +61,21 @@ class Libraries:
     def finish(self, names: set[str], has_run: Callable[[types.CodeType], bool]) -> None:
         """Once all patches are undone. `names` are those in the code that has run."""
 
-        def is_used(value: Any, is_named: bool) -> bool:
+        def is_used(name: str, value: Any, is_named: bool) -> bool:
             functions = [f for f in trust.functions_in(value) if type(f) is types.FunctionType]
-            return any(has_run(f.__code__) for f in functions) if functions else is_named
+            if functions:
+                return any(has_run(f.__code__) for f in functions)
+            return is_named and name not in _DESCRIPTIONS
 
         for items, name, value, owner in self._entries.values():
             now = items.get(name, MISSING)
             is_counter = type(now) is int and now != value
-            if now is not MISSING and not is_counter and is_used(now, True):
+            if now is not MISSING and not is_counter and is_used(name, now, True):
                 self._nodes.pin(items, name, Attribute(owner, name))
         for items, source in self._classes:
             self._nodes.expect(self._nodes.constant(items, source), Check.Size, None, len(items))
             for name, value in items.items():
-                if type(value) is not int and is_used(value, name in names):
+                if type(value) is not int and is_used(name, value, name in names):
                     self._nodes.pin(items, name, Attribute(source, name))
         for name, getter in self._getters.items():
             try:
@@ -81,4 +84,4 @@ class Libraries:
                 continue
             if type(value) in (bool, int, float, str, type(None)):
                 node = self._nodes.constant(getter, Variable(f"torch's {name}()"))
-                self._nodes.expect(self._nodes.call(node, _asking(getter)), Check.Equal, value)
+                self._nodes.expect(self._nodes.call(node, _call), Check.Equal, value)
