@@ -141,6 +141,16 @@ def functions_attribute(patch):
     return lambda x: x * helper(), helper, "gain"
 
 
+def defaults_of_a_function_that_does_not_run(patch):
+    class Setter:
+        gain = property(None, lambda _, gain: setattr(helper, "__defaults__", (gain,)))
+
+    def helper(gain=1):
+        raise NotImplementedError
+
+    return lambda x: x * helper.__defaults__[0], Setter(), "gain"
+
+
 def enum_member(patch):
     class Kind(enum.Enum):
         FIRST = 1
@@ -186,6 +196,7 @@ ATTRIBUTES = [
     past_the_hooks,
     attribute_getter,
     functions_attribute,
+    defaults_of_a_function_that_does_not_run,
     enum_member,
     subclass_of_a_string,
     attribute_of_a_librarys_module,

@@ -18,6 +18,9 @@ NOT_PATCHES = {
     ("tensorflow_ipu/ops/pipelining_ops.py", "micro_batch"),
     ("tensorflow_ipu/utils.py", ""),
     ("tremula/log.py", "propagate"),
+    ("tremula/torch/compile/autograd/pure.py", ""),
+    ("tremula/torch/compile/autograd/rebuilt.py", "register_prehook"),
+    ("tremula/torch/compile/autograd/trial.py", "register_hook"),
     # They set the environment and the signals of poprun's own process.
     ("popdist/poprun.py", "OMP_NUM_THREADS"),
     ("popdist/poprun.py", "PATH"),

@@ -47,6 +47,7 @@ _REFUSED = {
 }
 # Besides the user's, their code computes with numbers that may be data.
 _COMPUTES = ("torch.optim", "torch.nn.utils", "torch.nn.modules", "torch.distributions")
+_FUNCTION_PARTS = {"__defaults__", "__kwdefaults__", "__closure__"}
 _HOOKED_BY_CLASSES = "__init__", "__post_init__", "__setattr__", "__getattribute__"
 
 
@@ -100,6 +101,7 @@ class Frames:
         self._nested: set[int] = set()  # in the code that has run, so the call may have made it
         self._waiting: dict[int, list[types.FunctionType]] = {}  # by the code's id
         self._on_return: dict[types.FrameType, Callable[[Any], None]] = {}
+        self._named_parts: set[str] = set()
         self._is_on = False
         # By a name: what each frame of a library's function of that name runs inside.
         self.around: dict[str, Callable[[types.FrameType], AbstractContextManager[None]]] = {}
@@ -139,8 +141,23 @@ class Frames:
             self._snapshot.read_closure(function)
         else:
             self._waiting.setdefault(id(function.__code__), []).append(function)
+            self._read_parts(function, self._named_parts)
         if trust.of_code(function.__code__, function.__globals__) is Trust.USER:
             self._snapshot.read_fixed(self._snapshot.nodes[function], function, "__dict__")
+
+    def _read_parts(self, function: types.FunctionType, names: set[str]) -> None:
+        if "__closure__" in names:
+            self._snapshot.read_closure(function)
+        for name in names - {"__closure__"}:
+            self._snapshot.read_fixed(self._snapshot.nodes[function], function, name)
+
+    def _add_named_parts(self, code: types.CodeType, is_followed: bool) -> None:
+        """Functions take no hooks, so code that names a part of one may use that of any."""
+        parts = _FUNCTION_PARTS if is_followed else _FUNCTION_PARTS - {"__closure__"}
+        if new := parts.intersection(code.co_names) - self._named_parts:
+            self._named_parts |= new
+            for function in [x for functions in self._waiting.values() for x in functions]:
+                self._read_parts(function, new)
 
     def _on_event(self, frame: types.FrameType, event: str, argument: Any) -> None:
         if event == "c_return":
@@ -232,6 +249,7 @@ class Frames:
             self.shadows.for_frame(frame, computes, is_followed),
             is_ordinary=not is_special and (is_followed or code.co_name not in self.around),
         )
+        self._add_named_parts(code, is_followed)
         if is_followed:
             self._on_first_followed_call(frame, level)
         else:
@@ -252,6 +270,8 @@ class Frames:
             cause = f"It runs {code.co_name}(), which no argument, attribute or variable leads to."
             line = f"{code.co_filename}:{code.co_firstlineno}"
             raise Refusal(Kind.CODE, cause, "Call that function directly.", line)
+        if level is Trust.USER and "__globals__" in code.co_names:
+            raise Refusal(Kind.OBJECT, "It goes into a function's __globals__.")
         self._nested.update(id(x) for x in code.co_consts if type(x) is types.CodeType)
         self._read_closures(code)
         if names.computes_names:
