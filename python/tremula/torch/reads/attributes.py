@@ -142,8 +142,14 @@ class Attributes:
             return
         is_tensors = name in UNSEEN_USES and issubclass(type(owner), torch.Tensor)
         if id(owner) in self._instances or is_tensors:
+            if not (self._snapshot.scope.is_strict or self._counts_read(owner, name)):
+                return
             with self._snapshot.noting():
                 handler(owner, name)
+
+    def _counts_read(self, owner: Any, name: str) -> bool:
+        with self._pause:
+            return self._snapshot.scope.counts_read(owner, name, _reader())
 
     def _on_tensor_read(self, tensor: torch.Tensor, name: str) -> None:
         tensors = self._snapshot.tensors

@@ -42,6 +42,9 @@ class Classes:
         members = (self.own_member(base, name) for base in kind.__mro__)
         return next((member for member in members if member is not MISSING), MISSING)
 
+    def followed(self) -> dict[type, Namespace]:
+        return {self._before[key][0]: namespace for key, namespace in self._followed.items()}
+
     def add(self, kind: type) -> None:
         for base in kind.__mro__:
             if base not in self and kinds.is_patchable(base):

@@ -9,7 +9,7 @@ import os
 import sys
 import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -53,6 +53,13 @@ _HOOKED_BY_CLASSES = "__init__", "__post_init__", "__setattr__", "__getattribute
 
 def _environment_variable(name: str, _: Any) -> str | None:
     return os.environ.get(name)
+
+
+def _codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if type(constant) is types.CodeType:
+            yield from _codes_in(constant)
 
 
 def can_see_frames() -> bool:
@@ -103,6 +110,9 @@ class Frames:
         self._on_return: dict[types.FrameType, Callable[[Any], None]] = {}
         self._named_parts: set[str] = set()
         self._is_on = False
+        # For where no frame can be seen: each function that is reached counts as running.
+        self.assumes_all_run = False
+        self._assumed: list[types.FunctionType] = []
         # By a name: what each frame of a library's function of that name runs inside.
         self.around: dict[str, Callable[[types.FrameType], AbstractContextManager[None]]] = {}
         self.on_stopped: Callable[[types.FrameType], None] = lambda _: None  # by a frame's event
@@ -144,6 +154,24 @@ class Frames:
             self._read_parts(function, self._named_parts)
         if trust.of_code(function.__code__, function.__globals__) is Trust.USER:
             self._snapshot.read_fixed(self._snapshot.nodes[function], function, "__dict__")
+        if self.assumes_all_run:
+            self._assume_run(function)
+
+    def _assume_run(self, function: types.FunctionType) -> None:
+        """The outermost call does all the work, since functions lead too far for recursion."""
+        self._assumed.append(function)
+        if len(self._assumed) > 1:
+            return
+        for each in self._assumed:
+            namespace, built_ins = each.__globals__, each.__builtins__  # type: ignore[attr-defined]
+            for code in _codes_in(each.__code__):
+                frame: Any = types.SimpleNamespace(
+                    f_code=code, f_globals=namespace, f_builtins=built_ins
+                )
+                if (id(code), id(namespace)) not in self._codes:
+                    with self._snapshot.noting():
+                        self._on_first_call(frame, self._snapshot.scope.trust_in(code, namespace))
+        self._assumed.clear()
 
     def _read_parts(self, function: types.FunctionType, names: set[str]) -> None:
         if "__closure__" in names:
@@ -186,7 +214,7 @@ class Frames:
         if id(code) in _ASIDE:
             self._step_aside(frame)
             return
-        level = known.trust if known else trust.of_code(code, frame.f_globals)
+        level = known.trust if known else self._snapshot.scope.trust_in(code, frame.f_globals)
         if level is Trust.OWN:
             self._codes[id(code), id(frame.f_globals)] = _Code(code, level, {}, True)
             self._ran.add(id(code))
@@ -236,9 +264,10 @@ class Frames:
 
     def _on_first_call(self, frame: types.FrameType, level: Trust) -> None:
         code, is_followed = frame.f_code, level in trust.FOLLOWED
-        if id(code) in _REFUSED:
+        is_strict = self._snapshot.scope.is_strict
+        if is_strict and id(code) in _REFUSED:
             raise Refusal(Kind.CODE, _REFUSED[id(code)])
-        if private.starts_dynamo(code):
+        if is_strict and private.starts_dynamo(code):
             cause = "It calls something from torch.compile, or a higher-order operator."
             raise Refusal(Kind.CODE, cause, "Call the plain function instead.")
         computes = is_followed or str(frame.f_globals.get("__name__")).startswith(_COMPUTES)
@@ -246,7 +275,7 @@ class Frames:
         self._codes[id(code), id(frame.f_globals)] = _Code(
             code,
             level,
-            self.shadows.for_frame(frame, computes, is_followed),
+            self.shadows.for_frame(frame, computes, is_followed) if is_strict else {},
             is_ordinary=not is_special and (is_followed or code.co_name not in self.around),
         )
         self._add_named_parts(code, is_followed)
@@ -266,7 +295,8 @@ class Frames:
         code, names = frame.f_code, names_in(frame.f_code)
         self._snapshot.appended_names |= names.appended
         self._classes.add_names(names.attributes | {code.co_name}, is_followed=True)
-        if level is Trust.USER and not self._is_accounted_for(frame):
+        is_strict = self._snapshot.scope.is_strict
+        if is_strict and level is Trust.USER and not self._is_accounted_for(frame):
             cause = f"It runs {code.co_name}(), which no argument, attribute or variable leads to."
             line = f"{code.co_filename}:{code.co_firstlineno}"
             raise Refusal(Kind.CODE, cause, "Call that function directly.", line)

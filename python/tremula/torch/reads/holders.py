@@ -20,6 +20,7 @@ class Namespace:
     is_whole: bool = False  # whether its length and order are guarded too
     read: set[Any] = field(default_factory=set)
     stored: set[Any] = field(default_factory=set)  # before any read
+    read_back: set[Any] = field(default_factory=set)  # of those
     stand_ins: dict[Any, Any] = field(default_factory=dict)
 
     def given(self, key: Any) -> Any:

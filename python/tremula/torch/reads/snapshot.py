@@ -21,6 +21,7 @@ from tremula.torch.obstacles import Kind, Obstacles, OwnWork, Pause, Refusal
 from tremula.torch.reads import disguises, kinds, trust, watched
 from tremula.torch.reads.guards import MISSING, GuardBuilder
 from tremula.torch.reads.holders import Items, Namespace, Probe, Slot, slot_value
+from tremula.torch.reads.scope import Scope
 from tremula.torch.reads.sources import Argument, Attribute, Item, Source, Variable
 from tremula.torch.reads.tensors import HeldTensors
 from tremula.torch.tape.buffers import Buffers
@@ -39,8 +40,8 @@ def _unknown(source: Source, value: Any) -> Refusal:
 
 
 class Snapshot:
-    def __init__(self, obstacles: Obstacles, pause: Pause, buffers: Buffers) -> None:
-        self._obstacles, self._pause = obstacles, pause
+    def __init__(self, obstacles: Obstacles, pause: Pause, buffers: Buffers, scope: Scope) -> None:
+        self._obstacles, self._pause, self.scope = obstacles, pause, scope
         self.nodes = GuardBuilder()
         self.tensors = HeldTensors(self.nodes, buffers, self.reach)
         self.watched = watched.WatchedContainers(
@@ -83,6 +84,15 @@ class Snapshot:
 
     def reach(self, node: int, value: Any, replaceable: bool = False) -> Any:
         """Guards the node's object. Gives it back, or what should stand in for it in this call."""
+        if self.scope.is_strict:
+            return self._reach(node, value, replaceable)
+        with self._obstacles.catching(line=""):  # so that the object's siblings are still reached
+            if self.scope.follows(value, self.nodes.sources[node]):
+                return self._reach(node, value, replaceable)
+        self.nodes.expect(node, Check.Is, value)
+        return value
+
+    def _reach(self, node: int, value: Any, replaceable: bool) -> Any:
         kind = disguises.real_type(value)
         if replaceable and (stand_in := self.stand_in_for(node, value)) is not None:
             return stand_in
@@ -279,7 +289,9 @@ class Snapshot:
         return self.namespaces.get(id(items))
 
     def read(self, namespace: Namespace, key: str) -> None:
-        if not (namespace.is_whole or key in namespace.read or key in namespace.stored):
+        if key in namespace.stored:
+            namespace.read_back.add(key)
+        elif not (namespace.is_whole or key in namespace.read):
             source = Attribute(self.nodes.sources[namespace.node], key)
             node = self.nodes.add(Load.Item, namespace.node, key, source)
             self._reach_entry(namespace, node, key)

@@ -23,6 +23,7 @@ from tremula.torch.reads.frames import Frames
 from tremula.torch.reads.libraries import Libraries
 from tremula.torch.reads.modules import Modules
 from tremula.torch.reads.patches import Patches
+from tremula.torch.reads.scope import Scope
 from tremula.torch.reads.snapshot import Snapshot
 from tremula.torch.reads.sources import Variable
 from tremula.torch.reads.trust import Trust
@@ -44,10 +45,12 @@ def _is_for_users_code(frame: types.FrameType | None) -> bool:
 class Tracker:
     """Create it with `pause` entered, and `stop` it in any case."""
 
-    def __init__(self, obstacles: Obstacles, pause: Pause, buffers: Buffers) -> None:
+    def __init__(
+        self, obstacles: Obstacles, pause: Pause, buffers: Buffers, scope: Scope | None = None
+    ) -> None:
         self._pause = pause
         self.patches = Patches()
-        self.snapshot = snapshot = Snapshot(obstacles, pause, buffers)
+        self.snapshot = snapshot = Snapshot(obstacles, pause, buffers, scope or Scope())
         self._libraries = Libraries(snapshot.nodes)
         self.classes = Classes(snapshot, self._libraries)
         modules = Modules(snapshot, self._libraries, self._watch)
@@ -56,7 +59,8 @@ class Tracker:
             snapshot, self.classes, modules, self._attributes, self.patches, obstacles, pause
         )
         snapshot.on_reach = self._on_reach
-        self.frames.on_opaque, self.frames.on_built_in = self._on_opaque, self._on_built_in
+        if snapshot.scope.is_strict:
+            self.frames.on_opaque, self.frames.on_built_in = self._on_opaque, self._on_built_in
         for function in (id, hash):
             self.frames.shadows.add_for_users(function, self._pinning_identity(function))
         self._harmless_calls: set[tuple[Any, ...]] = set()
@@ -105,6 +109,8 @@ class Tracker:
         self.frames.release()
 
     def _watch(self, value: Any) -> None:
+        if not self.snapshot.scope.follows(value, Variable("")):
+            return
         if issubclass(type(value), type):
             self.classes.add(value)
         elif kinds.is_patchable(type(value)) or type(value) is types.ModuleType:
@@ -124,6 +130,8 @@ class Tracker:
 
     def _judge(self, function: Any, verdict: Verdict) -> None:
         """C may call it, and no event would show that."""
+        if not self.snapshot.scope.is_strict:
+            return
         if verdict is Verdict.OPAQUE:
             self.reached_opaque_code = True
             self._on_opaque()
