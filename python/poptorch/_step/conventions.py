@@ -1,5 +1,11 @@
 """What IPU programs expect of PyTorch's functions, applied before they reach the dispatcher."""
 
+from types import (
+    BuiltinFunctionType,
+    MethodDescriptorType,
+    MethodWrapperType,
+    WrapperDescriptorType,
+)
 from typing import Any
 
 import torch
@@ -9,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from poptorch._step.context import context
 from poptorch._step.losses import LOSS_FUNCTIONS, LossMarkers
 from poptorch._step.settings import RunSettings
-from tremula.errors import Error, user_line
+from tremula.errors import Error, is_users_module, user_line
 from tremula.torch import private
 from tremula.torch.capture import extensions
 from tremula.torch.capture.ctc import ctc_loss
@@ -18,6 +24,7 @@ from tremula.torch.capture.recurrent import RECURRENT_LAYERS
 from tremula.torch.capture.scalars import ComputedScalars
 from tremula.torch.capture.sparse_constants import SparseConstants, is_sparse_constant
 from tremula.torch.capture.tracer import Tracer
+from tremula.torch.obstacles import Pause
 from tremula.torch.private import concrete, pytree
 
 # These cast their weights to the type of their first argument.
@@ -71,7 +78,18 @@ _FROZEN_STATISTICS = (
     "model does not update its running statistics. Call eval() to use them, or trainingModel to "
     "update them."
 )
+_WRITTEN_IN_C = BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType
 _READS_DATA = {torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__}
+
+
+def _runs_only_pytorch(function: Any, types: Any, kwargs: dict[str, Any]) -> bool:
+    """Unlike `backward`, a custom operator, or a function that is given a callback."""
+    is_functional = getattr(function, "__module__", None) == F.__name__
+    return (
+        (is_functional or isinstance(function, _WRITTEN_IN_C))
+        and not any(is_users_module(kind.__module__) for kind in types)
+        and not any(map(callable, kwargs.values()))
+    )
 
 
 def _is_ipu(value: Any) -> bool:
@@ -129,9 +147,16 @@ def _restride(function: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> torc
 
 class Conventions(TorchFunctionMode):
     def __init__(
-        self, tracer: Tracer, module: torch.nn.Module, losses: LossMarkers, settings: RunSettings
+        self,
+        tracer: Tracer,
+        module: torch.nn.Module,
+        losses: LossMarkers,
+        settings: RunSettings,
+        pause: Pause,
     ) -> None:
+        """`pause` stops the tracking of reads."""
         super().__init__()
+        self._pause = pause
         self._tracer = tracer
         self._scalars = ComputedScalars(tracer, module)
         self._losses = losses
@@ -159,7 +184,13 @@ class Conventions(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        args, kwargs = list(args), dict(kwargs or {})
+        with self._pause:
+            args, kwargs = list(args), dict(kwargs or {})
+            if _runs_only_pytorch(function, types, kwargs):
+                return self._apply(function, args, kwargs)
+        return self._apply(function, args, kwargs)
+
+    def _apply(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if any(map(is_sparse_constant, args[:3])):
             return self.sparse.call(function, args, kwargs)
         # A fake tensor that is really on device "ipu" aborts the process under autograd.

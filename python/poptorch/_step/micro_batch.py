@@ -14,6 +14,7 @@ from poptorch._step.changed_arguments import PassedArguments
 from poptorch._step.context import context
 from poptorch._step.conventions import Conventions
 from poptorch._step.losses import LossMarkers, is_changed_after
+from poptorch._step.places import Key, Place
 from poptorch._step.reads import Reads
 from poptorch._step.settings import RunSettings
 from poptorch._step.side_effects import SideEffects
@@ -42,7 +43,8 @@ _IGNORED_GENERATOR = (
 
 class Captured(NamedTuple):
     micro_batch: MicroBatch
-    reads: Reads
+    reads: list[Place]
+    counted: set[Key]  # of those places, the ones with a number that `forward` has changed
     constants: list[torch.Tensor]  # that are compiled in
     warnings: list[tuple[str, str | None]]  # with their lines
 
@@ -105,6 +107,16 @@ def _gradients(
                 leaf.grad = gradient
 
 
+class _UntrackedTracer(Tracer):
+    """Its work is no part of `forward`, and would take many times as long if it were tracked."""
+
+    reads: Reads
+
+    def __torch_dispatch__(self, *args: Any, **kwargs: Any) -> Any:
+        with self.reads.pause:
+            return super().__torch_dispatch__(*args, **kwargs)
+
+
 class _Capture:
     def __init__(self, module: torch.nn.Module, settings: RunSettings, saves_copies: bool) -> None:
         """`saves_copies` keeps what backward needs safe from later writes in place."""
@@ -121,7 +133,8 @@ class _Capture:
             self.graph.saturates = lambda: (
                 torch.is_grad_enabled() or (origins.in_forward and private.running_node() is None)
             )
-        self.tracer = Tracer(self.graph, self.origins, settings.trap_floating_point)
+        self.tracer = _UntrackedTracer(self.graph, self.origins, settings.trap_floating_point)
+        self.reads = self.tracer.reads = Reads()
         code = getattr(module.forward, "__code__", None)
         is_users = code and is_users_module(module.forward.__module__ or "torch")
         self._line = f"{code.co_filename}:{code.co_firstlineno}" if code and is_users else None
@@ -133,7 +146,6 @@ class _Capture:
             )
             self.tracer.bind(tensor, self._initial[name])
         self.gradients: dict[str, torch.Tensor] = {}
-        self.reads = Reads(module)
         self.side_effects = SideEffects(module, self.tracer, self.reads)
         self.warnings: list[tuple[str, str | None]] = []
 
@@ -157,7 +169,7 @@ class _Capture:
         module, settings, tracer, losses = self._module, self._settings, self.tracer, LossMarkers()
         weights = {n: x for n, x in self._state.items() if isinstance(x, torch.nn.Parameter)}
         random_state = tracer.random_state = RandomState(self.graph)
-        conventions = Conventions(tracer, module, losses, settings)
+        conventions = Conventions(tracer, module, losses, settings, self.reads.pause)
         with (
             active.set(tracer),
             context.set(losses, settings),
@@ -172,7 +184,7 @@ class _Capture:
             _graphs.fixed_shapes(self.examples, self.warnings),
             conventions,
             _saving_copies() if self._saves_copies else contextlib.nullcontext(),
-            self.reads.recording(),
+            self.reads.recording(module, getattr(forward, "loss", None)),
         ):
             with settings.placement.capturing():
                 returned = forward(*arguments)
@@ -306,7 +318,8 @@ def capture(
             micro_batch = _micro_batch(captured, forward, arguments, settings, training)
         finally:
             constants = captured.finish()
-        return Captured(micro_batch, captured.reads, constants, captured.warnings)
+        reads = captured.reads
+        return Captured(micro_batch, reads.places, reads.counted, constants, captured.warnings)
 
     try:
         return attempt(saves_copies=False)

@@ -1,122 +1,182 @@
-"""Records which attributes and globals a captured `forward` reads."""
+"""Runs the tracker of reads during a capture, and lists the places that it has found."""
 
+import builtins
 import contextlib
-import sys
-import threading
+import functools
+import gc
 import types
 from collections.abc import Iterator
-from typing import Any, NamedTuple
-from unittest import mock
+from typing import Any
 
 import torch
 
-from tremula.errors import is_users, is_users_module
-from tremula.torch import structures
-from tremula.torch.reads.bytecode import names_in
+from poptorch._step.places import Key, Place
+from poptorch._step.scope import Settings, is_users_class, is_users_function
+from tremula.errors import is_users_module
+from tremula.torch import private
+from tremula.torch.obstacles import Obstacles, Pause
+from tremula.torch.reads import kinds
+from tremula.torch.reads.frames import can_see_frames
 from tremula.torch.reads.guards import MISSING
+from tremula.torch.reads.holders import Namespace
+from tremula.torch.reads.sources import Attribute, Item, Source, Variable
+from tremula.torch.reads.tracker import Tracker
+from tremula.torch.tape.buffers import Buffers
+
+_Found = Iterator[tuple[Place, Any]]  # each with its value before the capture
+_NUMBERS = int, float
+_FUNCTION_PARTS = "__defaults__", "__kwdefaults__"
 
 
-class Read(NamedTuple):
-    holder: Any  # a dict of attributes or globals, or a closure's cell
-    name: str
-    path: str
-    first_value: Any
+def all_attributes(module: torch.nn.Module) -> list[Place]:
+    """For a graph that was not captured here."""
+    return [
+        Place(vars(layer), name, Attribute(Variable(path), name))
+        for path, layer in module.named_modules()
+        for name, value in vars(layer).items()
+        if not isinstance(value, torch.Tensor)
+    ]
 
 
-def held_value(holder: Any, name: str) -> Any:
-    if isinstance(holder, dict):
-        return holder.get(name, MISSING)
-    try:
-        return getattr(holder, name)
-    except ValueError:  # an empty cell
-        return MISSING
+def _is_special(name: Any) -> bool:
+    return not isinstance(name, str) or name.startswith("__")
+
+
+def _are_other_numbers(first: Any, now: Any) -> bool:
+    return type(first) in _NUMBERS and type(now) in _NUMBERS and now != first
+
+
+def _among(names: frozenset[str], items: dict[str, Any]) -> tuple[str, ...]:
+    return tuple(filter(names.__contains__, items))
 
 
 class Reads:
-    """Of the layers, of the objects that those hold, and of the functions that use them."""
+    """No obstacle matters here: there is no plain call to fall back to."""
 
-    def __init__(self, module: torch.nn.Module) -> None:
-        self.found: dict[tuple[int, str], Read] = {}  # by the holder's id, and the name
-        self._owners = {id(layer): (vars(layer), path) for path, layer in module.named_modules()}
-        self._codes: set[types.CodeType] = set()
-        self._patches, self._patched = contextlib.ExitStack(), set[type]()
-        self._thread = threading.get_ident()
+    def __init__(self) -> None:
+        self.places: list[Place] = []
+        self.counted: set[Key] = set()  # those with a number that the capture has changed
+        self.read_first: set[Key] = set()  # what was read before it was assigned
+        self.read_back: set[Key] = set()  # what was assigned first
+        self._scope, self.pause = Settings(), Pause()
+        self.pause.depth = 1
+        self._tracker = Tracker(Obstacles(), self.pause, Buffers(), self._scope)
+        self._snapshot = self._tracker.snapshot
+        self._scope.appended_names = self._snapshot.appended_names
 
     @contextlib.contextmanager
-    def recording(self) -> Iterator[None]:
-        with self._patches:
-            self._watch_class(torch.nn.Module)
-            yield
+    def recording(self, module: torch.nn.Module, loss: object) -> Iterator[None]:
+        collects, sees_frames = gc.isenabled(), can_see_frames()
+        self._tracker.frames.assumes_all_run = not sees_frames
+        gc.disable()  # or other objects' finalizers would seem to be part of `forward`
+        try:
+            with private.without_function_hooks():
+                for path, layer in module.named_modules():
+                    self._snapshot.root(layer, Variable(path))
+                self._snapshot.root(loss, Variable("loss"))
+            with self._tracker.watching() if sees_frames else self.pause.lifted():
+                yield
+        finally:
+            self._tracker.stop()
+            if collects:
+                gc.enable()
+            with private.without_function_hooks():
+                self._collect()
+            self._tracker.release()
+            vars(self._scope).clear()
 
-    def add_all_attributes(self) -> None:
-        """For a graph that was not captured here."""
-        for attributes, path in list(self._owners.values()):
-            for name, value in attributes.items():
-                if not isinstance(value, torch.Tensor):
-                    self.found[id(attributes), name] = Read(
-                        attributes, name, _joined(path, name), value
-                    )
+    def _collect(self) -> None:
+        lists = {id(x.items): x.before for x in self._snapshot.lists}
+        for found in (self._attributes(), self._globals(), self._members(), self._slots()):
+            for place, first in found:
+                self.read_first.add(place.key)
+                if not self._is_tally(place, first):
+                    self.places.append(place)
+                    if self._has_counted(first, place.get(), lists):
+                        self.counted.add(place.key)
+        for node, value, question, _ in self._snapshot.probes:
+            source = self._snapshot.nodes.sources[node]
+            is_own_variable = isinstance(source, Item) and str(source.key).startswith("TREMULA_")
+            if question is not kinds.own_order and not is_own_variable:
+                self.places.append(Place(value, question, source))
 
-    def _watch_class(self, kind: type) -> None:
-        original: Any = kind.__getattribute__
+    def _is_tally(self, place: Place, first: Any) -> bool:
+        """Whether `forward` counts or appends there, as the host and other executors may too."""
+        source, now = place.source, place.get()
+        is_added_to = getattr(source, "name", None) in self._scope.appended_names
+        return (is_added_to and _are_other_numbers(first, now)) or self._scope.is_log(now, source)
 
-        def get(owner: Any, name: str) -> Any:
-            if id(owner) in self._owners and threading.get_ident() == self._thread:
-                self._note(owner, name, sys._getframe(1))
-            return original(owner, name)
+    def _has_counted(self, first: Any, now: Any, lists: dict[int, list[Any]]) -> bool:
+        """In the place, or in its list or dict. `lists` has each list's first items, by its id."""
+        if namespace := self._snapshot.namespaces.get(id(now)):
+            pairs = ((namespace.before.get(key, 0), x) for key, x in dict.items(namespace.items))
+            return any(_are_other_numbers(*pair) for pair in pairs)
+        if type(now) is list:
+            return any(map(_are_other_numbers, lists.get(id(now), ()), now))
+        return _are_other_numbers(first, now)
 
-        if kind not in self._patched:
-            self._patched.add(kind)
-            self._patches.enter_context(mock.patch.object(kind, "__getattribute__", get))
+    def _entries(self, holder: Any, namespace: Namespace, base: Source, names: Any) -> _Found:
+        for name in sorted(name for name in names if not _is_special(name)):
+            yield Place(holder, name, Attribute(base, name)), namespace.before.get(name, MISSING)
 
-    def _note(self, owner: Any, name: str, frame: types.FrameType) -> None:
-        if is_users(frame):
-            self._add_globals(frame.f_code, frame.f_globals)
-            if name in names_in(frame.f_code).appended:
-                return
-        if name.startswith("__"):
-            return
-        member = getattr(type(owner), name, None)
-        if name == "forward" or not isinstance(member, types.FunctionType | property):
-            attributes, path = self._owners[id(owner)]
-            self._add(attributes, name, _joined(path, name))
-        if name == "forward":
-            self._reach(member, "")
+    def _attributes(self) -> _Found:
+        snapshot, spelled = self._snapshot, frozenset(self._tracker.classes.names)
+        for slot in snapshot.slots.values():
+            namespace = snapshot.namespaces.get(id(slot.before))
+            if slot.name != "__dict__" or namespace is None:
+                continue
+            kind, items, base = type(slot.owner), namespace.items, snapshot.nodes.sources[slot.node]
+            if kind is types.FunctionType and not is_users_function(slot.owner):
+                continue
+            names = [x for x in namespace.read if x in items or self._may_be_set(slot.owner, x)]
+            yield from self._entries(items, namespace, base, names)
+            self.read_back.update((id(items), name) for name in namespace.read_back)
+            if namespace.is_whole and kind is not types.FunctionType:
+                # No hook sees the reads of a SimpleNamespace, so the names in the code must do.
+                is_unhooked = kind is types.SimpleNamespace
+                keys = functools.partial(_among, spelled) if is_unhooked else tuple
+                yield Place(items, keys, base), MISSING
 
-    def _add(self, holder: Any, name: str, path: str) -> None:
-        if (id(holder), name) not in self.found:
-            value = held_value(holder, name)
-            self.found[id(holder), name] = Read(holder, name, path, value)
-            self._reach(value, path)
+    def _may_be_set(self, owner: Any, name: str) -> bool:
+        """Whether an attribute that the instance lacks is worth a check in each call."""
+        items, member = vars(owner), self._tracker.classes.member(type(owner), name)
+        if any(name in items.get(registry, ()) for registry in private.MODULE_REGISTRIES):
+            return False
+        is_librarys_method = type(member) is types.FunctionType and not is_users_function(member)
+        return name == "forward" or not (is_librarys_method or type(member) is property)
 
-    def _add_globals(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
-        if code not in self._codes:
-            self._codes.add(code)
-            for name in names_in(code).globals:
-                if name in namespace and name not in names_in(code).appended:
-                    self._add(namespace, name, name)
+    def _globals(self) -> _Found:
+        for namespace in self._snapshot.namespaces.values():
+            items, base = namespace.items, self._snapshot.nodes.sources[namespace.node]
+            if not namespace.is_global or namespace.is_class:
+                continue
+            if is_users_module(str(items.get("__name__", ""))):
+                names = [x for x in namespace.read if x in items or not hasattr(builtins, x)]
+                yield from self._entries(items, namespace, base, names)
 
-    def _reach(self, value: Any, path: str) -> None:
-        kind = type(value)
-        if kind is types.FunctionType and is_users_module(value.__module__ or ""):
-            self._add_globals(value.__code__, value.__globals__)
-            for name, cell in zip(value.__code__.co_freevars, value.__closure__ or ()):
-                if name not in names_in(value.__code__).appended:
-                    self._add(cell, "cell_contents", name)
-        elif kind is types.SimpleNamespace:
-            for name in vars(value):
-                self._add(vars(value), name, _joined(path, name))
-        elif isinstance(value, torch.nn.Module):
-            self._owners.setdefault(id(value), (vars(value), path))
-        elif _holds_settings(kind) and hasattr(value, "__dict__"):
-            self._owners.setdefault(id(value), (vars(value), path))
-            self._watch_class(kind)
+    def _members(self) -> _Found:
+        """A class's attribute that is added later hides the one that it inherited."""
+        classes = self._tracker.classes
+        followed = {kind: x for kind, x in classes.followed().items() if is_users_class(kind)}
+        for kind, namespace in followed.items():
+            names = {
+                name for base in kind.__mro__ if base in followed for name in followed[base].read
+            }
+            if kind not in self._scope.named_classes:  # the hooks have seen any computed name
+                names &= classes.names
+            yield from self._entries(kind, namespace, Variable(kind.__name__), names)
 
-
-def _holds_settings(kind: type) -> bool:
-    is_users_kind = is_users_module(kind.__module__) or kind.__module__ == "argparse"
-    return is_users_kind and structures.is_record(kind)
-
-
-def _joined(path: str, name: str) -> str:
-    return f"{path}.{name}" if path else name
+    def _slots(self) -> _Found:
+        functions = list(filter(is_users_function, self._scope.functions))
+        cells = {id(cell) for function in functions for cell in function.__closure__ or ()}
+        for slot in self._snapshot.slots.values():
+            owner, name, base = slot.owner, slot.name, self._snapshot.nodes.sources[slot.node]
+            if type(owner) is types.CellType:
+                if id(owner) in cells:
+                    yield Place(owner, name, base), slot.before
+            elif (
+                not slot.is_fixed
+                or (name in _FUNCTION_PARTS and slot.before and is_users_function(owner))
+                or (type(owner) is functools.partial and name != "func")
+            ):
+                yield Place(owner, name, Attribute(base, name)), slot.before

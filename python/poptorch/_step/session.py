@@ -14,7 +14,7 @@ from poptorch._step.form import Form
 from poptorch._step.micro_batch import capture
 from poptorch._step.moments import Moments, OptimizerState
 from poptorch._step.program import CompiledProgram
-from poptorch._step.reads import Reads
+from poptorch._step.reads import all_attributes
 from poptorch._step.seed import Seed
 from poptorch._step.settings import (
     OptimizerSettings,
@@ -249,9 +249,8 @@ class Session:
         return counters
 
     def _assume_all_is_read(self) -> None:
-        (reads := Reads(self._module)).add_all_attributes()
         with self.form.kept_settings(), private.without_function_hooks():
-            self.form.add(reads.found.values(), ())
+            self.form.add(all_attributes(self._module), ())
 
     def _traced_update(self, micro_batch: MicroBatch) -> TracedUpdate | None:
         source = self._optimizer and self._optimizer.traced
@@ -302,12 +301,12 @@ class Session:
             )
         for hook in list(before_capture.values()):
             hook()
-        with self.form.kept_settings():
+        with Form.ignoring_a_capture(), self.form.kept_settings():
             captured = capture(
                 self._module, self._forward, arguments, self.settings, bool(self._optimizer)
             )
             with private.without_function_hooks():
-                self.form.add(captured.reads.found.values(), captured.constants)
+                self.form.add(captured.reads, captured.constants, captured.counted)
         for message, line in captured.warnings:
             self._warn(message, message, line)
         for hook in list(after_capture.values()):

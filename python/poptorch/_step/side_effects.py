@@ -125,10 +125,11 @@ class SideEffects:
         used = {id(x) for x in self._capture.reals()} if changed else set()
         for name, value in changed.items():
             old = before.attributes.get(name, MISSING)
-            read = self._reads.found.get((id(vars(before.layer)), name))
-            if read and read.first_value is not old:  # only a name for something in this call
+            key = id(vars(before.layer)), name
+            if key in self._reads.read_back:  # only a name for something in this call
                 continue
-            counts = read and isinstance(value, int | float) and not any(fakes.values())
+            is_read = key in self._reads.read_first
+            counts = is_read and isinstance(value, int | float) and not any(fakes.values())
             carries = id(old) in used and fakes[name] and not self._is_cast(old, value)
             if (counts and value != old) or carries or not all(map(is_fixed, fakes[name])):
                 self.warnings.append(

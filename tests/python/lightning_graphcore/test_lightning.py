@@ -92,6 +92,31 @@ def test_metrics_and_collected_outputs_follow_each_step():
         trainer(accelerator="ipu").validate(model, loader)
 
 
+def test_what_changes_around_each_step_causes_no_compilation(tmp_path):
+    captures = []
+
+    class Busy(Model):
+        def __init__(self):
+            super().__init__()
+            self.outputs, self.batches_seen, self.count = [], [], 0
+
+        def training_step(self, batch, batch_idx):
+            captures.append((self.logger.name, self.trainer.progress_bar_callback.is_enabled))
+            self.outputs.append((loss := super().training_step(batch, batch_idx)).detach())
+            return loss
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.batches_seen.append(batch_idx)
+            self.count += 1
+
+    logger = pl.loggers.CSVLogger(tmp_path)
+    fitter = trainer(
+        accelerator="ipu", logger=logger, log_every_n_steps=1, enable_progress_bar=True
+    )
+    fitter.fit(model := Busy(), DataLoader(data(12), 4))
+    assert (len(captures), len(model.outputs), model.count) == (1, 6, 6)
+
+
 def test_what_cannot_follow_the_steps_is_reported():
     class Stale(Model):
         def training_step(self, batch, batch_idx):
