@@ -136,6 +136,7 @@ class Attributes:
 
     def release(self) -> None:
         self._instances.clear()
+        self._seen.clear()
 
     def _note(self, handler: Callable[[Any, str], None], owner: Any, name: str) -> None:
         if self._pause.depth or threading.get_ident() != self._thread:

@@ -140,7 +140,8 @@ class Frames:
             self._on_return.popitem()[1](None)
 
     def release(self) -> None:
-        self._waiting.clear()
+        for table in (self._waiting, self._codes, self._ran, self._nested):
+            table.clear()
 
     def has_run(self, code: types.CodeType) -> bool:
         return id(code) in self._ran
