@@ -27,6 +27,7 @@ from tremula.torch.capture.origins import Origins
 from tremula.torch.capture.random_state import RandomState
 from tremula.torch.capture.tracer import Tracer
 from tremula.torch.dtypes import TorchGraph, real_form
+from tremula.torch.obstacles import Pause
 from tremula.torch.state.encoding import placeholder
 from tremula.torch.state.export import MicroBatch
 from tremula.torch.state.module_copy import named_tensors, variable_name
@@ -110,10 +111,10 @@ def _gradients(
 class _UntrackedTracer(Tracer):
     """Its work is no part of `forward`, and would take many times as long if it were tracked."""
 
-    reads: Reads
+    pause: Pause
 
     def __torch_dispatch__(self, *args: Any, **kwargs: Any) -> Any:
-        with self.reads.pause:
+        with self.pause:
             return super().__torch_dispatch__(*args, **kwargs)
 
 
@@ -134,7 +135,8 @@ class _Capture:
                 torch.is_grad_enabled() or (origins.in_forward and private.running_node() is None)
             )
         self.tracer = _UntrackedTracer(self.graph, self.origins, settings.trap_floating_point)
-        self.reads = self.tracer.reads = Reads()
+        self.reads = Reads()
+        self.tracer.pause = self.reads.pause
         code = getattr(module.forward, "__code__", None)
         is_users = code and is_users_module(module.forward.__module__ or "torch")
         self._line = f"{code.co_filename}:{code.co_firstlineno}" if code and is_users else None

@@ -83,7 +83,7 @@ class Reads:
             with private.without_function_hooks():
                 self._collect()
             self._tracker.release()
-            vars(self._scope).clear()
+            del self._tracker, self._snapshot, self._scope
 
     def _collect(self) -> None:
         lists = {id(x.items): x.before for x in self._snapshot.lists}
