@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from tremula.errors import is_users, is_users_module
-from tremula.torch import structures
+from tremula.torch import private, structures
 from tremula.torch.reads import kinds, trust, watched
 from tremula.torch.reads.holders import slot_value
 from tremula.torch.reads.scope import Scope
@@ -33,6 +33,12 @@ def _is_registry(container: Any) -> bool:
     """A library lists its classes in one, which grows with each import."""
     items = dict.values(container) if isinstance(container, dict) else container
     return len(container) > _MOST_CLASSES and all(issubclass(type(x), type) for x in items)
+
+
+def _leads_nowhere(items: dict[Any, Any], source: Source) -> bool:
+    """Each layer has several such dicts, so it saves time to pass them by."""
+    name = source.name if isinstance(source, Attribute) else ""
+    return name in private.MODULE_REGISTRIES[:2] or (name.endswith("_hooks") and not items)
 
 
 def is_users_class(kind: type) -> bool:
@@ -67,6 +73,8 @@ class Settings(Scope):
     def follows(self, value: Any, source: Source) -> bool:
         kind = type(value)
         if kind in (int, float, bool, str, type(None)):
+            return False
+        if issubclass(kind, dict) and _leads_nowhere(value, source):
             return False
         if issubclass(kind, _CONTAINERS):
             # The tracker would give these two another type, which the tracer does not expect.
