@@ -129,6 +129,8 @@ class Reads:
             if kind is types.FunctionType and not is_users_function(slot.owner):
                 continue
             names = [x for x in namespace.read if x in items or self._may_be_set(slot.owner, x)]
+            if type(self._tracker.classes.member(kind, "__getattribute__")) is types.FunctionType:
+                names += items.keys() & self._scope.strings  # it may have a table of aliases
             yield from self._entries(items, namespace, base, names)
             self.read_back.update((id(items), name) for name in namespace.read_back)
             if namespace.is_whole and kind is not types.FunctionType:

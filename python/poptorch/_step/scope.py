@@ -64,6 +64,7 @@ class Settings(Scope):
         self.appended_names: set[str] = set()  # as in `name.append(x)` or `name += 1`
         self.named_classes: set[type] = set()  # those that code holds, and not just an instance
         self.functions: list[types.FunctionType] = []  # all that were reached
+        self.strings: set[str] = set()  # the same
         self._searched_layers: set[int] = set()  # for a weight or a child, which is done very often
 
     def is_log(self, value: Any, source: Source) -> bool:
@@ -72,6 +73,8 @@ class Settings(Scope):
 
     def follows(self, value: Any, source: Source) -> bool:
         kind = type(value)
+        if kind is str:
+            self.strings.add(value)
         if kind in (int, float, bool, str, type(None)):
             return False
         if issubclass(kind, dict) and _leads_nowhere(value, source):

@@ -8,7 +8,8 @@ import torch
 from torch.testing import assert_close
 
 import poptorch
-from exported_models import Small, batch, trainer
+from exported_models import batch, trainer
+from poptorch._step import session
 from support import Function, assert_same_state, infer, linear_batch, linear_model, options
 
 DATA = Path(__file__).parents[1] / "data"
@@ -24,9 +25,7 @@ def saved(tmp_path):
 
 def test_training_goes_on_exactly_from_the_stored_graph(saved, monkeypatch):
     original, path = saved
-    monkeypatch.setattr(
-        Small, "forward", lambda self, x, y, scale=2.0: pytest.fail("captured again")
-    )
+    monkeypatch.setattr(session, "capture", lambda *_: pytest.fail("captured again"))
     loaded = poptorch.load(path)
     for _ in range(2):
         assert_close(loaded(*batch()), original(*batch()), rtol=0, atol=0)

@@ -110,6 +110,23 @@ def new_attribute_of_a_namespace():
     return lambda x: x * getattr(config, "scale", 1), lambda: setattr(config, "scale", 2.0)
 
 
+class Aliased:
+    """As Hugging Face's configurations are."""
+
+    aliases = types.MappingProxyType({"scale": "gain"})
+
+    def __init__(self):
+        self.gain, self.step = 1.0, 0
+
+    def __getattribute__(self, name):
+        return super().__getattribute__(Aliased.aliases.get(name, name))
+
+
+def alias():
+    config = Aliased()
+    return lambda x: x * config.scale, lambda: setattr(config, "gain", 2.0)
+
+
 def closure_under_a_decorator():
     scale = 1.0
 
@@ -152,7 +169,7 @@ CASES = {
         *(class_attribute, class_attribute_by_a_computed_name, method, global_of_a_module),
         *(global_of_a_helper_in_a_dict, slot, set_of_flags, deque, object_in_a_list),
         *(new_attribute_of_a_namespace, closure_under_a_decorator, keyword_of_a_partial),
-        *(context_variable, setting_after_what_cannot_be_followed),
+        *(alias, context_variable, setting_after_what_cannot_be_followed),
     )
 } | {
     f"attribute_set_on_the_{owner}": functools.partial(inherited_attribute, owner)
@@ -222,7 +239,7 @@ def test_a_class_attribute_that_two_executors_differ_in_is_kept(log):
 
 
 def test_logs_and_counters_cause_no_compilation(log):
-    history, jobs, calls = [], queue.Queue(), collections.Counter()
+    history, jobs, calls, config = [], queue.Queue(), collections.Counter(), Aliased()
 
     class Layer(nn.Module):
         made = 0
@@ -235,13 +252,13 @@ def test_logs_and_counters_cause_no_compilation(log):
             history.append(len(x)), jobs.put(None), logging.getLogger("model").debug("forward")
             self.seen += 1
             calls["forward"] += 1
-            return x * getattr(self, f"scale_{1}")
+            return x * getattr(self, f"scale_{1}") * config.scale
 
     executors = [poptorch.inferenceModel(model := Layer()), poptorch.inferenceModel(model)]
     for step in range(3):
         for executor in executors:
             assert_close(executor(X), X * 2)
-        model.step, model.seen, Layer.made = step, 0, step
+        model.step, model.seen, Layer.made, config.step = step, 0, step, step
         history.append(None), jobs.put(None)
     assert [tremula.inspect(x).compilations for x in executors] == [1, 1]
     assert not any("compiled again" in message for message in log)

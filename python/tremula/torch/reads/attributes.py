@@ -68,7 +68,8 @@ class Attributes:
             self._patches.watch_module(owner)
         self.patch(type(owner))
         lookup = self._classes.member(type(owner), "__getattribute__")
-        if type(lookup) is types.FunctionType and trust.has_users_code(lookup):
+        is_users = type(lookup) is types.FunctionType and trust.has_users_code(lookup)
+        if is_users and self._snapshot.scope.is_strict:
             self._on_read(owner, "__dict__")  # it can read any attribute unseen
         self._read_unhooked(owner, self._unhooked_names)
 
