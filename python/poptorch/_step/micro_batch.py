@@ -192,9 +192,10 @@ class _Capture:
                 returned = forward(*arguments)
             self.origins.in_forward = False
             if training:
-                loss, line = losses.final(self._line)
-                if is_changed_after(loss, structures.tensors_of(returned)):
-                    self.warnings.append((_CHANGED_LOSS, line or self._line))
+                with self.reads.pause:
+                    loss, line = losses.final(self._line)
+                    if is_changed_after(loss, structures.tensors_of(returned)):
+                        self.warnings.append((_CHANGED_LOSS, line or self._line))
                 self.gradients = _gradients(tracer, loss, weights)
         losses.clear()
         self.warnings += conventions.warnings

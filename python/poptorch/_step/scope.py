@@ -45,6 +45,10 @@ def is_users_class(kind: type) -> bool:
     return is_users_module(str(kind.__module__))
 
 
+def _is_users_record(kind: type) -> bool:
+    return is_users_class(kind) and structures.is_record(kind)
+
+
 def is_users_function(value: Any) -> bool:
     if type(value) is not types.FunctionType:
         return False
@@ -91,7 +95,7 @@ class Settings(Scope):
             return is_users_class(value)
         if kind is types.FunctionType:
             self.functions.append(value)
-        return issubclass(kind, _HOLDERS) or (is_users_class(kind) and structures.is_record(kind))
+        return issubclass(kind, _HOLDERS) or _is_users_record(kind)
 
     def counts_read(self, owner: Any, name: str, reader: types.FrameType) -> bool:
         module_name = str(reader.f_globals.get("__name__"))

@@ -142,16 +142,14 @@ class Attributes:
     def _note(self, handler: Callable[[Any, str], None], owner: Any, name: str) -> None:
         if self._pause.depth or threading.get_ident() != self._thread:
             return
-        is_tensors = name in UNSEEN_USES and issubclass(type(owner), torch.Tensor)
-        if id(owner) in self._instances or is_tensors:
-            if not (self._snapshot.scope.is_strict or self._counts_read(owner, name)):
+        with self._pause:  # at once, since the profile function would see each step
+            is_tensors = name in UNSEEN_USES and issubclass(type(owner), torch.Tensor)
+            if id(owner) not in self._instances and not is_tensors:
                 return
-            with self._snapshot.noting():
-                handler(owner, name)
-
-    def _counts_read(self, owner: Any, name: str) -> bool:
-        with self._pause:
-            return self._snapshot.scope.counts_read(owner, name, _reader())
+            scope = self._snapshot.scope
+            if scope.is_strict or scope.counts_read(owner, name, _reader()):
+                with self._snapshot.noting():
+                    handler(owner, name)
 
     def _on_tensor_read(self, tensor: torch.Tensor, name: str) -> None:
         tensors = self._snapshot.tensors
