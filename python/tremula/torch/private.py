@@ -34,6 +34,7 @@ safe_softmax = torch.ops.aten._safe_softmax
 make_subclass = torch.Tensor._make_subclass
 without_function_hooks = torch._C.DisableTorchFunction
 without_subclass_hooks = torch._C.DisableTorchFunctionSubclass
+without_dispatch_modes = _python_dispatch._disable_current_modes
 has_subclass_hooks = torch._C._is_torch_function_enabled
 
 
@@ -213,6 +214,16 @@ def opaque_operator(function: Any) -> str | None:
     composite = [line for line in kernels if line.startswith("CompositeImplicitAutograd")]
     is_python = any(".py:" in line or "/dev/null" in line for line in composite)
     return name.replace("::", ".") if composite and not is_python else None
+
+
+def lacks_gradient_formula(function: Any) -> bool:
+    """Of an extension's operator. Autograd then follows its Python, but not under a mode."""
+    packet = getattr(function, "overloadpacket", function)
+    name = getattr(packet, "_qualified_op_name", "aten::")
+    if name.startswith(("aten::", "prim", "profiler::")) or packet.overloads() != ["default"]:
+        return False
+    keys = "Autograd", "AutogradCPU", "CompositeImplicitAutograd"
+    return not any(torch._C._dispatch_has_kernel_for_dispatch_key(name, key) for key in keys)
 
 
 def restore_fx_imports() -> None:

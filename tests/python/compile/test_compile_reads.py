@@ -2,6 +2,7 @@
 
 import builtins
 import collections
+import contextvars
 import dataclasses
 import enum
 import functools
@@ -151,6 +152,11 @@ def defaults_of_a_function_that_does_not_run(patch):
     return lambda x: x * helper.__defaults__[0], Setter(), "gain"
 
 
+def default_of_a_context_variable(patch):
+    get = contextvars.ContextVar("variable", default=(settings := types.SimpleNamespace())).get
+    return lambda x: x * get().gain, settings, "gain"
+
+
 def enum_member(patch):
     class Kind(enum.Enum):
         FIRST = 1
@@ -197,6 +203,7 @@ ATTRIBUTES = [
     attribute_getter,
     functions_attribute,
     defaults_of_a_function_that_does_not_run,
+    default_of_a_context_variable,
     enum_member,
     subclass_of_a_string,
     attribute_of_a_librarys_module,
@@ -420,6 +427,38 @@ def test_an_encoders_fast_path_for_padding(mask_check):
             yield encode(torch.randn(2, 3, 8), torch.arange(3) >= torch.tensor([[2], [3]]))
 
     run_twins(program, strict=False)
+
+
+def test_an_operator_whose_gradient_comes_from_its_python():
+    library = torch.library.Library("reads", "FRAGMENT")
+    library.define("doubled(Tensor x) -> Tensor")
+    library.impl("doubled", lambda x: x * 2, "CPU")
+
+    def program(wrap):
+        function, x = wrap(lambda x: torch.ops.reads.doubled(x) + 1), X.clone().requires_grad_()
+        for _ in range(4):
+            yield torch.autograd.grad(function(x).sum(), x)
+
+    with pytest.warns(UserWarning, match="autograd kernel"):
+        run_twins(program, strict=False)
+
+
+def test_arguments_are_not_asked_anything():
+    class Loud(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *_):
+            raise AssertionError
+
+    class Lazy(collections.UserDict):
+        def __getattribute__(self, name):
+            raise AssertionError
+
+    function = tremula.compile(lambda *_: X + 1)
+    ragged = torch.nested.nested_tensor([X, X[:2]])
+    for _ in range(4):
+        torch.testing.assert_close(
+            function(X.as_subclass(Loud), object.__new__(Lazy), ragged), X + 1
+        )
 
 
 # Large and growing containers.

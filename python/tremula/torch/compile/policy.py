@@ -3,16 +3,19 @@
 It counts calls and reads no clock, so that a run can be repeated bit for bit.
 """
 
+import itertools
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import torch
 
 from tremula.torch.obstacles import Obstacle
+from tremula.torch.reads.guards import MISSING
+from tremula.torch.reads.holders import slot_value
 from tremula.torch.reads.sources import Source
+from tremula.torch.tape.buffers import is_plain
 from tremula.torch.tape.entries import Entry, Operation
 
 _FEW_SIGNATURES = 6  # up to here, each is compiled as soon as it recurs
@@ -25,15 +28,22 @@ _TO_COMPILE, _TO_DISPATCH, _FOR_AN_ELEMENT = 2000, 4, 0.002
 
 
 def signature_of(value: Any, depth: int = _DEPTH + 1) -> Hashable:
-    """The shapes among a call's arguments. The guards are exact; this only sorts calls."""
-    if isinstance(value, torch.Tensor | np.ndarray):
+    """The shapes among a call's arguments, found without running any of the user's code.
+
+    The guards are exact; this only sorts calls.
+    """
+    kind = type(value)
+    if kind is np.ndarray or is_plain(value):
         return value.shape
-    if depth == 0 or isinstance(value, torch.nn.Module):
+    if depth == 0 or callable(value):
         return None
-    if not isinstance(value, tuple | list | Mapping):
-        value = getattr(value, "__dict__", ()) if not callable(value) else ()
-    items = value.values() if isinstance(value, Mapping) else value
-    return tuple(signature_of(item, depth - 1) for _, item in zip(range(64), items))
+    items: Iterable[Any]
+    if issubclass(kind, tuple | list):
+        items = (tuple if issubclass(kind, tuple) else list).__iter__(value)
+    else:
+        entries = value if issubclass(kind, dict) else slot_value(value, "__dict__")
+        items = () if entries is MISSING else dict.values(entries)
+    return tuple(signature_of(item, depth - 1) for item in itertools.islice(items, 64))
 
 
 @dataclass

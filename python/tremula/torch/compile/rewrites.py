@@ -67,6 +67,11 @@ def _is_replaceable() -> bool:
     )
 
 
+def _needs_missing_formula(operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    needs_gradient = any(x.requires_grad for x in tensors_in((args, kwargs)))
+    return needs_gradient and torch.is_grad_enabled() and private.lacks_gradient_formula(operator)
+
+
 def _leaves(data: Any) -> list[Any]:
     return [x for item in data for x in _leaves(item)] if isinstance(data, list | tuple) else [data]
 
@@ -132,6 +137,15 @@ class Rewrites(TorchFunctionMode):
             self._recorder.obstacles.add(
                 Kind.OPERATOR, f"It calls {name}, whose C++ bypasses PyTorch's dispatcher."
             )
+        if isinstance(function, private.OPERATORS) and _needs_missing_formula(
+            function, args, kwargs
+        ):
+            cause = f"It needs the gradient of {function}, which has no formula."
+            self._recorder.obstacles.add(
+                Kind.AUTOGRAD, cause, "Use torch.library.register_autograd."
+            )
+            with private.without_dispatch_modes():
+                return function(*args, **kwargs)
         factor = FACTORS.get(name_of(function), "")
         if isinstance(kwargs.get(factor), Tensor) and len(args) > 1:  # C++ would read its value
             result = with_factor_applied(function, args, kwargs, factor)

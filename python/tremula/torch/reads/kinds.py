@@ -18,7 +18,6 @@ import numpy as np
 import torch
 
 from tremula.torch import private
-from tremula.torch.reads.guards import MISSING
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
@@ -51,13 +50,21 @@ WRAPPERS: dict[type, tuple[str, ...]] = {
     types.SimpleNamespace: ("__dict__",),
 }
 
+
+def _value_of_variable(variable: contextvars.ContextVar[Any]) -> tuple[Any, ...]:
+    try:
+        return (variable.get(),)
+    except LookupError:
+        return ()
+
+
 # For the objects that can only be asked what they hold.
 PROBES: dict[type, Callable[[Any], Any]] = {
     **dict.fromkeys((set, frozenset), tuple),
     collections.deque: lambda queue: (queue.maxlen, *queue),
     types.MappingProxyType: lambda mapping: tuple(mapping.items()),
     weakref.ref: lambda reference: (reference(),),
-    contextvars.ContextVar: lambda variable: (variable.get(MISSING),),
+    contextvars.ContextVar: _value_of_variable,
     threading.local: lambda local: tuple(vars(local).items()),
 }
 
@@ -84,11 +91,12 @@ def native_base(kind: type) -> type:
     return object
 
 
-def has_state(owner: Any) -> bool:
-    """Of the object that a built-in method is bound to."""
+def is_bound_to_state(function: Any) -> bool:
+    """Of a built-in function or method."""
+    owner = function.__self__
     if issubclass(type(owner), type):
         return is_patchable(owner)
-    return isinstance(owner, dict | list | set | collections.deque | torch.Tensor | np.ndarray)
+    return function.__module__ is None and owner is not None
 
 
 def is_stateless(value: Any) -> bool:

@@ -24,7 +24,7 @@ def _is_fixed(value: Any) -> bool:
     if kind is types.FunctionType:
         return not trust.has_users_code(value)
     if kind is types.BuiltinFunctionType:
-        return not kinds.has_state(value.__self__)
+        return not kinds.is_bound_to_state(value)
     return issubclass(kind, type | types.ModuleType)
 
 

@@ -114,7 +114,8 @@ class Snapshot:
     def _reach_stateless(self, node: int, value: Any) -> None:
         if type(value) is types.BuiltinFunctionType:
             self.on_reach(value)
-            if kinds.has_state(owner := value.__self__):
+            if kinds.is_bound_to_state(value):
+                owner = value.__self__
                 self.reach(self.nodes.attribute(node, "__self__"), owner)
                 self.watched.read_whole(owner)  # the method is past any hook
         elif kinds.is_patchable(type(value)) and not trust.is_library_class(type(value)):
