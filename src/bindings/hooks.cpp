@@ -60,7 +60,9 @@ void bind_hooks(nb::module_& module) {
   nb::class_<Pause>(module, "Pause", "See src/bindings/hooks.cpp.")
       .def(nb::init<>())
       .def("__enter__", &Pause::enter)
-      .def("__exit__", [](Pause& pause, const nb::args&) { pause.exit(); })
+      .def(
+          "__exit__", [](Pause& pause, const nb::args&) { pause.exit(); },
+          nb::sig("def __exit__(self, *args: object) -> None"))
       .def_rw("depth", &Pause::depth);
   module.def(
       "read_hook",

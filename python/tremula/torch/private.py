@@ -487,7 +487,8 @@ def saved_by(node: Any) -> list[Any]:
         names = {"_raw_saved_tensors": "saved_tensors"}
     else:
         node = getattr(node, "_wrapped_node", node)  # a write to a view wraps the operator's node
-        names = {f"_raw{name}": name for name in _saved_names(type(node))}
+        kind: type = type(node)
+        names = {f"_raw{name}": name for name in _saved_names(kind)}
     found = []
     for raw_name, name in names.items():
         raw = pytree.tree_leaves(getattr(node, raw_name))
@@ -519,7 +520,7 @@ def outside_transforms() -> Iterator[None]:
     """As `concrete`, and out of any `vmap` too, whose checks refuse random operators."""
     from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
-    vmap_mode = torch._C.DispatchKeySet(torch._C._parse_dispatch_key("VmapMode"))  # type: ignore[attr-defined]
+    vmap_mode = torch._C.DispatchKeySet(torch._C._parse_dispatch_key("VmapMode"))  # type: ignore[arg-type, attr-defined]
     without_vmap_mode = torch._C._ExcludeDispatchKeyGuard(vmap_mode)
     with concrete(), temporarily_clear_interpreter_stack(), without_vmap_mode:
         yield
