@@ -38,6 +38,11 @@ without_dispatch_modes = _python_dispatch._disable_current_modes
 has_subclass_hooks = torch._C._is_torch_function_enabled
 
 
+class FakeTensorMode(fake_tensor.FakeTensorMode):
+    # PyTorch would install a pretended GPU for good, after which autograd refuses forked children.
+    avoid_device_init = False  # type: ignore[assignment]
+
+
 class DispatchMode(_python_dispatch.TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

@@ -230,3 +230,26 @@ def test_a_checkpoint_that_is_run_again_after_the_call():
             yield torch.autograd.grad(forward(n / 2).sum(), weight)
 
     run_twins(program, strict=False)
+
+
+@pytest.mark.parametrize("reads_rate", [False, True])
+def test_a_helper_that_needs_real_numbers_leaves_the_others_data(reads_rate):
+    def order(value):
+        return json.dumps(heapq.nsmallest(1, collections.deque([value, 2])))
+
+    def program(wrap):
+        optimizer = torch.optim.Adam([weight := nn.Parameter(torch.ones(4))])
+
+        @wrap
+        def step(x):
+            optimizer.zero_grad()
+            text = order(optimizer.param_groups[0]["lr"] if reads_rate else 1)
+            (loss := (weight * x).sum()).backward()
+            optimizer.step()
+            return text, loss.item()
+
+        for k in range(1, 6):
+            optimizer.param_groups[0].update(lr=0.1 / k, betas=(0.1 * k, 0.9))
+            yield step(X), weight
+
+    assert run_twins(program, strict=False).eager_calls == (5 if reads_rate else 3)

@@ -36,6 +36,23 @@ def test_a_forked_child_compiles_though_its_parent_never_did(imported):
     assert subprocess.run([sys.executable, "-c", FORKING, imported], check=False).returncode == 0
 
 
+DIFFERENTIATING = """
+import os, sys, torch, tremula
+weight, forward = torch.ones(2, requires_grad=True), tremula.compile(lambda x: x.softmax(0))
+for _ in range(3):
+    forward(torch.ones(2))
+weight.sum().backward()
+if os.fork() == 0:
+    weight.sum().backward()
+    os._exit(0)
+sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+def test_a_forked_child_can_still_use_autograd():
+    assert subprocess.run([sys.executable, "-c", DIFFERENTIATING], check=False).returncode == 0
+
+
 @pytest.fixture
 def two_threads():
     threads = torch.get_num_threads()

@@ -41,7 +41,7 @@ class Capture:
         self.origins = origins
         self.host_ops: list[HostOp] = []
         self.calls: collections.Counter[str] = collections.Counter()  # by operator
-        self.fake_mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+        self.fake_mode = private.FakeTensorMode(allow_non_fake_inputs=True)
         self.storages = Storages()
         self._stand_ins: dict[int, list[tuple[torch.Tensor, torch.Tensor]]] = {}  # by storage
         self._literals: list[tuple[torch.Tensor, torch.Tensor, Value]] = []  # real, fake and value

@@ -19,6 +19,7 @@ class Number:
     is_pinned: bool = False
     tensor: torch.Tensor | None = None
     stand_in: Any = None
+    idle_references: int = 1  # others to the stand-in, while no code is at work with it
 
 
 def value_of(operand: Any) -> Any:

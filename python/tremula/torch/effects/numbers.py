@@ -198,9 +198,9 @@ class Numbers:
             number.stand_in = None
 
     def pin_all(self) -> None:
-        """Those that the call still holds."""
+        """Those that the call may be at work with."""
         for number in list(self._disguised):
-            if number.stand_in is not None and disguises.is_held(number.stand_in, by_caller=1):
+            if number.stand_in is not None and disguises.is_held(number, number.idle_references):
                 self.pin(number)
                 self.reveal(number)
 

@@ -35,7 +35,7 @@ class StandIns:
         """`varies` says whether the number or array at a source has been seen to change."""
         self._tracker, self._pause, self._varies = tracker, pause, varies
         self.numbers, self.arrays = Numbers(recorder, pause), Arrays(tracker.snapshot)
-        self.numbers.may_disguise = lambda: not tracker.reached_opaque_code
+        self.numbers.may_disguise = lambda: not tracker.frames.is_in_opaque_code()
         self.numbers.call_torch = self.call_torch
         # The sources of their groups and state, and whether each optimizer is PyTorch's own.
         self._in_optimizers: dict[Source, bool] = {}
@@ -89,7 +89,12 @@ class StandIns:
         if optimizer is None and not self._varies(nodes.sources[node], value):
             return None
         nodes.expect(node, Check.Type, kind)
-        return self.numbers.source(value, node, is_optimizers=bool(optimizer))
+        stand_in = self.numbers.source(value, node, is_optimizers=bool(optimizer))
+        source = nodes.sources[node]
+        if optimizer is not None and isinstance(source, Item) and numbers.is_number(stand_in):
+            # No C code is given a whole group. A dict's entry is noted in its namespace too.
+            numbers.number_of(stand_in).idle_references += 2 if type(source.key) is str else 1
+        return stand_in
 
     def _for_cache(self, node: int, function: Any) -> Any:
         """It makes another key of a stand-in than of an int."""
@@ -107,7 +112,7 @@ class StandIns:
         if nodes.node_of(array) is not None:
             nodes.is_first(node, array)
             return self.arrays.known(array)
-        if not arrays.can_be_tensor(array) or self._tracker.reached_opaque_code:
+        if not arrays.can_be_tensor(array) or self._tracker.frames.is_in_opaque_code():
             return None
         if array.nbytes <= _MOST_COMPARED_BYTES and not self._varies(
             nodes.sources[node], hashlib.sha256(array.tobytes()).digest()

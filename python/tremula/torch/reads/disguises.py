@@ -5,13 +5,12 @@ Each gets its real type back in place, so nothing that keeps one is left with a 
 
 import gc
 import sys
+import types
 from typing import Any
 
 import tremula._engine as _engine
 
 _real_types: dict[int, tuple[Any, type]] = {}  # by the id of the object, which this keeps alive
-
-_OWN_REFERENCES = 3  # that table, a parameter, and the argument of getrefcount
 
 
 def disguise(value: Any, kind: type) -> None:
@@ -33,9 +32,10 @@ def real_type(value: Any) -> type:
     return _real_types[id(value)][1] if id(value) in _real_types else type(value)
 
 
-def is_held(value: Any, by_caller: int) -> bool:
-    """Whether anything but this module and the caller refers to a disguised object."""
-    return sys.getrefcount(value) > by_caller + _OWN_REFERENCES
+def is_held(holder: Any, known: int) -> bool:
+    """Whether `holder.stand_in` has other references than the holder's and the `known` ones."""
+    lone = types.SimpleNamespace(stand_in=object())  # Python's own count differs by release
+    return sys.getrefcount(holder.stand_in) > sys.getrefcount(lone.stand_in) + known
 
 
 def opaque_type(members: dict[str, Any], real_class: property) -> type:

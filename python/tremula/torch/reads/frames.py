@@ -47,6 +47,7 @@ _REFUSED = {
 }
 # Besides the user's, their code computes with numbers that may be data.
 _COMPUTES = ("torch.optim", "torch.nn.utils", "torch.nn.modules", "torch.distributions")
+_ALL_CODE = 0  # in place of an id
 _FUNCTION_PARTS = {"__defaults__", "__kwdefaults__", "__closure__"}
 _HOOKED_BY_CLASSES = "__init__", "__post_init__", "__setattr__", "__getattribute__"
 
@@ -60,6 +61,14 @@ def _codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
     for constant in code.co_consts:
         if type(constant) is types.CodeType:
             yield from _codes_in(constant)
+
+
+def _running_frame() -> types.FrameType:
+    """The innermost one that is neither Tremula's nor a library's."""
+    frame = sys._getframe(1)
+    while frame.f_back and trust.of_code(frame.f_code, frame.f_globals) not in trust.FOLLOWED:
+        frame = frame.f_back
+    return frame
 
 
 def can_see_frames() -> bool:
@@ -108,6 +117,7 @@ class Frames:
         self._nested: set[int] = set()  # in the code that has run, so the call may have made it
         self._waiting: dict[int, list[types.FunctionType]] = {}  # by the code's id
         self._on_return: dict[types.FrameType, Callable[[Any], None]] = {}
+        self._opaque: set[int] = set()  # the code that may have C call something unseen
         self._named_parts: set[str] = set()
         self._is_on = False
         # For where no frame can be seen: each function that is reached counts as running.
@@ -142,6 +152,15 @@ class Frames:
     def release(self) -> None:
         for table in (self._waiting, self._codes, self._ran, self._nested):
             table.clear()
+
+    def mark_opaque(self) -> None:
+        """The running code has reached a function or a class that needs real numbers."""
+        self._opaque.add(id(_running_frame().f_code) if self._is_on else _ALL_CODE)
+
+    def is_in_opaque_code(self) -> bool:
+        if not self._opaque:
+            return False
+        return _ALL_CODE in self._opaque or id(_running_frame().f_code) in self._opaque
 
     def has_run(self, code: types.CodeType) -> bool:
         return id(code) in self._ran
@@ -205,6 +224,9 @@ class Frames:
             known = self._codes.get(key)
         elif event == "c_call" and known and known.trust is not Trust.OWN:
             self.on_built_in(frame, argument, known.trust)
+        if event != "c_call" and key[0] in self._opaque and not self._pause.depth:
+            with self._snapshot.noting():
+                self.on_opaque()
         if not self._is_on:
             self.on_stopped(running)
         elif event != "c_call" and known and known.shadows:

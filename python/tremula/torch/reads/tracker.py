@@ -66,7 +66,6 @@ class Tracker:
         self._harmless_calls: set[tuple[Any, ...]] = set()
         self._saved_random_state = False
         self.added_hooks = False  # to autograd's nodes
-        self.reached_opaque_code = False  # which C may call unseen from now on
         # Told of each instance and generator that is reached.
         self.on_object: Callable[[Any], None] = lambda _: None
         # Code is about to run that needs real numbers and arrays.
@@ -133,7 +132,7 @@ class Tracker:
         if not self.snapshot.scope.is_strict:
             return
         if verdict is Verdict.OPAQUE:
-            self.reached_opaque_code = True
+            self.frames.mark_opaque()
             self._on_opaque()
         elif verdict is not Verdict.PURE:
             raise _cannot_repeat(function)
