@@ -400,7 +400,7 @@ FUSES_UNSCALING = "_step_supports_amp_scaling"  # an optimizer's attribute
 
 VERSION = "_version"
 TENSOR_SECRETS = VERSION, "_cdata", "_typed_storage", "_use_count"
-IS_VIEW = "_is_view"
+IS_VIEW, BASE = "_is_view", "_base"
 GRAD_DTYPE = ("grad_dtype",) if hasattr(torch.Tensor, "grad_dtype") else ()
 GRAD_NAMES = "grad", "_grad"
 TENSOR_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"

@@ -1,5 +1,6 @@
 """Whatever Python reads is guarded, or else the call runs in PyTorch."""
 
+import abc
 import builtins
 import collections
 import contextvars
@@ -8,11 +9,13 @@ import enum
 import functools
 import gc
 import importlib
+import io
 import itertools
 import logging
 import operator
 import random
 import sys
+import threading
 import tracemalloc
 import types
 import weakref
@@ -157,6 +160,21 @@ def default_of_a_context_variable(patch):
     return lambda x: x * get().gain, settings, "gain"
 
 
+def class_of_a_threads_own_object(patch):
+    class Local(threading.local):
+        gain = 1
+
+    local = Local()
+    return lambda x: x * local.gain, Local, "gain"
+
+
+def class_in_a_format(patch):
+    class Box:
+        gain = 1
+
+    return lambda x: x * int("{0.gain}".format(Box)), Box, "gain"  # noqa: UP030, UP032
+
+
 def enum_member(patch):
     class Kind(enum.Enum):
         FIRST = 1
@@ -204,6 +222,8 @@ ATTRIBUTES = [
     functions_attribute,
     defaults_of_a_function_that_does_not_run,
     default_of_a_context_variable,
+    class_of_a_threads_own_object,
+    class_in_a_format,
     enum_member,
     subclass_of_a_string,
     attribute_of_a_librarys_module,
@@ -253,6 +273,51 @@ def test_a_function_of_a_librarys_is_replaced(owner, name):
             yield results, calls
 
     assert run_twins(program).eager_calls <= 6
+
+
+def other_state():
+    class Base(abc.ABC):  # noqa: B024
+        gain = 1
+
+    class Other(abc.ABC):  # noqa: B024
+        gain = 2
+
+    class Derived(Base):
+        pass
+
+    lock, file, sizes, other = threading.Lock(), io.StringIO(), [2, 2], Other()
+    view = operator.methodcaller("view", sizes)
+    return {
+        "bases": (lambda x: x * Derived.gain, lambda: setattr(Derived, "__bases__", (Other,))),
+        "name": (lambda x: x * len(Other.__name__), lambda: setattr(Other, "__name__", "A")),
+        "register": (lambda x: x * isinstance(other, Base), lambda: Base.register(Other)),
+        "lock": (lambda x: x * lock.locked(), lock.acquire),
+        "file": (lambda x: x * file.closed, file.close),
+        "methodcaller": (lambda x: view(x) + 1, lambda: sizes.append(1)),
+    }
+
+
+@pytest.mark.parametrize("name", other_state())
+def test_state_outside_any_dict_is_followed(name):
+    def program(wrap):
+        function, change = other_state()[name]
+        function = wrap(function)
+        yield [function(X) for _ in range(3)]
+        change()
+        yield [function(X) for _ in range(3)]
+
+    assert_compiles(program, programs=2, eager_calls=4)
+
+
+def test_the_thread_that_calls_is_followed():
+    def program(wrap):
+        function = wrap(lambda x: x * (threading.current_thread() is threading.main_thread()))
+        results = [function(X) for _ in range(4)]
+        (thread := threading.Thread(target=lambda: results.append(function(X)))).start()
+        thread.join()
+        yield results
+
+    run_twins(program, strict=False)
 
 
 def test_a_cached_method_answers_for_its_own_instance():

@@ -160,6 +160,10 @@ class Numbers:
         self.call_torch: Callable[[Any, Any, dict[str, Any]], Any] = call_with_pinned
         self.may_disguise: Callable[[], bool] = lambda: True
 
+    def is_recording_here(self) -> bool:
+        """Other threads may meet a stand-in or a shadow too."""
+        return self.is_recording and threading.get_ident() == self._thread
+
     def source(self, value: Any, node: int, is_optimizers: bool) -> Any:
         self.sources.append(number := Number(value, node=node))
         if self.computes_in_program:
@@ -213,7 +217,7 @@ class Numbers:
     # Arithmetic.
 
     def apply(self, function: Function, *given: Any) -> Any:
-        if threading.get_ident() != self._thread:
+        if not self.is_recording_here():
             return function(*map(plain, given))
         if not all(type(plain(x)) in DTYPES for x in given):
             return function(*map(pinned, given))
@@ -283,7 +287,7 @@ class Numbers:
 
     def settle_type(self, root: Any) -> None:
         """Later calls must have an int here too, or a float."""
-        if type(root) is Number and threading.get_ident() == self._thread:
+        if type(root) is Number and self.is_recording_here():
             for number in in_order(root, lambda x: not x.is_mixed):
                 number.is_mixed = False
                 if number.function in (max, min):
@@ -312,7 +316,7 @@ class Numbers:
             self._recorder.assume_finite(self._finite)
 
     def pin(self, number: Number) -> None:
-        if number.is_pinned or not self.is_recording or threading.get_ident() != self._thread:
+        if number.is_pinned or not self.is_recording_here():
             return
         self.settle_type(number)
         number.is_pinned = True

@@ -149,7 +149,7 @@ class StandIns:
             if len(args) != 1 or kwargs:
                 return function(*args, **kwargs)
             (x,) = args
-            if type(x) in (torch.Tensor, torch.nn.Parameter) and self.numbers.is_recording:
+            if type(x) in (torch.Tensor, torch.nn.Parameter) and self.numbers.is_recording_here():
                 with self._pause:
                     is_real_number = x.numel() == 1 and not x.is_complex()
                 x = x.item() if is_real_number else x

@@ -2,9 +2,9 @@
 
 import functools
 import sys
-import threading
 import types
 from collections.abc import Callable
+from threading import get_ident  # by name, since its module may have these hooks
 from typing import Any
 
 import torch
@@ -31,7 +31,13 @@ UNSEEN_USES = {
     *("map_", "map2_", "__deepcopy__", "__reduce_ex__", "share_memory_", *private.TENSOR_SECRETS),
 }
 # They tell of a tensor what its form does not.
-_STATE_PROPERTIES = {"retains_grad", "output_nr", *private.TENSOR_HOOKS, *private.GRAD_DTYPE}
+_STATE_PROPERTIES = {
+    "retains_grad",
+    "output_nr",
+    private.BASE,
+    *private.TENSOR_HOOKS,
+    *private.GRAD_DTYPE,
+}
 _STATE_METHODS = {"storage_offset", "is_shared", "is_inference", private.IS_VIEW}
 _HOOKING = {"register_hook", "register_post_accumulate_grad_hook", "retain_grad"}
 
@@ -54,7 +60,7 @@ class Attributes:
     ) -> None:
         self._snapshot, self._classes, self._modules = snapshot, classes, modules
         self._patches, self._pause = patches, pause
-        self._thread: int | None = threading.get_ident()
+        self._thread: int | None = get_ident()
         self._patched: set[int] = set()
         self._instances: dict[int, Any] = {}
         self._unhooked_names: set[str] = set()
@@ -140,7 +146,7 @@ class Attributes:
         self._seen.clear()
 
     def _note(self, handler: Callable[[Any, str], None], owner: Any, name: str) -> None:
-        if self._pause.depth or threading.get_ident() != self._thread:
+        if self._pause.depth or get_ident() != self._thread:
             return
         with self._pause:  # at once, since the profile function would see each step
             is_tensors = name in UNSEEN_USES and issubclass(type(owner), torch.Tensor)

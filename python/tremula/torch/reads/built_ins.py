@@ -42,7 +42,7 @@ _FUNCTIONS = {
         Verdict.UNKNOWN,
     ),
     **dict.fromkeys(("globals", "__import__", "id"), Verdict.FOR_LIBRARIES),
-    **dict.fromkeys(("fspath", "getpid", "isenabled", "exc_info", "intern"), Verdict.PURE),
+    **dict.fromkeys(("fspath", "getpid", "isenabled", "intern"), Verdict.PURE),
 }
 
 

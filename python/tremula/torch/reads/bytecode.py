@@ -10,7 +10,7 @@ _LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD")
 _GLOBALS = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
 _COMPUTED_NAMES = {
     *("getattr", "hasattr", "vars", "dir", "__dict__", "attrgetter", "methodcaller"),
-    *("getmembers", "getattr_static", "__getattribute__"),
+    *("getmembers", "getattr_static", "format", "format_map", "__getattribute__"),
 }
 
 

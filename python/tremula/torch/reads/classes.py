@@ -3,6 +3,7 @@
 No hook sees what is read from a class or through `super()`, so the names in the code must do.
 """
 
+import abc
 import gc
 import types
 from typing import Any
@@ -67,10 +68,20 @@ class Classes:
         namespace.is_class = True
         # Its size shows an attribute that is added later, and would hide an inherited one.
         snapshot.nodes.expect(snapshot.nodes.constant(items, source), Check.Size, None, len(items))
+        self._guard_identity(kind, source)
         special = {name for name, x in items.items() if _is_special(name) and _is_method(x)}
         self._read_named(namespace, self._followed_names | special, self.names)
         if self._are_names_computed:
             self._read_all(namespace)
+
+    def _guard_identity(self, kind: type, source: Variable) -> None:
+        """What a class has outside its dict."""
+        nodes = self._snapshot.nodes
+        node = nodes.constant(kind, source)
+        nodes.expect(nodes.attribute(node, "__mro__"), Check.Is, kind.__mro__)
+        nodes.expect(nodes.attribute(node, "__name__"), Check.Equal, kind.__name__)
+        if isinstance(kind, abc.ABCMeta):  # any class may be registered as its subclass
+            self._libraries.add_getter(abc.get_cache_token)
 
     def read(self, kind: type, name: str) -> None:
         """What an instance inherits."""

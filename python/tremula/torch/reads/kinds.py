@@ -27,17 +27,17 @@ VALUES = (
     *(int, float, complex, str, bytes, range),
     *(np.number, np.bool_, np.dtype, torch.device, torch.Size),
 )
-# Compared by identity. Files, locks and the environment are used through functions, which are seen.
+# Compared by identity. Files and the environment are used through functions, which are seen.
 _STATELESS = (
     *(type(None), bool, type(...), type(NotImplemented), enum.Enum, re.Pattern, io.IOBase),
     *(types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType),
     *(types.GetSetDescriptorType, types.MemberDescriptorType, types.ClassMethodDescriptorType),
     *(types.CodeType, types.GenericAlias, types.UnionType, type(os.environ)),
     type(vars(collections.namedtuple("Pair", "first"))["first"]),
-    *(type(threading.Lock()), type(threading.RLock()), np.ufunc, type(np.sum)),
+    *(operator.attrgetter, operator.itemgetter, np.ufunc, type(np.sum)),
     *(torch.dtype, torch.layout, torch.memory_format, torch.finfo, torch.iinfo, *private.OPERATORS),
 )
-_STATELESS_MODULES = ("typing", "_abc", "datetime", "operator")
+_STATELESS_MODULES = ("typing", "_abc", "datetime")
 
 # The objects that only wrap others, with the attributes that hold those.
 WRAPPERS: dict[type, tuple[str, ...]] = {
@@ -65,6 +65,9 @@ PROBES: dict[type, Callable[[Any], Any]] = {
     types.MappingProxyType: lambda mapping: tuple(mapping.items()),
     weakref.ref: lambda reference: (reference(),),
     contextvars.ContextVar: _value_of_variable,
+    type(threading.Lock()): operator.methodcaller("locked"),
+    type(threading.RLock()): operator.methodcaller("_is_owned"),
+    operator.methodcaller: lambda caller: caller.__reduce__()[1],
     threading.local: lambda local: tuple(vars(local).items()),
 }
 

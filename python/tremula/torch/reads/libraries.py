@@ -45,15 +45,18 @@ class Libraries:
     def add_class(self, items: dict[str, Any], source: Source) -> None:
         self._classes.append((items, source))
 
+    def add_getter(self, getter: Callable[[], Any]) -> None:
+        self._getters[getter.__name__] = getter
+
     def on_pytorch_call(self, function: Any, is_followed: bool) -> None:
         """Of one of PyTorch's C functions. Operators are seen elsewhere."""
         name = function.__name__
         if private.is_operator(function) or name in private.COVERED_SETTINGS:
             return
         if _GETTER.match(name):
-            self._getters[name] = function
+            self.add_getter(function)
         elif _SETTER.match(name) and (getter := private.getter_for(name)):
-            self._getters[getter.__name__] = getter
+            self.add_getter(getter)
         elif is_followed:
             cause = f"It calls {name}(), whose effect or result a program cannot repeat."
             raise Refusal(Kind.CODE, cause)
@@ -83,5 +86,5 @@ class Libraries:
             except (TypeError, RuntimeError):  # it asks about its arguments, and not a setting
                 continue
             if type(value) in (bool, int, float, str, type(None)):
-                node = self._nodes.constant(getter, Variable(f"torch's {name}()"))
+                node = self._nodes.constant(getter, Variable(f"{name}()"))
                 self._nodes.expect(self._nodes.call(node, _call), Check.Equal, value)

@@ -7,6 +7,7 @@ the attributes that the call reads, so that a trainer's step count or replay buf
 import collections
 import gc
 import inspect
+import io
 import operator
 import threading
 import types
@@ -118,6 +119,10 @@ class Snapshot:
                 owner = value.__self__
                 self.reach(self.nodes.attribute(node, "__self__"), owner)
                 self.watched.read_whole(owner)  # the method is past any hook
+        elif issubclass(type(value), io.IOBase):
+            self.nodes.expect(
+                self.nodes.attribute(node, "closed"), Check.Equal, slot_value(value, "closed")
+            )
         elif kinds.is_patchable(type(value)) and not trust.is_library_class(type(value)):
             self._reach_unique(node, value)
 
@@ -184,7 +189,9 @@ class Snapshot:
             self.on_reach(value)
         elif base is not object:
             raise _unknown(self.nodes.sources[node], value)
-        if kinds.is_patchable(kind) and base is not threading.local:
+        if kinds.is_patchable(kind) and base is threading.local:
+            self.root(kind, Variable(kind.__name__))  # its own lookup takes no hooks
+        elif kinds.is_patchable(kind):
             if not issubclass(kind, torch.Tensor) and type(own := _own_dict(value)) is dict:
                 self.instances[id(value)] = value, dict(own)
             self.on_reach(value)

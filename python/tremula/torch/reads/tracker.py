@@ -6,6 +6,7 @@ code that nothing known leads to.
 
 import contextlib
 import sys
+import threading
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -48,7 +49,7 @@ class Tracker:
     def __init__(
         self, obstacles: Obstacles, pause: Pause, buffers: Buffers, scope: Scope | None = None
     ) -> None:
-        self._pause = pause
+        self._pause, self._thread = pause, threading.get_ident()
         self.patches = Patches()
         self.snapshot = snapshot = Snapshot(obstacles, pause, buffers, scope or Scope())
         self._libraries = Libraries(snapshot.nodes)
@@ -64,7 +65,7 @@ class Tracker:
         for function in (id, hash):
             self.frames.shadows.add_for_users(function, self._pinning_identity(function))
         self._harmless_calls: set[tuple[Any, ...]] = set()
-        self._saved_random_state = False
+        self._saved_random_state = self._has_stopped = False
         self.added_hooks = False  # to autograd's nodes
         # Told of each instance and generator that is reached.
         self.on_object: Callable[[Any], None] = lambda _: None
@@ -87,6 +88,7 @@ class Tracker:
 
     def stop(self) -> None:
         """At once, and for good."""
+        self._has_stopped = True
         self.frames.stop()
         self._attributes.close()
         self.snapshot.watched.close()
@@ -149,6 +151,8 @@ class Tracker:
         if name in private.NODE_HOOK_METHODS:
             self.added_hooks = True
             return
+        if function is threading.get_ident and level in trust.FOLLOWED:
+            self._libraries.add_getter(function)
         verdict = built_ins.of_function(function)
         is_pytorchs = str(function.__module__).startswith("torch")
         if verdict is Verdict.PURE and type(owner) is not torch.Generator:
@@ -174,8 +178,10 @@ class Tracker:
         """A guard lets an object pass for another of the same form, unless its identity is used."""
 
         def pinning(value: Any, /) -> int:
+            if self._pause.depth or threading.get_ident() != self._thread or self._has_stopped:
+                return function(value)
             nodes, original = self.snapshot.nodes, self.snapshot.tensors.original(value)
-            if not self._pause.depth and (node := nodes.node_of(original)) is not None:
+            if (node := nodes.node_of(original)) is not None:
                 with self.snapshot.noting():
                     nodes.expect(nodes.call(node, id), Check.Equal, id(original))
             return function(original)
