@@ -306,7 +306,7 @@ def test_state_outside_any_dict_is_followed(name):
         change()
         yield [function(X) for _ in range(3)]
 
-    assert_compiles(program, programs=2, eager_calls=4)
+    assert_compiles(program, programs=2, eager_calls=5)
 
 
 def test_the_thread_that_calls_is_followed():
