@@ -73,6 +73,7 @@ class Guard {
   void expect_tensor(size_t node, nb::handle example) {
     expect(node, Check::Tensor, nb::borrow(example.type()), 0);
     reader_.read(example, nodes_[node].layout);
+    found_tensors.entries.resize(nodes_.size());
   }
 
   /// `bytes` is how far the example's elements reach in the host's memory.
@@ -119,6 +120,7 @@ class Guard {
 
   size_t failed_node = 0;
   std::optional<size_t> failed_pin;
+  FoundTensors found_tensors;
 
  private:
   struct Pin {
@@ -206,7 +208,7 @@ class Guard {
       case Check::Tensor: break;
     }
     if (!object.type().is(node.expected)) return false;
-    reader_.read(object, layout_);
+    found_tensors.entries[n] = {object.ptr(), reader_.read(object, layout_)};
     return layout_ == node.layout;
   }
 
@@ -300,6 +302,8 @@ void bind_guards(nb::module_& module) {
   nb::class_<TensorReader>(module, "TensorReader", "See src/bindings/tensors.h.")
       .def(nb::init<nb::handle, nb::callable>(), "exchange_api"_a.none(), "describe"_a);
 
+  const nb::class_<FoundTensors> found(module, "FoundTensors", "See src/bindings/tensors.h.");
+
   nb::enum_<Load>(module, "Load")
       .value("Arguments", Load::Arguments)
       .value("Constant", Load::Constant)
@@ -328,6 +332,7 @@ void bind_guards(nb::module_& module) {
       .def("pin", &Guard::pin, "items"_a, "key"_a.none(), "value"_a.none())
       .def("match", &Guard::match, nb::sig("def match(self, arguments: object, /) -> list | None"))
       .def_ro("failed_node", &Guard::failed_node)
+      .def_ro("found_tensors", &Guard::found_tensors)
       .def_ro("failed_pin", &Guard::failed_pin);
 }
 

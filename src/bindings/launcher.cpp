@@ -37,8 +37,9 @@ class Launcher {
   }
 
   /// False, with nothing done, if the tensors overlap in another way than the regions say.
-  bool run(const nb::list& tensors, const HostFunction& host, int open_mp_threads) {
-    if (!locate(tensors) || writes_overlap()) return false;
+  bool run(const nb::list& tensors, const HostFunction& host, int open_mp_threads,
+           const FoundTensors* found) {
+    if (!locate(tensors, found) || writes_overlap()) return false;
     const size_t inputs = addresses_.size() - executable_->program().main.results.size();
     const std::span<void* const> all = addresses_;
     team_.threads = open_mp_threads;
@@ -52,11 +53,18 @@ class Launcher {
   int64_t finished_runs = 0;
 
  private:
-  bool locate(const nb::list& tensors) {
+  std::byte* data_of(const nb::list& tensors, size_t place, const FoundTensors* found) {
+    const nb::handle tensor = tensors[place];
+    const bool is_found =
+        found && place < found->entries.size() && found->entries[place].tensor == tensor.ptr();
+    return is_found ? found->entries[place].data : reader_.read(tensor, layout_);
+  }
+
+  bool locate(const nb::list& tensors, const FoundTensors* found) {
     for (size_t r = 0; r < regions_.size(); ++r) {
       addresses_[r] = nullptr;
       for (const auto& [place, distance] : regions_[r].tensors) {
-        std::byte* address = reader_.read(tensors[place], layout_);
+        std::byte* address = data_of(tensors, place, found);
         if (!address || (addresses_[r] && addresses_[r] != address - distance)) return false;
         addresses_[r] = address - distance;
       }
@@ -98,7 +106,8 @@ void bind_launcher(nb::module_& module) {
       .def(nb::init<std::shared_ptr<Executable>, const TensorReader&, std::vector<Region>,
                     std::pair<uintptr_t, uintptr_t>>(),
            "executable"_a, "reader"_a, "regions"_a, "open_mp"_a)
-      .def("run", &Launcher::run, "tensors"_a, "host"_a.none(), "open_mp_threads"_a)
+      .def("run", &Launcher::run, "tensors"_a, "host"_a.none(), "open_mp_threads"_a,
+           "found"_a.none() = nb::none())
       .def_ro("finished_runs", &Launcher::finished_runs);
 }
 

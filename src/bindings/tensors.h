@@ -42,4 +42,13 @@ class TensorReader {
   nb::callable describe_;
 };
 
+/// Where a guard's last match found its tensors' data, by node. It saves asking each again.
+struct FoundTensors {
+  struct Entry {
+    const PyObject* tensor = nullptr;  // only compared, so it may be dead
+    std::byte* data = nullptr;
+  };
+  std::vector<Entry> entries;
+};
+
 }  // namespace tremula

@@ -25,6 +25,7 @@ from tremula.torch.compile.program import Program
 from tremula.torch.compile.variant import FAILED, OTHER_MEMORY, Variant
 from tremula.torch.obstacles import Kind, Obstacle, obstacle_of
 from tremula.torch.reads.frames import can_see_frames
+from tremula.torch.reads.guards import Guard
 
 _IN_PYTORCH = object()  # in place of a result: the call is still to be made
 _MOST_CASES = 32
@@ -105,7 +106,7 @@ class CompiledFunction:
                 waiting = waiting or (case, objects)
             elif case.variant.obstacle:
                 obstacle = case.variant.obstacle
-            elif (result := self._run(case.variant, objects)) is FAILED:
+            elif (result := self._run(case.variant, objects, case.guard)) is FAILED:
                 failed = case.variant  # PyTorch will say why, or the function will deal with it
             elif result is not OTHER_MEMORY:
                 self._note_use(case)
@@ -119,11 +120,11 @@ class CompiledFunction:
             return _IN_PYTORCH
         return self._without_a_program(arguments, settings, has_program=failed is not None)
 
-    def _run(self, variant: Variant, objects: list[Any]) -> Any:
+    def _run(self, variant: Variant, objects: list[Any], guard: Guard) -> Any:
         if not private.is_profiling():
-            return variant(objects)
+            return variant(objects, guard.found_tensors)
         with torch.profiler.record_function(f"tremula::{self._name()}"):
-            return variant(objects)
+            return variant(objects, guard.found_tensors)
 
     def _note_use(self, case: Case) -> None:
         self._compiled_calls += 1

@@ -73,8 +73,8 @@ class Launch:
             threads.OPEN_MP,
         )
 
-    def __call__(self, objects: list[Any]) -> bool:
+    def __call__(self, objects: list[Any], found: _engine.FoundTensors | None = None) -> bool:
         """Appends the outputs. False, with nothing done, if the tensors overlap in another way."""
         for shape, strides, dtype in self._outputs:
             objects.append(torch.empty_strided(shape, strides, dtype=dtype))
-        return self.launcher.run(objects, self._call_host, threads.borrowable())
+        return self.launcher.run(objects, self._call_host, threads.borrowable(), found)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+import tremula._engine as _engine
 from tremula.core.function import Function
 from tremula.torch import private
 from tremula.torch.compile.autograd.graph import SPENT
@@ -71,8 +72,8 @@ class Variant:
         """Why later calls had better run in PyTorch, given the backward passes so far."""
         return self._join.obstacle if self._join else None
 
-    def __call__(self, objects: list[Any]) -> Any:
-        """`objects` are the guard's."""
+    def __call__(self, objects: list[Any], found: _engine.FoundTensors) -> Any:
+        """Both are from the guard's match, which has just been made."""
         if self._reused:
             unshare_grads(objects, self._reused)
         objects += self._inputs
@@ -81,7 +82,7 @@ class Variant:
         runs, changes = launcher.finished_runs, iter(self._changes)
         try:
             try:
-                if not self._launch(objects):
+                if not self._launch(objects, found):
                     return OTHER_MEMORY
             except Exception:  # a check or a fallback has failed, before anything was written
                 for generator, state in states:
