@@ -19,10 +19,14 @@ class Guard:
     """`match(arguments)` gives each node's object, or None if the call would read other things."""
 
     match: Callable[[Any], list[Any] | None]
-    found_tensors: _engine.FoundTensors
     sources: list[Source]  # of the nodes
     _pins: list[Source]
     _checks: _engine.Guard
+
+    @property
+    def found_tensors(self) -> _engine.FoundTensors:
+        """It must not be kept, since it holds the checks where the collector does not see."""
+        return self._checks.found_tensors
 
     @property
     def failed_source(self) -> Source:
@@ -37,9 +41,7 @@ class GuardBuilder:
         self.sources: list[Source] = []
         self._pins: list[Source] = []
         self._nodes: dict[int, tuple[int, Any]] = {}  # by id, with the object that keeps it taken
-        self.guard = Guard(
-            self._checks.match, self._checks.found_tensors, self.sources, self._pins, self._checks
-        )
+        self.guard = Guard(self._checks.match, self.sources, self._pins, self._checks)
 
     def add(self, load: Load, base: int, key: Any, source: Source) -> int:
         self.sources.append(source)
