@@ -16,7 +16,6 @@ from tremula.torch.reads.snapshot import Snapshot
 
 _from_numpy = torch.from_numpy  # which a recording replaces
 _METADATA = ("shape", "dtype", "ndim", "size")
-_SUBSCRIPTS = "BINARY_SUBSCR", "STORE_SUBSCR"
 _UNFORWARDED = {
     *("__new__", "__init__", "__init_subclass__", "__subclasshook__", "__class_getitem__"),
     *("__class__", "__getattribute__", "__array_finalize__", "__buffer__", "__release_buffer__"),
@@ -63,7 +62,8 @@ def _forwarded(name: str) -> Callable[..., Any]:
 
 
 def _is_subscripting(frame: types.FrameType) -> bool:
-    return dis.opname[frame.f_code.co_code[frame.f_lasti]] in _SUBSCRIPTS
+    *_, running = (x for x in dis.get_instructions(frame.f_code) if x.offset <= frame.f_lasti)
+    return running.opname.endswith("_SUBSCR") or running.argrepr == "[]"  # as of Python 3.14
 
 
 def _torch_function(function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -251,6 +251,9 @@ class Frames:
                 self._enter(frame, self.around[code.co_name](frame))
             if known is None:
                 self._on_first_call(frame, level)
+            if known is None and code.co_freevars:
+                # This refreshes the copy that Python may write back, over a stand-in in a cell.
+                frame.f_locals  # noqa: B018
 
     def _enter(self, frame: types.FrameType, context: AbstractContextManager[None]) -> None:
         context.__enter__()
