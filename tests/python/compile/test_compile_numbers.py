@@ -253,3 +253,18 @@ def test_a_helper_that_needs_real_numbers_leaves_the_others_data(reads_rate):
             yield step(X), weight
 
     assert run_twins(program, strict=False).eager_calls == (5 if reads_rate else 3)
+
+
+@pytest.mark.parametrize("number", [300, -56])
+def test_bytes_are_compared_with_a_wrapped_number(number):
+    assert_compiles(calls(lambda x: (x < number, x == number), [BYTES, BYTES + 41] * 2))
+
+
+def test_a_changing_factor_allows_a_second_backward_pass():
+    def program(wrap):
+        add, x = wrap(lambda x, n: x.add(x, alpha=n)), torch.ones(2, requires_grad=True)
+        for n in range(5):
+            total = add(x, n / 2).sum()
+            yield [torch.autograd.grad(total, x) for _ in range(2)]
+
+    run_twins(program, strict=False)

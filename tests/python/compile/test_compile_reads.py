@@ -309,6 +309,20 @@ def test_state_outside_any_dict_is_followed(name):
     assert_compiles(program, programs=2, eager_calls=5)
 
 
+def test_a_class_attribute_that_is_set_by_a_computed_name():
+    def program(wrap):
+        class Box:
+            gain_a = 3
+
+        name = "a"
+        function = wrap(lambda x: (setattr(Box, f"gain_{name}", 3), x + 1))
+        for gain in (3, 3, 3, 1, 3):
+            Box.gain_a = gain
+            yield function(X), Box.gain_a
+
+    run_twins(program, strict=False)
+
+
 def test_the_thread_that_calls_is_followed():
     def program(wrap):
         function = wrap(lambda x: x * (threading.current_thread() is threading.main_thread()))

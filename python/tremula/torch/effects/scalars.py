@@ -21,6 +21,8 @@ _TAKE_TENSORS = {
     *(*COMPARISONS, *_DIVISIONS, *_RANGE_CHECKED),
     *("rdiv", "multiply", "subtract", "remainder", "lerp"),
 }
+# With a tensor for their factor they would save it, and so allow only one backward pass.
+_SAVE_NOTHING = {"add", "sub", "lerp"}
 FACTORS = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}
 
 
@@ -57,6 +59,8 @@ def _with_tensors(numbers: Numbers, function: Any, args: Any, kwargs: dict[str, 
     name = name_of(function)
     if private.saves_through_hooks():  # a checkpoint may run this again with the real number
         return NotImplemented
+    if name in _SAVE_NOTHING and (name == "lerp" or "alpha" in kwargs) and _needs_gradient(args):
+        return NotImplemented
     if is_number(kwargs.get(FACTORS.get(name, ""))) and len(args) > 1:
         return with_factor_applied(function, args, kwargs, FACTORS[name])
     if "out" in kwargs or "alpha" in kwargs or kwargs.get("requires_grad"):
@@ -91,6 +95,10 @@ def _with_tensors(numbers: Numbers, function: Any, args: Any, kwargs: dict[str, 
     if name in _CLAMPS and like.requires_grad and torch.is_grad_enabled():
         return _clamped(function, args, kwargs)
     return function(*args, **kwargs)
+
+
+def _needs_gradient(args: Any) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in args)
 
 
 def _deciding(tensors: list[Tensor]) -> Tensor:

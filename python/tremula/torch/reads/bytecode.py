@@ -9,7 +9,17 @@ from typing import NamedTuple
 _LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD")
 _GLOBALS = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
 _COMPUTED_NAMES = {
-    *("getattr", "hasattr", "vars", "dir", "__dict__", "attrgetter", "methodcaller"),
+    *(
+        "getattr",
+        "hasattr",
+        "setattr",
+        "delattr",
+        "vars",
+        "dir",
+        "__dict__",
+        "attrgetter",
+        "methodcaller",
+    ),
     *("getmembers", "getattr_static", "format", "format_map", "__getattribute__"),
 }
 

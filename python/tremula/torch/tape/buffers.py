@@ -17,7 +17,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
         and tensor.is_cpu
         and tensor.layout == torch.strided
         and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
-        and not private.is_wrapped_by_func(tensor)
+        and not (private.is_wrapped_by_func(tensor) or private.is_batched_gradient(tensor))
     )
 
 

@@ -340,7 +340,8 @@ _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 def compare(call: Call, a: Operand, b: Operand) -> Value:
     dtype = torch.result_type(*call.args[:2])
     if dtype != torch.int64 and not dtype.is_floating_point and not isinstance(b, Value | bool):
-        dtype = torch.int64  # the number may be out of the tensor's range
+        limits = torch.iinfo(dtype)  # PyTorch wraps a number that is out of the tensor's range
+        b = (b - limits.min) % 2**limits.bits + limits.min
     a, b = call.operand(a, dtype), call.operand(b, dtype)
     return apply("l" + call.name[1], b, a) if call.name[0] == "g" else apply(call.name, a, b)
 
