@@ -305,7 +305,6 @@ def use_counts(tensors: list[torch.Tensor]) -> tuple[Iterator[int], Iterator[int
 
 
 is_wrapped_by_func = torch._C._functorch.is_functorch_wrapped_tensor
-is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
 increment_versions = torch._C._increment_version
 
 

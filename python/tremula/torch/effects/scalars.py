@@ -21,8 +21,6 @@ _TAKE_TENSORS = {
     *(*COMPARISONS, *_DIVISIONS, *_RANGE_CHECKED),
     *("rdiv", "multiply", "subtract", "remainder", "lerp"),
 }
-# With a tensor for their factor they would save it, and so allow only one backward pass.
-_SAVE_NOTHING = {"add", "sub", "lerp"}
 FACTORS = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}
 
 
@@ -59,7 +57,8 @@ def _with_tensors(numbers: Numbers, function: Any, args: Any, kwargs: dict[str, 
     name = name_of(function)
     if private.saves_through_hooks():  # a checkpoint may run this again with the real number
         return NotImplemented
-    if name in _SAVE_NOTHING and (name == "lerp" or "alpha" in kwargs) and _needs_gradient(args):
+    # With a tensor for their factor these would save it, and so allow only one backward pass.
+    if _needs_gradient(args if name == "lerp" else args[1:] if "alpha" in kwargs else ()):
         return NotImplemented
     if is_number(kwargs.get(FACTORS.get(name, ""))) and len(args) > 1:
         return with_factor_applied(function, args, kwargs, FACTORS[name])
