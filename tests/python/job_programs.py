@@ -89,7 +89,7 @@ def listening(folder):
     hvd.init(), hvd.allreduce(torch.ones(1))
     for line in subprocess.check_output(["ss", "-Hltnp"], text=True).splitlines():
         if any(f"pid={pid}," in line for pid in (os.getpid(), os.getppid())):
-            print(line.split()[3], flush=True)
+            os.write(1, f"{line.split()[3]}\n".encode())  # at once, or two lines may mix
 
 
 def interrupted(folder):

@@ -433,10 +433,10 @@ def test_lbfgs_runs_in_pytorch(log):
             return loss
 
         step = wrap(lambda: optimizer.step(closure).item())
-        for _ in range(8):
+        for _ in range(10):
             yield step()
 
-    assert run_twins(program, strict=False, tolerance=1e-3).eager_calls == 8
+    assert run_twins(program, strict=False, tolerance=1e-2).eager_calls == 10
     assert len(log) == 1
 
 

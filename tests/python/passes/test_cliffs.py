@@ -108,14 +108,16 @@ class Cache(nn.Module):
 
 
 @pytest.mark.parametrize("compiled", [poptorch.inferenceModel, tremula.compile])
-def test_a_cache_is_written_in_place_but_not_by_a_failing_call(compiled):
+def test_a_cache_is_written_in_place(compiled):
     eager, model = Cache(), compiled(Cache())
     for n in range(6):
         args = torch.tensor([n]), torch.randn(4, 1, 16), torch.tensor([3, 0])
         assert_close(model(*args), eager(*args))
     assert bytes_moved(model, *args) < eager.keys.nbytes / 4
-    with pytest.raises(Exception, match="out of range"):
-        model(torch.tensor([7]), args[1], torch.tensor([3, 4]))
+    # PopTorch undoes a failing call, and a compiled function stops where the plain one does.
+    for each in [model, eager] if compiled is tremula.compile else [model]:
+        with pytest.raises(Exception, match=r"out of (range|bounds)"):
+            each(torch.tensor([7]), args[1], torch.tensor([3, 4]))
     assert_close(model(*args), eager(*args))
 
 

@@ -74,7 +74,8 @@ class History:
     def keeps_differing(self, what: Obstacle | None) -> bool:
         """Told what kept the last recording from being used, before another is made."""
         self.differences = [*self.differences[-3:], what] if self.unused_recordings else []
-        return what is not None and self.differences.count(what) == 4
+        is_hopeless = self.differences.count(what) == 4 or self.unused_recordings > _FREE_RECORDINGS
+        return what is not None and is_hopeless
 
     def estimate_from(self, entries: Sequence[Entry]) -> None:
         operations = [entry for entry in entries if isinstance(entry, Operation)]

@@ -133,7 +133,7 @@ class Rewrites(TorchFunctionMode):
             name := private.opaque_operator(function) or ""
         ):
             if name in TORCH_SCATTER:
-                return self._replaced(TORCH_SCATTER[name], args, kwargs)
+                return self._replaced(function, TORCH_SCATTER[name], args, kwargs)
             self._recorder.obstacles.add(
                 Kind.OPERATOR, f"It calls {name}, whose C++ bypasses PyTorch's dispatcher."
             )
@@ -162,9 +162,9 @@ class Rewrites(TorchFunctionMode):
                 if not tensor.is_floating_point():
                     self._recorder.assume(tensor)
         if function in _CHECKED and not private.is_transformed():
-            return self._replaced(_CHECKED[function], args, kwargs)
+            return self._replaced(function, _CHECKED[function], args, kwargs)
         if function in _REPLACEMENTS and _is_replaceable():
-            return self._replaced(_REPLACEMENTS[function], args, kwargs)
+            return self._replaced(function, _REPLACEMENTS[function], args, kwargs)
         result = one_by_one(function, args, kwargs, self._call)
         # A tensor's subclass would come before the Number, and switch its hook off.
         if result is NotImplemented and any(map(is_number, (*args, *kwargs.values()))):
@@ -175,11 +175,12 @@ class Rewrites(TorchFunctionMode):
             )
         return result
 
-    def _replaced(self, replacement: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _replaced(self, function: Any, replacement: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """If it raises, PyTorch's own function runs, so that the user gets its exception."""
         with self._recorder.obstacles.catching():
             return replacement(*args, **kwargs)
-        return NotImplemented
+        with private.without_dispatch_modes():  # some skip their checks under one
+            return function(*args, **kwargs)
 
     def _call(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         return self._run(function, args, kwargs)
