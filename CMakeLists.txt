@@ -67,7 +67,8 @@ if(SKBUILD)
                COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
   find_package(nanobind CONFIG REQUIRED)
   file(GLOB sources CONFIGURE_DEPENDS src/bindings/*.cpp)
-  nanobind_add_module(_engine STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS NOSTRIP ${sources})
+  # A guard and a launcher run in each call, so speed counts for more than size.
+  nanobind_add_module(_engine STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS NOSTRIP NOMINSIZE ${sources})
   add_library(old_glibc OBJECT src/portable/old_glibc.cpp)
   target_link_libraries(_engine PRIVATE tremula_export old_glibc)
   # TensorFlow and Triton bring their own LLVM, which must never meet ours.
