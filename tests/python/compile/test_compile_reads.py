@@ -354,6 +354,17 @@ def test_a_cached_method_answers_for_its_own_instance():
     assert run_twins(program).eager_calls < 14
 
 
+def test_a_cache_that_is_cleared_before_each_call_is_filled_again():
+    def program(wrap):
+        gain = functools.cache(lambda: 2)
+        function = wrap(lambda x: x * gain())
+        for _ in range(6):
+            gain.cache_clear()
+            yield function(X), gain.cache_info().currsize
+
+    run_twins(program, strict=False)
+
+
 def test_a_cache_gets_real_numbers_for_its_keys():
     def program(wrap):
         noise = functools.cache(lambda key: torch.rand(4))

@@ -52,6 +52,7 @@ class Snapshot:
         self.slots: dict[tuple[int, str], Slot] = {}
         self.lists: list[Items] = []
         self.probes: list[Probe] = []
+        self._caches: list[tuple[int, dict[Any, Any], list[Any]]] = []  # with their first keys
         # By id: the instances, each with its attributes as they were when it was reached.
         self.instances: dict[int, tuple[Any, dict[str, Any]]] = {}
         # Lists at these sources, or under these names, are likely to be only appended to.
@@ -254,13 +255,20 @@ class Snapshot:
         if len(cache) > _MOST_CACHED_RESULTS:
             cause = f"It uses the cache of {source}, which has {len(cache)} results."
             raise Refusal(Kind.OBJECT, cause, "Pass it the result that it needs.")
-        self.nodes.expect(self.nodes.constant(cache, source), Check.Size, None, len(cache))
+        self._caches.append((own := self.nodes.constant(cache, source), cache, list(cache)))
+        self.nodes.expect(own, Check.Size, None, len(cache))
         for key in cache:
             self.nodes.pin(cache, key, source)
         is_bounded = function.cache_parameters()["maxsize"] is not None
         for part in linked if is_bounded else (*cache, *cache.values()):
             if not issubclass(type(part), type) or kinds.is_patchable(part):
                 self.root(part, Item(source, "cached"))
+
+    def rule_out_filled_caches(self) -> None:
+        """A program would not fill one, so a call that did must stand for no other."""
+        for node, cache, keys in self._caches:
+            if len(cache) != len(keys) or any(map(operator.is_not, cache, keys)):
+                self.nodes.expect(node, Check.Is, MISSING)
 
     # Dicts and attributes.
 

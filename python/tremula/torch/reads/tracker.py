@@ -98,6 +98,7 @@ class Tracker:
         """Completes the guard."""
         self.stop()
         self.snapshot.tensors.read_write_rules()
+        self.snapshot.rule_out_filled_caches()
         self._libraries.finish(self.classes.names, self.frames.has_run)
 
     def release(self) -> None:
