@@ -662,3 +662,11 @@ def test_a_value_that_lasts_a_few_calls_is_not_compiled_each_time():
         dropout.p = 0.1 + number // 5 * 0.01
         dropout(X)
     assert tremula.inspect(dropout).compilations == 10
+
+
+def test_a_value_that_changes_now_and_then_gets_no_warning():
+    def program(wrap):
+        function = wrap(lambda x, text: x * len(text))
+        return (function(X, "a" * (number // 4)) for number in range(32))
+
+    assert_compiles(program, programs=8, eager_calls=16)

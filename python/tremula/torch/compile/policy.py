@@ -73,7 +73,8 @@ class History:
 
     def keeps_differing(self, what: Obstacle | None) -> bool:
         """Told what kept the last recording from being used, before another is made."""
-        self.differences = [*self.differences[-3:], what] if self.unused_recordings else []
+        was_used = self.unused_recordings == 1  # which is the one that is about to be made
+        self.differences = [] if was_used else [*self.differences[-3:], what]
         is_hopeless = self.differences.count(what) == 4 or self.unused_recordings > _FREE_RECORDINGS
         return what is not None and is_hopeless
 
