@@ -189,6 +189,7 @@ def generator_id(generator: torch.Generator) -> int:
 
 OPERATORS = torch._ops.OperatorBase, torch._ops.OpOverloadPacket
 TORCH_OPERATORS = frozenset(dir(torch._C._VariableFunctions))  # the names in `torch` that are such
+OPERATOR_NAMESPACE = torch._ops._OpNamespace
 PACKING = (torch._pack_padded_sequence, torch._pad_packed_sequence)
 read_scalar = torch.ops.aten._local_scalar_dense.default
 

@@ -4,6 +4,7 @@ import cProfile
 import io
 import pdb
 import sys
+import threading
 
 import pytest
 import torch
@@ -134,3 +135,29 @@ def test_a_module_that_the_call_imports_sees_no_patch(tmp_path, monkeypatch):
     module.GAIN = torch.tensor(4.0)
     assert function(X)[0] == 4
     assert (torch.from_numpy, type(sys), False) == sys.modules.pop("imported_late").FOUND
+
+
+def test_an_operator_that_the_user_has_wrapped(monkeypatch):
+    library = torch.library.Library("guest", "FRAGMENT")
+    library.define("doubled(Tensor x) -> Tensor")
+    library.impl("doubled", lambda x: x * 2, "CPU")
+    monkeypatch.setattr(torch.ops.guest, "doubled", torch.compiler.disable(torch.ops.guest.doubled))
+    run_twins(
+        lambda wrap: map(wrap(lambda x: torch.ops.guest.doubled(x + 1)), [X] * 4), strict=False
+    )
+
+
+def test_threads_compile_side_by_side():
+    results = []
+
+    def work():
+        for _ in range(3):
+            function = tremula.compile(lambda x: float(x.sin().sum()) * GAIN)
+            results.extend(function(X) for _ in range(5))
+
+    threads = [threading.Thread(target=work) for _ in range(3)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert results == pytest.approx([float(X.sin().sum()) * GAIN] * 45)

@@ -105,10 +105,12 @@ class Modes:
         if self._are_on and sys.getprofile() is self._outer_profiler:
             restore_profiler(self.remove_if_safe)
 
-    def remove_if_safe(self, frame: types.FrameType, *_: Any) -> None:
+    def remove_if_safe(self, frame: types.FrameType, event: str = "", _: Any = None) -> None:
         if self._pause.depth or self.backward_passes or not self._are_on:
             return
-        is_users = trust.of_code(frame.f_code, frame.f_globals) is trust.Trust.USER
+        # A function that the user's code has just called cannot count on them yet.
+        frames = (frame, frame.f_back or frame) if event == "call" else (frame,)
+        is_users = any(trust.of_code(x.f_code, x.f_globals) is trust.Trust.USER for x in frames)
         if not (is_users or private.starts_dynamo(frame.f_code)) or private.is_transformed():
             return
         is_innermost = private.innermost_dispatch_mode() is self._dispatch_mode

@@ -6,6 +6,8 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from tremula.torch import private
+from tremula.torch.obstacles import Kind, Refusal
 from tremula.torch.reads import built_ins, kinds, trust
 from tremula.torch.reads.built_ins import Verdict
 from tremula.torch.reads.bytecode import Names
@@ -93,6 +95,9 @@ class Modules:
         """Of a library's module. Tells whether that is all that any reader needs."""
         items = slot_value(module, "__dict__")
         value, owner = items.get(name, MISSING), Variable(str(items.get("__name__")))
+        if type(module) is private.OPERATOR_NAMESPACE and type(value) is types.FunctionType:
+            cause = f"It calls {owner}.{name}, which has been replaced."  # no mode could find it
+            raise Refusal(Kind.OPERATOR, cause, "Give the wrapper a name of its own.")
         if not is_followed:
             self._read_for_library(items, name)
             return _is_harmless(value)
