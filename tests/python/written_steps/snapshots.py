@@ -110,12 +110,12 @@ class Snapshot:
         self.facts[path, "autograd"] = tensor.requires_grad, tensor.is_leaf
         try:
             values = tensor.detach().flatten().tolist()
-        except RuntimeError:  # a hook kept a gradient of a batched backward pass
+            address = tensor.untyped_storage().data_ptr()
+        except RuntimeError:  # the script kept a tensor from inside a transform or a batched pass
             return
         if tensor.is_floating_point():
             values = Floats(values, TOLERANCES.get(tensor.dtype, TOLERANCE))
         self.facts[path, "value"] = values
-        address = tensor.untyped_storage().data_ptr()
         self.facts[path, "memory"] = self.storages.setdefault(address, path)
         if (tensor.is_leaf or tensor.retains_grad) and tensor.grad is not None:
             self.add(f"{path}.grad", tensor.grad)
