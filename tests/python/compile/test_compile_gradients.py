@@ -662,3 +662,15 @@ def test_random_graphs(seed):
 
 def attempt_gradients(loss, wanted, **options):
     return attempt(lambda: torch.autograd.grad(loss, wanted, allow_unused=True, **options))
+
+
+def test_weights_get_new_data_between_the_two_passes():
+    def program(wrap):
+        layer, gain = nn.Linear(4, 3), nn.Parameter(torch.randn(3))
+        forward = wrap(lambda x: layer(x) * gain)
+        for _ in range(5):
+            result = forward(x := torch.randn(2, 4, requires_grad=True))
+            layer.weight.data, gain.data = layer.weight.data + 1, gain.data + 1
+            yield torch.autograd.grad(result.sum(), x)
+
+    assert_compiles(program, programs=2)

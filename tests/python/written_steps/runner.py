@@ -22,7 +22,7 @@ import tremula
 from support import logged
 from written_steps.rounding import OtherRounding
 from written_steps.script import STEADY_CALLS, write_script
-from written_steps.snapshots import SCRIPT, Snapshot, differs, first_difference
+from written_steps.snapshots import SCRIPT, Floats, Snapshot, differs, first_difference
 
 
 @dataclasses.dataclass
@@ -126,6 +126,13 @@ def depends_on_rounding(source, plain, index, key):
     return False
 
 
+def have_overflowed(got, wanted):
+    """The order of a sum decides between an infinity and a NaN."""
+    if not (isinstance(got, Floats) and isinstance(wanted, Floats)):
+        return False
+    return len(wanted.values) > 1 and not np.isfinite(got.values + wanted.values).any()
+
+
 def describe(got, wanted, key):
     path, aspect = key
     text = f"the {aspect} of {path} is {got.facts.get(key, 'missing')}, "
@@ -143,6 +150,8 @@ def compare(source, plain):
     outcome = functools.partial(Outcome, source, compiler.is_compiled)
     for index, (got, wanted) in enumerate(zip(events, plain, strict=True)):
         if key := first_difference(got.facts, wanted.facts):
+            if have_overflowed(got.facts.get(key), wanted.facts.get(key)):
+                return None
             if key[1] == "value" and depends_on_rounding(source, plain, index, key):
                 return None
             return outcome(key[1], describe(got, wanted, key), got.statement.lineno)

@@ -92,6 +92,9 @@ class CompiledStretch:
         self._holders = [holders for _, _, holders in old + new]
         self._old_forms = [(view.shape, view.strides, view.dtype) for _, view, _ in old]
         self._numbers = [k for k, x in enumerate(self._places) if x in outputs.number_places]
+        # A node that saved a view, such as a weight's transpose, does not see a new `.data`.
+        whole = {view for view, _ in stretch.saved}
+        self._only_viewed = [k for k, (_, view, _) in enumerate(old) if view not in whole]
         self.backward = Backward(function, stretch, self._views[len(old) :], outputs.first_place)
 
     def __call__(self, objects: list[Any], inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
@@ -102,6 +105,8 @@ class CompiledStretch:
         saved = [objects[place] for place in self._places]
         for k in self._numbers:  # the next call writes its numbers to the same tensors
             saved[k] = saved[k].clone()
+        for k in self._only_viewed:
+            saved[k] = saved[k].detach()
         context.saved = saved = [x if x.is_leaf else x.detach() for x in saved]
         context.versions, context.freed = private.versions(saved), 0
         results = []
