@@ -133,6 +133,12 @@ def have_overflowed(got, wanted):
     return len(wanted.values) > 1 and not np.isfinite(got.values + wanted.values).any()
 
 
+def is_half_a_backward_pass(got, wanted, key):
+    """Both raised, and PyTorch had accumulated some gradients by then, as docs/compile.md says."""
+    have_raised = got.error is not None and type(got.error) is type(wanted.error)
+    return have_raised and key[0].endswith(".grad") and "step(" not in ast.unparse(got.statement)
+
+
 def describe(got, wanted, key):
     path, aspect = key
     text = f"the {aspect} of {path} is {got.facts.get(key, 'missing')}, "
@@ -150,6 +156,8 @@ def compare(source, plain):
     outcome = functools.partial(Outcome, source, compiler.is_compiled)
     for index, (got, wanted) in enumerate(zip(events, plain, strict=True)):
         if key := first_difference(got.facts, wanted.facts):
+            if is_half_a_backward_pass(got, wanted, key):
+                break
             if have_overflowed(got.facts.get(key), wanted.facts.get(key)):
                 return None
             if key[1] == "value" and depends_on_rounding(source, plain, index, key):
