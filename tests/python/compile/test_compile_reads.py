@@ -365,6 +365,17 @@ def test_a_cache_that_is_cleared_before_each_call_is_filled_again():
     run_twins(program, strict=False)
 
 
+def test_a_result_that_was_evicted_and_computed_again():
+    def program(wrap):
+        noise = functools.lru_cache(1)(lambda key: torch.rand(4))
+        function = wrap(lambda x: x * noise(0))
+        for _ in range(2):
+            yield [function(X) for _ in range(5)]
+            noise(1), noise(0)
+
+    assert_compiles(program, eager_calls=5)
+
+
 def test_a_cache_gets_real_numbers_for_its_keys():
     def program(wrap):
         noise = functools.cache(lambda key: torch.rand(4))

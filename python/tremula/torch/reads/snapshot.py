@@ -31,6 +31,10 @@ _MOST_ARRAY_BYTES = 16 << 20
 _MOST_CACHED_RESULTS = 256
 
 
+def _held_ids(value: Any) -> tuple[int, ...]:
+    return tuple(map(id, gc.get_referents(value)))
+
+
 def _unknown(source: Source, value: Any) -> Refusal:
     module = getattr(value if inspect.isroutine(value) else type(value), "__module__", "")
     if str(module).startswith("numpy.random"):
@@ -259,8 +263,10 @@ class Snapshot:
         self.nodes.expect(own, Check.Size, None, len(cache))
         for key in cache:
             self.nodes.pin(cache, key, source)
-        is_bounded = function.cache_parameters()["maxsize"] is not None
-        for part in linked if is_bounded else (*cache, *cache.values()):
+        capacity = function.cache_parameters()["maxsize"]
+        if len(cache) == capacity:  # a full one puts a new result into an old entry
+            self.nodes.expect(self.nodes.call(node, _held_ids), Check.Equal, _held_ids(function))
+        for part in linked if capacity is not None else (*cache, *cache.values()):
             if not issubclass(type(part), type) or kinds.is_patchable(part):
                 self.root(part, Item(source, "cached"))
 
