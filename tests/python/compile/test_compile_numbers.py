@@ -268,3 +268,11 @@ def test_a_changing_factor_allows_a_second_backward_pass():
             yield [torch.autograd.grad(total, x) for _ in range(2)]
 
     run_twins(program, strict=False)
+
+
+def test_an_array_that_is_kept_is_the_users_own():
+    last = collections.deque([None])
+    function = tremula.compile(lambda array: last.__setitem__(0, array))
+    for k in range(4):
+        function(array := np.full(2, k))
+        assert last[0] is array

@@ -1,5 +1,6 @@
 """After a recorded call, puts the user's own objects back where copies and views stood for them."""
 
+import collections
 from typing import Any
 
 from tremula.torch.effects.arrays import Arrays
@@ -59,4 +60,7 @@ def restore_originals(snapshot: Snapshot, arrays: Arrays, result: Any) -> Any:
     for watch in snapshot.watched.watches.values():
         for place in range(-min(len(watch.appended), len(watch.container)), 0):
             watch.container[place] = original(watch.container[place])
+    for queue in (x.value for x in snapshot.probes if type(x.value) is collections.deque):
+        for place, now in enumerate(list(queue)):
+            queue[place] = original(now)
     return original(result)
