@@ -509,6 +509,17 @@ def test_a_write_counts_a_version_after_calls_on_inference_tensors():
     assert ordinary._version == 1
 
 
+def test_a_write_to_an_inference_tensor_raises():
+    state = {"total": torch.zeros(4)}
+    function = tremula.compile(lambda x: state["total"].add_(x).sum())
+    for _ in range(4):
+        function(X)
+    with torch.inference_mode():
+        state["total"] = torch.zeros(4)
+    with pytest.raises(RuntimeError, match="Inplace update to inference tensor"):
+        function(X)
+
+
 def test_an_argument_that_pytorch_hides_from_modes():
     def program(wrap):
         loss = wrap(lambda x, y, weight: F.l1_loss(x, y, weight=weight))

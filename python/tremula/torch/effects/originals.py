@@ -62,5 +62,6 @@ def restore_originals(snapshot: Snapshot, arrays: Arrays, result: Any) -> Any:
             watch.container[place] = original(watch.container[place])
     for queue in (x.value for x in snapshot.probes if type(x.value) is collections.deque):
         for place, now in enumerate(list(queue)):
-            queue[place] = original(now)
+            if (value := original(now)) is not now:
+                queue[place] = value
     return original(result)

@@ -9,7 +9,7 @@ import torch
 from tremula._engine import Check
 from tremula.torch import private
 from tremula.torch.reads.guards import MISSING, GuardBuilder
-from tremula.torch.reads.sources import is_in_arguments
+from tremula.torch.reads.sources import Attribute, chain, is_in_arguments
 from tremula.torch.tape.buffers import Buffers, is_plain
 from tremula.torch.tape.entries import View
 
@@ -123,5 +123,10 @@ class HeldTensors:
         """An inference tensor counts no versions, and may be written only in inference mode."""
         for held in self:
             is_written = self._buffers.writes[held.view.buffer]
-            if is_written and (held.is_input or held.tensor.is_inference()):
+            # Training's own tensors are many, and no call replaces them in inference mode.
+            links = chain(self._nodes.sources[held.node])
+            is_trained = isinstance(held.tensor, torch.nn.Parameter) or any(
+                isinstance(x, Attribute) and x.name in ("state", "param_groups") for x in links
+            )
+            if is_written and (held.tensor.is_inference() or not is_trained):
                 self.read_method(held, "is_inference")
