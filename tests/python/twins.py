@@ -73,3 +73,16 @@ def assert_compiles(program, programs=1, eager_calls=3, tolerance=1e-4):
     assert 1 <= facts.compilations <= programs, facts
     assert facts.eager_calls <= eager_calls, facts
     return facts
+
+
+def changed_twice(function, change):
+    """A program that changes something once the function is compiled."""
+
+    def program(wrap):
+        compiled = wrap(function)
+        for value in (2, 3, 5):
+            change(value)
+            for _ in range(5):
+                yield compiled(torch.arange(1.0, 5))
+
+    return program

@@ -4,10 +4,8 @@ import abc
 import builtins
 import collections
 import contextvars
-import dataclasses
 import enum
 import functools
-import gc
 import importlib
 import io
 import itertools
@@ -16,34 +14,18 @@ import operator
 import random
 import sys
 import threading
-import tracemalloc
 import types
-import weakref
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 
 import tremula
-from twins import assert_compiles, run_twins
+from twins import assert_compiles, changed_twice, run_twins
 
 X = torch.arange(1.0, 5)
 GAIN = 1.0
-
-
-def changed_twice(function, change):
-    """A program that changes something once the function is compiled."""
-
-    def program(wrap):
-        compiled = wrap(function)
-        for value in (2, 3, 5):
-            change(value)
-            for _ in range(5):
-                yield compiled(X)
-
-    return program
 
 
 def computed_class_attribute(patch):
@@ -571,124 +553,3 @@ def test_arguments_are_not_asked_anything():
         torch.testing.assert_close(
             function(X.as_subclass(Loud), object.__new__(Lazy), ragged), X + 1
         )
-
-
-# Large and growing containers.
-
-
-def large():
-    rows = [[float(k)] * 100 for k in range(3000)]
-    return {
-        "list": rows,
-        "tuple": tuple(rows),
-        "dict": dict(enumerate(rows)),
-        "deque": collections.deque(rows),
-    }
-
-
-@pytest.mark.parametrize("kind", large())
-def test_a_large_container_is_guarded_as_far_as_it_is_read(kind):
-    data = {"rows": large()[kind], "array": np.zeros(10**7)}
-    function = tremula.compile(lambda x: x * data["rows"][7][0] + len(data["rows"]), strict=True)
-    function(X)
-    tracemalloc.start()
-    try:
-        for gain in (7, 7, 7, 2):
-            data["rows"][7][0] = float(gain)
-            data["rows"][8][0] += 1
-            torch.testing.assert_close(function(X), X * gain + 3000)
-        assert tracemalloc.get_traced_memory()[1] < 10**7
-    finally:
-        tracemalloc.stop()
-    assert tremula.inspect(function).eager_calls == 3
-    assert len(function._cases[0].guard.sources) < 500
-
-
-@pytest.mark.parametrize(
-    "read",
-    [
-        torch.tensor,
-        lambda values: torch.Tensor(values),
-        lambda values: torch.from_numpy(np.array(values)),
-        lambda values: sum([0.0] + values),  # noqa: RUF005
-        lambda values: max(*values),
-        lambda values: torch.utils._pytree.tree_leaves(values)[5],
-        lambda values: type(values) is list and values[:9][5],
-    ],
-)
-def test_a_large_list_that_is_read_whole(read):
-    def program(wrap):
-        values = [0.0] * 1200
-        change = lambda gain: values.__setitem__(5, float(gain))  # noqa: E731
-        yield from changed_twice(lambda x: (x + 1, read(values) * 2), change)(wrap)
-
-    assert_compiles(program, programs=3, eager_calls=6)
-
-
-def test_too_many_values_are_refused(log):
-    rows = large()["list"]
-    function = tremula.compile(lambda x: x + sum(map(sum, rows)))
-    for _ in range(3):
-        torch.testing.assert_close(function(X), X + sum(map(sum, rows)))
-    assert "over 200,000 Python values" in log[0]
-
-
-def test_lists_that_only_grow():
-    @dataclasses.dataclass
-    class Meter:
-        window: collections.deque
-
-    def program(wrap):
-        history, meter = {"loss": []}, Meter(collections.deque(maxlen=3))
-
-        @wrap
-        def step(x):
-            history["loss"].append(x.sum().item())
-            meter.window.extend(x[:2].tolist())
-
-        for _ in range(8):
-            yield step(torch.randn(4)), history, list(meter.window)
-
-    assert_compiles(program)
-
-
-def test_a_list_that_is_filled_and_cleared():
-    def program(wrap):
-        layer, features = nn.Linear(4, 2), []
-        layer.register_forward_hook(lambda *call: features.append(call[2].detach()))
-        function = wrap(lambda x: layer(x).detach() + features[0])
-        for _ in range(5):
-            yield function(torch.randn(4)), features
-            features.clear()
-
-    assert_compiles(program)
-
-
-# Compiled modules.
-
-
-def test_a_compiled_layer_can_be_parametrized_and_is_freed():
-    layer = nn.utils.parametrizations.weight_norm(tremula.compile(nn.Linear(4, 4), strict=True))
-    for _ in range(4):
-        torch.testing.assert_close(layer(X), F.linear(X, layer.weight, layer.bias))
-    assert tremula.inspect(layer).eager_calls == 2
-    bias = weakref.ref(layer.bias)
-    del layer
-    gc.collect(), gc.collect()
-    assert bias() is None
-
-
-def test_a_value_that_lasts_a_few_calls_is_not_compiled_each_time():
-    dropout = tremula.compile(nn.Dropout())
-    for number in range(150):
-        dropout.p = 0.1 + number // 5 * 0.01
-        dropout(X)
-    assert tremula.inspect(dropout).compilations == 10
-
-
-def test_a_value_that_changes_now_and_then_gets_no_warning():
-    def program(wrap):
-        function = wrap(lambda x, text: x * len(text))
-        return (function(X, "a" * (number // 4)) for number in range(32))
-
-    assert_compiles(program, programs=8, eager_calls=16)

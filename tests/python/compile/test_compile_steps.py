@@ -436,7 +436,7 @@ def test_lbfgs_runs_in_pytorch(log):
         for _ in range(10):
             yield step()
 
-    assert run_twins(program, strict=False, tolerance=1e-2).eager_calls == 10
+    assert run_twins(program, strict=False).eager_calls == 10
     assert len(log) == 1
 
 
