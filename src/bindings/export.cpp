@@ -38,6 +38,7 @@ void bind_export(nb::module_& module) {
             new (self) Export(path, {.progress = [](auto, auto) { check_signals(); }});
           },
           WithoutGil())
+      .def_static("check", &Export::check, WithoutGil())
       .def_prop_ro("inputs", &Export::inputs)
       .def_prop_ro("outputs", &Export::outputs)
       .def_prop_ro("variables", &Export::variables)

@@ -30,6 +30,9 @@ tremula_status catching(Body body) {
   } catch (const UserError& error) {
     last_error = error.what();
     return TREMULA_USER_ERROR;
+  } catch (const std::invalid_argument& error) {  // the target's word for a wrong setting
+    last_error = error.what();
+    return TREMULA_USER_ERROR;
   } catch (const std::bad_alloc&) {
     last_error = "Out of memory.";
     return TREMULA_OUT_OF_MEMORY;

@@ -28,7 +28,7 @@ Export::Export(const std::filesystem::path& path, CompileOptions options) {
                          error.what(), "). Export the model again."));
   };
   try {
-    load(path);
+    load(path, /*with_tensors=*/true);
   } catch (const InternalError& error) {
     throw damaged(error);
   } catch (const nlohmann::json::exception& error) {
@@ -39,18 +39,28 @@ Export::Export(const std::filesystem::path& path, CompileOptions options) {
   executable_ = std::make_unique<Executable>(program_, state_, options);
 }
 
-void Export::load(const std::filesystem::path& path) {
+void Export::check(const std::filesystem::path& path) {
+  try {
+    Export().load(path, /*with_tensors=*/false);
+  } catch (const InternalError& error) {
+    throw UserError(error.what());
+  } catch (const nlohmann::json::exception& error) {
+    throw UserError(error.what());
+  }
+}
+
+void Export::load(const std::filesystem::path& path, bool with_tensors) {
   ArchiveReader reader(path);
   for (const auto& [member, checksum] : reader.checksums()) {
-    std::string contents = reader.read(member);
     if (!member.ends_with(".safetensors")) {
-      other_members_[member] = std::move(contents);
+      other_members_[member] = reader.read(member);
       continue;
     }
-    const TensorFile& file = tensor_files_.try_emplace(member, contents).first->second;
+    const std::string contents = with_tensors ? reader.read(member) : "";
+    const TensorFile& file = tensor_files_.try_emplace(member, reader, member).first->second;
     for (const auto& [name, type, offset] : file.entries) {
       require(stored_.emplace(name, type).second, name, " is stored twice");
-      state_->write({name, type}, &contents[offset]);
+      if (with_tensors) state_->write({name, type}, &contents[offset]);
     }
   }
   require(other_members_.contains("call.txt") && other_members_.contains("call.json"),
@@ -141,16 +151,19 @@ void Export::write(const std::string& name, const void* data) {
   state_->write(vector, values.data());
 }
 
+std::string Export::current_contents(const std::string& member) const {
+  const TensorFile& file = tensor_files_.at(member);
+  std::string contents = file.header;
+  contents.resize(file.bytes);
+  for (const auto& [name, type, offset] : file.entries) state_->read(name, type, &contents[offset]);
+  return contents;
+}
+
 void Export::save(const std::filesystem::path& path) const {
   ArchiveWriter writer(path);
   for (const auto& [member, contents] : other_members_) writer.add(member, contents);
-  for (const auto& [member, file] : tensor_files_) {
-    std::string contents = file.header;
-    contents.resize(file.bytes);
-    for (const auto& [name, type, offset] : file.entries)
-      state_->read(name, type, &contents[offset]);
-    writer.add(member, contents);
-  }
+  for (const auto& [member, file] : tensor_files_)
+    writer.add_lazily(member, [this, member] { return current_contents(member); });
   writer.finish();
 }
 

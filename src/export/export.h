@@ -18,6 +18,10 @@ class Export {
   /// Throws UserError if the file is missing or damaged, or its call needs Python.
   explicit Export(const std::filesystem::path& path, CompileOptions options = {});
 
+  /// For a writer: throws UserError, with just the reason, if the file could not be read back.
+  /// It skips the tensors' elements, and compiles nothing.
+  static void check(const std::filesystem::path& path);
+
   const std::vector<NamedType>& inputs() const { return inputs_; }
   const std::vector<NamedType>& outputs() const { return outputs_; }
   const std::vector<NamedType>& variables() const { return variables_; }
@@ -40,10 +44,13 @@ class Export {
     int64_t element = 0;
   };
 
-  void load(const std::filesystem::path& path);
+  Export() = default;
+
+  void load(const std::filesystem::path& path, bool with_tensors);
   void describe(const std::string& call);
   void find_variables();
   std::vector<double> values_of(const Variable& vector) const;
+  std::string current_contents(const std::string& member) const;
 
   std::shared_ptr<State> state_ = std::make_shared<State>();
   std::shared_ptr<const Program> program_;

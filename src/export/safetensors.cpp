@@ -10,14 +10,14 @@
 
 namespace tremula {
 
-TensorFile::TensorFile(std::string_view contents) : bytes(contents.size()) {
+TensorFile::TensorFile(ArchiveReader& reader, const std::string& member)
+    : bytes(reader.size(member)) {
   uint64_t length = 0;
-  require(bytes >= sizeof length, "a file of tensors is cut short");
-  std::memcpy(&length, contents.data(), sizeof length);
+  std::memcpy(&length, reader.read_start(member, sizeof length).data(), sizeof length);
   require(length <= bytes - sizeof length, "a file of tensors is cut short");
-  header = contents.substr(0, sizeof length + length);
+  header = reader.read_start(member, sizeof length + length);
 
-  const auto described = nlohmann::json::parse(contents.substr(sizeof length, length));
+  const auto described = nlohmann::json::parse(header.substr(sizeof length));
   for (const auto& [name, tensor] : described.items()) {
     if (name == "__metadata__") continue;
     auto dtype = tensor.at("dtype").get<std::string>();

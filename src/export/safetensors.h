@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "export/archive.h"
 #include "ir/type.h"
 
 namespace tremula {
@@ -14,8 +15,8 @@ struct TensorFile {
     size_t offset = 0;  // in the file
   };
 
-  /// Throws InternalError, or JSON's own exceptions, if the file is malformed.
-  explicit TensorFile(std::string_view contents);
+  /// Reads only the header. Throws InternalError, or JSON's own exceptions, if that is malformed.
+  TensorFile(ArchiveReader& reader, const std::string& member);
 
   std::string header;  // with its length in front
   size_t bytes = 0;
