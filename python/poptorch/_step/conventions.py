@@ -12,6 +12,7 @@ import torch
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from poptorch._step import ipu_device
 from poptorch._step.context import context
 from poptorch._step.losses import LOSS_FUNCTIONS, LossMarkers
 from poptorch._step.settings import RunSettings
@@ -61,12 +62,22 @@ _INDEX_ARGUMENTS: dict[Any, tuple[int, str]] = {
     if hasattr(owner, name + suffix)
 }
 
+
+def _histc(input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Libraries pass integers on any device but the CPU."""
+    if input.is_floating_point() or "out" in kwargs:
+        return NotImplemented
+    return torch.histc(input.double(), *args, **kwargs).to(input.dtype)
+
+
 # Replaced above autograd, which then differentiates the replacement. It may return NotImplemented.
 _REPLACEMENTS: dict[Any, Any] = RECURRENT_LAYERS | {
     F.ctc_loss: ctc_loss,
     F.embedding_bag: embedding_bag,
     torch.bincount: bincount,
     torch.Tensor.bincount: bincount,
+    torch.histc: _histc,
+    torch.Tensor.histc: _histc,
 }
 
 _RESTRIDING = {
@@ -90,10 +101,6 @@ def _runs_only_pytorch(function: Any, types: Any, kwargs: dict[str, Any]) -> boo
         and not any(is_users_module(kind.__module__) for kind in types)
         and not any(map(callable, kwargs.values()))
     )
-
-
-def _is_ipu(value: Any) -> bool:
-    return isinstance(value, str | torch.device) and str(value).partition(":")[0] == "ipu"
 
 
 def _cast_floats(structure: Any, dtype: torch.dtype) -> Any:
@@ -185,17 +192,20 @@ class Conventions(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         with self._pause:
+            if (answer := ipu_device.answer(function)) is not None:
+                return answer
             args, kwargs = list(args), dict(kwargs or {})
             if _runs_only_pytorch(function, types, kwargs):
                 return self._apply(function, args, kwargs)
         return self._apply(function, args, kwargs)
 
     def _apply(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if "device" in kwargs:
+            kwargs["device"] = ipu_device.on_host(kwargs["device"])
+        if function is torch.Tensor.to:
+            args = list(map(ipu_device.on_host, args))
         if any(map(is_sparse_constant, args[:3])):
             return self.sparse.call(function, args, kwargs)
-        # A fake tensor that is really on device "ipu" aborts the process under autograd.
-        if _is_ipu(kwargs.get("device")):
-            kwargs["device"] = "cpu"
         if context.autocasting and (rule := self._settings.cast_rules.get(function)):
             args = (
                 _autocast(args[:1], rule) + args[1:]
@@ -204,15 +214,15 @@ class Conventions(TorchFunctionMode):
             )
         if function is F.group_norm and self._settings.strided_group_norm:
             return _strided_group_norm(*args, **kwargs)
-        if function is torch.Tensor.to:
-            args = ["cpu" if _is_ipu(x) else x for x in args]
-        elif function is torch.Tensor.ipu:  # type: ignore[attr-defined]
+        if function is torch.Tensor.ipu:  # type: ignore[attr-defined]
             return args[0]
         elif function in _READS_DATA:
             data = self._tracer.data_of(args[0])
             with concrete():
                 return function(data, *args[1:], **kwargs)
         elif function == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
+            if args[1] is args[0]:  # as in `layer.to(x.device)`
+                return None
             raise Error("`forward` cannot assign to .data. Write in place instead, with .copy_().")
         elif (
             function in (torch.tensor_split, torch.Tensor.tensor_split)

@@ -35,7 +35,7 @@ LOSS_FUNCTIONS = {
 _ONLY_COPIES = ("Clone", "View", "Alias", "ToCopy", "Squeeze", "Unsqueeze", "Reshape")
 
 
-def _upstream(nodes: Iterable[Any], stop: Any = None) -> set[Any]:
+def upstream(nodes: Iterable[Any], stop: Any = None) -> set[Any]:
     """The autograd nodes that these depend on, other than through `stop`."""
     found, pending = set(), list(nodes)
     while pending:
@@ -50,7 +50,7 @@ def is_changed_after(loss: torch.Tensor, outputs: Iterable[torch.Tensor]) -> boo
     """Whether `forward` returns what looks like another loss, which is made from this one."""
     marker, has_loss, has_function_of_it = loss.grad_fn, False, False
     for node in (x.grad_fn for x in outputs if x.grad_fn and marker):
-        nodes = {node} | _upstream([node], marker)
+        nodes = {node} | upstream([node], marker)
         if marker in nodes:
             if any(hasattr(each, "variable") for each in nodes):  # a term with weights of its own
                 return True
@@ -87,8 +87,8 @@ class LossMarkers:
         trainable = [(loss, line) for loss, line in self._marked if loss.grad_fn] or self._marked[
             -1:
         ]
-        upstream = _upstream(loss.grad_fn for loss, _ in trainable if loss.grad_fn)
-        finals = [(loss, line) for loss, line in trainable if loss.grad_fn not in upstream]
+        earlier_nodes = upstream(loss.grad_fn for loss, _ in trainable if loss.grad_fn)
+        finals = [(loss, line) for loss, line in trainable if loss.grad_fn not in earlier_nodes]
         if len(finals) > 1:
             earlier = ", ".join(line for _, line in finals[:-1])
             raise Error(

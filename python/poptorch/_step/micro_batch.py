@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tremula._engine as _engine
 from poptorch import _graphs
-from poptorch._step import anchors, replicas
+from poptorch._step import anchors, anomalies, ipu_device, replicas
 from poptorch._step.changed_arguments import PassedArguments
 from poptorch._step.context import context
 from poptorch._step.conventions import Conventions
@@ -172,7 +172,9 @@ class _Capture:
         weights = {n: x for n, x in self._state.items() if isinstance(x, torch.nn.Parameter)}
         random_state = tracer.random_state = RandomState(self.graph)
         conventions = Conventions(tracer, module, losses, settings, self.reads.pause)
+        anomaly_mode = anomalies.Anomalies(settings.automatic_loss_scaling)
         with (
+            anomaly_mode.paused(),
             active.set(tracer),
             context.set(losses, settings),
             self.side_effects.contained(self._line, self._is_fixed),
@@ -184,6 +186,7 @@ class _Capture:
             tracer,
             _own_shards(module, settings),
             _graphs.fixed_shapes(self.examples, self.warnings),
+            ipu_device.pretending(),
             conventions,
             _saving_copies() if self._saves_copies else contextlib.nullcontext(),
             self.reads.recording(module, getattr(forward, "loss", None)),
@@ -196,7 +199,9 @@ class _Capture:
                     loss, line = losses.final(self._line)
                     if is_changed_after(loss, structures.tensors_of(returned)):
                         self.warnings.append((_CHANGED_LOSS, line or self._line))
-                self.gradients = _gradients(tracer, loss, weights)
+                with anomaly_mode.checking(loss):
+                    self.gradients = _gradients(tracer, loss, weights)
+                self.reads.places.append(anomalies.MODE)
         losses.clear()
         self.warnings += conventions.warnings
         self._sparse_parts = conventions.sparse.parts

@@ -1,7 +1,5 @@
 """Runs a script, and mends what only age or the missing SDK broke."""
 
-import ctypes
-import gc
 import importlib
 import importlib.util
 import pickle
@@ -14,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import tremula_hooks
-from tremula.command import libraries, tensorflow_1
+from tremula.command import libraries, numpy_1, tensorflow_1
 from tremula.log import logger
 
 _OLD_CHECKPOINT = (
@@ -29,17 +27,6 @@ def _mend_torch(torch: Any) -> None:
         torch.utils.data.Sampler.__init__ = lambda self, data_source=None: None
 
 
-def _mend_numpy(np: Any) -> None:
-    lost: dict[str, Any] = {kind.__name__: kind for kind in (float, int, bool, object)}
-    lost |= {"Inf": np.inf, "NaN": np.nan, "product": np.prod}
-    lost["in1d"] = lambda *args, **kwargs: np.isin(*args, **kwargs).ravel()
-    for name, value in lost.items():
-        vars(np).setdefault(name, value)
-    # A built-in type takes no new attributes, but its dictionary does.
-    gc.get_referents(vars(np.ndarray))[0].setdefault("tostring", np.ndarray.tobytes)
-    ctypes.pythonapi.PyType_Modified(ctypes.py_object(np.ndarray))
-
-
 def _mend_geometric(_: Any) -> None:
     from tremula.torch import private
 
@@ -52,7 +39,7 @@ def _mend_builder(module: Any) -> None:
 
 
 _MENDS: dict[str, Callable[[Any], None]] = {
-    "numpy": _mend_numpy,
+    "numpy": numpy_1.restore,
     "torch": _mend_torch,
     "torch_geometric.nn.fx": _mend_geometric,
     "optimum.graphcore.custom_ops.utils": _mend_builder,

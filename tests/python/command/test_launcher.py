@@ -59,3 +59,21 @@ def test_what_only_age_broke(tmp_path):
     command = [sys.executable, "-m", "tremula", "run", "old.py"]
     finished = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert finished.returncode and "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD" in finished.stderr
+
+
+OLD_NUMPY = """
+import numpy as np
+
+assert np.trapz([0, 1], [0, 2]) == 1
+assert np.cumproduct([2, 3]).tolist() == [2, 6] and np.alltrue([1, 2]) and np.NINF < -1e308
+assert np.asfarray([1], int).dtype == np.float_ and np.asscalar(np.array([3])) == 3
+assert np.array([1, 5]).ptp() == 4 and np.math.factorial(3) == 6
+assert issubclass(np.VisibleDeprecationWarning, Warning)
+"""
+
+
+def test_a_script_gets_the_names_of_numpy_1(tmp_path):
+    (tmp_path / "old.py").write_text(OLD_NUMPY)
+    command = [sys.executable, "-m", "tremula", "run", "old.py"]
+    finished = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr

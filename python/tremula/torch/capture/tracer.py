@@ -21,7 +21,8 @@ from tremula.torch.fallback import tensors_in, written_arguments
 from tremula.torch.private import OpOverload, concrete, fake_tensor, pytree
 
 aten = torch.ops.aten
-_META = torch.device("meta")
+# Forward-mode autograd finds shapes on the first. `with x.device:` in PopTorch names the second.
+_PRETENDED_DEVICES = "meta", "ipu"
 _SHIFTS = {  # whose own shape rules do not broadcast
     aten.__lshift__.Tensor: aten.bitwise_left_shift.Tensor,
     aten.__rshift__.Tensor: aten.bitwise_right_shift.Tensor,
@@ -78,7 +79,7 @@ class Tracer(Capture, private.DispatchMode):
             return torch.device("cpu")
         if op.namespace == "profiler":
             return op(*args, **(kwargs or {}))
-        if kwargs and kwargs.get("device") == _META:  # forward-mode autograd finds shapes there
+        if kwargs and getattr(kwargs.get("device"), "type", None) in _PRETENDED_DEVICES:
             kwargs = kwargs | {"device": torch.device("cpu")}
         originals: dict[int, torch.Tensor] = {}
 

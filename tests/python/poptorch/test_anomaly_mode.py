@@ -1,0 +1,45 @@
+"""In anomaly mode a program trains as usual, and fails where a gradient is NaN."""
+
+import copy
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import poptorch
+
+pytestmark = pytest.mark.filterwarnings("ignore:Anomaly Detection", "ignore:Error detected in")
+
+
+class Root(torch.nn.Linear):
+    def forward(self, x):
+        return poptorch.identity_loss(super().forward(x).square().sqrt(), "sum")
+
+
+@pytest.mark.parametrize("is_compiled_before", [False, True])
+def test_a_nan_gradient_is_an_error_that_loses_nothing(is_compiled_before):
+    model, x = Root(2, 1, bias=False), torch.ones(1, 2)
+    reference = copy.deepcopy(model)
+    optimizer = torch.optim.SGD(reference.parameters(), 0.1)
+    trainer = poptorch.trainingModel(model, optimizer=torch.optim.SGD(model.parameters(), 0.1))
+    if is_compiled_before:
+        trainer.compile(x)
+    with torch.autograd.detect_anomaly():
+        trainer(x)
+        reference(x).backward()
+        optimizer.step()
+        for step in (trainer, lambda x: reference(x).backward()):
+            with pytest.raises(RuntimeError, match="'PowBackward0' returned nan values"):
+                step(x * 0)
+        assert torch.is_anomaly_enabled()
+    assert_close(model.weight, reference.weight)
+
+
+def test_forward_may_turn_the_mode_on():
+    class Careful(Root):
+        def forward(self, x):
+            torch.autograd.set_detect_anomaly(True)
+            return super().forward(x)
+
+    with pytest.raises(poptorch.Error, match=r"returned nan values.*test_anomaly_mode.py"):
+        poptorch.trainingModel(Careful(2, 1, bias=False))(torch.zeros(1, 2))
