@@ -22,6 +22,7 @@ from poptorch._step import anchors
 from poptorch._step.form import Form
 from poptorch._step.program import CompiledProgram
 from poptorch._step.session import Arguments, Session
+from poptorch._stepwise_call import StepwiseCall
 from poptorch._timings import Timings
 from poptorch.enums import ConnectionType, OutputMode
 from poptorch.options import Options
@@ -145,6 +146,9 @@ class PoplarExecutor(Timings):
         if not self._attached:
             self._expect_device()
         arguments = self._forward.bind(args, kwargs)
+        if self._link and self._link.steps_on_host():
+            call = StepwiseCall(self._link, self._run, self._update_host)
+            return call(lambda update: self._with_program(arguments, update))
         return self._with_program(arguments, self._run)
 
     def _with_program(self, arguments: Arguments, action: Callable[..., Any]) -> Any:
@@ -183,7 +187,7 @@ class PoplarExecutor(Timings):
     def _follow_host(self) -> None:
         """Finds what the program has changed since the last call."""
         if self._link:
-            self._link.follow_loading()
+            self._link.follow()
         if (session := self._session) is None:
             return
         session.weights.fetch_from_peers()
@@ -490,7 +494,7 @@ class PoplarExecutor(Timings):
     # The optimizer.
 
     def setOptimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        """Applies the optimizer's current settings. The device keeps its moments."""
+        """The device keeps its moments. Changed settings need this only under TREMULA_STRICT."""
         if not self._link:
             raise Error("An inference model has no optimizer. Use poptorch.trainingModel.")
         self._link.set(optimizer)

@@ -127,6 +127,9 @@ class MomentLink:
     def device_has_changed(self) -> None:
         self._device_is_newer, self._host_is_newer, self._device_is_blank = True, False, False
 
+    def host_has_changed(self) -> None:
+        self._device_is_newer, self._host_is_newer = False, True
+
     def push(self) -> None:
         """After a program has been compiled. This may drop it."""
         optimizer, session = self.optimizer, self.session

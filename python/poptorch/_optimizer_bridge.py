@@ -100,6 +100,12 @@ def _has_undecayed_table(group: dict[str, Any]) -> bool:
         return any(p.dim() and len(p) >= _TABLE_ROWS for p in group.get("params", ()))
 
 
+def _dampening(group: dict[str, Any]) -> Any:
+    """PyTorch ignores it without momentum."""
+    dampening = group.get("dampening", 0)
+    return dampening if dampening and (group.get("momentum") or strict()) else 0
+
+
 def _values(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> dict[str, float]:
     _check_group(optimizer, group)
     is_adam = not isinstance(optimizer, torch.optim.SGD | torch.optim.RMSprop)
@@ -113,21 +119,26 @@ def _values(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> dict[str
         "max_weight_norm": optim._max_weight_norm(group),
         "max_grad_norm": getattr(optimizer, "max_grad_norm", None) or math.inf,
         "max_grad_value": getattr(optimizer, "_max_grad_value", None) or math.inf,
+        "dampening": _dampening(group),
         "velocity_scaling": group.get("velocity_scaling", 1) if combined else 1,
     }
     return {name: float(values.get(name, group.get(name, 0))) for name in _engine.HYPER_NAMES}
 
 
 def read_settings(
-    optimizer: torch.optim.Optimizer, parameters: Iterable[tuple[str, torch.Tensor]]
+    optimizer: torch.optim.Optimizer,
+    parameters: Iterable[tuple[str, torch.Tensor]],
+    steps_on_host: bool,
 ) -> OptimizerSettings:
-    """Parameters that the optimizer does not hold get a last group, with its defaults."""
+    """Parameters that the optimizer does not hold get a last group, with its defaults. An IPU
+    trained them with those."""
     kind, groups = kind_of(optimizer), list(optimizer.param_groups)
     if kind == "Adam" and optimizer.defaults.get("decoupled_weight_decay"):
         kind = "AdamW"
     held = {id(p): number for number, group in enumerate(groups) for p in group["params"]}
     members = {name: held.get(id(p), len(groups)) for name, p in parameters}
-    if len(groups) in members.values():
+    left_out = frozenset(name for name, number in members.items() if number == len(groups))
+    if left_out:
         groups.append(optimizer.defaults)
     traced = _traced(optimizer, members) if is_traced(optimizer) else None
     values = tuple(_values(optimizer, {} if traced else group) for group in groups)
@@ -137,11 +148,18 @@ def read_settings(
             (getattr(optimizer, name) for name in names if hasattr(optimizer, name)), torch.float32
         )
 
+    clips = values[0]["max_grad_norm"] < math.inf
+    # A hook may use any weight's gradient, but the engine must not count those in its norm.
+    has_all_gradients = (steps_on_host and not clips) or (bool(left_out) and strict())
+    traced_form = None
+    if traced and not steps_on_host:
+        forms = [_form_of(list(group.items())) for group in traced.groups]
+        traced_form = forms, private.own_attributes(optimizer)
     structure = OptimizerStructure(
         kind=kind,
         groups=tuple(_flags(kind, group) for group in groups),
         members=tuple(members.items()),
-        clip_gradients=values[0]["max_grad_norm"] < math.inf,
+        clip_gradients=clips,
         clamp_gradients=values[0]["max_grad_value"] < math.inf,
         tensorflow_variant=getattr(optimizer, "use_tf_variant", False),
         accumulator_type=dtype("accum_type"),
@@ -150,7 +168,9 @@ def read_settings(
         undecayed_tables=tuple(
             n for n, g in enumerate(groups) if kind == "SGD" and _has_undecayed_table(g)
         ),
-        traced_groups=repr([_form_of(list(g.items())) for g in traced.groups]) if traced else "",
+        traced_groups=repr(traced_form) if traced_form else "",
+        untrained=frozenset() if has_all_gradients else left_out,
+        steps_on_host=steps_on_host,
     )
     return OptimizerSettings(
         structure, values, float(getattr(optimizer, "loss_scaling", 1)), traced
@@ -160,29 +180,18 @@ def read_settings(
 def warn_of_surprises(
     optimizer: torch.optim.Optimizer, weights: dict[str, torch.Tensor], warn: WarnOnce
 ) -> None:
-    name = type(optimizer).__name__
-    if any(hook is not optim._before_step for hook in private.step_hooks(optimizer)):
-        warn("step hook", f"A call never runs {name}'s step hooks. Call them after the model.")
-    if is_traced(optimizer):
-        return
-    if type(optimizer).__module__.partition(".")[0] not in ("torch", "poptorch"):
-        warn(
-            "subclass",
-            f"{name} runs as plain {kind_of(optimizer)}: its own methods are never called.",
-        )
-    if isinstance(optimizer, torch.optim.SGD) and any(
-        g["dampening"] for g in optimizer.param_groups
-    ):
+    groups = optimizer.param_groups
+    is_sgd = isinstance(optimizer, torch.optim.SGD) and not is_traced(optimizer)
+    if is_sgd and any(group["dampening"] and group["momentum"] for group in groups):
         warn(
             "dampening",
-            "As on an IPU, SGD's dampening also shortens the first step, and steps without "
-            "momentum. For PyTorch's formula, use tremula.compile.",
+            "As on an IPU, SGD's dampening also shortens the first step. For PyTorch's formula, "
+            "use tremula.compile.",
         )
-    held = {id(p) for group in optimizer.param_groups for p in group["params"]}
-    if missing := [n for n, p in weights.items() if p.requires_grad and id(p) not in held]:
+    held = {id(p) for group in groups for p in group["params"]}
+    if held and weights and held.isdisjoint(map(id, weights.values())) and not strict():
         warn(
-            ("missing", *missing),
-            f"The optimizer does not hold {', '.join(missing)}, which will be trained with its "
-            "default settings. Build the optimizer after the model is complete, or set "
-            "requires_grad to False.",
+            "foreign",
+            "The optimizer holds none of the model's weights, so nothing is trained. Build the "
+            "optimizer after the model is complete.",
         )

@@ -1,31 +1,43 @@
 """Keeps a training model's optimizer and the device in step."""
 
+import contextlib
+import copy
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from poptorch import _optimizer_bridge
+from poptorch import _host_step, _optimizer_bridge
 from poptorch._moment_link import MomentLink
 from poptorch._step.settings import OptimizerSettings
 from poptorch.enums import ConnectionType, MeanReductionStrategy
 from poptorch.options import Options
-from tremula.errors import Error
+from tremula.errors import Error, strict
 from tremula.log import WarnOnce
 from tremula.torch import private
+from tremula.torch.state import tracking
+
+
+def _plain(setting: Any) -> Any:
+    """A copy that later writes to the setting leave alone."""
+    if isinstance(setting, torch.Tensor | np.ndarray):
+        return setting.tolist()
+    return list(map(_plain, setting)) if isinstance(setting, tuple | list) else setting
 
 
 def _outline(optimizer: torch.optim.Optimizer) -> list[Any]:
     """Quick to make, and different after any edit to the settings."""
-    values: list[Any] = []
+    values: list[Any] = [private.own_attributes(optimizer)]
     for group in optimizer.param_groups:
-        for key, x in group.items():
-            if key == "params":
-                values.append(len(x))
-            else:
-                values.append(x.item() if isinstance(x, torch.Tensor) else x)
-    return values + [getattr(optimizer, name) for name in getattr(optimizer, "_SHARED", ())]
+        values += [x if type(x) is float else _plain(x) for k, x in group.items() if k != "params"]
+    return values + [_plain(getattr(optimizer, name)) for name in getattr(optimizer, "_SHARED", ())]
+
+
+def _members(optimizer: torch.optim.Optimizer) -> list[list[int]]:
+    return [list(map(id, group["params"])) for group in optimizer.param_groups]
 
 
 def _scalings(settings: OptimizerSettings) -> list[float]:
@@ -43,15 +55,16 @@ class OptimizerLink(MomentLink):
         super().__init__(options.connection_type == ConnectionType.Never)
         self._model, self._options, self._warn = model, options, warn
         self._hooks: list[RemovableHandle] = []
+        self._stepwise_calls = 0  # that are under way
         self.set(optimizer)
 
     def _current_weights(self, optimizer: torch.optim.Optimizer) -> dict[str, torch.Tensor]:
-        """One that has replaced a weight of the optimizer's takes that one's place."""
+        """On an IPU, one that has replaced a weight of the optimizer's takes that one's place."""
         held = {id(p) for group in optimizer.param_groups for p in group["params"]}
         with private.without_function_hooks():
             weights: dict[str, torch.Tensor] = dict(self._model.named_parameters())
             spare = held - {id(weight) for weight in weights.values()}
-            for name, old in self.weights.items() if spare else ():
+            for name, old in self.weights.items() if spare and strict() else ():
                 new = weights.get(name, old)
                 if id(old) in spare and id(new) not in held and new.shape == old.shape:
                     weights[name] = old
@@ -59,9 +72,20 @@ class OptimizerLink(MomentLink):
 
     def set(self, optimizer: torch.optim.Optimizer) -> None:
         optimizer = _optimizer_bridge.unwrapped(optimizer)
+        self._set(optimizer, self._current_weights(optimizer))
+
+    def _read(
+        self, optimizer: torch.optim.Optimizer, weights: dict[str, torch.Tensor]
+    ) -> OptimizerSettings:
+        _optimizer_bridge.kind_of(optimizer)  # which refuses what is no optimizer
+        on_host = bool(self._stepwise_calls) or _host_step.is_needed(optimizer)
+        if on_host:
+            _host_step.check(optimizer)
+        return _optimizer_bridge.read_settings(optimizer, weights.items(), on_host)
+
+    def _set(self, optimizer: torch.optim.Optimizer, weights: dict[str, torch.Tensor]) -> None:
         is_new = optimizer is not getattr(self, "optimizer", None)
-        weights = self._current_weights(optimizer)
-        settings = _optimizer_bridge.read_settings(optimizer, weights.items())
+        settings = self._read(optimizer, weights)
         is_combined = getattr(optimizer, "use_combined_accum", False)
         if settings.structure.accumulator_type == torch.float16 and not is_combined:
             # Only shown: sums are float32 here, so the strategy changes nothing.
@@ -77,6 +101,8 @@ class OptimizerLink(MomentLink):
                 )
             self.session.set_optimizer(settings)
         if is_new:
+            if self.session and self.settings.structure.steps_on_host and not optimizer.state:
+                self._pass_moments_to(optimizer)
             self.take(optimizer)
             self._load_unrounded(optimizer)
         if self.session and is_combined and _scalings(settings) != _scalings(self.settings):
@@ -86,6 +112,14 @@ class OptimizerLink(MomentLink):
             weights if not self.session or weights.keys() == self.weights.keys() else self.weights
         )
         self.settings, self._outline = settings, _outline(optimizer)
+        self._members = _members(optimizer)
+
+    def _pass_moments_to(self, successor: torch.optim.Optimizer) -> None:
+        """After steps on the host, the device lacks them."""
+        for group in successor.param_groups:
+            for weight in group["params"]:
+                if state := self.optimizer.state.get(weight):
+                    successor.state[weight] = copy.deepcopy(state)
 
     def _load_unrounded(self, optimizer: torch.optim.Optimizer) -> None:
         for hook in self._hooks:
@@ -101,38 +135,58 @@ class OptimizerLink(MomentLink):
             optimizer.register_load_state_dict_post_hook(after_loading),
         ]
 
-    def follow_loading(self) -> None:
-        """A loaded optimizer needs no `setOptimizer`."""
+    def steps_on_host(self) -> bool:
+        return bool(self._stepwise_calls) or _host_step.is_needed(self.optimizer)
+
+    @contextlib.contextmanager
+    def staying_on_host(self) -> Iterator[None]:
+        """A call ends as it began, even if a hook removes itself."""
+        self._stepwise_calls += 1
+        try:
+            yield
+        finally:
+            self._stepwise_calls -= 1
+
+    def after_host_step(self) -> None:
+        tracking.recompute_derived(self._model)
+
+    def follow(self) -> None:
+        """Takes what was done to the optimizer. An IPU noticed only `load_state_dict`."""
+        optimizer = self.optimizer
         if self.notice_loading():
-            self.set(self.optimizer)
+            self.set(optimizer)
+        elif _members(optimizer) != self._members:
+            if not strict():
+                self.fetch()  # so that the moments stay with their tensors, not their names
+                self.set(optimizer)
+        elif self.steps_on_host() != self.settings.structure.steps_on_host or (
+            _outline(optimizer) != self._outline and not strict()
+        ):
+            self._set(optimizer, self.weights)
 
     def follow_replaced_weights(self) -> None:
         """One that the optimizer holds in place of another starts with its own moments."""
         self.fetch()
         self.weights = self._current_weights(self.optimizer)
+        if not strict():
+            self.set(self.optimizer)
 
     def before_compiling(self) -> None:
-        """Follows changes to the module. Edits to the settings still wait for `setOptimizer`."""
+        """Follows changes to the module."""
         self.rename(self._current_weights(self.optimizer))
-        now = _optimizer_bridge.read_settings(self.optimizer, self.weights.items())
-        if now.structure.members != self.settings.structure.members:
+        now = self._read(self.optimizer, self.weights)
+        if not strict() or now.structure.members != self.settings.structure.members:
             self.set(self.optimizer)
         with private.without_function_hooks():
             _optimizer_bridge.warn_of_surprises(self.optimizer, self.weights, self._warn)
 
     def before_call(self) -> None:
         private.mark_as_stepped(self.optimizer)  # the call is its step
-        if (outline := _outline(self.optimizer)) != self._outline:
-            self._outline = outline
-            now = _optimizer_bridge.read_settings(self.optimizer, self.weights.items())
-            if now != self.settings:
-                self._warn(
-                    "settings",
-                    "The optimizer's settings have changed, but as on an IPU the model keeps the "
-                    "old ones. Call its setOptimizer(optimizer) after each change "
-                    "or scheduler.step().",
-                )
-        self.push()
+        if not self.settings.structure.steps_on_host:
+            return self.push()
+        if getattr(self.optimizer, "ipu_state_is_dirty", False):
+            self.push()  # the device converts a checkpoint's moments
+        self.fetch()
 
 
 def restore_precision(optimizer: torch.optim.Optimizer, loaded: dict[str, Any]) -> None:

@@ -9,6 +9,7 @@ import torch
 import tremula._engine as _engine
 from poptorch import optim
 from poptorch._optimizer_bridge import is_traced
+from poptorch._step.kept_gradients import KeptGradients
 from poptorch._step.session import Session
 from poptorch.options import Options
 from tremula.core import archive
@@ -91,6 +92,11 @@ def save(
     are pickled if the model is exported."""
     optimizer, program = extras["optimizer"], session.function.latest
     assert program
+    if isinstance(program.update, KeptGradients):
+        raise Error(
+            f"An export cannot hold {type(optimizer).__name__}'s step hooks or its own step(). "
+            "Remove them first, or save the state_dict() of the model and of the optimizer."
+        )
     description = {"training": optimizer is not None, "options": options._describe()}
     if len(set(session.optimizer_state.counters.values())) > 1:
         description["step_counters"] = session.optimizer_state.counters

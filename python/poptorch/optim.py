@@ -158,7 +158,7 @@ class Optimizer:
             self.ipu_state_is_dirty = True
 
 
-def _before_step(optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+def _before_step(optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
     """Of a step on the CPU. Any closure runs first, since the gradients are needed here."""
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     with torch.enable_grad():
@@ -177,7 +177,7 @@ def _before_step(optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
         optimizer._device_state, optimizer.ipu_state_is_dirty = None, False
     if weights and 0 < (getattr(optimizer, "max_grad_norm", None) or 0) < math.inf:
         torch.nn.utils.clip_grad_norm_(weights, optimizer.max_grad_norm)
-    return (optimizer,), {"closure": closure and (lambda: loss)}
+    return ((optimizer,), {"closure": lambda: loss}) if closure else None
 
 
 def _corrects_bias(optimizer: Any, group: dict[str, Any]) -> bool:

@@ -170,6 +170,7 @@ class _Capture:
     def run(self, forward: Callable[..., Any], arguments: tuple[Any, ...], training: bool) -> Any:
         module, settings, tracer, losses = self._module, self._settings, self.tracer, LossMarkers()
         weights = {n: x for n, x in self._state.items() if isinstance(x, torch.nn.Parameter)}
+        weights = {n: x for n, x in weights.items() if n not in settings.untrained}
         random_state = tracer.random_state = RandomState(self.graph)
         conventions = Conventions(tracer, module, losses, settings, self.reads.pause)
         anomaly_mode = anomalies.Anomalies(settings.automatic_loss_scaling)

@@ -9,6 +9,7 @@ import torch
 import tremula._engine as _engine
 from poptorch._step import changed_arguments
 from poptorch._step.gradient_exchange import GradientExchange
+from poptorch._step.kept_gradients import KeptGradients
 from poptorch._step.settings import Anchor, OptimizerSettings, RunSettings, step_spec
 from poptorch._step.traced_update import TracedUpdate
 from tremula.core.function import CompileSettings, Function
@@ -36,11 +37,13 @@ class CompiledProgram:
         optimizer: OptimizerSettings | None,
         function: "Function[CompiledProgram]",
         tensors: dict[str, torch.Tensor],
-        update: TracedUpdate | None,
+        update: TracedUpdate | KeptGradients | None,
         counters: dict[str, str],
         progress: CompileProgress,
     ) -> None:
         """`counters` has each trained weight's count of steps."""
+        if optimizer and optimizer.structure.steps_on_host:
+            settings = settings.for_one_iteration()
         self.micro_batch, self._settings, self.counters = micro_batch, settings, counters
         self.is_dropped, self.last_use = False, 0
         variables = {variable.name for variable in micro_batch.program.variables}

@@ -1,6 +1,7 @@
 """A module's state in the engine, and the programs that are compiled over it."""
 
 import collections
+import dataclasses
 import itertools
 import time
 from collections.abc import Callable
@@ -11,6 +12,7 @@ import torch
 import tremula._engine as _engine
 from poptorch._step import gradient_exchange
 from poptorch._step.form import Form
+from poptorch._step.kept_gradients import KeptGradients
 from poptorch._step.micro_batch import capture
 from poptorch._step.moments import Moments, OptimizerState
 from poptorch._step.program import CompiledProgram
@@ -204,6 +206,8 @@ class Session:
         captured: MicroBatch | None,
     ) -> CompiledProgram:
         start = time.perf_counter()
+        if captured and self.settings.untrained & dict(captured.trained).keys():
+            captured = None  # an export of an earlier release trains them
         with CompileProgress(self.settings.show_progress) as progress, explaining_failures():
             progress("capture")
             micro_batch = (
@@ -252,11 +256,14 @@ class Session:
         with self.form.kept_settings(), private.without_function_hooks():
             self.form.add(all_attributes(self._module), ())
 
-    def _traced_update(self, micro_batch: MicroBatch) -> TracedUpdate | None:
-        source = self._optimizer and self._optimizer.traced
-        if not source or not micro_batch.trained:
+    def _traced_update(self, micro_batch: MicroBatch) -> TracedUpdate | KeptGradients | None:
+        if not self._optimizer or not micro_batch.trained:
             return None
         weights = {name: self.weights.tensors[name] for name, _ in micro_batch.trained}
+        if self._optimizer.structure.steps_on_host:
+            return KeptGradients(weights)
+        if not (source := self._optimizer.traced):
+            return None
         update = TracedUpdate(source, weights, f"hyper/update {next(self._update_numbers)}/")
         variables = self.variables(Role.optimizer)
         self.restore({name: x for name, x in update.states.items() if name not in variables.held})
@@ -328,6 +335,10 @@ class Session:
         """Takes effect from the next call. New values need no compilation."""
         with self.store.lock:
             old, self._optimizer = self._optimizer, optimizer
+            if (untrained := optimizer.structure.untrained) != self.settings.untrained:
+                self.settings = dataclasses.replace(self.settings, untrained=untrained)
+                self.drop_programs(lambda _: True)
+                self._captures.clear()
             self._structure_number = self._structures.setdefault(
                 optimizer.structure, len(self._structures)
             )

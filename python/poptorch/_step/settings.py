@@ -1,6 +1,7 @@
 """What a session needs to know, free of the options' spellings."""
 
 import contextlib
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -66,6 +67,7 @@ class RunSettings:
     report_directory: str | None = None
     name: str = ""  # in that report
     placement: Placement = field(default_factory=Placement)
+    untrained: frozenset[str] = frozenset()  # weights that get no gradient
 
     @property
     def micro_batches(self) -> int:
@@ -80,6 +82,17 @@ class RunSettings:
     def returned_micro_batches(self) -> int:
         return (
             self.replicas if self.outputs in ("Final", "Sum") else self.micro_batches // self.period
+        )
+
+    def for_one_iteration(self) -> "RunSettings":
+        """Its outputs and anchors are what the loop over iterations would combine."""
+
+        def mode(outputs: str) -> str:
+            return "All" if outputs == "EveryN" else outputs
+
+        anchors = tuple(x._replace(outputs=mode(x.outputs), period=1) for x in self.anchors)
+        return dataclasses.replace(
+            self, iterations=1, period=1, outputs=mode(self.outputs), anchors=anchors
         )
 
     def micro_batch_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
@@ -101,6 +114,8 @@ class OptimizerStructure:
     second_moment_type: torch.dtype = torch.float32
     undecayed_tables: tuple[int, ...] = ()  # groups whose large tables change only where used
     traced_groups: str = ""  # their settings, but for the values of numbers
+    untrained: frozenset[str] = frozenset()  # the members that the optimizer does not hold
+    steps_on_host: bool = False  # the program then makes one iteration, and keeps the gradients
 
     @property
     def is_traced(self) -> bool:

@@ -1,5 +1,6 @@
 """PyTorch's private names. Any release can change them, so other files get them here."""
 
+import collections
 import contextlib
 import ctypes
 import functools
@@ -549,8 +550,38 @@ def derived_weights(module: torch.nn.Module) -> Iterator[tuple[torch.Tensor, Cal
 
 
 def step_hooks(optimizer: torch.optim.Optimizer) -> list[Any]:
-    own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
-    return [hook for hooks in own for hook in hooks.values()]
+    """Its own, and those of all optimizers."""
+    module: Any = sys.modules[torch.optim.Optimizer.__module__]
+    own = (vars(optimizer).get(f"_optimizer_step_{when}_hooks", {}) for when in ("pre", "post"))
+    shared = module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks
+    return [hook for hooks in (*own, *shared) for hook in hooks.values()]
+
+
+@contextlib.contextmanager
+def innermost_step_hooks(
+    optimizer: torch.optim.Optimizer, before: Callable[..., None], after: Callable[..., None]
+) -> Iterator[None]:
+    """These run between the other hooks and the step. They are not registered, since PyTorch lets
+    only the last hook remove itself."""
+    pre: Any = vars(optimizer).get("_optimizer_step_pre_hooks", collections.OrderedDict())
+    post: Any = vars(optimizer).get("_optimizer_step_post_hooks", collections.OrderedDict())
+    pre.values = lambda: [*type(pre).values(pre), before]
+    post.values = lambda: [after, *type(post).values(post)]
+    try:
+        yield
+    finally:
+        vars(pre).pop("values", None)
+        vars(post).pop("values", None)
+
+
+def own_attributes(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """Its plain numbers and texts, without the marks that PyTorch leaves on it."""
+    marks = "_opt_called", "_step_count", "_zero_grad_profile_name"
+    return {
+        name: value
+        for name, value in vars(optimizer).items()
+        if isinstance(value, int | float | str | None) and name not in marks
+    }
 
 
 def bare_copy(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:

@@ -85,13 +85,13 @@ def test_all_programs_follow_a_change(change, monkeypatch, log):
 def test_a_tensor_replaced_by_its_like_needs_no_compilation(log):
     trainer, eager = twins(lambda p: torch.optim.SGD(p, 0.1))
     trainer.model.load_state_dict(copy.deepcopy(trainer.state_dict()), assign=True)
+    trainer.setOptimizer(torch.optim.SGD(trainer.parameters(), 0.1))
     assert_steps_agree(trainer, eager)
     assert (tremula.inspect(trainer).compilations, log) == (1, [])
 
 
 KEPT = {
     "copyWeightsToDevice()": lambda trainer: trainer.net.last.bias.data.zero_(),
-    "setOptimizer(optimizer)": lambda trainer: trainer._optimizer.param_groups[0].update(lr=1),
     "destroy()": lambda trainer: trainer.eval(),
 }
 

@@ -17,7 +17,8 @@ from support import (
 )
 
 
-def test_new_values_wait_for_set_optimizer_and_do_not_recompile():
+def test_when_strict_new_values_wait_for_set_optimizer(monkeypatch, log):
+    monkeypatch.setenv("TREMULA_STRICT", "1")
     model, batch = linear_model(), linear_batch()
     reference = copy.deepcopy(model)
     optimizer = poptorch.optim.AdamW(model.parameters(), lr=0.1)
@@ -30,6 +31,7 @@ def test_new_values_wait_for_set_optimizer_and_do_not_recompile():
         eager.optimizer.param_groups[0].update(change)
     assert_same_state(model, reference)
     assert tremula.inspect(trainer).compilations == 1
+    assert not log
 
 
 def test_groups_have_their_own_settings():
@@ -87,12 +89,12 @@ def test_what_cannot_be_honoured_is_refused(monkeypatch):
         trainer.setOptimizer(torch.optim.Adam(model.parameters()))
 
 
-def test_a_layer_replaced_after_the_optimizer_was_built_is_named(log):
+def test_an_optimizer_of_other_weights_gets_a_warning(log):
     model = linear_model()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     model.net = torch.nn.Linear(4, 3)
     poptorch.trainingModel(model, optimizer=optimizer)(*linear_batch())
-    assert "net.weight, net.bias" in log[0]
+    assert "none of the model's weights" in log[0]
 
 
 @pytest.mark.parametrize("make", [torch.optim.Adam, torch.optim.AdamW, poptorch.optim.AdamW])
@@ -123,8 +125,7 @@ def test_lamb_without_a_weight_norm_steps_as_adam_does():
     assert_same_state(model, reference)
 
 
-def test_dampening_and_step_hooks_get_warnings(log):
+def test_dampening_gets_a_warning(log):
     optimizer = torch.optim.SGD((model := linear_model()).parameters(), 0.1, 0.9, dampening=0.5)
-    optimizer.register_step_post_hook(print)
     poptorch.trainingModel(model, optimizer=optimizer)(*linear_batch())
-    assert ["step hooks" in log[0], "dampening" in log[1]] == [True, True]
+    assert ["dampening" in message for message in log] == [True]
