@@ -5,6 +5,7 @@
 // It also has pins, for the many entries of modules and classes that must be the very same objects.
 
 #include <algorithm>
+#include <bit>
 #include <optional>
 #include <utility>
 
@@ -301,6 +302,13 @@ void bind_guards(nb::module_& module) {
   using namespace nb::literals;
   nb::class_<TensorReader>(module, "TensorReader", "See src/bindings/tensors.h.")
       .def(nb::init<nb::handle, nb::callable>(), "exchange_api"_a.none(), "describe"_a);
+
+  module.def(
+      "digest",
+      [](uintptr_t address, size_t bytes) {
+        return std::hash<std::string_view>()({std::bit_cast<const char*>(address), bytes});
+      },
+      "address"_a, "bytes"_a, "A hash of all of this memory.");
 
   const nb::class_<FoundTensors> found(module, "FoundTensors", "See src/bindings/tensors.h.");
 
