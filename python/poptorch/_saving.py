@@ -79,6 +79,18 @@ def follow_learning_rates(
             optimizer.param_groups[int(name.removeprefix("lr/"))]["lr"] = rate
 
 
+def _read_back(reader: archive.Reader) -> None:
+    """Pickle writes objects that it cannot make again, so only a trial shows that a file opens."""
+    read_settings(reader)
+    has_model = export.PICKLE in reader
+    with torch.random.fork_rng(devices=()):  # unpickling may run a layer's constructor
+        stored = export.StoredProgram(reader, unpickle=has_model)
+    if has_model:
+        stored.micro_batch()
+    else:
+        stored.arguments()
+
+
 def save(
     filename: FileName,
     session: Session,
@@ -100,7 +112,10 @@ def save(
     description = {"training": optimizer is not None, "options": options._describe()}
     if len(set(session.optimizer_state.counters.values())) > 1:
         description["step_counters"] = session.optimizer_state.counters
-    with archive.writing(path_of(filename)) as writer, optim._without_device_state(optimizer):
+    with (
+        archive.writing(path_of(filename), _read_back) as writer,
+        optim._without_device_state(optimizer),
+    ):
         writer.add_json("executor.json", encode(description, _refuse))
         _write_call(writer, session, names, optimizer)
         export.write_program(

@@ -18,9 +18,9 @@ def export(function: Callable[..., Any], path: FileName, /, *args: Any, **kwargs
 
     The call is a real one, whose result is returned. The file holds the state after it.
     """
-    from tremula.torch.compile import exporting
+    from tremula.torch.compile.exporting import exporter
 
-    return exporting.export(function, Path(path), args, kwargs)
+    return exporter.export(function, Path(path), args, kwargs)
 
 
 def load(path: FileName) -> Export:

@@ -55,3 +55,15 @@ def test_c_finds_it_through_pkg_config(prefix, tmp_path):
     run("cc", "-std=c99", "-pedantic", "-Werror", f"{program}.c", "-o", program, *flags.split())
     assert run(program, LD_LIBRARY_PATH=str(folder)).startswith("Cannot read absent")
     assert "llvm" not in run("nm", "--dynamic", "--defined-only", library)
+
+
+@pytest.mark.parametrize("name", ["TREMULA_THREADS", "TREMULA_VECTORS"])
+def test_a_wrong_setting_is_the_users_error(name):
+    source = """if True:
+        import ctypes, sys
+        library, model = ctypes.CDLL(sys.argv[1]), ctypes.c_void_p()
+        library.tremula_last_error.restype = ctypes.c_char_p
+        status = library.tremula_load(sys.argv[2].encode(), ctypes.byref(model))
+        print(status, library.tremula_last_error().decode())"""
+    files = ROOT / "build/libtremula.so", ROOT / "tests/python/data/version_2.tremula"
+    assert run(sys.executable, "-c", source, *files, **{name: "0"}).startswith(f"1 {name} is '0'")

@@ -10,10 +10,11 @@ import os
 import secrets
 import shutil
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import tremula._engine as _engine
 from tremula.errors import Error
 
 FORMAT, VERSION = "tremula-export", 2
@@ -35,33 +36,6 @@ class Writer:
 
     def add_json(self, name: str, value: Any) -> None:
         self.add(name, json.dumps(value, indent=1).encode())
-
-
-@contextlib.contextmanager
-def writing(path: Path) -> Iterator[Writer]:
-    """The file appears whole or not at all, and until then an older one stays as it is."""
-    path = Path(os.path.realpath(path))  # a link stays a link
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with open(partial, "xb") as file:
-            if path.exists():
-                shutil.copymode(path, partial)
-            with zipfile.ZipFile(file, "w") as archive:
-                yield (writer := Writer(archive))
-                writer.add_json(
-                    _MANIFEST, {"format": FORMAT, "version": VERSION, "sha256": writer.checksums}
-                )
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise Error(
-            f"Cannot write {path}: {error.strerror}. Any earlier file there is unchanged."
-        ) from error
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
 
 
 class Reader:
@@ -91,6 +65,54 @@ class Reader:
 
     def read_json(self, name: str) -> Any:
         return json.loads(self.read(name))
+
+
+def _cannot_write(path: Path, cause: str) -> Error:
+    return Error(f"Cannot write {path}: {cause}. Any earlier file there is unchanged.")
+
+
+def _read_back(partial: Path, path: Path, check: Callable[[Reader], object] | None) -> None:
+    try:
+        _engine.Export.check(partial)
+        if check:
+            with zipfile.ZipFile(partial) as archive:
+                check(Reader(archive))
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:  # unpickling runs the user's code
+        cause = error.args[0] if isinstance(error, _engine.UserError) else repr(error)
+        raise _cannot_write(path, f"It would not open again ({cause.rstrip('.')})") from error
+
+
+@contextlib.contextmanager
+def writing(path: Path, check: Callable[[Reader], object] | None = None) -> Iterator[Writer]:
+    """The file appears whole or not at all, and until then an older one stays as it is.
+
+    Before it appears, the engine reads it back, and so does `check`, which may raise.
+    """
+    path = Path(os.path.realpath(path))  # a link stays a link
+    partial = path.parent / f".tremula-partial-{secrets.token_hex(4)}"
+    try:
+        if path.exists() and not path.is_file():
+            raise _cannot_write(path, "It is not a regular file")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(partial, "xb") as file:
+            if path.exists():
+                shutil.copymode(path, partial)
+            with zipfile.ZipFile(file, "w") as archive:
+                yield (writer := Writer(archive))
+                writer.add_json(
+                    _MANIFEST, {"format": FORMAT, "version": VERSION, "sha256": writer.checksums}
+                )
+            file.flush()
+            os.fsync(file.fileno())
+        _read_back(partial, path, check)
+        partial.replace(path)
+    except OSError as error:
+        raise _cannot_write(path, error.strerror or str(error)) from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
 
 
 @contextlib.contextmanager

@@ -594,18 +594,25 @@ def bare_copy(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
 
 
 @contextlib.contextmanager
+def capturable_on_cpu(kind: type) -> Iterator[None]:
+    """Lets one of PyTorch's optimizers take the form that it keeps for accelerators."""
+    module: Any = sys.modules[kind.__module__]
+    devices = module._get_capturable_supported_devices
+    module._get_capturable_supported_devices = lambda **options: [*devices(**options), "cpu"]
+    try:
+        yield
+    finally:
+        module._get_capturable_supported_devices = devices
+
+
+@contextlib.contextmanager
 def branch_free(optimizer: torch.optim.Optimizer) -> Iterator[None]:
     """Some branch on their state in Python, but for a form that they keep for accelerators."""
     kinds = [kind for kind in (torch.optim.RAdam, torch.optim.ASGD) if isinstance(optimizer, kind)]
     if not kinds:
         yield
         return
-    module: Any = sys.modules[kinds[0].__module__]
-    devices = module._get_capturable_supported_devices
-    module._get_capturable_supported_devices = lambda **_: ["cpu"]
     for group in optimizer.param_groups:
         group["capturable"] = True
-    try:
+    with capturable_on_cpu(kinds[0]):
         yield
-    finally:
-        module._get_capturable_supported_devices = devices

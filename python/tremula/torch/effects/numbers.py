@@ -201,6 +201,9 @@ class Numbers:
             del _numbers[id(number.stand_in)]
             number.stand_in = None
 
+    def with_stand_ins(self) -> list[Number]:
+        return [number for number in self._disguised if number.stand_in is not None]
+
     def pin_all(self) -> None:
         """Those that the call may be at work with."""
         for number in list(self._disguised):
@@ -321,8 +324,25 @@ class Numbers:
         self.settle_type(number)
         number.is_pinned = True
         self.pinned.append(number)
-        if number.is_computed:
+        if not number.is_computed:
+            return
+        is_setting = self.computes_in_program and isinstance(number.value, float)
+        if not (is_setting and self._pin_sources(number)):
             self._recorder.assume(self.as_tensor(number))
+
+    def _pin_sources(self, root: Number) -> bool:
+        """A float that follows from Python's state alone is the same for as long as that is."""
+        seen: dict[Number, None] = {}
+        for number in in_order(root, seen.__contains__):
+            seen[number] = None
+        leaves = [x for x in seen if x.function is None]
+        if any(x.node is None for x in leaves):
+            return False
+        for leaf in leaves:
+            with self._pause:
+                is_same = self.as_tensor(leaf) == leaf.value
+            self._recorder.assume(is_same)
+        return True
 
     # Their tensors.
 

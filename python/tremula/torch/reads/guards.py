@@ -77,6 +77,10 @@ class GuardBuilder:
     def source_of(self, value: Any) -> Source:
         return self.sources[self[value]]
 
+    def named(self) -> Iterable[tuple[int, Any]]:
+        """Each object that has an identity, with its first node."""
+        return self._nodes.values()
+
     def name(self, node: int, value: Any) -> None:
         self._nodes[id(value)] = node, value
 

@@ -166,7 +166,9 @@ def _pickled(contents: Any, tensors: dict[str, torch.Tensor]) -> bytes:
 
     try:
         Pickler(file := io.BytesIO(), protocol=4).dump(contents)
-    except (pickle.PicklingError, AttributeError, TypeError) as error:
+    except MemoryError:
+        raise
+    except Exception as error:  # an object's own methods may raise anything
         raise Error(
             f"The model cannot be pickled: {error}. Define its classes and functions at the top "
             "level of a module, or use export_model=False and loadExecutable()."

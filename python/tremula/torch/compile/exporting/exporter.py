@@ -1,8 +1,7 @@
-"""`tremula.export`: records one call, and writes it as a program that owns its state."""
+"""Records one call, and writes its program and its variables to a file."""
 
 import ctypes
 import functools
-import inspect
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,10 +13,14 @@ from tremula.core.store import Role
 from tremula.core.values import Value
 from tremula.errors import Error
 from tremula.torch import private, structures
+from tremula.torch.compile.exporting import lookahead, optimizers
+from tremula.torch.compile.exporting.arguments import Arguments
+from tremula.torch.compile.exporting.carried import CarriedState
 from tremula.torch.compile.function import CompiledFunction
 from tremula.torch.compile.recording import Recording
 from tremula.torch.compile.summary import sum_up
 from tremula.torch.dtypes import as_real
+from tremula.torch.effects.arithmetic import DTYPES
 from tremula.torch.effects.numbers import is_number, number_of
 from tremula.torch.obstacles import Kind, Refusal
 from tremula.torch.reads.frames import can_see_frames
@@ -28,6 +31,11 @@ from tremula.torch.tape.regions import Regions
 from tremula.torch.tape.replay import Replay
 
 _SEED, _CALLS = "random/seed", "random/calls"
+
+
+def _writes_to_argument() -> Refusal:
+    way_out = "Return the new value instead. If it is state, bind it with functools.partial."
+    return Refusal(Kind.EFFECT, "It writes to an argument.", way_out, "")
 
 
 def _from_memory_order(value: Value, view: View) -> Value:
@@ -62,9 +70,7 @@ class _ExportReplay(Replay):
     def source_of(self, region: Region, is_written: bool) -> Value:
         if region in self._inputs:
             if is_written:
-                raise Refusal(
-                    Kind.EFFECT, "It writes to an argument. Return the new value instead.", "", ""
-                )
+                raise _writes_to_argument()
             return self._inputs[region]
         view = (owner := region.whole_owner) and owner.view.as_real
         shape = view.shape if view else region.shape
@@ -132,43 +138,33 @@ def _memory_of(region: Region, tensors: dict[int, Any]) -> torch.Tensor:
     return torch.frombuffer(memory, dtype=region.dtype)
 
 
-def _named_arguments(function: Any, args: Any, kwargs: dict[str, Any]) -> list[tuple[str, Any]]:
-    plain = function.forward if isinstance(function, torch.nn.Module) else function
-    try:
-        given = inspect.signature(plain).bind(*args, **kwargs).arguments
-    except (ValueError, TypeError):  # it has no signature, or the call will say what is wrong
-        given = {"args": args, **kwargs}
-    return [leaf for name, x in given.items() for leaf in structures.named_leaves(x, name)]
-
-
 def _is_result(x: Any) -> bool:
-    return is_number(x) or torch.is_tensor(x)
+    is_constant = type(x) in DTYPES and (type(x) is not int or x.bit_length() < 64)
+    return is_constant or is_number(x) or torch.is_tensor(x)
 
 
 class _Exporter:
-    def __init__(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
-        self._function = function
-        copies: dict[int, torch.Tensor] = {}
-
-        def own_copy(x: torch.Tensor) -> torch.Tensor:
-            """So that no input overlaps anything, as none will later."""
-            if isinstance(x, torch.nn.Parameter) or not x.numel():
-                return x
-            copy = x.detach().clone(memory_format=torch.contiguous_format)
-            return copies.setdefault(id(copy), copy.requires_grad_(x.requires_grad))
-
-        self._arguments = private.pytree.tree_map_only(torch.Tensor, own_copy, (args, kwargs))
-        named = _named_arguments(function, *self._arguments)
-        self._inputs = [(name, x) for name, x in named if id(x) in copies]
+    def __init__(self, function: Callable[..., Any], arguments: Arguments) -> None:
+        self._function, self._inputs = function, arguments.inputs
+        self._arguments = arguments.args, arguments.kwargs
         self._outputs: list[tuple[str, torch.Tensor]] = []
         self._recording = Recording()
         self._recording.numbers.computes_in_program = True
-        self._recording.on_result = self._note_outputs
+        self._recording.on_result = self._on_result
+        self._carried = CarriedState(self._recording)
 
-    def _note_outputs(self, result: Any) -> None:
+    def _on_result(self, result: Any) -> None:
         for path, x in structures.named_leaves(result, "", _is_result):
-            tensor = self._recording.numbers.as_tensor(number_of(x)) if is_number(x) else x
-            self._outputs.append((call.output_name(path), tensor))
+            self._outputs.append((call.output_name(path), self._as_tensor(x)))
+        if not self._recording.obstacles.first:
+            self._carried.note_numbers()
+
+    def _as_tensor(self, result: Any) -> torch.Tensor:
+        if is_number(result):
+            return self._recording.numbers.as_tensor(number_of(result))
+        if type(result) in DTYPES:
+            return torch.tensor(result, dtype=DTYPES[type(result)], device="cpu")
+        return result
 
     def call(self) -> Any:
         (args, kwargs), check = self._arguments, functools.partial(sum_up, self._recording)
@@ -177,70 +173,42 @@ class _Exporter:
             raise Refusal(*self._recording.obstacles.first)
         return result
 
-    def _objects_afterwards(self) -> list[Any]:
-        """The next call must find Python's state as this one did."""
-        nodes = self._recording.snapshot.nodes
-        objects = nodes.guard.match(self._arguments)
-        changed = [nodes.guard.failed_source] if objects is None else []
-        for number in self._recording.numbers.sources if objects else ():
-            assert objects and number.node is not None
-            changed += [nodes.sources[number.node]] if objects[number.node] != number.value else []
-        if changed or objects is None:
-            raise Refusal(
-                Kind.EFFECT,
-                f"It changes {changed[0]} in Python, which a file cannot. If only the "
-                "first call does that, export again. Else keep it in a tensor.",
-                "",
-                "",
-            )
-        return objects
-
     def write(self, path: Path) -> None:
-        recording, objects = self._recording, self._objects_afterwards()
+        recording, objects = self._recording, self._carried.objects_afterwards(self._arguments)
         snapshot, view_of = recording.snapshot, recording.recorder.view_of
         tensors = {held.node: objects[held.node] for held in snapshot.tensors}
         owners = [Owner(held.node, held.view) for held in snapshot.tensors]
         for number in recording.numbers.sources:
             assert number.node is not None and number.tensor is not None
-            tensors[number.node] = number.tensor
+            tensors[number.node] = torch.tensor(objects[number.node], dtype=number.tensor.dtype)
             owners.append(Owner(number.node, view_of(number.tensor)))
         regions = Regions(owners, recording.buffers)
         tape, resolve = regions.tape(recording.recorder.entries), regions.resolve
         names = _names(objects, snapshot.nodes.sources, self._function)
         names_by_place = dict(zip(tensors, call.distinct(names[place] for place in tensors)))
-        replay = _ExportReplay(tape, [resolve(view_of(x)) for _, x in self._inputs], names_by_place)
+        inputs = [resolve(view_of(x)) for _, x in self._inputs]
+        replaced = self._carried.replacements(objects, tape, regions)
+        given = {view.buffer for view in inputs}
+        if any(x.old.buffer in given for x in replaced):
+            raise _writes_to_argument()
 
-        # A tensor that Python has put in another's place becomes a write to that one.
-        used = {v.buffer for e in tape.entries for v in e.operands if v.buffer.is_old}
-        replaced = [
-            (
-                resolve(held.view),
-                resolve(view_of(objects[held.node])),
-                snapshot.nodes.sources[held.node],
-            )
-            for held in snapshot.tensors
-            if objects[held.node] is not snapshot.tensors.original(held.tensor)
-            and not held.view.is_empty
-            and (resolve(held.view).buffer in used or not names[held.node].endswith(".grad"))
-        ]
+        replay = _ExportReplay(tape, inputs, names_by_place)
         outputs = [resolve(view_of(x)) for _, x in self._outputs]
         replay.bind([*outputs, *(view for old, new, _ in replaced for view in (old, new))])
         replay.play(tape.entries)
         results = [replay.value_of(view) for view in outputs]
-        for (old, _, name), value in [(x, replay.value_of(x[1])) for x in replaced]:
-            if len(tape.region_of(old).owners) > 1 or not old.is_dense:
-                raise Refusal(
-                    Kind.EFFECT, f"It replaces {name}, which is a view.", "Make that a copy.", ""
-                )
+        for old, value in [(x.old, replay.value_of(x.new)) for x in replaced]:
             replay.define(old, value)
         replay.commit()
         for host in replay.host_functions:
             cause = f"{host.name} runs in PyTorch. Use it outside the function."
             raise Refusal(Kind.EFFECT, cause, "", getattr(host, "line", ""))
+        memory_of = functools.partial(_memory_of, tensors=tensors)
+        lookahead.refuse_branches_on_counters(tape, given, replaced, memory_of)
         program = replay.finish(results)
         with archive.writing(path) as writer:
-            inputs, output_names = ([name for name, _ in x] for x in (self._inputs, self._outputs))
-            call.write_call(writer, program, inputs, output_names)
+            input_names = [name for name, _ in self._inputs]
+            call.write_call(writer, program, input_names, [name for name, _ in self._outputs])
             call.write_tensors(writer, _state(replay, tensors))
 
 
@@ -263,9 +231,10 @@ def export(function: Any, path: Path, args: Any, kwargs: dict[str, Any]) -> Any:
         raise Error("tremula.export cannot run under a mode or a transform of PyTorch's.")
     if not can_see_frames():
         raise Error("tremula.export cannot run at a debugger's prompt, or under this profiler.")
-    exporter = _Exporter(function, args, kwargs)
+    arguments = Arguments(function, args, kwargs)
+    exporter = _Exporter(function, arguments)
     try:
-        with locks.compiling:
+        with locks.compiling, optimizers.without_branches():
             result = exporter.call()
             with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
                 exporter.write(path)
@@ -273,4 +242,6 @@ def export(function: Any, path: Path, args: Any, kwargs: dict[str, Any]) -> Any:
         raise Error(
             f"The call has run, but cannot be exported. {refusal.message}", refusal.location or None
         ) from None
+    finally:
+        arguments.write_back()
     return result

@@ -1,0 +1,1 @@
+"""`tremula.export`: a recorded call, as a program that owns its state."""
