@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
-#include <string>
+#include <string_view>
 
 // What only the operating system can answer, beyond POSIX and hwloc.
 
@@ -15,12 +15,18 @@ inline constexpr int64_t kUnlimited = int64_t{1} << 60;
 struct GroupLimits {
   int64_t cores = kUnlimited;  // that the quota of time pays for
   int64_t bytes = kUnlimited;
+  int64_t swap_bytes = kUnlimited;   // version 2 limits swap alone
+  int64_t total_bytes = kUnlimited;  // version 1 limits memory and swap together
 };
 GroupLimits group_limits(const std::filesystem::path& root = "/");
 
 /// How many more bytes this process can fill before the system, its control group or its limit on
-/// address space stops it. Swap counts.
-int64_t free_memory_bytes();
+/// address space stops it. Swap counts as far as the group may use it.
+int64_t free_memory_bytes(const std::filesystem::path& root = "/");
+
+/// The id of the process that brought `variable` into this one's environment: the nearest, from
+/// this one up, that was started without it or is another user's.
+int launcher_of(std::string_view variable, const std::filesystem::path& root = "/");
 
 /// Whether this process was made by `fork` and has not run `exec` since.
 bool is_forked();

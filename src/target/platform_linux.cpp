@@ -17,14 +17,28 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// From a line such as "MemAvailable:  1024 kB".
-std::optional<int64_t> bytes_in(const char* path, std::string_view name) {
+/// From a line such as "PPid:  1".
+std::optional<int64_t> number_in(const fs::path& path, std::string_view name) {
   std::ifstream file(path);
-  int64_t kibibytes = 0;
+  int64_t number = 0;
   for (std::string word; file >> word;) {
-    if (word == name && file >> kibibytes) return kibibytes << 10;
+    if (word == name && file >> number) return number;
   }
   return std::nullopt;
+}
+
+/// From a line such as "MemAvailable:  1024 kB".
+int64_t bytes_in(const fs::path& path, std::string_view name, int64_t otherwise = 0) {
+  const std::optional<int64_t> kibibytes = number_in(path, name);
+  return kibibytes ? *kibibytes << 10 : otherwise;
+}
+
+bool was_started_with(const fs::path& process, std::string_view variable) {
+  std::ifstream entries(process / "environ");
+  for (std::string entry; std::getline(entries, entry, '\0');) {
+    if (entry.starts_with(std::string(variable) + "=")) return true;
+  }
+  return false;
 }
 
 /// By the limits in one group's folder, of cgroup v2 or v1.
@@ -36,10 +50,16 @@ void tighten(GroupLimits& limits, const fs::path& folder) {
     std::ifstream(folder / "cpu.cfs_period_us") >> period;
   }
   if (quota > 0 && period > 0) limits.cores = std::min(limits.cores, ceil_div(quota, period));
-  for (const char* name : {"memory.max", "memory.limit_in_bytes"}) {
-    if (int64_t bytes = 0; std::ifstream(folder / name) >> bytes)
-      limits.bytes = std::min(limits.bytes, bytes);
-  }
+  auto lower = [&](int64_t& limit, const char* name) {
+    if (int64_t bytes = 0; std::ifstream(folder / name) >> bytes) limit = std::min(limit, bytes);
+  };
+  lower(limits.bytes, "memory.max");
+  lower(limits.swap_bytes, "memory.swap.max");
+  lower(limits.bytes, "memory.limit_in_bytes");
+  lower(limits.total_bytes, "memory.memsw.limit_in_bytes");
+  // A group of version 1 with no swappiness is killed at its limit, and does not swap.
+  if (int swappiness = 0; std::ifstream(folder / "memory.swappiness") >> swappiness && !swappiness)
+    lower(limits.total_bytes, "memory.limit_in_bytes");
 }
 
 /// The kernel's record also covers a fork that came before the engine was loaded.
@@ -83,18 +103,34 @@ GroupLimits group_limits(const fs::path& root) {
   return limits;
 }
 
-int64_t free_memory_bytes() {
-  auto own = [](std::string_view name) { return bytes_in("/proc/self/status", name).value_or(0); };
+int64_t free_memory_bytes(const fs::path& root) {
+  const fs::path system = root / "proc/meminfo";
+  const fs::path own = root / "proc/self/status";
+  const GroupLimits group = group_limits(root);
   // A group's count of what is in use includes file pages that it would give up.
+  const int64_t resident = bytes_in(own, "RssAnon:");
+  const int64_t swapped = bytes_in(own, "VmSwap:");
   const int64_t in_memory =
-      std::min(bytes_in("/proc/meminfo", "MemAvailable:").value_or(kUnlimited),
-               group_limits().bytes - own("RssAnon:"));
+      std::min(bytes_in(system, "MemAvailable:", kUnlimited), group.bytes - resident);
+  const int64_t in_swap =
+      std::clamp<int64_t>(group.swap_bytes - swapped, 0, bytes_in(system, "SwapFree:"));
   rlimit space{.rlim_cur = RLIM_INFINITY};
   getrlimit(RLIMIT_AS, &space);
   const auto addresses = static_cast<int64_t>(std::min<rlim_t>(space.rlim_cur, kUnlimited));
-  return std::max<int64_t>(std::min(in_memory + bytes_in("/proc/meminfo", "SwapFree:").value_or(0),
-                                    addresses - own("VmSize:")),
-                           0);
+  const int64_t bytes = std::min({in_memory + in_swap, group.total_bytes - resident - swapped,
+                                  addresses - bytes_in(own, "VmSize:")});
+  return std::max<int64_t>(bytes, 0);
+}
+
+int launcher_of(std::string_view variable, const fs::path& root) {
+  int process = getpid();
+  while (true) {
+    const fs::path folder = root / "proc" / std::to_string(process);
+    // The first process of a container has the parent 0.
+    const auto parent = static_cast<int>(number_in(folder / "status", "PPid:").value_or(0));
+    if (parent == 0 || !was_started_with(folder, variable)) return process;
+    process = parent;
+  }
 }
 
 void prefer_huge_pages(void* start, size_t bytes) { madvise(start, bytes, MADV_HUGEPAGE); }

@@ -75,11 +75,51 @@ int count_in(const char* name) {
                               "'. Set it to a whole number from 1 to 1024, or unset it.");
 }
 
+/// The processes that a launcher has started on this host.
+struct Sharers {
+  int64_t count = 1;
+  std::string_view variable;  // that gave the count
+  int64_t most_processors = kUnlimited;
+};
+
+/// Slurm lists a count for each host, and writes "2,2,2,1" as "2(x3),1".
+int64_t slurm_tasks(std::string_view list, std::string_view host) {
+  auto number = [](std::string_view text) {
+    int64_t value = 0;
+    std::from_chars(text.begin(), text.end(), value);
+    return value;
+  };
+  int64_t hosts_before = number(host);
+  std::istringstream entries{std::string(list)};
+  for (std::string entry; std::getline(entries, entry, ',');) {
+    const size_t times = entry.find('x');
+    hosts_before -= times == std::string::npos ? 1 : number(entry.substr(times + 1));
+    if (hosts_before < 0) return std::max<int64_t>(number(entry), 1);
+  }
+  return 1;
+}
+
+/// The launchers are asked from the inside out: srun may start mpirun, and either torchrun.
+Sharers sharers() {
+  if (const int count = count_in("LOCAL_WORLD_SIZE")) return {count, "LOCAL_WORLD_SIZE"};
+  if (const int count = count_in("OMPI_COMM_WORLD_LOCAL_SIZE"))
+    return {count, "OMPI_COMM_WORLD_LOCAL_SIZE"};
+  if (const int count = count_in("MPI_LOCALNRANKS")) return {count, "MPI_LOCALNRANKS"};
+  const int64_t tasks = slurm_tasks(setting("SLURM_STEP_TASKS_PER_NODE"), setting("SLURM_NODEID"));
+  if (tasks == 1) return {};
+  // Slurm's daemon may use the whole host, also where the job has only a part of it.
+  const int granted = count_in("SLURM_CPUS_ON_NODE");
+  return {tasks, "SLURM_STEP_TASKS_PER_NODE", granted ? granted : kUnlimited};
+}
+
 int thread_count(int64_t processors) {
   if (const int asked = count_in("TREMULA_THREADS")) return asked;
-  const int sharers = std::max(count_in("LOCAL_WORLD_SIZE"), 1);  // torchrun's on this host
-  const int64_t usable = std::min(processors, group_limits().cores);
-  return static_cast<int>(std::clamp<int64_t>(usable / sharers, 1, kMaxThreads));
+  const Sharers job = sharers();
+  // They divide the launcher's processors, since it may have bound each to a part of those.
+  const int64_t shared =
+      job.count > 1 ? Topology::host().count_with(launcher_of(job.variable)) : processors;
+  const int64_t share = std::min({shared, job.most_processors, group_limits().cores}) / job.count;
+  return static_cast<int>(std::clamp<int64_t>(std::min(processors, share), 1, kMaxThreads));
 }
 
 Costs chosen_costs(Vectors vectors) {

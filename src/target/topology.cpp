@@ -59,6 +59,10 @@ int cores_in(hwloc_topology_t tree, hwloc_const_cpuset_t set) {
   return count;
 }
 
+void keep_those_for_threads(hwloc_topology_t tree, hwloc_cpuset_t set) {
+  if (cores_in(tree, set) > kFewCores) hwloc_bitmap_singlify_per_core(tree, set, 0);
+}
+
 int64_t cache_bytes(hwloc_topology_t tree, hwloc_obj_t unit, hwloc_obj_type_t level) {
   hwloc_obj_t cache = hwloc_get_ancestor_obj_by_type(tree, level, unit);
   if (!cache) return 0;
@@ -92,7 +96,7 @@ const Topology& Topology::host() {
 std::vector<Topology::Processor> Topology::processors() const {
   hwloc_topology_t tree = tree_.get();
   const CpuSet set = allowed_set(tree);
-  if (cores_in(tree, set.get()) > kFewCores) hwloc_bitmap_singlify_per_core(tree, set.get(), 0);
+  keep_those_for_threads(tree, set.get());
   std::vector<Processor> found;
   std::map<hwloc_obj_t, int> domains;
   for (hwloc_obj_t unit = nullptr;
@@ -105,6 +109,15 @@ std::vector<Topology::Processor> Topology::processors() const {
   }
   if (found.empty()) found.emplace_back();
   return found;
+}
+
+int64_t Topology::count_with(int process) const {
+  hwloc_topology_t tree = tree_.get();
+  const CpuSet set = allowed_set(tree);
+  if (const CpuSet other = empty_set(); hwloc_get_proc_cpubind(tree, process, other.get(), 0) == 0)
+    hwloc_bitmap_or(set.get(), set.get(), other.get());
+  keep_those_for_threads(tree, set.get());
+  return hwloc_get_nbobjs_inside_cpuset_by_type(tree, set.get(), HWLOC_OBJ_PU);
 }
 
 std::string Topology::model() const {

@@ -30,6 +30,8 @@ class Topology {
   /// Of those that the calling thread may use, one for each core. Where cores are few, a core's
   /// further hardware threads count too.
   std::vector<Processor> processors() const;
+  /// How many of those there are if all that another process may use count too.
+  int64_t count_with(int process) const;
   /// Empty if unknown.
   std::string model() const;
 

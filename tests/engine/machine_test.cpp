@@ -26,16 +26,61 @@ TEST(Topology, ASmallMachineUsesEachHardwareThread) {
   EXPECT_EQ(all[0].l2_bytes, 0);
 }
 
-GroupLimits limits_with(const std::map<std::string, std::string>& files) {
+using Files = std::map<std::string, std::string>;
+
+/// Gives `read` a folder with these files.
+auto with_files(const Files& files, const auto& read) {
   namespace fs = std::filesystem;
   const fs::path root = fs::path(testing::TempDir()) / ("groups" + std::to_string(getpid()));
   for (const auto& [path, text] : files) {
     fs::create_directories((root / path).parent_path());
     std::ofstream(root / path) << text;
   }
-  const GroupLimits limits = group_limits(root);
+  const auto result = read(root);
   fs::remove_all(root);
-  return limits;
+  return result;
+}
+
+GroupLimits limits_with(const Files& files) { return with_files(files, group_limits); }
+
+/// Of a process with 1 KiB in memory and 2 in swap, on a machine with 100 and 50 free.
+int64_t free_kibibytes(const std::string& group, const Files& limits) {
+  Files files = {{"proc/self/cgroup", group},
+                 {"proc/self/status", "RssAnon: 1 kB\nVmSwap: 2 kB\n"},
+                 {"proc/meminfo", "MemAvailable: 100 kB\nSwapFree: 50 kB\n"}};
+  for (const auto& [path, text] : limits) files["sys/fs/cgroup/" + path] = text;
+  return with_files(files, free_memory_bytes) >> 10;
+}
+
+TEST(FreeMemory, CountsSwapUpToItsOwnLimitInVersionTwo) {
+  auto with_swap = [](const char* most) {
+    return free_kibibytes("0::/a/b\n", {{"a/b/memory.max", "10240"}, {"a/memory.swap.max", most}});
+  };
+  EXPECT_EQ(with_swap("max"), 9 + 50);
+  EXPECT_EQ(with_swap("8192"), 9 + 6);
+  EXPECT_EQ(with_swap("0"), 9);
+}
+
+TEST(FreeMemory, CountsMemoryAndSwapTogetherInVersionOne) {
+  auto with = [](const char* total, const char* swappiness) {
+    return free_kibibytes("5:memory:/a\n", {{"memory/a/memory.limit_in_bytes", "10240"},
+                                            {"memory/a/memory.memsw.limit_in_bytes", total},
+                                            {"memory/a/memory.swappiness", swappiness}});
+  };
+  EXPECT_EQ(with("9223372036854771712", "60"), 9 + 50);
+  EXPECT_EQ(with("20480", "60"), 20 - 3);
+  EXPECT_EQ(with("20480", "0"), 10 - 3);
+}
+
+TEST(Launcher, IsFoundAboveAScriptThatItStarted) {
+  const std::string own = "proc/" + std::to_string(getpid());
+  const std::string variables = std::string("A=1") + '\0' + "RANKS=2";
+  const Files files = {
+      {own + "/status", "PPid: 9000001"},       {own + "/environ", variables},
+      {"proc/9000001/status", "PPid: 9000002"}, {"proc/9000001/environ", variables},
+      {"proc/9000002/status", "PPid: 9000003"}, {"proc/9000002/environ", "RANKS_WANTED=2"}};
+  EXPECT_EQ(with_files(files, [](const auto& root) { return launcher_of("RANKS", root); }),
+            9000002);
 }
 
 TEST(GroupLimits, AreTheTightestOfNestedGroups) {
