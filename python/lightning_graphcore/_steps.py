@@ -1,6 +1,6 @@
 """One of a LightningModule's steps, as a compiled model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +10,14 @@ from lightning_graphcore import _deferred
 from poptorch._step.context import declare_loss
 from tremula.errors import Error
 from tremula.torch import structures
+
+STEP_NAMES = {
+    "train": "training_step",
+    "validate": "validation_step",
+    "sanity_check": "validation_step",
+    "test": "test_step",
+    "predict": "predict_step",
+}
 
 
 def micro_batches(options: poptorch.Options) -> int:
@@ -46,8 +54,30 @@ class _StepModule(torch.nn.Module):
                     "On IPUs, training_step cannot skip a batch. Return the loss, or a dict with "
                     "the key 'loss'."
                 )
-            declare_loss(loss)
+            if loss.requires_grad:  # or it is only a report, and a marked loss is trained on
+                declare_loss(loss)
         return output, calls
+
+
+class Executors(Mapping[Any, poptorch.PoplarExecutor]):
+    """By stage. Each is made when it is first used, since callbacks change the module till then."""
+
+    def __init__(self, stages: list[Any], step_for: Callable[[str], "CompiledStep"]) -> None:
+        self._stages, self._step_for = stages, step_for
+
+    def __getitem__(self, stage: Any) -> poptorch.PoplarExecutor:
+        if stage not in self:
+            raise KeyError(stage)
+        return self._step_for(STEP_NAMES[getattr(stage, "value", stage)]).executor
+
+    def __contains__(self, stage: object) -> bool:
+        return stage in self._stages
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._stages)
+
+    def __len__(self) -> int:
+        return len(self._stages)
 
 
 class CompiledStep:

@@ -4,9 +4,13 @@ from typing import Any
 
 import torch
 
+_IPU_AVAILABLE = _POPTORCH_AVAILABLE = True  # programs import and patch these
+
 
 class IPUAccelerator:
     """Each device is a replica of the model."""
+
+    _lightning_base = "accelerators.Accelerator"
 
     def setup_device(self, device: torch.device) -> None:
         """Virtual IPUs need no set-up."""
@@ -35,7 +39,7 @@ class IPUAccelerator:
 
     @staticmethod
     def is_available() -> bool:
-        return True
+        return _IPU_AVAILABLE
 
     @staticmethod
     def name() -> str:

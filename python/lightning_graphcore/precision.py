@@ -13,6 +13,7 @@ _DTYPES = {"16": torch.float16, "bf16": torch.bfloat16, "32": torch.float32, "64
 class IPUPrecision:
     """16 and "16-true" cast weights and inputs. "16-mixed" keeps float32 weights."""
 
+    _lightning_base = "plugins.Precision"
     _after_closure: Callable[..., None]
 
     def __init__(self, precision: int | str = 32) -> None:

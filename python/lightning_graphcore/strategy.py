@@ -11,7 +11,7 @@ import torch
 import popdist
 import poptorch
 from lightning_graphcore import _callbacks, _checkpoints, _loaders
-from lightning_graphcore._steps import CompiledStep, divides
+from lightning_graphcore._steps import CompiledStep, Executors, divides
 from tremula.torch import job
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ else:
 class IPUStrategy(_Base):
     """`training_opts` and `inference_opts` overrule the Trainer's devices and accumulation."""
 
+    _lightning_base = "strategies.ParallelStrategy"
     strategy_name = "ipu_strategy"
     root_device = torch.device("cpu")
 
@@ -130,6 +131,7 @@ class IPUStrategy(_Base):
         # No public hook comes before Lightning rebuilds a loader for prediction.
         trainer._data_connector._prepare_dataloader = self._prepare_dataloader
         self._reconcile_options()
+        self.precision_plugin.convert_module(self.lightning_module)  # as Lightning 2.0 does not
         super().setup(trainer)
         if trainer.state.fn == "fit":
             self._check_trainable()
@@ -182,9 +184,12 @@ class IPUStrategy(_Base):
             )
         trainer.accumulate_grad_batches = 1
 
-    def _drop_steps(self) -> None:
-        if self._training:
+    def _keep_run_state(self) -> None:
+        if self._training and self._training.executor.isCompiled():
             self._resumed = _checkpoints.run_state(self._training.executor)
+
+    def _drop_steps(self) -> None:
+        self._keep_run_state()
         for step in self._steps.values():
             step.executor.destroy()
         self._steps, self._training = {}, None
@@ -203,6 +208,10 @@ class IPUStrategy(_Base):
     def model_to_device(self) -> None:
         """A program copies the weights when it is compiled."""
 
+    def batch_to_device(self, batch: Any, device: Any = None, dataloader_idx: int = 0) -> Any:
+        batch = self.precision_plugin.convert_input(batch)  # which Lightning 2.0 leaves to us
+        return super().batch_to_device(batch, device, dataloader_idx)
+
     def _prepare_dataloader(self, loader: Any, shuffle: bool, mode: Any) -> Any:
         if mode == "train":
             self._follow_accumulation(loader)
@@ -220,9 +229,19 @@ class IPUStrategy(_Base):
 
     # Steps.
 
+    @property
+    def poptorch_models(self) -> Mapping[Any, poptorch.PoplarExecutor]:
+        """The executor of each stage, from set-up to teardown. It is that of the first loader."""
+        if self._trainer is None:
+            return {}
+        function = self._trainer.state.fn.value
+        names = ("train", "validate", "sanity_check") if function == "fit" else (function,)
+        stages = list(map(self._from_lightning("trainer.states").RunningStage, names))
+        return Executors(stages, lambda name: self._compiled(name, (), False))
+
     def _compiled(self, name: str, loader_index: tuple[int, ...], whole: bool) -> CompiledStep:
         """With `whole`, the step does not cut its batch."""
-        key, training = (name, loader_index, whole), name == "training_step"
+        key, training = (name, sum(loader_index), whole), name == "training_step"
         if key not in self._steps:
             options = self._options_for(training).clone()
             if whole:
@@ -246,7 +265,7 @@ class IPUStrategy(_Base):
     def _train(self, batch: Any, *indices: int) -> Any:
         step = self._compiled("training_step", (), False)
         step.executor.setOptimizer(self.optimizers[0])  # a scheduler may have changed it
-        if self._training is None:
+        if self._training is None or not step.executor.isCompiled():
             step.executor.compile(step.arguments(batch, *indices))
             _checkpoints.resume(step.executor, self._resumed)
             self._training = step
@@ -283,8 +302,7 @@ class IPUStrategy(_Base):
 
     def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
         optimizer = getattr(optimizer, "optimizer", optimizer)  # Lightning may have wrapped it
-        if self._training:
-            self._resumed = _checkpoints.run_state(self._training.executor)
+        self._keep_run_state()
         return optimizer.state_dict() | {_checkpoints.RUN: self._resumed}
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:

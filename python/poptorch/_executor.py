@@ -387,6 +387,8 @@ class PoplarExecutor(Timings):
     def isAttachedToDevice(self) -> bool:
         return self._attached
 
+    _is_attached = property(isAttachedToDevice)  # libraries' subclasses read it
+
     def attachToDevice(self) -> None:
         self._compiled("attachToDevice()")
         self._expect_device()

@@ -73,6 +73,9 @@ class OptionGroup:
         self.checkIsFrozen()
         self._values.update(values)
 
+    def toDict(self) -> dict[str, Any]:
+        return dict(self._values)
+
     def update(self, other: dict[str, Any]) -> dict[str, Any]:
         """Adds these values to `other`, and returns it."""
         other.update(self._values)

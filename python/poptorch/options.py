@@ -49,6 +49,8 @@ __all__ = [
 _GROUPS = ("Training", "Precision", "Distributed", "TensorLocations", "Jit", "_Popart")
 _OLD_NAMES = {"anchor_mode": "output_mode", "anchor_return_period": "output_return_period"}
 
+_IExecutionStrategy = Strategy  # its name in PopTorch, which libraries import
+
 
 class Options(OptionGroup):
     """How a model is run. Setters return their object, so calls chain."""

@@ -20,6 +20,11 @@ _NAMES = {
     "plugins.training_type": ["IPUPlugin"],
     "plugins.training_type.ipu": ["IPUPlugin"],
 }
+_CLASS_NAMES = "IPUAccelerator", "IPUStrategy", "IPUPlugin"
+_READERS_OF_AVAILABILITY = (
+    *("accelerators.ipu", "trainer.trainer", "trainer.setup"),
+    "trainer.connectors.accelerator_connector",
+)
 
 
 def _trainers() -> Any:
@@ -47,40 +52,47 @@ def _add_names(lightning: ModuleType, path: str, names: list[str]) -> None:
     attributes["__getattr__"] = look_up
 
 
-def _may_ask_for_ipus(arguments: dict[str, Any]) -> bool:
-    return (
-        "ipus" in arguments
-        or arguments.get("accelerator") == "ipu"
-        or arguments.get("strategy") == "ipu_strategy"
-        or "lightning_graphcore" in sys.modules
+def _parts(arguments: dict[str, Any]) -> list[Any]:
+    plugins = arguments.get("plugins")
+    plugins = plugins if isinstance(plugins, list | tuple) else [plugins]
+    return [arguments.get("accelerator"), arguments.get("strategy"), *plugins]
+
+
+def _asks_for_ipus(arguments: dict[str, Any]) -> bool:
+    """By a name, or by an instance of one of the IPU's classes, whoever has defined it."""
+    return bool(arguments.get("ipus")) or any(
+        part in ("ipu", "ipu_strategy")
+        or any(kind.__name__ in _CLASS_NAMES for kind in type(part).__mro__)
+        for part in _parts(arguments)
     )
+
+
+def _has_our_parts(arguments: dict[str, Any]) -> bool:
+    return any(hasattr(part, "_lightning_base") for part in _parts(arguments))
 
 
 @contextlib.contextmanager
 def _ipus_hidden(lightning: Any) -> Iterator[None]:
     from unittest import mock
 
-    trainer = lightning.trainer
     with contextlib.ExitStack() as patches:
-        for module in (trainer.setup, trainer.connectors.accelerator_connector):
-            patches.enter_context(mock.patch.object(module, "_IPU_AVAILABLE", False, create=True))
-        accelerator = lightning.accelerators.IPUAccelerator
-        patches.enter_context(mock.patch.object(accelerator, "is_available", lambda: False))
+        for path in _READERS_OF_AVAILABILITY:
+            module = sys.modules.get(f"{lightning.__name__}.{path}")
+            if hasattr(module, "_IPU_AVAILABLE"):
+                patches.enter_context(mock.patch.object(module, "_IPU_AVAILABLE", False))
         yield
 
 
 def _only_on_request(lightning: Any) -> None:
     """Releases up to 2.0 have their own IPU classes, and pick them wherever `poptorch` imports."""
     initialise = lightning.Trainer.__init__
-    parts = lightning.accelerators.IPUAccelerator, lightning.strategies.IPUStrategy
 
     @functools.wraps(initialise)
     def initialise_as_asked(trainer: Any, *args: Any, **arguments: Any) -> None:
-        given = arguments.get("accelerator"), arguments.get("strategy")
-        asks = arguments.get("ipus") or any(
-            isinstance(x, parts) or x in ("ipu", "ipu_strategy") for x in given
-        )
-        with contextlib.nullcontext() if asks else _ipus_hidden(lightning):
+        if _has_our_parts(arguments):
+            arguments = _trainers().with_ipu_parts(arguments, lightning)
+        uses_own = _asks_for_ipus(arguments) and not _has_our_parts(arguments)
+        with contextlib.nullcontext() if uses_own else _ipus_hidden(lightning):
             initialise(trainer, *args, **arguments)
 
     lightning.Trainer.__init__ = initialise_as_asked
@@ -88,7 +100,8 @@ def _only_on_request(lightning: Any) -> None:
 
 def extend(lightning: Any) -> None:
     own = getattr(lightning.accelerators, "IPUAccelerator", None)
-    if hasattr(own, "is_available"):
+    # Up to 1.5 there are no strategies, and no accelerator has `is_available`.
+    if hasattr(own, "is_available") or not hasattr(lightning, "strategies"):
         return _only_on_request(lightning)
     for path, names in _NAMES.items():
         _add_names(lightning, path, names)
@@ -96,7 +109,7 @@ def extend(lightning: Any) -> None:
 
     @functools.wraps(initialise)
     def initialise_for_ipus(trainer: Any, *args: Any, **arguments: Any) -> None:
-        if _may_ask_for_ipus(arguments):
+        if "ipus" in arguments or _asks_for_ipus(arguments):
             arguments = _trainers().with_ipu_parts(arguments, lightning)
         initialise(trainer, *args, **arguments)
 

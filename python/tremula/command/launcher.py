@@ -27,6 +27,12 @@ def _mend_torch(torch: Any) -> None:
         torch.utils.data.Sampler.__init__ = lambda self, data_source=None: None
 
 
+def _mend_lightning(_: Any) -> None:
+    from tremula.torch import private
+
+    private.restore_scheduler_base()
+
+
 def _mend_geometric(_: Any) -> None:
     from tremula.torch import private
 
@@ -41,6 +47,7 @@ def _mend_builder(module: Any) -> None:
 _MENDS: dict[str, Callable[[Any], None]] = {
     "numpy": numpy_1.restore,
     "torch": _mend_torch,
+    "pytorch_lightning.__about__": _mend_lightning,  # which its package imports first
     "torch_geometric.nn.fx": _mend_geometric,
     "optimum.graphcore.custom_ops.utils": _mend_builder,
 }

@@ -233,6 +233,11 @@ def lacks_gradient_formula(function: Any) -> bool:
     return not any(torch._C._dispatch_has_kernel_for_dispatch_key(name, key) for key in keys)
 
 
+def restore_scheduler_base() -> None:
+    """Libraries from before PyTorch 2 know a scheduler by this class, which is now a sibling."""
+    vars(torch.optim.lr_scheduler)["_LRScheduler"] = torch.optim.lr_scheduler.LRScheduler
+
+
 def restore_fx_imports() -> None:
     """PyTorch Geometric 2.4 reads these from a module that no longer imports them."""
     for name in ("Callable", "Dict", "List", "Optional", "Set", "Tuple", "Type", "Union"):

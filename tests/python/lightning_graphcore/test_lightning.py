@@ -18,6 +18,8 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import lightning_graphcore
 import poptorch
+import tremula
+from lightning_graphcore.utils import _LightningModuleWrapperBase
 from lightning_models import Model, StandaloneModel, data, trainer
 from support import assert_same_state, options
 
@@ -275,3 +277,44 @@ def test_refusals():
     model.training_step = lambda batch, batch_idx: None
     with pytest.raises(poptorch.Error, match="cannot skip"):
         trainer(accelerator="ipu").fit(model, loader)
+
+
+@pytest.mark.parametrize("settings", [{}, {"detect_anomaly": True}])
+def test_a_marked_loss_may_be_returned_detached(settings):
+    class Marked(Model):
+        def training_step(self, batch, batch_idx):
+            loss = poptorch.identity_loss(self.net(batch[0]).square(), "mean")
+            return {"loss": loss.detach() if loss.is_ipu else loss}
+
+    model, loader = Marked(), DataLoader(data(), 8)
+    reference = copy.deepcopy(model)
+    trainer(accelerator="ipu", **settings).fit(model, loader)
+    trainer().fit(reference, loader)
+    assert_same_state(model, reference, 1e-4)
+
+
+def test_the_strategy_has_the_executor_of_each_stage():
+    executors, calls = {}, {}
+
+    def before(trainer, _):
+        models = trainer.strategy.poptorch_models
+        assert list(models) == ["train", "validate", "sanity_check"] and "test" not in models
+        executors.update(models)
+
+    def after(*_):
+        calls.update({stage: tremula.inspect(x).compilations for stage, x in executors.items()})
+
+    look = pl.callbacks.LambdaCallback(on_train_start=before, on_train_end=after)
+    ours = trainer(accelerator="ipu", accumulate_grad_batches=2, callbacks=look)
+    ours.fit(Model(), DataLoader(data(), 4), DataLoader(data(), 4))
+    assert calls == {"train": 1, "validate": 1, "sanity_check": 1}
+    assert executors["train"].options.Training.toDict()["gradient_accumulation"] == 2
+
+
+def test_graphcores_wrapper_runs_the_step_of_the_stage():
+    wrapper = _LightningModuleWrapperBase(model := Model())
+    model.forward, model.test_step = (lambda: "forward"), (lambda: "test")
+    assert wrapper() == "forward"
+    model.trainer = trainer()
+    model.trainer.testing = True
+    assert wrapper() == "test"

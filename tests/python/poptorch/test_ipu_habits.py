@@ -185,3 +185,15 @@ def test_the_distribution():
 def test_what_is_out_of_scope_says_so(statement):
     with pytest.raises(ImportError, match="Tremula"):
         exec(statement)
+
+
+def test_private_names_that_libraries_use_wherever_an_ipu_is_available():
+    from poptorch._args_parser import ArgsParser
+    from poptorch.options import _IExecutionStrategy
+
+    assert ArgsParser(nn.Linear(1, 1))._varnames == ["input"]
+    assert isinstance(poptorch.Options()._execution_strategy, _IExecutionStrategy)
+    (executor := poptorch.inferenceModel(nn.ReLU()))(torch.ones(1))
+    assert executor._is_attached
+    executor.detachFromDevice()
+    assert not executor._is_attached
