@@ -1,5 +1,7 @@
 """The classes that the stored exports in data/ refer to. They must stay importable."""
 
+import dataclasses
+
 import torch
 from torch import nn
 
@@ -46,3 +48,54 @@ class Trainer:
         loss.backward()
         self.optimizer.step()
         return loss.item()
+
+
+@dataclasses.dataclass
+class Labelled:
+    x: torch.Tensor
+    y: torch.Tensor
+
+
+class Parts(nn.Module):
+    """Its pickle names each class of ours that a model is likely to hold."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = poptorch.BeginBlock(nn.Linear(4, 3), "first", ipu_id=0)
+        self.activation = poptorch.BeginBlock(torch.tanh, "second", ipu_id=1)
+        self.on_host = poptorch.CPU(torch.cos, "cos")
+        self.scope, self.mode = (
+            poptorch.NameScope("loss"),
+            poptorch.MatMulSerializationMode.Disabled,
+        )
+        optim, weights = poptorch.optim, [nn.Parameter(torch.ones(1))]
+        optimizers = optim.SGD, optim.Adam, optim.AdamW, optim.LAMB, optim.RMSprop
+        self.kept = [
+            *(kind(weights, lr=0.5) for kind in optimizers),
+            poptorch.Options()
+            .setExecutionStrategy(poptorch.ShardedExecution())
+            .deviceIterations(3),
+            poptorch.SerialPhasedExecution(poptorch.Phase("a"), poptorch.Phase("b")),
+            poptorch.Block("third", ipu_id=2),
+            poptorch.autocast(enabled=False),
+            poptorch.MultiConv(),
+            poptorch.TensorLocationSettings(),
+        ]
+
+    def forward(self, given):
+        out = self.activation(self.layer(given.x)) + self.on_host(given.y)
+        with self.scope:
+            return nn.functional.mse_loss(out, given.y)
+
+
+def parts_trainer():
+    torch.manual_seed(0)
+    model, options = Parts(), poptorch.Options()
+    options.Training.gradientAccumulation(4)
+    optimizer = poptorch.optim.LAMB(model.parameters(), lr=0.05)
+    return poptorch.trainingModel(model, options, optimizer)
+
+
+def plain_layer():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 3), nn.Dropout(0.5), nn.GELU()).eval()

@@ -86,6 +86,25 @@ def test_tensors_that_swap_their_data(path):
     assert_goes_on(step, path)
 
 
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_gradient_that_is_handed_on_without_an_operator(waits, path):
+    weight, state = torch.ones(4, requires_grad=True), {"waiting": torch.ones(4)}
+    weight.grad = torch.zeros(4)
+
+    def step(x):
+        old, weight.grad = weight.grad, x * 2
+        if waits:
+            old, state["waiting"] = state["waiting"], old
+        return old
+
+    assert_goes_on(step, path)
+
+
+def test_a_large_array_is_a_variable(path):
+    table = np.arange(2000, dtype=np.float32)
+    assert_goes_on(lambda x: x + torch.from_numpy(table)[:4], path)
+
+
 @pytest.mark.parametrize("shares_new_memory", [False, True])
 def test_tensors_that_come_to_share_memory(shares_new_memory, path):
     a, b = torch.zeros(4), torch.ones(4)

@@ -8,7 +8,8 @@ import torch
 from torch.testing import assert_close
 
 import poptorch
-from exported_models import batch, trainer
+import tremula
+from exported_models import Labelled, Parts, batch, plain_layer, trainer
 from poptorch._step import session
 from support import Function, assert_same_state, infer, linear_batch, linear_model, options
 
@@ -42,6 +43,28 @@ def test_a_stored_export_resumes_and_converts(version, tmp_path):
     assert_close(
         [loaded(*batch())["loss"].tolist() for _ in expected], expected, rtol=1e-4, atol=1e-5
     )
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_pickle_brings_back_our_classes(version):
+    """The last release that wrote each version stored these, after two steps."""
+    loaded = poptorch.load(DATA / f"version_{version}_parts.poptorch")
+    expected = json.loads((DATA / f"version_{version}_parts.json").read_text())
+    assert_close([loaded(Labelled(*batch())).item() for _ in expected], expected, rtol=1e-4, atol=0)
+    kept = loaded.model.kept
+    assert list(map(type, kept)) == list(map(type, Parts().kept))
+    assert [x.state_dict()["param_groups"][0]["lr"] for x in kept[:5]] == [0.5] * 5
+    assert kept[5].clone().toDict()["device_iterations"] == 3
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_export_without_its_model_opens(version):
+    path, layer, x = DATA / f"version_{version}_bare.poptorch", plain_layer(), batch()[0]
+    (executor := poptorch.inferenceModel(layer)).loadExecutable(path)
+    assert executor.isCompiled()
+    assert_close(executor(x), layer(x))
+    if version > 1:
+        assert_close(tremula.load(path)(x)["output"], layer(x))
 
 
 def test_an_offline_target_exports_but_does_not_run(tmp_path):

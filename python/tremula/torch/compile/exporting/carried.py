@@ -8,6 +8,7 @@ import collections
 import itertools
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from tremula.torch.compile.recording import Recording
@@ -41,6 +42,10 @@ def _reads_shifting_items(watch: Watch) -> bool:
         return True
     following = (place + len(watch.appended) for place in places if place < 0)
     return any(place < 0 and place not in places for place in following)
+
+
+def _is_gradient(source: Source) -> bool:
+    return isinstance(source, Attribute) and source.name == "grad"
 
 
 def _overlap(a: View, b: View) -> bool:
@@ -101,27 +106,32 @@ class CarriedState:
         """The guard sees only a part of an object, and another part may matter in a new place."""
         nodes, watches = self._snapshot.nodes, self._snapshot.watched.watches
         for node, value in nodes.named():
-            is_seen_whole = type(value) in (dict, list) and id(value) not in watches
-            if is_seen_whole or issubclass(type(value), torch.Tensor):
-                continue
             now = objects[node]
+            is_seen_whole = type(value) in (dict, list) and id(value) not in watches
+            if is_seen_whole or issubclass(type(now), torch.Tensor | np.ndarray):
+                continue
             if now is not value and nodes.node_of(now) is not None:
                 cause = f"It moves {nodes.source_of(now)} to {nodes.source_of(value)} in Python."
                 raise _refusal(cause, "Copy the values of its tensors instead.")
 
-    def replacements(self, objects: list[Any], tape: Tape, regions: Regions) -> list[Replacement]:
+    def replacements(
+        self, objects: list[Any], tape: Tape, regions: Regions, outputs: list[View]
+    ) -> list[Replacement]:
         """Of numbers, and of tensors that were put in another's place or given new `.data`."""
         view_of, resolve = self._recording.recorder.view_of, regions.resolve
-        used = {view.buffer for entry in tape.entries for view in entry.operands}
-        found = []
-        for held in self._snapshot.tensors:
-            source, now = self._sources[held.node], view_of(objects[held.node])
-            if now == held.view or now.is_empty:
-                continue
-            old = resolve(held.view)
-            is_gradient = isinstance(source, Attribute) and source.name == "grad"
-            if (old.buffer in used or not is_gradient) and resolve(now) != old:
-                found.append(Replacement(old, resolve(now), source))
+        changed = [
+            (held, now)
+            for held in self._snapshot.tensors
+            if (now := view_of(objects[held.node])) != held.view and not now.is_empty
+        ]
+        found = [
+            Replacement(resolve(x.view), resolve(now), self._sources[x.node]) for x, now in changed
+        ]
+        operands = (view for entry in tape.entries for view in entry.operands)
+        used = {view.buffer for view in (*operands, *outputs, *(x.new for x in found))}
+        # A gradient that nothing reads would only take room in the file.
+        found = [x for x in found if x.old.buffer in used or not _is_gradient(x.source)]
+        found = [x for x in found if x.old != x.new]
         for old, _, source in found:
             if len(tape.region_of(old).owners) > 1 or not old.is_dense:
                 raise _refusal(f"It replaces {source}, which is a view.", "Make that a copy.")

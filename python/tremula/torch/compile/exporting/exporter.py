@@ -187,13 +187,13 @@ class _Exporter:
         names = _names(objects, snapshot.nodes.sources, self._function)
         names_by_place = dict(zip(tensors, call.distinct(names[place] for place in tensors)))
         inputs = [resolve(view_of(x)) for _, x in self._inputs]
-        replaced = self._carried.replacements(objects, tape, regions)
+        outputs = [resolve(view_of(x)) for _, x in self._outputs]
+        replaced = self._carried.replacements(objects, tape, regions, outputs)
         given = {view.buffer for view in inputs}
         if any(x.old.buffer in given for x in replaced):
             raise _writes_to_argument()
 
         replay = _ExportReplay(tape, inputs, names_by_place)
-        outputs = [resolve(view_of(x)) for _, x in self._outputs]
         replay.bind([*outputs, *(view for old, new, _ in replaced for view in (old, new))])
         replay.play(tape.entries)
         results = [replay.value_of(view) for view in outputs]
