@@ -412,3 +412,13 @@ def test_stock_recurrent_layers_train_on_the_engine(kind, monkeypatch):
     with on_device():
         ours = weights()
     assert_close(ours, weights())
+
+
+def test_a_model_is_called_with_the_weights_that_fit_has_left():
+    with on_device():
+        model = sequential()
+        model.compile("sgd", "mse", steps_per_execution=2)
+        model.fit(batches(8), epochs=2, verbose=0)
+    called = model(X)
+    first, first_bias, second, second_bias = model.get_weights()
+    assert_close(called, np.tanh(X @ first + first_bias) @ second + second_bias)

@@ -1,5 +1,6 @@
 """Variables stay in the store between runs, and still read as TensorFlow's own."""
 
+import copy
 import gc
 
 import numpy as np
@@ -35,8 +36,27 @@ def through_a_checkpoint(variable, folder):
     )
 
 
+def through_a_saved_model(variable, folder):
+    tf.saved_model.save(tf.train.Checkpoint(v=variable), folder)
+    return tf.saved_model.load(folder).v.numpy()
+
+
+def through_a_gradient(variable, _):
+    with tf.GradientTape() as tape:
+        half_square = tf.nn.l2_loss(variable)
+    return tape.gradient(half_square, variable)
+
+
 READS = {
     "arithmetic": lambda v, _: v * 1,
+    "as the only input": lambda v, _: tf.nn.relu(v),
+    "as the second input": lambda v, _: tf.ones(3) * v,
+    "in a list": lambda v, _: tf.raw_ops.Pack(values=[v])[0],
+    "last in a list": lambda v, _: tf.raw_ops.AddN(inputs=(tf.zeros(3), v)),
+    "gradient": through_a_gradient,
+    "handle": lambda v, _: tf.raw_ops.ReadVariableOp(resource=v.handle, dtype=v.dtype),
+    "copy": lambda v, _: copy.deepcopy(v).numpy(),
+    "saved model": through_a_saved_model,
     "gather": lambda v, _: tf.gather(v, [0, 1, 2]),
     "function": lambda v, _: tf.function(lambda: v * 1)(),
     "argument": lambda v, _: tf.function(lambda x: x * 1, jit_compile=True)(v),
@@ -75,9 +95,35 @@ def test_every_write_reaches_the_next_run(name, dtype):
     assert run() == 16
 
 
-def test_a_dataset_that_was_made_earlier_sees_new_values():
+ALIASES = {
+    "identity": lambda v: tf.identity(v.handle),
+    "raw operation": lambda v: tf.raw_ops.Identity(input=v.handle),
+    "function": lambda v: tf.function(lambda: v.handle)(),
+}
+
+
+@pytest.mark.parametrize("name", ALIASES)
+def test_another_handle_reads_and_writes_the_same_variable(name):
     total, run = counting()
-    dataset = tf.data.Dataset.range(1).map(lambda _: total * 1)
+    handle = ALIASES[name](total)
+    run()
+    assert tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.float32).numpy().tolist() == [1] * 3
+    tf.raw_ops.AssignAddVariableOp(resource=handle, value=tf.ones(3))
+    assert run() == 9
+
+
+def test_a_read_by_the_fast_path_needs_no_copy_to_the_store(monkeypatch):
+    total, run = counting()
+    run()
+    tf.reduce_sum(total)
+    monkeypatch.delattr(Store, "write")
+    assert run() == 6
+
+
+@pytest.mark.parametrize("wrap", [lambda make: make, tf.function])
+def test_a_dataset_that_was_made_earlier_sees_new_values(wrap):
+    total, run = counting()
+    dataset = wrap(lambda: tf.data.Dataset.range(1).map(lambda _: total * 1))()
     run()
     assert next(iter(dataset)).numpy().tolist() == [1, 1, 1]
 

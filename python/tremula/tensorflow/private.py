@@ -1,7 +1,6 @@
 """TensorFlow's private names. Any release can change them, so other files get them here."""
 
 import contextlib
-import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -25,6 +24,7 @@ from tensorflow.python.ops import (
     gen_dataset_ops,
     gen_nn_ops,
     handle_data_util,
+    resource_variable_ops,
 )
 from tensorflow.python.ops.rnn_cell_impl import LSTMStateTuple
 
@@ -47,7 +47,7 @@ __all__ = [
 
 
 EagerTensor = ops.EagerTensor
-eager_handle_data = operator.attrgetter("_handle_data")
+dtype_number = EagerTensor._datatype_enum
 is_under_a_tape = record.could_possibly_record
 _execute_fast = pywrap_tfe.TFE_Py_FastPathExecute
 
@@ -92,6 +92,23 @@ def handle_data(resource: tf.Tensor) -> Any:
     if tf.is_symbolic_tensor(resource):
         return handle_data_util.get_resource_handle_data(resource)
     return resource._handle_data
+
+
+def resource_name(handle: tf.Tensor) -> str:
+    """Equal for all eager handles of one resource."""
+    return str(handle._summarize_value())
+
+
+def is_iterator(handle: tf.Tensor) -> bool:
+    return "IteratorResource" in resource_name(handle)
+
+
+def eager_handle_of(x: Any) -> tf.Tensor | None:
+    """None unless it is an eager variable."""
+    if not isinstance(x, resource_variable_ops.BaseResourceVariable):
+        return None
+    handle = getattr(x, "_handle", None)
+    return handle if type(handle) is EagerTensor else None
 
 
 def is_reference(dtype: tf.DType) -> bool:

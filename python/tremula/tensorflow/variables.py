@@ -17,6 +17,8 @@ from tremula.tensorflow import private
 from tremula.tensorflow.hlo.importer import as_plain_array
 
 _READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VarIsInitializedOp"}
+_RESOURCE = tf.resource.as_datatype_enum
+_PLAIN = frozenset((bool, int, float, str, bytes, type(None)))
 _numbers = itertools.count()
 
 
@@ -45,17 +47,19 @@ def assign(handle: Any, value: np.ndarray) -> np.ndarray:
 class Copies:
     """Which copies of one variable are up to date."""
 
-    def __init__(self, handle: Any) -> None:
-        self._key = private.handle_data(handle)  # held, since its identity is the variable's
-        (described,) = self._key.shape_and_type
+    def __init__(self) -> None:
         self.name = f"variable/{next(_numbers)}"
-        self._shape = tf.TensorShape(described.shape)
-        self._dtype = tf.as_dtype(described.dtype).as_numpy_dtype
         # A variable that a dataset reads must stay with TensorFlow, whose threads are not watched.
-        self.may_leave = self._shape.is_fully_defined()
+        self.may_leave = True
         self._version = 0
         self._versions: weakref.WeakKeyDictionary[Store, int] = weakref.WeakKeyDictionary()
         self._ahead: Store | None = None  # of TensorFlow
+
+    def describe(self, handle: Any) -> None:
+        (described,) = private.handle_data(handle).shape_and_type
+        self._shape = tf.TensorShape(described.shape)
+        self._dtype = tf.as_dtype(described.dtype).as_numpy_dtype
+        self.may_leave &= self._shape.is_fully_defined()
 
     def bring_to(self, store: Store, handle: Any) -> None:
         if self._ahead is not store and self._versions.get(store) != self._version:
@@ -83,51 +87,61 @@ class Copies:
         self._version += 1
 
 
-_known: dict[int, Copies] = {}
+# Each handle holds its entry, which so lasts as long as the resource can be reached.
+_known: weakref.WeakValueDictionary[str, Copies] = weakref.WeakValueDictionary()
 
 
-def _is_variable(tensor: Any) -> bool:
-    described = private.handle_data(tensor)
-    return tensor.dtype == tf.resource and bool(described) and len(described.shape_and_type) == 1
+def _behind(handle: Any) -> Copies:
+    """A variable has further handles once a function or an operation has returned its own."""
+    copies: Copies | None = getattr(handle, "tremula_copies", None)
+    if copies is None:
+        copies = handle.tremula_copies = _known.setdefault(private.resource_name(handle), Copies())
+    return copies
 
 
 def copies_of(handle: Any) -> Copies:
-    key = id(private.handle_data(handle))  # which tf.identity passes on
-    if key not in _known:
-        _known[key] = Copies(handle)
-        weakref.finalize(handle, _known.pop, key)
-    return _known[key]
+    copies = _behind(handle)
+    copies.describe(handle)
+    return copies
 
 
-def _handles_in(inputs: Iterable[Any]) -> list[Any]:
-    found = []
+def _handles_in(inputs: Iterable[Any], passed: list[Any], read: list[Any]) -> None:
+    """The fast path also takes a `Variable` in place of its value, and reads that in C++."""
     for x in inputs:
         if type(x) is private.EagerTensor:
-            if private.eager_handle_data(x) is not None:
-                found.append(x)
-        elif type(x) in (list, tuple) and x and type(x[0]) is private.EagerTensor:
-            found += _handles_in(x)
-    return found
+            if private.dtype_number(x) == _RESOURCE:
+                passed.append(x)
+        elif type(x) in (list, tuple):
+            if not _PLAIN.issuperset(map(type, x)):
+                _handles_in(x, passed, read)
+        elif type(x) not in _PLAIN and (handle := private.eager_handle_of(x)) is not None:
+            read.append(handle)
+
+
+def _may_hold_a_dataset(results: Any) -> bool:
+    return type(results) is list and any(
+        x.dtype == tf.variant or (x.dtype == tf.resource and private.is_iterator(x))
+        for x in results
+    )
 
 
 def _watched(operation: str | bytes, inputs: Iterable[Any], execute: Callable[[], Any]) -> Any:
-    handles = _handles_in(inputs)
-    if not handles:
+    passed: list[Any] = []
+    read: list[Any] = []
+    _handles_in(inputs, passed, read)
+    for handle in (*passed, *read):
+        _behind(handle).bring_back(handle)
+    if not passed or (name := tf.compat.as_str(operation)) in _READS:
         return execute()
-    name = tf.compat.as_str(operation)
-    if "Dataset" in name:
-        for handle in filter(_is_variable, handles):
-            copies_of(handle).may_leave = False
-    used = [(_known.get(id(private.eager_handle_data(x))), x) for x in handles]
-    for copies, handle in used:
-        if copies:
-            copies.bring_back(handle)
     try:
-        return execute()
+        results = execute()
     finally:
-        for copies, _ in used:
-            if copies and name not in _READS:
-                copies.written_by_tensorflow()
+        for handle in passed:
+            _behind(handle).written_by_tensorflow()
+    if "Dataset" in name or _may_hold_a_dataset(results):
+        for handle in passed:
+            _behind(handle).may_leave = False
+    return results
 
 
 private.wrap_eager_operations(_watched)
