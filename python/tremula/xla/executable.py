@@ -29,9 +29,9 @@ if jax.__version__.startswith("0.10."):
     _XLA_OPTIONS["xla_gpu_enable_triton_gemm"] = False  # it fails on a factor that is a broadcast
 
 
-def _explained(error: Exception) -> Exception:
+def _explained(error: Any) -> Exception:
     first_line = str(error).partition("\n")[0]
-    if "RESOURCE_EXHAUSTED" in first_line:
+    if error.error_code_string == "RESOURCE_EXHAUSTED":
         return _engine.UserError(
             f"The device is out of memory: {first_line} Use a smaller micro-batch, or "
             "TREMULA_DEVICE=cpu. The host's weights are as they were."
