@@ -33,9 +33,12 @@ class _Extender:
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         if name not in _EXTENDED:
             return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        # Python itself asks any finder that is older than `find_spec`, if it still knows those.
+        later = [
+            f for f in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(f, "find_spec")
+        ]
         spec: Any = next(filter(None, (f.find_spec(name, path, target) for f in later)), None)
-        if spec is None or spec.loader is None:
+        if spec is None or not hasattr(spec.loader, "exec_module"):
             return spec
         execute = spec.loader.exec_module
 
@@ -84,11 +87,13 @@ class _PopTorchDistribution:
         return None
 
     def find_distributions(self, context: Any = None) -> list[Any]:
-        if getattr(context, "name", None) not in ("poptorch", "poptorch_geometric"):
+        asked = (getattr(context, "name", None) or "").lower()
+        name = "_".join(filter(None, asked.replace("-", "_").replace(".", "_").split("_")))
+        if name not in ("poptorch", "poptorch_geometric"):
             return []
         from tremula_hooks.distribution import Distribution
 
-        return [Distribution(context.name)]
+        return [Distribution(name)]
 
 
 def _add_once(kind: type, position: int) -> None:

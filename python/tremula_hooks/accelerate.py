@@ -11,4 +11,6 @@ def extend(module: ModuleType) -> None:
         return
     ours: Any = str.__new__(backends, "TREMULA")
     ours._name_ = ours._value_ = "TREMULA"
+    # Early releases of Python 3.11 copy and pickle a member by its name, which ours cannot be.
+    ours.__reduce_ex__ = lambda _: (backends, ("TREMULA",))
     backends._missing_ = classmethod(lambda _, value: ours if value == "TREMULA" else None)

@@ -1,6 +1,9 @@
 """`torch.compile(backend="tremula")`."""
 
+import copy
+import enum
 import functools
+import pickle
 
 import pytest
 import torch
@@ -92,6 +95,18 @@ def test_accelerate_can_name_the_back_end():
 
     assert TorchDynamoPlugin(backend="tremula").to_kwargs()["backend"] == "tremula"
     assert "TREMULA" not in DynamoBackend.list()
+
+
+def test_accelerates_name_is_copied_where_enums_go_by_their_names(monkeypatch):
+    from accelerate.utils import DynamoBackend
+
+    # Python 3.11.2 has this, and no methods for copying.
+    monkeypatch.setattr(enum.Enum, "__reduce_ex__", lambda x, _: (getattr, (type(x), x.name)))
+    for method in ("__copy__", "__deepcopy__"):
+        monkeypatch.delattr(enum.Enum, method, raising=False)
+    ours = DynamoBackend("TREMULA")
+    assert copy.deepcopy(ours) is ours
+    assert pickle.loads(pickle.dumps(ours)) is ours
 
 
 @pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.AdamW])

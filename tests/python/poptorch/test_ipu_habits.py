@@ -176,8 +176,11 @@ def test_a_parser_serves_subclasses():
     assert infer(lambda s: s.x + 1, child) == 2
 
 
-def test_the_distribution():
-    assert importlib.metadata.version("poptorch") == poptorch.__version__
+@pytest.mark.parametrize(
+    "name", ["poptorch", "PopTorch", "poptorch-geometric", "PopTorch._Geometric"]
+)
+def test_the_distribution(name):
+    assert importlib.metadata.version(name) == poptorch.__version__
     assert "poptorch" not in {d.name for d in importlib.metadata.distributions()}
 
 
