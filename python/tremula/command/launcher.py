@@ -1,7 +1,10 @@
 """Runs a script, and mends what only age or the missing SDK broke."""
 
+import collections.abc
+import functools
 import importlib
 import importlib.util
+import inspect
 import pickle
 import runpy
 import sys
@@ -21,7 +24,21 @@ _OLD_CHECKPOINT = (
 )
 
 
+def _taking_verbose(initialise: Callable[..., None]) -> Callable[..., None]:
+    """It was each scheduler's last argument, and only made it print."""
+    count = len(inspect.signature(initialise).parameters)
+
+    @functools.wraps(initialise)
+    def initialise_quietly(*args: Any, verbose: Any = False, **kwargs: Any) -> None:
+        initialise(*(args[:-1] if len(args) == count + 1 else args), **kwargs)
+
+    return initialise_quietly
+
+
 def _mend_torch(torch: Any) -> None:
+    schedulers = torch.optim.lr_scheduler
+    for kind in (getattr(schedulers, name) for name in schedulers.__all__):
+        kind.__init__ = _taking_verbose(kind.__init__)
     torch.ops.load_library = libraries.forgiving(torch.ops.load_library)
     if "__init__" not in vars(torch.utils.data.Sampler):  # it took the data set, and ignored it
         torch.utils.data.Sampler.__init__ = lambda self, data_source=None: None
@@ -66,6 +83,11 @@ def _mend_packages() -> None:
     if importlib.util.find_spec("examples_utils") is None:
         sys.modules["examples_utils"] = types.ModuleType("examples_utils")
     _mend_builder(importlib.import_module("examples_utils"))
+
+
+def _mend_python() -> None:
+    for name in collections.abc.__all__:  # `collections` had these too, before Python 3.10
+        vars(collections).setdefault(name, vars(collections.abc)[name])
     variables = sysconfig.get_config_vars()
     variables.setdefault("SO", variables["EXT_SUFFIX"])  # its name before Python 3.11
 
@@ -75,6 +97,7 @@ def run(script: Path, arguments: list[str]) -> None:
     sys.path[0] = str(script.resolve().parent)
     tensorflow_1.restore_for(script)
     libraries.stand_in()
+    _mend_python()
     _mend_packages()
     try:
         runpy.run_path(str(script), run_name="__main__")

@@ -2,7 +2,7 @@ import subprocess
 import sys
 
 SCRIPT = """
-import ctypes, sys
+import collections, ctypes, sys
 import horovod.torch as hvd
 import popart, popdist, popdist.poptorch, poptorch, torch
 from examples_utils import load_lib
@@ -19,6 +19,12 @@ except poptorch.Error as error:
 class Model(torch.nn.Module):
     def forward(self, x):
         return poptorch.custom_op([x], "LeakyRelu", "custom.ops", 1, [x], {"alpha": 0.5})[0]
+
+optimizer = torch.optim.SGD([torch.zeros(1)], 1)
+assert torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.5, -1, False).gamma == 0.5
+assert torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=2, verbose=True).patience == 2
+
+assert isinstance([], collections.Sequence)
 
 hvd.init()
 options = popdist.poptorch.Options()
