@@ -83,6 +83,7 @@ class HostStep:
         self._rounds_at_random, self._publish = rounds_at_random, publish
         self._narrow: dict[torch.Tensor, tuple[torch.Tensor, torch.Tensor]] = {}  # data and .grad
         self._depth = 0  # PyTorch runs the hooks again for `super().step()`
+        self._untracked = contextlib.ExitStack()
 
     def run(self) -> None:
         with (
@@ -92,25 +93,31 @@ class HostStep:
             try:
                 self._optimizer.step()
             finally:
+                self._untracked.close()
                 self._round_back()
                 self._publish()
 
     @contextlib.contextmanager
     def _showing_gradients(self) -> Iterator[None]:
         """They go afterwards, or a loop that also calls `step()` itself would apply them twice."""
-        earlier = {weight: weight.grad for weight in self._gradients}
-        for weight, gradient in self._gradients.items():
-            weight.grad = None if gradient is None else gradient.to(weight.dtype)
+        with private.without_subclass_hooks():
+            earlier = {weight: weight.grad for weight in self._gradients}
+            for weight, gradient in self._gradients.items():
+                weight.grad = None if gradient is None else gradient.to(weight.dtype)
         try:
             yield
         finally:
-            for weight, gradient in earlier.items():
-                weight.grad = gradient
+            with private.without_subclass_hooks():
+                for weight, gradient in earlier.items():
+                    weight.grad = gradient
 
     def _before(self, *_: Any) -> None:
         self._depth += 1
         if self._depth > 1:
             return
+        if not _has_own_step(self._optimizer):
+            # The weights are up to date, and tracking each use of them would double the time.
+            self._untracked.enter_context(private.without_subclass_hooks())
         for group in self._optimizer.param_groups:
             for weight in group["params"]:
                 if weight.grad is not None and weight in self._gradients:
@@ -121,6 +128,7 @@ class HostStep:
         self._depth -= 1
         if not self._depth:
             self._round_back()
+            self._untracked.close()
             self._publish()  # a hook may run another executor of this module
 
     def _widen(self, weight: torch.Tensor, shown: torch.Tensor) -> None:
