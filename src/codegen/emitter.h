@@ -3,6 +3,7 @@
 #include <llvm/IR/IRBuilder.h>
 
 #include <functional>
+#include <map>
 
 #include "ir/functions.h"
 
@@ -21,6 +22,8 @@ class Emitter : public llvm::IRBuilder<> {
   /// Of the processor, which may differ from what the schedule was made for.
   bool has_avx512 = false;
   bool has_masks = true;  // for loads and stores
+  /// The function that has been emitted for each repair of the kernel.
+  std::map<const void*, llvm::Function*> repairs;
 
   llvm::Type* register_type(DType dtype, int lanes = 1);
   llvm::Type* memory_type(DType dtype, int lanes = 1);
@@ -51,6 +54,7 @@ class Emitter : public llvm::IRBuilder<> {
   Reg local_space(int64_t bytes);
   void set_scratch(Reg scratch) { scratch_ = scratch; }
 
+  llvm::BasicBlock* new_block();
   using LoopBody = std::function<Regs(Reg counter, Regs carried)>;
   /// Runs at least once. A single iteration with constant bounds gets no loop.
   Regs loop(Reg begin, Reg end, int64_t step, Regs carried, const LoopBody& body);
@@ -63,7 +67,6 @@ class Emitter : public llvm::IRBuilder<> {
 
  private:
   std::optional<int> plain_lanes(Reg mask) const;
-  llvm::BasicBlock* new_block();
 
   Reg scratch_ = nullptr;
   int64_t scratch_used_ = 0;

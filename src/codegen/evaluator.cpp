@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "codegen/arithmetic.h"
+#include "codegen/repair.h"
 #include "ir/error.h"
 
 namespace tremula {
@@ -40,6 +41,33 @@ Reg harmless_address(Emitter& e) {
 }
 
 }  // namespace
+
+KernelContext load_arguments(Emitter& e, llvm::Function& function, const Kernel& kernel) {
+  KernelContext context{e, kernel, Dependencies(kernel)};
+  auto load = [&](llvm::Type* type, int argument, Reg at) {
+    return e.CreateLoad(type, e.CreateGEP(type, function.getArg(argument), at));
+  };
+  auto note = [&](int buffer, const Index& index) {
+    while (std::ssize(context.buffers) <= buffer) {
+      context.buffers.push_back(
+          load(e.getPtrTy(), 0, load(e.getInt32Ty(), 1, e.index(std::ssize(context.buffers)))));
+    }
+    index.for_each_level([&](const Index& level, int64_t) {
+      for (const Index::Term& term : level.terms()) {
+        while (term.atom.kind == Index::Atom::Kind::Counter &&
+               std::ssize(context.counters) <= term.atom.id) {
+          context.counters.push_back(
+              load(e.getInt64Ty(), 2, e.index(std::ssize(context.counters))));
+        }
+      }
+    });
+  };
+  for (const Expr& expr : kernel.exprs) note(expr.buffer, expr.index);
+  for (const Store& store : kernel.stores) note(store.buffer, store.index);
+  context.written.resize(context.buffers.size());
+  for (const Store& store : kernel.stores) context.written[store.buffer] = true;
+  return context;
+}
 
 Evaluator::Evaluator(const KernelContext& context, Regs point, Schedule::Lanes lanes)
     : context_(context),
@@ -98,6 +126,9 @@ Reg Evaluator::compute(const Expr& expr, int lanes) {
       for (Reg& argument : arguments) argument = e_.splat(argument, lanes);
       return emit_fn(e_, expr.fn, arguments, context_.kernel.exprs[expr.arguments.back()].dtype,
                      expr.dtype);
+    case Expr::Kind::Repair:
+      return emit_repair(e_, *expr.repair, e_.splat(arguments[0], lanes),
+                         lanes > 1 ? mask_ : nullptr, [&] { return position(expr.index, true); });
     case Expr::Kind::Reduce: break;
   }
   throw InternalError("a reduction is used before it is finished");

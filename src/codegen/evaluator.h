@@ -25,6 +25,9 @@ struct KernelContext {
   std::vector<Stream> streams;
 };
 
+/// Loads the kernel's buffers and counters. The function's first arguments are a `KernelCode`'s.
+KernelContext load_arguments(Emitter& e, llvm::Function& function, const Kernel& kernel);
+
 /// Emits a kernel's expressions around one point, in straight-line code. An expression is emitted
 /// once for all the offsets that it cannot tell apart, which is what makes a register tile reuse
 /// its loads. It is a vector only if it depends on the lanes' axis.

@@ -11,33 +11,6 @@
 namespace tremula {
 namespace {
 
-KernelContext load_arguments(Emitter& e, llvm::Function& function, const Kernel& kernel) {
-  KernelContext context{e, kernel, Dependencies(kernel)};
-  auto load = [&](llvm::Type* type, int argument, Reg at) {
-    return e.CreateLoad(type, e.CreateGEP(type, function.getArg(argument), at));
-  };
-  auto note = [&](int buffer, const Index& index) {
-    while (std::ssize(context.buffers) <= buffer) {
-      context.buffers.push_back(
-          load(e.getPtrTy(), 0, load(e.getInt32Ty(), 1, e.index(std::ssize(context.buffers)))));
-    }
-    index.for_each_level([&](const Index& level, int64_t) {
-      for (const Index::Term& term : level.terms()) {
-        while (term.atom.kind == Index::Atom::Kind::Counter &&
-               std::ssize(context.counters) <= term.atom.id) {
-          context.counters.push_back(
-              load(e.getInt64Ty(), 2, e.index(std::ssize(context.counters))));
-        }
-      }
-    });
-  };
-  for (const Expr& expr : kernel.exprs) note(expr.buffer, expr.index);
-  for (const Store& store : kernel.stores) note(store.buffer, store.index);
-  context.written.resize(context.buffers.size());
-  for (const Store& store : kernel.stores) context.written[store.buffer] = true;
-  return context;
-}
-
 class LoopNest {
  public:
   LoopNest(const KernelContext& context, const Schedule& schedule)

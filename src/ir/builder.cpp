@@ -206,6 +206,10 @@ Value Builder::contract(Value lhs, Value rhs, std::vector<Subscripts> subscripts
              {.subscripts = std::move(subscripts)});
 }
 
+Value Builder::repair(Value lhs, Value rhs, std::vector<Subscripts> subscripts, Value fast) {
+  return add(Op::Repair, fast->type, {lhs, rhs, fast}, {.subscripts = std::move(subscripts)});
+}
+
 Value Builder::derive_key(Value key, Value stream) {
   // SplitMix64, by Steele, Lea and Flood.
   auto constant = [&](uint64_t n) {

@@ -56,6 +56,8 @@ class Builder {
   Value argsort(Value x, int axis, int64_t count, bool descending = false);
   Value contract(Value lhs, Value rhs, std::vector<Subscripts> subscripts, Dims shape,
                  std::vector<Value> indices = {});
+  /// `fast` where it is finite, and elsewhere the contraction that it stands for.
+  Value repair(Value lhs, Value rhs, std::vector<Subscripts> subscripts, Value fast);
 
   /// The key of one of the independent random streams under `key`. Both are i64.
   Value derive_key(Value key, Value stream);

@@ -15,7 +15,8 @@ namespace tremula {
 enum class Op : uint8_t {
   Input, Constant, Iota, Read, Counter, Carry, Result,             // sources
   Reshape, Transpose, Broadcast, Slice, Window, Piece, Pad,        // views
-  Elementwise, Concat, Update, Gather, Scatter, Reduce, Contract, Scan, ArgSort, AllGather,
+  Elementwise, Concat, Update, Gather, Scatter, Reduce, Contract, Repair, Scan, ArgSort,
+  AllGather,
   Loop, Write, Check, Exit, HostCall,                              // control and effects
 };
 // clang-format on

@@ -172,6 +172,20 @@ void evaluate_contract(const Node& node, Operands in, Tensor& out) {
   for (int64_t i = 0; i < std::ssize(sums); ++i) out.set(i, sums[i]);
 }
 
+// repair(lhs, rhs, fast): the elements of `fast` that are finite, and elsewhere those of the
+// contraction. `fast` is that contraction by a method that spreads NaN or overflows too early.
+
+bool valid_repair(const Node& node) {
+  return is_float(node.dtype()) && node.operands[2]->type == node.type && valid_contract(node);
+}
+
+void evaluate_repair(const Node& node, Operands in, Tensor& out) {
+  evaluate_contract(node, in, out);
+  for (int64_t i = 0, count = node.type.elements(); i < count; ++i) {
+    if (std::isfinite(in[2]->get(i).real)) out.set(i, in[2]->get(i));
+  }
+}
+
 // scan: the running reduction along one axis.
 // argsort: the start of the stable order along one axis, as far as the result reaches. NaN is the
 // largest.
@@ -233,6 +247,7 @@ constexpr std::array kComputeOps = {
     OpDef{Op::Reduce, "reduce", OpKind::Compute, 1, valid_reduce, reduce_axes, evaluate_reduce},
     OpDef{Op::Contract, "contract", OpKind::Compute, -1, valid_contract, contract_axes,
           evaluate_contract},
+    OpDef{Op::Repair, "repair", OpKind::Compute, 3, valid_repair, nullptr, evaluate_repair},
     OpDef{Op::Scan, "scan", OpKind::Compute, 1, valid_scan, aligned_axes, evaluate_scan, true},
     OpDef{Op::ArgSort, "argsort", OpKind::Compute, 1, valid_argsort, aligned_axes, evaluate_argsort,
           true},

@@ -135,6 +135,10 @@ std::string Expr::text() const {
     case Kind::Inside: text += index.text() + " inside " + to_string(limit); break;
     case Kind::Apply: text += definition(fn).name; break;
     case Kind::Reduce: text += "reduce " + std::string(name_of(reducer)); break;
+    case Kind::Repair:
+      text += "repair {" + repair->text() + "}[" + index.text() + "]";
+      std::ranges::replace(text, '\n', ';');
+      break;
   }
   for (int argument : arguments) text += " e" + to_string(argument);
   return text;

@@ -7,6 +7,8 @@
 
 namespace tremula {
 
+struct Kernel;
+
 /// One scalar of a kernel's computation, a function of the kernel's axes.
 struct Expr {
   enum class Kind : uint8_t {
@@ -16,6 +18,7 @@ struct Expr {
     Inside,    // 0 <= index < limit
     Apply,     // fn(arguments)
     Reduce,    // over all reduced axes; ArgMax has the position as a second argument
+    Repair,    // its argument if that is finite, else the sum of `repair` at the point `index`
   };
   Kind kind = Kind::Constant;
   DType dtype = DType::F32;
@@ -27,6 +30,8 @@ struct Expr {
   Fn fn = Fn::Copy;
   Reducer reducer = Reducer::Sum;
   Scalar constant;
+  /// It has one kept axis and no stores, and ends with its sum.
+  std::shared_ptr<const Kernel> repair;
 
   std::string text() const;
 };

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <ranges>
 
 #include "ir/ops.h"
 #include "lower/group.h"
@@ -92,6 +93,7 @@ class KernelBuilder {
       case Op::Gather: return element(node->operands[0], redirected(*node, index, guard), guard);
       case Op::Reduce: return reduce(*node, index);
       case Op::Contract: return contract(*node, index);
+      case Op::Repair: return repair(*node, index);
       case Op::Elementwise: break;
       default:
         throw InternalError(cat(name_of(*node), " cannot be part of a kernel", located(*node)));
@@ -262,6 +264,30 @@ class KernelBuilder {
     return add({.kind = Kind::Reduce,
                 .dtype = node.dtype(),
                 .arguments = {apply(Fn::Mul, node.dtype(), factors)}});
+  }
+
+  /// Elements are numbered in the order of their layout, so that the kernel's axes still merge.
+  int repair(const Node& node, const Indices& index) {
+    Dims order = sequence(node.rank());
+    if (const int64_t minor = node.attrs.minor; minor >= 0)
+      std::rotate(order.begin() + minor, order.begin() + minor + 1, order.end());
+    const int64_t elements = node.type.elements();
+    Index number;
+    Indices numbered(node.rank());
+    int64_t stride = 1;
+    for (int64_t axis : std::views::reverse(order)) {
+      number = number + index[axis] * stride;
+      numbered[axis] = Index::axis(0, elements) / stride % node.shape()[axis];
+      stride *= node.shape()[axis];
+    }
+    KernelBuilder direct(storage_);
+    direct.kernel_.axes.push_back({elements});
+    direct.contract(node, numbered);
+    return add({.kind = Kind::Repair,
+                .dtype = node.dtype(),
+                .arguments = {element(node.operands[2], index, kAlways)},
+                .index = number,
+                .repair = std::make_shared<Kernel>(std::move(direct.kernel_))});
   }
 
   const Storage& storage_;

@@ -10,9 +10,12 @@ bool Commits::reads_only_own_element(const Unit& unit, const Member& member) con
   if (!unit.reads.contains(member.place.buffer)) return true;
   const Kernel kernel = build_kernel(unit.group, storage_, [](int) { return true; });
   const Index address = member.place.address(member.index);
+  auto reads_buffer = [&](const Expr& expr) {
+    return expr.kind == Expr::Kind::Load && expr.buffer == member.place.buffer;
+  };
   return std::ranges::all_of(kernel.exprs, [&](const Expr& expr) {
-    return expr.kind != Expr::Kind::Load || expr.buffer != member.place.buffer ||
-           expr.index == address;
+    if (expr.repair) return std::ranges::none_of(expr.repair->exprs, reads_buffer);
+    return !reads_buffer(expr) || expr.index == address;
   });
 }
 

@@ -36,6 +36,7 @@ class Follower {
   }
 
   std::optional<Indices> from_operands(Value node) {
+    if (node->op == Op::Repair) return index_of(node->operands[2]);
     std::optional<Indices> agreed;
     for (Value operand : node->operands) {
       std::optional<Indices> index = index_of(operand);

@@ -88,6 +88,28 @@ std::set<Value> handed_on(const Block& body) {
   return found;
 }
 
+/// Adds the kernel's buffers to its command's, and refers to them by their places there. A repair
+/// gets places of its own, since a packed copy may later take the place of a factor.
+void localize_buffers(Kernel& kernel, std::vector<int32_t>& buffers) {
+  const int64_t first = std::ssize(buffers);
+  auto localize = [&](int& buffer) {
+    const int64_t number =
+        std::find(buffers.begin() + first, buffers.end(), buffer) - buffers.begin();
+    if (number == std::ssize(buffers)) buffers.push_back(buffer);
+    buffer = static_cast<int>(number);
+  };
+  for (Expr& expr : kernel.exprs) {
+    if (expr.kind == Expr::Kind::Load) localize(expr.buffer);
+  }
+  for (Store& store : kernel.stores) localize(store.buffer);
+  for (Expr& expr : kernel.exprs) {
+    if (!expr.repair) continue;
+    auto repair = std::make_shared<Kernel>(*expr.repair);
+    localize_buffers(*repair, buffers);
+    expr.repair = std::move(repair);
+  }
+}
+
 class Lowering {
  public:
   Lowering(const Program& program, const Target& target) : target_(target), in_place_(program) {
@@ -397,15 +419,7 @@ class Lowering {
     Command command{.name = cat(group.front().defines ? name_of(*first) : "copy", ' ', first->type),
                     .origin = first->origin};
     if (group.front().defines && first->op == Op::Contract) command.flops = flops_of(*first);
-    auto localize = [&](int& buffer) {
-      const int64_t number = std::ranges::find(command.buffers, buffer) - command.buffers.begin();
-      if (number == std::ssize(command.buffers)) command.buffers.push_back(buffer);
-      buffer = static_cast<int>(number);
-    };
-    for (Expr& expr : kernel.exprs) {
-      if (expr.kind == Expr::Kind::Load) localize(expr.buffer);
-    }
-    for (Store& store : kernel.stores) localize(store.buffer);
+    localize_buffers(kernel, command.buffers);
 
     command.number = std::ssize(plan_.kernels);
     plan_.kernels.push_back({std::move(kernel), {.threads = frame.threads}});

@@ -56,6 +56,11 @@ bool widens_inside(const Node& contraction, size_t k) {
   return k < 2 && terms <= kFewUses * factor->type.elements() && is_widened(factor);
 }
 
+/// A repair seldom reads its factors, so it computes them from whatever is stored for others.
+bool is_seldom_read(const Node& user, size_t operand) {
+  return user.op == Op::Repair && operand < 2;
+}
+
 struct Facts {
   const Block* block = nullptr;
   int uses = 0;
@@ -86,7 +91,8 @@ class Chooser {
   void count_uses(const Block& block) {
     for (const auto& node : block.nodes) {
       facts_[node.get()].block = &block;
-      for (Value operand : node->operands) ++facts_[view_source(operand)].uses;
+      for (size_t k = 0; k < node->operands.size(); ++k)
+        facts_[view_source(node->operands[k])].uses += !is_seldom_read(*node, k);
       if (is_view(node.get())) --facts_[view_source(node.get())].uses;
       if (node->body) count_uses(*node->body);
     }
@@ -143,8 +149,10 @@ class Chooser {
                                               (!facts.several_kernels || facts.cheap()));
       const bool inlined = is_free(node) || (worth_it && facts.depth < kMaxDepth);
       if (!inlined && has_value(node)) stored.insert(node);
+      if (inlined && !facts.kernel) continue;  // only repairs read it
       const bool same_indices = inlined && node->op == Op::Elementwise;
       for (size_t k = 0; k < node->operands.size(); ++k) {
+        if (is_seldom_read(*node, k)) continue;
         use(node->operands[k], block, same_indices ? facts.kernel : node,
             inlined && facts.several_kernels,
             needs_memory(*node, k) || (is_view(node) && facts.wanted_in_memory));

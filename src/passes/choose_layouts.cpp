@@ -50,6 +50,7 @@ int operand_axis(const Node& node, size_t k, int axis) {
     case Op::Slice:
     case Op::Update:
     case Op::Pad: return node.attrs.steps[axis] == 1 ? axis : kNone;
+    case Op::Repair: return k == 2 ? axis : kNone;
     case Op::Piece:
     case Op::Concat: return axis;
     default: break;

@@ -1,5 +1,6 @@
 // A kernel skips the taps that fall outside its input, but then its register tile cannot span
 // several pixels. With few samples or few channels it is faster to pad the input and skip nothing.
+// Zero times infinity is NaN, so a `repair` follows.
 
 #include <algorithm>
 
@@ -56,11 +57,14 @@ class ConvolutionPadder : public Rewriter {
     }
     // A weight's gradient reads the features' where the image's has padded it, so it is stored
     // once.
-    for (Value& operand : operands) {
-      if (interiors_.contains(operand)) operand = interiors_.at(operand);
-    }
-    return b_.contract(operands[0], operands[1], subscripts, node->shape());
+    Value fast =
+        b_.contract(as_stored(operands[0]), as_stored(operands[1]), subscripts, node->shape());
+    if (!is_float(node->dtype())) return fast;
+    return b_.repair(as_stored(gathering->operands[0]), as_stored(gathering->operands[1]),
+                     gathering->attrs.subscripts, fast);
   }
+
+  Value as_stored(Value x) const { return interiors_.contains(x) ? interiors_.at(x) : x; }
 
   Value padded(Value operand, Subscripts& subscripts, const Dims& extents) {
     Dims offsets(operand->rank());

@@ -34,7 +34,7 @@ Program update_rows(const Program& program);
 Program tile_samples(const Program& program, const Target& target);
 
 /// Trades products of wide float32 convolutions for transforms, where that is faster. It rounds
-/// differently, and a value that is not finite spoils its whole tile.
+/// differently.
 Program apply_winograd(const Program& program, const Target& target);
 
 /// Makes a strided transposed convolution a plain one for each phase, where that is faster.

@@ -29,6 +29,12 @@ Value rows_of(Value scatter) {
   return indices->rank() == 1 ? indices : indices->operands[0];
 }
 
+/// Whether a minimum or maximum has a constant bound that lets zero through.
+bool keeps_zero(const Node& node) {
+  Value bound = splat_of(node.operands[1]);
+  return bound && (node.is(Fn::Min) ? bound->attrs.scalar.real > 0 : bound->attrs.scalar.real < 0);
+}
+
 /// Looks through the elementwise formula of one write.
 class Formula {
  public:
@@ -61,6 +67,8 @@ class Formula {
     switch (node->attrs.fn) {
       case Fn::Convert: return x == Zero || (x == Old && is_exact) ? x : Unknown;
       case Fn::Neg: return x == Zero ? Zero : Unknown;
+      case Fn::Min:
+      case Fn::Max: return x == Zero && keeps_zero(*node) ? Zero : Unknown;
       case Fn::Mul:
         return (x == Zero && y == Uniform) || (x == Uniform && y == Zero) ? Zero : Unknown;
       case Fn::Div: return x == Zero && y == Uniform ? Zero : Unknown;

@@ -5,6 +5,7 @@
 // with one of the three as the result. Winograd's minimal filtering evaluates each tile of m
 // positions and r taps at m + r - 1 points, and needs one product for each point instead of m * r.
 // The transforms are contractions with small matrices, so no kernel has to know of this.
+// They mix a tile's elements, so a `repair` keeps a NaN or an overflow from spoiling the tile.
 
 #include <algorithm>
 #include <array>
@@ -183,15 +184,23 @@ class WinogradRewriter : public Rewriter {
     for (const Slide& slide : slides) work.terms *= slide.share_inside;
     choose_tiles(slides, work, target_);
     std::erase_if(slides, [](const Slide& slide) { return slide.tile == 0; });
-    return slides.empty() ? clone(node) : at_points(c, slides);
+    if (slides.empty()) return clone(node);
+    // The repair comes before the overhang is cut off, so that it joins the last transform's
+    // kernel.
+    Value repaired = b_.repair(c.operands[0], c.operands[1], c.subscripts, at_points(c, slides));
+    return without_overhang(repaired, c.shape);
   }
 
   Value contract(const Contraction& c) {
     return b_.contract(c.operands[0], c.operands[1], c.subscripts, c.shape);
   }
 
+  Value without_overhang(Value x, const Dims& shape) {
+    return b_.slice(x, Dims(shape.size()), Dims(shape.size(), 1), shape);
+  }
+
   /// The label of the positions comes to count tiles, and that of the taps, points. These go on a
-  /// new first axis of all three tensors.
+  /// new first axis of all three tensors. The result has whole tiles along the first slide.
   Value at_points(Contraction c, std::span<const Slide> slides) {
     if (slides.empty()) return contract(c);
     const Slide& slide = slides.front();
@@ -211,7 +220,8 @@ class WinogradRewriter : public Rewriter {
     const Side side = slide.tensors[Filter] == 2 ? Filter : Feature;
     const Dims shape = c.shape;
     c.shape = shape_at_points(shape, axes[side], slide, side);
-    return from_points(at_points(c, slides.subspan(1)), shape, axes[side], slide, side);
+    Value products = without_overhang(at_points(c, slides.subspan(1)), c.shape);
+    return from_points(products, shape, axes[side], slide, side);
   }
 
   static Dims shape_at_points(Dims shape, int64_t axis, const Slide& slide, Side side) {
@@ -255,7 +265,7 @@ class WinogradRewriter : public Rewriter {
     }
     Value tiles = b_.contract(x, b_.literal(transform_matrix(slide, side)),
                               {prepended(point, from), {point, within}, to}, tiled);
-    return b_.slice_axis(b_.reshape(tiles, covered), static_cast<int>(axis), 0, shape[axis]);
+    return b_.reshape(tiles, covered);
   }
 
   const Target& target_;

@@ -14,7 +14,6 @@ using Kind = OptimizerSpec::Kind;
 // updates, up to the largest power of two in float16.
 constexpr int kGrowthInterval = 200;
 constexpr double kMaxLossScale = 32768;
-constexpr double kMaxHalf = 65504;
 
 /// Lets the formulas read as formulas. Scalars are f64, and take the type of a tensor they meet.
 struct Term {
@@ -62,12 +61,19 @@ class Update {
     }
   }
 
-  void add(const std::vector<Weight>& weights, const std::vector<Value>& sums, double factor) {
+  void add(const std::vector<Weight>& weights, const std::vector<Value>& sums, double micro_batches,
+           double factor) {
     const int64_t loss_scale = b_.declare(std::string(kLossScale), {DType::F32, {}});
     const Term scale = read(loss_scale).setting();
     std::vector<Term> gradients;
     gradients.reserve(sums.size());
-    for (Value sum : sums) gradients.push_back(unscaled({&b_, sum}, one_.constant(factor), scale));
+    for (size_t i = 0; i < sums.size(); ++i) {
+      Term sum{&b_, sums[i]};
+      // Under a fixed scale, no micro-batch adds more than the weight's type can hold.
+      if (!spec_.automatic_loss_scaling)
+        sum = saturated(sum, b_.variable(weights[i].variable).type.dtype, micro_batches);
+      gradients.push_back(unscaled(sum, one_.constant(factor), scale));
+    }
     if (spec_.clip_gradients || spec_.automatic_loss_scaling) {
       Term total = zero_;
       for (const Term& gradient : gradients) total = total + squared_norm(gradient);
@@ -108,7 +114,7 @@ class Update {
       if (node->op == Op::Input) {
         weight_ = weights[id];
         b_.origin = gradients[id].value->origin;
-        copy = b_.convert(clamped(gradients[id]).value, node->dtype());
+        copy = b_.convert(saturated(clamped(gradients[id]), node->dtype()).value, node->dtype());
       } else if (node->op == Op::Read) {
         copy = b_.read(b_.declare(update.variables[id]));
       } else if (node->op == Op::Write) {
@@ -138,9 +144,10 @@ class Update {
   }
 
   /// An IPU's float16 stops at its largest number, and programs with a fixed loss scale rely on it.
-  Term saturated(const Term& x, DType dtype) {
+  Term saturated(const Term& x, DType dtype, double times = 1) {
     if (dtype != DType::F16) return x;
-    return x.with(Fn::Min, one_.constant(kMaxHalf)).with(Fn::Max, one_.constant(-kMaxHalf));
+    const double most = times * kMaxHalf;
+    return x.with(Fn::Min, one_.constant(most)).with(Fn::Max, one_.constant(-most));
   }
 
   Term hyper(Hyper which) {
@@ -280,8 +287,9 @@ class Update {
 }  // namespace
 
 void add_update(Builder& builder, const OptimizerSpec& spec, const std::vector<Weight>& weights,
-                const std::vector<Value>& gradients, double factor, Value random_key) {
-  Update(builder, spec, random_key).add(weights, gradients, factor);
+                const std::vector<Value>& gradients, double micro_batches, double factor,
+                Value random_key) {
+  Update(builder, spec, random_key).add(weights, gradients, micro_batches, factor);
 }
 
 }  // namespace tremula

@@ -23,6 +23,8 @@ inline constexpr std::array<std::string_view, 11> kHyperNames = {
 /// The f32 variable by which the front end scales the loss. The update divides it out again.
 inline constexpr std::string_view kLossScale = "loss_scale";
 
+inline constexpr double kMaxHalf = 65504;
+
 /// The settings that shape the program. The state is in each weight's step counter and in variables
 /// named "optimizer/<first, second or mean>/<weight>". All start at zero.
 struct OptimizerSpec {
@@ -56,9 +58,10 @@ struct Weight {
   std::string counter = "optimizer/step";  // f64, shared by weights that have had the same steps
 };
 
-/// Adds one update: it writes the weights and the optimizer's state. Each gradient is a sum that
-/// is still to be multiplied by `factor` and divided by the loss scale.
+/// Adds one update: it writes the weights and the optimizer's state. Each gradient is a sum over
+/// `micro_batches` that is still to be multiplied by `factor` and divided by the loss scale.
 void add_update(Builder& builder, const OptimizerSpec& spec, const std::vector<Weight>& weights,
-                const std::vector<Value>& gradients, double factor, Value random_key);
+                const std::vector<Value>& gradients, double micro_batches, double factor,
+                Value random_key);
 
 }  // namespace tremula

@@ -156,7 +156,8 @@ class StepBuilder : public Rewriter {
           static_cast<double>(spec_.accumulation * spec_.replicas * spec_.job.processes);
       b_.origin = nullptr;
       add_update(b_, spec_.optimizer, spec_.weights, summed_over_job({gradients, all.end()}),
-                 spec_.mean_gradients ? 1 / summed : 1, b_.derive_key(update_key_, span.number));
+                 summed, spec_.mean_gradients ? 1 / summed : 1,
+                 b_.derive_key(update_key_, span.number));
     }
     Values results(outputs, gradients);
     for (int64_t variable : spec_.watched)
@@ -275,6 +276,19 @@ class StepBuilder : public Rewriter {
     return b_.convert(output, dtype == DType::Bool ? DType::I64 : arithmetic_type(dtype));
   }
 
+  /// Looks through `select(is_infinite, x, min(max(x, -kMaxHalf), kMaxHalf))`, which would keep the
+  /// micro-batches' products from folding into one. The update limits their sum instead.
+  static Value before_saturation(Value value) {
+    if (!value->is(Fn::Select)) return value;
+    Value x = value->operands[1];
+    Value upper = value->operands[2];
+    if (!upper->is(Fn::Min) || !is_splat(upper->operands[1], kMaxHalf)) return value;
+    Value lower = upper->operands[0];
+    const bool saturates =
+        lower->is(Fn::Max) && lower->operands[0] == x && is_splat(lower->operands[1], -kMaxHalf);
+    return saturates ? x : value;
+  }
+
   /// A half gradient as it was before its last rounding, since it is about to be summed.
   Value unrounded(Value gradient) {
     b_.origin = gradient->origin;
@@ -283,7 +297,7 @@ class StepBuilder : public Rewriter {
     if (gradient->op == Op::Reshape) return b_.reshape(unrounded(source), gradient->shape());
     if (gradient->op == Op::Transpose) return b_.transpose(unrounded(source), gradient->attrs.axes);
     const bool rounds = gradient->is(Fn::Convert) || gradient->is(Fn::RoundStochastic);
-    return b_.convert(rounds ? source : gradient, DType::F32);
+    return b_.convert(rounds ? before_saturation(source) : gradient, DType::F32);
   }
 
   const StepSpec& spec_;
