@@ -200,8 +200,8 @@ class _Capture:
                     loss, line = losses.final(self._line)
                     if is_changed_after(loss, structures.tensors_of(returned)):
                         self.warnings.append((_CHANGED_LOSS, line or self._line))
-                with anomaly_mode.checking(loss):
-                    self.gradients = _gradients(tracer, loss, weights)
+                with anomaly_mode.checking(loss, self.gradients):
+                    self.gradients |= _gradients(tracer, loss, weights)
                 self.reads.places.append(anomalies.MODE)
         losses.clear()
         self.warnings += conventions.warnings

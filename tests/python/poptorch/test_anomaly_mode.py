@@ -29,10 +29,23 @@ def test_a_nan_gradient_is_an_error_that_loses_nothing(is_compiled_before):
         reference(x).backward()
         optimizer.step()
         for step in (trainer, lambda x: reference(x).backward()):
-            with pytest.raises(RuntimeError, match="'PowBackward0' returned nan values"):
+            with pytest.raises(RuntimeError, match=r"'PowBackward0'.* returned nan values"):
                 step(x * 0)
         assert torch.is_anomaly_enabled()
     assert_close(model.weight, reference.weight)
+
+
+def test_a_nan_that_reaches_no_weight_is_no_error():
+    class Padded(torch.nn.Linear):
+        def forward(self, x):
+            y = super().forward(x).where(x[:, :1] != 0, 0)
+            return poptorch.identity_loss(y.square().sqrt(), "sum")
+
+    model, x = Padded(2, 1), torch.tensor([[1.0, 2.0], [0.0, 0.0]])
+    expected = model.weight - torch.autograd.grad(model(x), model.weight)[0]
+    with torch.autograd.detect_anomaly():
+        poptorch.trainingModel(model, optimizer=torch.optim.SGD(model.parameters(), 1))(x)
+    assert_close(model.weight, expected)
 
 
 def test_forward_may_turn_the_mode_on():
@@ -41,5 +54,5 @@ def test_forward_may_turn_the_mode_on():
             torch.autograd.set_detect_anomaly(True)
             return super().forward(x)
 
-    with pytest.raises(poptorch.Error, match=r"returned nan values.*test_anomaly_mode.py"):
+    with pytest.raises(poptorch.Error, match=r"test_anomaly_mode.py:\d+, returned nan values"):
         poptorch.trainingModel(Careful(2, 1, bias=False))(torch.zeros(1, 2))
