@@ -19,7 +19,7 @@ from poptorch._step.reads import Reads
 from poptorch._step.settings import RunSettings
 from poptorch._step.side_effects import SideEffects
 from tremula.core.values import Graph, Value
-from tremula.errors import Error, is_users_module
+from tremula.errors import Error, is_users_module, strict
 from tremula.torch import private, structures
 from tremula.torch.capture import leftovers
 from tremula.torch.capture.active import active
@@ -129,12 +129,18 @@ class _Capture:
         self.origins = Origins(layers, settings.placement.current)
         self.origins.is_pipeline = settings.placement.is_pipeline
         if not settings.trap_floating_point:
-            # Gradients overflow, as loss scaling needs. A checkpoint runs again with autograd on.
+            # A checkpoint runs again with autograd on, and must give what it gave in `forward`.
             origins = self.origins
             self.graph.saturates = lambda: (
                 torch.is_grad_enabled() or (origins.in_forward and private.running_node() is None)
             )
+            if not settings.automatic_loss_scaling:  # which needs to see gradients overflow
+                self.graph.saturates_everything = lambda: (
+                    not origins.in_forward
+                    and not (torch.is_grad_enabled() and private.running_node())
+                )
         self.tracer = _UntrackedTracer(self.graph, self.origins, settings.trap_floating_point)
+        self.tracer.checks_preconditions = not (strict() or settings.synthetic_inputs)
         self.reads = Reads()
         self.tracer.pause = self.reads.pause
         code = getattr(module.forward, "__code__", None)

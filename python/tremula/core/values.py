@@ -43,6 +43,10 @@ class Graph:
     def dtype(self, engine_dtype: _engine.DType) -> DType:
         return engine_dtype
 
+    def before_conversion(self, x: Value, dtype: DType) -> Value:
+        """A front end may limit `x` to the range of `dtype`."""
+        return x
+
     def declare(
         self,
         name: str,
@@ -234,7 +238,9 @@ class Value:
         )
 
     def to(self, dtype: DType) -> Value:
-        return self if dtype == self.dtype else self._retype("convert", dtype)
+        if dtype == self.dtype:
+            return self
+        return self.graph.before_conversion(self, dtype)._retype("convert", dtype)
 
     @property
     def is_half(self) -> bool:
@@ -251,7 +257,7 @@ class Value:
         return nearest
 
     def rounded_by(self, noise: Value, dtype: DType) -> Value:
-        return self._retype("round_stochastic", dtype, noise)
+        return self.graph.before_conversion(self, dtype)._retype("round_stochastic", dtype, noise)
 
     def derive_key(self, stream: Value) -> Value:
         return self._call("derive_key", stream.node)

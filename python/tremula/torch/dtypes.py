@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 import tremula._engine as _engine
-from tremula.core.values import Graph
+from tremula.core.values import Graph, Value, where
 from tremula.errors import Error
 
 DTYPES = {
@@ -50,11 +50,28 @@ def lowest(dtype: torch.dtype) -> float:
     return False if dtype == torch.bool else torch.iinfo(dtype).min
 
 
+def saturated(x: Value, dtype: torch.dtype) -> Value:
+    """Before `x` is converted to float16, this limits it to that range. An infinity stays one."""
+    if dtype != torch.float16 or (x.dtype.itemsize <= 2 and x.dtype != torch.bfloat16):
+        return x
+    largest = torch.finfo(dtype).max
+    if not x.dtype.is_floating_point:
+        return x.at_least(-int(largest)).at_most(int(largest))
+    # The step builder knows this form, and sums weights' gradients as they were before it.
+    x = x.widened()
+    return where(x.map("abs").eq(math.inf), x, x.at_least(-largest).at_most(largest))
+
+
 class TorchGraph(Graph):
     """The program of one micro-batch."""
 
     # Whether float16 arithmetic now stops at the largest finite number, as on an IPU.
     saturates: Callable[[], bool] = staticmethod(lambda: False)
+    # Whether every float16 result now does, as a gradient does under a fixed loss scale.
+    saturates_everything: Callable[[], bool] = staticmethod(lambda: False)
+
+    def before_conversion(self, x: Value, dtype: torch.dtype) -> Value:
+        return saturated(x, dtype) if dtype == torch.float16 and self.saturates_everything() else x
 
     def engine_dtype(self, dtype: torch.dtype) -> _engine.DType:
         return engine_dtype(dtype)

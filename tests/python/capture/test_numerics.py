@@ -90,6 +90,33 @@ def test_reductions_of_nan_and_infinity(name):
     assert_close(infer(WITH_NAN[name], x), WITH_NAN[name](x), equal_nan=True)
 
 
+def value_and_gradient(function):
+    def run(x):
+        with torch.enable_grad():
+            y = function(x := x.clone().requires_grad_())
+            return y.detach(), torch.autograd.grad(y.sum(), x)[0]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "function",
+    [F.hardswish, lambda x: F.smooth_l1_loss(x, torch.zeros(x.shape), beta=2.0)],
+)
+def test_a_nan_shows_in_the_gradient(function):
+    run, x = value_and_gradient(function), torch.tensor([-4, -1, 2, 4, math.nan]).repeat(64)
+    assert_close(infer(run, x), run(x), equal_nan=True)
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic"])
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+def test_samples_outside_an_image_do_not_see_a_nan_in_its_corner(mode, padding):
+    image, grid = torch.randn(2, 3, 9, 8), torch.rand(2, 6, 7, 2) * 3 - 1.5
+    image[..., 0, 0] = math.nan
+    run = value_and_gradient(lambda x: F.grid_sample(x, grid, mode, padding, False))
+    assert_close(infer(run, image), run(image), rtol=1e-4, atol=1e-4, equal_nan=True)
+
+
 LONG = {
     "sum": torch.sum,
     "mean of columns": lambda x: x.view(-1, 4).mean(0),

@@ -1,4 +1,4 @@
-"""Where an operator raises for its operands' values, a compiled call raises and writes nothing."""
+"""Where an operator raises for its operands' values, so do compiled calls and executors."""
 
 import math
 
@@ -6,7 +6,9 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+import poptorch
 import tremula
+from support import Function
 
 NAN, INF = math.nan, math.inf
 HALF = torch.full((2,), 0.5)
@@ -69,6 +71,7 @@ CASES = {
     "multinomial": (lambda x: x.multinomial(1), [[1.0, 0.0]], [[0.0, 0.0], [INF, 1], [-1.0, 2]]),
     "cholesky": (torch.linalg.cholesky, [IDENTITY], [SINGULAR]),
     "inverse": (torch.linalg.inv, [IDENTITY], [SINGULAR]),
+    "inv_ex": (lambda x: torch.linalg.inv_ex(x, check_errors=True)[0], [IDENTITY], [SINGULAR]),
     "cholesky_inverse": (torch.cholesky_inverse, [IDENTITY], [SINGULAR]),
     "lu_solve": (lambda x: torch.linalg.lu_solve(torch.eye(2), x.int(), TABLE[:2]), *PIVOTS),
     "lu_unpack": (lambda x: torch.lu_unpack(torch.eye(2), x.int())[0], *PIVOTS),
@@ -119,3 +122,50 @@ def test_an_export_makes_the_same_checks(name, tmp_path):
         with pytest.raises(tremula.Error) as failure:
             loaded(torch.tensor(x))
         assert failure.value.message.startswith(("binary", "bernoulli", "normal", "torch.multi"))
+
+
+SATURATING = {"half fill", "index_fill's value"}  # as on an IPU
+
+
+@pytest.mark.parametrize("name", sorted(CASES.keys() - SATURATING - {"one_hot", "quantile"}))
+def test_an_executor_makes_the_same_checks(name):
+    function, taken, refused = CASES[name]
+    executor = poptorch.inferenceModel(Function(function))
+    for x in taken:
+        executor(torch.tensor(x))
+    for x in refused:
+        with pytest.raises((poptorch.Error, RuntimeError)):
+            executor(torch.tensor(x))
+
+
+def test_a_strict_executor_computes_on_as_an_ipu_did(monkeypatch):
+    monkeypatch.setenv("TREMULA_STRICT", "1")
+    executor = poptorch.inferenceModel(Function(torch.bernoulli))
+    assert executor(torch.tensor([-1.0, 2.0])).tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.clone().uniform_(1, 0),
+        lambda x: x.clone().random_(5, 3),
+        lambda x: x + torch.randint(1000, (2,), dtype=torch.uint8),
+        lambda x: torch.bernoulli(x, 2.0),
+        lambda x: x.multinomial(0),
+        lambda x: x.long() ** -1,
+        lambda x: x.char().fill_(300),
+        lambda x: F.smooth_l1_loss(x, x, beta=-1),
+    ],
+)
+def test_an_executor_refuses_the_numbers_that_pytorch_refuses(function):
+    with pytest.raises(RuntimeError):
+        function(HALF)
+    with pytest.raises((poptorch.Error, RuntimeError)):
+        poptorch.inferenceModel(Function(function))(HALF)
+
+
+@pytest.mark.parametrize("replacement", [False, True])
+@pytest.mark.parametrize("weight", [1e-60, 1e60])
+def test_double_weights_need_not_fit_in_a_float(weight, replacement):
+    executor = poptorch.inferenceModel(Function(lambda x: x.multinomial(1, replacement)))
+    assert executor(torch.tensor([0, weight, 0], dtype=torch.float64)) == 1

@@ -96,13 +96,43 @@ def test_float16_saturates_on_the_way_forward():
     ]
 
 
-def test_a_float16_gradient_still_overflows():
+@pytest.mark.parametrize(("is_automatic", "wanted"), [(False, 65504), (True, torch.inf)])
+def test_a_float16_gradient_overflows_only_for_automatic_loss_scaling(is_automatic, wanted):
     model = Function(lambda x: poptorch.identity_loss(model.w * x * 1000, "sum"))
     model.w, opts = nn.Parameter(torch.ones(1).half()), options()
     opts.anchorTensor("gradient", "Gradient___w")
+    opts.Training.setAutomaticLossScaling(is_automatic)
     trainer = poptorch.trainingModel(model, opts)
     assert trainer(torch.tensor([1000.0]).half()) == 65504
-    assert trainer.getAnchoredTensor("gradient").isinf()
+    assert trainer.getAnchoredTensor("gradient") == wanted
+
+
+@pytest.mark.parametrize("accumulation", [1, 4])
+def test_a_saturated_gradient_trains_the_weight_by_the_largest_half(accumulation):
+    model = Function(lambda x: poptorch.identity_loss(model.layer(x), "sum"))
+    model.layer = nn.Linear(2, 1, bias=False).half()
+    nn.init.zeros_(model.layer.weight)
+    optimizer = poptorch.optim.SGD(model.parameters(), lr=1, loss_scaling=1024)
+    trainer = poptorch.trainingModel(model, options(accumulation=accumulation), optimizer)
+    trainer(torch.tensor([[-1000.0, 2.0]] * accumulation).half())
+    assert model.layer.weight.tolist() == [[65504 / 1024, -2]]
+
+
+@pytest.mark.parametrize("stochastic", [False, True])
+@pytest.mark.parametrize("scale", [40_000, 2**20])
+@pytest.mark.parametrize("kind", ["SGD", "AdamW", "LAMB"])
+def test_overflows_all_along_the_backward_pass_leave_the_weights_finite(kind, scale, stochastic):
+    layers = [nn.Embedding(5, 8), nn.Conv1d(3, 3, 3, padding=1), nn.LayerNorm(8), nn.GELU()]
+    layers += [nn.Linear(8, 8), nn.Softmax(-1), nn.Linear(8, 2)]
+    net = nn.Sequential(*layers).half()
+    nn.init.uniform_(net[-1].weight, -8, 8)
+    model, opts = WithLoss(net, lambda y, _: poptorch.identity_loss(y, "sum")), options()
+    opts.Precision.enableStochasticRounding(stochastic)
+    optimizer = getattr(poptorch.optim, kind)(model.parameters(), lr=0.01, loss_scaling=scale)
+    before = net[0].weight.detach().clone()
+    poptorch.trainingModel(model, opts, optimizer)(torch.randint(5, (4, 3)), torch.zeros(4))
+    assert all(weight.isfinite().all() for weight in model.parameters())
+    assert not torch.equal(net[0].weight, before)
 
 
 def test_a_float16_accumulator_saturates():

@@ -6,6 +6,7 @@ from tremula.torch.capture.ops import (  # noqa: F401 (importing a family regist
     contractions,
     creation,
     fourier,
+    grid_sampling,
     indexing,
     linear_algebra,
     losses,

@@ -11,6 +11,8 @@ from torch.nn import functional as F
 from tremula.torch import private
 from tremula.torch.capture.control import Tensors, scan
 from tremula.torch.capture.ops.decompositions import decomposes
+from tremula.torch.capture.ops.losses import MEAN
+from tremula.torch.dtypes import arithmetic_dtype
 from tremula.torch.private import decomposition_table
 
 aten = torch.ops.aten
@@ -27,6 +29,17 @@ def pull_back(function: Callable[..., Tensor], gradient: Tensor, *sources: Tenso
 @decomposes("softshrink_backward", "hardshrink_backward")
 def shrink_backward(gradient: Tensor, x: Tensor, threshold: float) -> Tensor:
     return gradient.masked_fill(x.abs() <= threshold, 0)
+
+
+@decomposes("smooth_l1_loss_backward.default")
+def smooth_l1_backward(
+    gradient: Tensor, x: Tensor, target: Tensor, reduction: int, beta: float
+) -> Tensor:
+    """PyTorch's own decomposition takes the sign of a NaN, which is 0, and so hides it."""
+    dtype = arithmetic_dtype(x.dtype)
+    error = x.to(dtype) - target.to(dtype)
+    slope = (error / beta).clamp(-1, 1) if beta else error.where(error.isnan(), error.sign())
+    return slope * gradient.to(dtype) / (error.numel() if reduction == MEAN else 1)
 
 
 @decomposes("_amp_foreach_non_finite_check_and_unscale_")
@@ -241,12 +254,6 @@ def pdist_backward(gradient: Tensor, x: Tensor, p: float, distances: Tensor) -> 
     return (
         pull_back(lambda x: pdist(x, p), gradient, x) if p and len(x) > 1 else torch.zeros_like(x)
     )
-
-
-@decomposes("grid_sampler_2d_backward")
-def grid_sampler_backward(gradient: Tensor, image: Tensor, grid: Tensor, *settings: Any) -> Any:
-    sample = decomposition_table[aten.grid_sampler_2d.default]
-    return pull_back(lambda *both: sample(*both, *settings[:3]), gradient, image, grid)
 
 
 @decomposes("_weight_norm_interface_backward")

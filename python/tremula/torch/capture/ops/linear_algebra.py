@@ -43,7 +43,7 @@ def _identity(like: Tensor) -> Tensor:
 
 def _first_true(flags: Tensor) -> Tensor:
     """Counted from 1, or 0 for none: LAPACK's `info`."""
-    return (flags.int().argmax(-1) + 1) * flags.any(-1)
+    return ((flags.int().argmax(-1) + 1) * flags.any(-1)).int()
 
 
 @_if_small("linalg_solve_triangular")

@@ -10,7 +10,7 @@ import torch
 from tremula.core.values import Operand, Value, apply, where
 from tremula.errors import Error
 from tremula.torch.capture.ops.registry import Call, lowers
-from tremula.torch.dtypes import TorchGraph, arithmetic_dtype
+from tremula.torch.dtypes import TorchGraph, arithmetic_dtype, saturated
 from tremula.torch.private import concrete
 
 _ZERO_DIVISION = "ZeroDivisionError: an integer is divided by zero. Clamp or mask the divisor."
@@ -19,15 +19,7 @@ _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 
 def _saturated(x: Value, dtype: torch.dtype) -> Value:
-    """Before it is rounded to `dtype`. An infinity stays one."""
-    graph = x.graph
-    may_overflow = dtype == torch.float16 and x.dtype.itemsize > 2
-    if not (may_overflow and isinstance(graph, TorchGraph) and graph.saturates()):
-        return x
-    largest = torch.finfo(dtype).max
-    if not x.dtype.is_floating_point:
-        return x.at_least(-int(largest)).at_most(int(largest))
-    return where(x.map("abs").eq(math.inf), x, x.at_least(-largest).at_most(largest))
+    return saturated(x, dtype) if isinstance(x.graph, TorchGraph) and x.graph.saturates() else x
 
 
 def _may_overflow(name: str, args: tuple[Any, ...]) -> bool:
@@ -267,7 +259,7 @@ def hardswish(x: Value) -> Value:
 
 @formula("hardswish_backward")
 def hardswish_backward(grad: Value, x: Value) -> Value:
-    return where(x <= -3, 0, where(x < 3, grad * (x * (1 / 3) + 0.5), grad))
+    return where(x <= -3, 0, where(x >= 3, grad, grad * (x * (1 / 3) + 0.5)))
 
 
 def _gelu_gate(x: Value, approximate: str) -> Value:

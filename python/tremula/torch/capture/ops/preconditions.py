@@ -1,6 +1,6 @@
 """What PyTorch's kernels require of their operands' values, where the lowering does not need it.
 
-An IPU computed on regardless, as a program that skips a step with NaNs expects. So PopTorch leaves
+An IPU computed on regardless. So under TREMULA_STRICT=1, and for synthetic data, PopTorch leaves
 these checks out, and keeps only those of the lowerings, such as an index's range.
 """
 
@@ -12,8 +12,10 @@ from typing import Any
 import torch
 
 from tremula.core.values import Operand, Value, apply
+from tremula.errors import Error
 from tremula.torch.capture.ops.registry import Call, Function, table_entry
-from tremula.torch.private import OpOverload
+from tremula.torch.dtypes import TorchGraph
+from tremula.torch.private import OpOverload, concrete
 
 _PRECONDITIONS: dict[str, Callable[..., None]] = {}
 
@@ -45,6 +47,14 @@ def _require_between(x: Operand | None, low: float, high: float, message: str) -
         _require((x >= low) & (x <= high), message)
 
 
+def _try_to_draw(method: str, dtype: torch.dtype, *parameters: Any) -> None:
+    """Lets PyTorch check a distribution's parameters, if they are numbers, on one element."""
+    if not any(isinstance(x, Value) for x in parameters):
+        with concrete():
+            sample = torch.empty(1, dtype=dtype, device="cpu")
+            getattr(sample, method)(*parameters, generator=torch.Generator())
+
+
 def require_probabilities(x: Operand | None) -> None:
     _require_between(x, 0, 1, "bernoulli: a probability is NaN, or is not between 0 and 1.")
 
@@ -53,6 +63,8 @@ def _require_to_fit(x: Operand | None, dtype: torch.dtype, name: str) -> None:
     """As a tensor must when PyTorch reads it as a number, and converts that to `dtype`."""
     if not isinstance(x, Value) or x.dtype in (dtype, torch.bool) or dtype == torch.bool:
         return
+    if dtype == torch.float16 and isinstance(x.graph, TorchGraph) and x.graph.saturates():
+        return  # IPU programs fill halves with -1e9
     message = f"{name}: the value cannot be converted to {dtype} without overflow."
     if dtype.is_floating_point:
         size = x.to(torch.float64).map("abs")
@@ -65,9 +77,13 @@ def _require_to_fit(x: Operand | None, dtype: torch.dtype, name: str) -> None:
         _require_between(x, limits.min or -limits.max, limits.max, message)
 
 
-@_precondition("masked_fill", "index_fill")
+@_precondition("fill", "masked_fill", "index_fill")
 def fill(call: Call, *args: Any) -> None:
-    _require_to_fit(args[-1], call.dtype, call.name)
+    if isinstance(args[-1], int | float) and not call.dtype.is_floating_point:
+        with concrete():
+            torch.empty(1, dtype=call.dtype, device="cpu").fill_(args[-1])
+    if call.name != "fill":  # which converts a tensor as `copy_` does
+        _require_to_fit(args[-1], call.dtype, call.name)
 
 
 @_precondition("linspace", "logspace")
@@ -76,6 +92,18 @@ def spaced(call: Call, start: Operand, end: Operand, steps: int, base: float = 1
         start = apply("pow", base, start.to(torch.float64))
     for bound in (start, end)[:steps]:
         _require_to_fit(bound, call.dtype, call.name)
+
+
+@_precondition("pow.Tensor_Scalar", "pow.Scalar")
+def power(call: Call, base: Any, exponent: Any) -> None:
+    if isinstance(exponent, int) and exponent < 0 and not call.dtype.is_floating_point:
+        raise Error("An integer cannot have a negative power. Convert it to a float first.")
+
+
+@_precondition("smooth_l1_loss")
+def smooth_l1_loss(call: Call, x: Any, target: Any, reduction: int = 1, beta: float = 1) -> None:
+    if isinstance(beta, int | float) and beta < 0:
+        raise Error(f"smooth_l1_loss: beta is {beta}, but must not be negative.")
 
 
 @_precondition("binary_cross_entropy")
@@ -134,6 +162,18 @@ def pivots(call: Call, lu: Value | None, pivots: Value | None, *rest: Any, **_: 
 @_precondition("bernoulli")
 def bernoulli(call: Call, x: Value | None, p: Operand | None = None, generator: Any = None) -> None:
     require_probabilities(x if p is None and not call.in_place else p)
+    if p is not None:
+        _try_to_draw("bernoulli_", torch.float32, p)
+
+
+@_precondition("uniform", "random.from", "random.to")
+def bounded(call: Call, x: Value | None, *bounds: Any, generator: Any = None) -> None:
+    _try_to_draw(f"{call.name}_", call.dtype, *bounds)
+
+
+@_precondition("randint", "randint_like")
+def randint(call: Call, *args: Any, generator: Any = None) -> None:
+    _try_to_draw("random_", call.dtype, *(args[:-1] if call.name == "randint" else args[1:]))
 
 
 @_precondition("normal.Tensor_Tensor", "normal.float_Tensor")
@@ -142,7 +182,11 @@ def normal(call: Call, mean: Any, std: Value | None, generator: Any = None) -> N
 
 
 @_precondition("multinomial")
-def multinomial(call: Call, weights: Value | None, *_: Any, generator: Any = None) -> None:
+def multinomial(
+    call: Call, weights: Value | None, count: int, *_: Any, generator: Any = None
+) -> None:
+    if count < 1:
+        raise Error("torch.multinomial needs to draw at least one sample.")
     if weights:
         _require(weights.ne(math.inf), "torch.multinomial got an infinite weight.")
         _require(weights.sum([-1]) > 0, "torch.multinomial got a row without a positive weight.")

@@ -90,11 +90,12 @@ def randperm(call: Call, count: int, generator: Any = None) -> Value:
 def multinomial(
     call: Call, weights: Value, count: int, replacement: bool = False, generator: Any = None
 ) -> Value:
-    weights = weights.to(torch.float32)
+    weights = weights.widened()
     (~(weights >= 0)).check_range(1, "torch.multinomial got a weight that is negative or NaN.")
     if replacement:
         totals = weights.scan("sum", -1)
-        draws = call.graph.positive_uniform(call.shape) * totals.narrow(-1, totals.shape[-1] - 1, 1)
-        return totals.search(draws)
+        draws = call.graph.positive_uniform(call.shape).to(weights.dtype)
+        return totals.search(draws * totals.narrow(-1, totals.shape[-1] - 1, 1))
     # The first to ring of exponential clocks with these rates.
-    return (-call.graph.positive_uniform(weights.shape).map("log") / weights).argsort(-1, count)
+    times = -call.graph.positive_uniform(weights.shape).map("log")
+    return (times.to(weights.dtype) / weights).argsort(-1, count)
