@@ -42,7 +42,8 @@ def test_a_uniform_draw_from_a_key_stays_below_its_upper_bound(dtype, low, high)
     assert drawn.double().mean() == pytest.approx((low + high) / 2, abs=(high - low) / 7)
 
 
-def test_poptorch_computes_a_cross_entropy_of_nan_as_an_ipu_did():
+def test_strict_poptorch_computes_a_cross_entropy_of_nan_as_an_ipu_did(monkeypatch):
+    monkeypatch.setenv("TREMULA_STRICT", "1")
     model = poptorch.inferenceModel(Function(F.binary_cross_entropy))
     assert model(torch.tensor([0.5]), torch.tensor([math.nan])).isnan()
 
