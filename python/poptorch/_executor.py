@@ -5,7 +5,7 @@ import sys
 import time
 import types
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -19,21 +19,26 @@ from poptorch._optimizer_link import OptimizerLink
 from poptorch._replica_groups import Groupings
 from poptorch._run_settings import check_wrapping, run_settings
 from poptorch._step import anchors
+from poptorch._step.captures import Arguments
 from poptorch._step.form import Form
+from poptorch._step.modes import Modes
 from poptorch._step.program import CompiledProgram
-from poptorch._step.session import Arguments, Session
+from poptorch._step.session import Session
 from poptorch._stepwise_call import StepwiseCall
 from poptorch._timings import Timings
 from poptorch.enums import ConnectionType, OutputMode
 from poptorch.options import Options
 from tremula.core import locks
 from tremula.core.function import Function
-from tremula.errors import Error, located
+from tremula.errors import Error, located, strict
 from tremula.inspection import Inspection
 from tremula.log import WarnOnce, logger
 from tremula.torch import private
 from tremula.torch.state import tracking
 from tremula.torch.state.export import MicroBatch
+from tremula.torch.state.references import References
+
+_STEPS_ON_HOST = object()  # in place of a result
 
 
 class PoplarExecutor(Timings):
@@ -62,6 +67,7 @@ class PoplarExecutor(Timings):
             f"The options must be a poptorch.Options, not a {type(options).__name__}.",
         )
         check_wrapping(options, training)
+        self._references = References(model, optimizer)
         options._freeze()
         self._options = options.clone()
         if self._options.defaultOutputMode():
@@ -71,10 +77,11 @@ class PoplarExecutor(Timings):
         self._user_model = model if user_model is None else user_model
         self._forward = BoundForward(model, loss)
         self._attached = False
-        self._root_mode = model.training  # which is fixed here, and the layers' at compilation
-        self._follows_host = False  # in all things, where an IPU kept its own weights and settings
+        self._follows_host = False  # even where an IPU's ways stay, as Lightning's callbacks expect
+        self._is_strict = strict()
         self._tracked: dict[int, Any] = {}
         self._warn = WarnOnce()
+        self._modes = Modes(model, training, self._warn)
         self._link: OptimizerLink | None = None
         if training:
             if tracking.trainers_of(model):
@@ -113,9 +120,12 @@ class PoplarExecutor(Timings):
         return Groupings(self._model, self.isCompiled)
 
     def train(self, mode: bool = True) -> torch.nn.Module:
-        self._root_mode = mode
         self._model.train(mode)
-        return self._user_model.train(mode)
+        self._user_model.train(mode)
+        self._modes.follow()
+        if self._session:
+            self._session.form.forget_guard()
+        return self._user_model
 
     def eval(self) -> torch.nn.Module:
         return self.train(False)
@@ -146,17 +156,41 @@ class PoplarExecutor(Timings):
         if not self._attached:
             self._expect_device()
         arguments = self._forward.bind(args, kwargs)
-        if self._link and self._link.steps_on_host():
-            call = StepwiseCall(self._link, self._run, self._update_host)
-            return call(lambda update: self._with_program(arguments, update))
-        return self._with_program(arguments, self._run)
+        named = self._references.kept()
+        try:
+            return self._call(arguments)
+        finally:
+            self._fetch_exposed(named)
+
+    def _call(self, arguments: Arguments) -> Any:
+        if not (self._link and self._link.steps_on_host()):
+            result = self._with_program(arguments, self._run_whole)
+            if result is not _STEPS_ON_HOST:
+                return result
+        assert self._link
+        call = StepwiseCall(self._link, self._run, self._update_host)
+        return call(lambda update: self._with_program(arguments, update))
+
+    def _run_whole(self, *given: Any) -> Any:
+        """Following the host may have shown that the optimizer must step there."""
+        is_cut = self._link and self._link.settings.structure.steps_on_host
+        return _STEPS_ON_HOST if is_cut else self._run(*given)
+
+    def _fetch_exposed(self, named: list[torch.Tensor]) -> None:
+        """Those that the user can read past any hook."""
+        session = self._session
+        if not session or not session.store.host_is_stale or self._is_strict:
+            return
+        if names := session.weights.aliased() + session.weights.names_of(named):
+            session.weights.download_some(names)
 
     def _with_program(self, arguments: Arguments, action: Callable[..., Any]) -> Any:
         """Calls `action` between other threads' calls, when the device is up to date."""
         while True:
             self._follow_host()
             session, program, tensors = self._prepare(arguments)
-            with session.store.lock:
+            # A script may find that it needs another program.
+            with locks.compiling if program.has_script else nullcontext(), session.store.lock:
                 session.weights.catch_up()
                 if self._link and not program.is_dropped:
                     self._link.before_call()
@@ -173,16 +207,21 @@ class PoplarExecutor(Timings):
         start = time.perf_counter()
         self._attached = True
         try:
-            self._note_training(session)  # for a signal handler that saves the model
+            self._note_writes(session)  # for a signal handler that saves the model
             return session.run(program, arguments, tensors)
         finally:
-            self._note_training(session)  # a failed call may have made some updates
+            self._note_writes(session)  # a failed call may have made some updates
             self._call_times = start, time.perf_counter()
 
-    def _note_training(self, session: Session) -> None:
+    def _note_writes(self, session: Session) -> None:
         if self._link:
             session.store.host_is_stale = True
             self._link.device_has_changed()
+        elif session.weights.written and not self._is_strict:
+            session.store.host_is_stale = True
+            if len(self._tracked) != len(session.weights.written):
+                written = [session.weights.tensors[name] for name in session.weights.written]
+                tracking.track([self._model], self, written)
 
     def _follow_host(self) -> None:
         """Finds what the program has changed since the last call."""
@@ -192,32 +231,41 @@ class PoplarExecutor(Timings):
             return
         session.weights.fetch_from_peers()
         with private.without_function_hooks():
-            holds, weights = self._attached and session.form.holds(), session.weights
-            only_warns = holds and not self._follows_host
-            edited = weights.probably_edited() if only_warns else weights.edited()
+            holds, edited = self._attached and session.form.holds(), session.weights.edited()
             if holds and not edited:
                 return
         with locks.compiling, session.store.lock:
-            if self._follow_form(session, edited):
+            if self._follow_form(session):
                 return
             if not self._attached:
                 session.weights.upload(for_peers=False)
-            elif self._follows_host:
-                session.weights.upload(edited)
             elif edited:
-                self._warn(
-                    "edit",
-                    f"'{edited[0]}' was written on the host, but as on an IPU the model keeps its "
-                    "own copy. Call its copyWeightsToDevice() after such a write.",
-                )
+                self._follow_edits(session, edited)
+            if self._link and edited:
+                self._link.follow_ties()
 
-    def _follow_form(self, session: Session, edited: Collection[str]) -> bool:
-        """Whether the session has had to start over. The host keeps what it has `edited`."""
+    def _follow_edits(self, session: Session, edited: list[str]) -> None:
+        weights = session.weights
+        if self._follows_host or (self._training and not self._is_strict):
+            return weights.upload(edited)
+        followed = [name for name in edited if name in weights.written and not self._is_strict]
+        ignored = [name for name in edited if name not in followed]
+        weights.upload(followed)
+        weights.overlook(ignored)
+        if ignored and not self._is_strict:
+            self._warn(
+                "edit",
+                f"'{ignored[0]}' was written on the host, but as on an IPU an inference model "
+                "keeps its own copy. Call its copyWeightsToDevice() after such a write.",
+            )
+
+    def _follow_form(self, session: Session) -> bool:
+        """Whether the session has had to start over."""
         with private.without_function_hooks():
             change = session.function.latest and session.form.change()
             if (
                 session.function.latest
-                and not change
+                and change is None
                 and not session.weights.is_bound_to(self._model)
             ):
                 self._update_host()
@@ -225,8 +273,9 @@ class PoplarExecutor(Timings):
                 session.weights.upload(session.weights.bind(self._model))
                 if self._link:
                     self._link.follow_replaced_weights()
-        if change:
-            if not self._follows_host:
+        session.follow_changed_numbers()
+        if change is not None:
+            if change and not self._follows_host:
                 self._warn(
                     "change",
                     f"{change} has changed, so the model is compiled again, as it is after each "
@@ -236,7 +285,8 @@ class PoplarExecutor(Timings):
                 self._update_host()
                 self._link.fetch()
             else:
-                session.weights.download(edited)
+                session.weights.download()
+                tracking.track([], self)
             session.start_over()
         return session.function.latest is None
 
@@ -278,21 +328,21 @@ class PoplarExecutor(Timings):
 
     def _new_session(self) -> Session:
         name = type(self._user_model).__name__
-        form = Form(self._model, self._training, not self._follows_host, self._warn)
-        # `executor.model.eval()` reached an inference model's own root.
-        is_switched_off = not self._training and not self._model.training
-        form.keep_mode(self._model, self._root_mode and not is_switched_off)
+        self._modes.reset()
+        self._modes.may_keep = not self._follows_host
         fetch = weakref.WeakMethod(self._update_host)
         settings = run_settings(self._options, self._training, self._model, name)
-        return Session(
+        session = Session(
             self._model,
             self._forward,
             dataclasses.replace(settings, updates_statistics=self._training or self._follows_host),
             self._link.settings if self._link else None,
-            form,
-            (lambda: (alive := fetch()) and alive()) if self._training else None,
+            Form(self._model, self._training, self._modes),
+            lambda: (alive := fetch()) and alive(),
             self._warn,
         )
+        session.weights.follows_all = self._follows_host
+        return session
 
     def _compiled(self, action: str) -> Session:
         if self._session is None:
@@ -352,11 +402,9 @@ class PoplarExecutor(Timings):
         def write(session: Session, *_: Any) -> None:
             self._update_host()
             session.seed.is_own |= save_rng_state
-            with session.form.kept_settings():
-                names = self._forward.names
-                _saving.save(
-                    filename, session, self.options, names, extras, export_model, save_rng_state
-                )
+            with session.exporting(arguments) as has_script, session.form.kept_settings():
+                names, how = self._forward.names, (export_model, save_rng_state, has_script)
+                _saving.save(filename, session, self.options, names, extras, *how)
 
         self._with_program(arguments, write)
 
@@ -369,7 +417,7 @@ class PoplarExecutor(Timings):
 
     def loadExecutable(self, filename: _saving.FileName) -> None:
         """Compiles this module, with its own weights, for the file's arguments and random state."""
-        self._root_mode = self._model.training
+        self._modes.follow()
         arguments, random_state = _saving.read_executable(filename, self._training, self.options)
         self._follow_host()
         session = self._prepare(arguments)[0]
@@ -413,7 +461,8 @@ class PoplarExecutor(Timings):
         self._session, self._attached = None, False
         if self._link:
             self._link.session = None
-            tracking.track([], self)
+        tracking.track([], self)
+        tracking.update_class(self._model)
 
     def _hand_back(self) -> None:
         if self._session:
@@ -427,28 +476,19 @@ class PoplarExecutor(Timings):
         tracking.refresh_parts(self._model)
         if self._training:
             tracking.track([self._model, self._user_model], self)
+        elif self._tracked:
+            tracking.track([], self)  # until the next call
 
-    def _note_exposure(self, tensor: torch.Tensor) -> None:
-        if self._session:
-            self._session.weights.suspect(tensor)
+    def _note_use(self, registry: dict[str, Any], name: str) -> None:
+        self._references.note_use(registry, name)
 
     def _between_calls(self) -> AbstractContextManager[Any]:
         return self._session.store.lock if self._session else nullcontext()
 
     def copyWeightsToHost(self) -> None:
         session = self._compiled("copyWeightsToHost()")
-        weights = session.weights
-        weights.fetch_from_peers()
-        with private.without_function_hooks():
-            edited = [] if session.store.host_is_stale else weights.edited(weights.written)
-        if edited:
-            self._warn(
-                "edit",
-                f"As on an IPU, copyWeightsToHost() undoes the host's write to '{edited[0]}'. To "
-                "keep such a write, call copyWeightsToDevice() after it.",
-            )
-        weights.download()
-        tracking.recompute_derived(self._model)
+        session.weights.fetch_from_peers()
+        session.weights.download(keeps_edits=not self._is_strict)
 
     def copyWeightsToHostIfNeeded(self) -> bool:
         stale = self._session is not None and self._session.store.host_is_stale
@@ -460,29 +500,25 @@ class PoplarExecutor(Timings):
         return self.copyWeightsToHostIfNeeded()
 
     def copyWeightsToDevice(self) -> None:
-        """Overwrites the device's weights, and with them any training not yet fetched."""
+        """Under TREMULA_STRICT, this undoes any training that has not been fetched."""
         session = self._compiled("copyWeightsToDevice()")
         session.weights.fetch_from_peers()
+        if not self._is_strict:
+            self._update_host()
         with locks.compiling, session.store.lock:
-            if self._follow_form(session, session.weights.tensors):
-                return
-            if session.store.host_is_stale and session.weights.written:
-                self._warn(
-                    "overwrite",
-                    "As on an IPU, copyWeightsToDevice() undoes the training since the weights "
-                    "were last read. To keep it, call copyWeightsToHost() first.",
-                )
-            session.store.host_is_stale = False
-            session.weights.upload()
+            if not self._follow_form(session):
+                session.store.host_is_stale = False
+                session.weights.upload()
 
     def copyNamedBuffersToDevice(self) -> None:
         session = self._compiled("copyNamedBuffersToDevice()")
         if not self._options.exists("updatable_named_buffers"):
             raise Error("No buffers are named. Use opts.updatableNamedBuffers([...]).")
         with locks.compiling, session.store.lock:
-            names = self._options.updatable_named_buffers
-            if not self._follow_form(session, names):
-                session.weights.upload(names)
+            if not self._is_strict:
+                self._update_host()
+            if not self._follow_form(session):
+                session.weights.upload(self._options.updatable_named_buffers)
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, **options: Any

@@ -7,7 +7,14 @@ from typing import Any
 import tremula._engine as _engine
 from poptorch._checks import expect
 from poptorch._executor import PoplarExecutor
-from poptorch._saving import FileName, follow_learning_rates, path_of, read_counters, read_settings
+from poptorch._saving import (
+    FileName,
+    follow_learning_rates,
+    has_script,
+    path_of,
+    read_counters,
+    read_settings,
+)
 from poptorch.options import Options
 from tremula.core import archive
 from tremula.core.store import Role
@@ -30,7 +37,7 @@ def load(
                 stored = export.StoredProgram(reader, unpickle=True)
                 follow_learning_rates(reader, stored, stored.extras["optimizer"])
                 micro_batch, counters = stored.micro_batch(), read_counters(reader)
-                weights = stored.variables(Role.model)
+                weights, needs_capture = stored.variables(Role.model), has_script(reader)
                 state = stored.variables(Role.random, Role.optimizer, Role.other)
     except archive.NewerFormat as error:
         raise AssertionError(located(error.message)) from None
@@ -45,6 +52,7 @@ def load(
     if edit_opts_fn:
         edit_opts_fn(options)
     graph_holds = _bearing_on_graph(options) == before  # else the module is captured again
+    graph_holds &= not needs_capture
     # Some exports have the tensors in an argument's attributes as constants.
     inputs = structures.tensors_of(micro_batch.arguments)
     graph_holds &= len(inputs) == len(micro_batch.program.inputs)

@@ -18,7 +18,7 @@ from poptorch.options import Options
 from tremula.errors import Error, strict
 from tremula.log import WarnOnce
 from tremula.torch import private
-from tremula.torch.state import tracking
+from tremula.torch.state.module_copy import named_tensors, overlapping
 
 
 def _plain(setting: Any) -> Any:
@@ -56,6 +56,7 @@ class OptimizerLink(MomentLink):
         self._model, self._options, self._warn = model, options, warn
         self._hooks: list[RemovableHandle] = []
         self._stepwise_calls = 0  # that are under way
+        self._has_ties = False
         self.set(optimizer)
 
     def _current_weights(self, optimizer: torch.optim.Optimizer) -> dict[str, torch.Tensor]:
@@ -78,7 +79,7 @@ class OptimizerLink(MomentLink):
         self, optimizer: torch.optim.Optimizer, weights: dict[str, torch.Tensor]
     ) -> OptimizerSettings:
         _optimizer_bridge.kind_of(optimizer)  # which refuses what is no optimizer
-        on_host = bool(self._stepwise_calls) or _host_step.is_needed(optimizer)
+        on_host = self._steps_on_host(optimizer)
         if on_host:
             _host_step.check(optimizer)
         return _optimizer_bridge.read_settings(optimizer, weights.items(), on_host)
@@ -136,7 +137,19 @@ class OptimizerLink(MomentLink):
         ]
 
     def steps_on_host(self) -> bool:
-        return bool(self._stepwise_calls) or _host_step.is_needed(self.optimizer)
+        return self._steps_on_host(self.optimizer)
+
+    def _steps_on_host(self, optimizer: torch.optim.Optimizer) -> bool:
+        return bool(self._stepwise_calls) or self._has_ties or _host_step.is_needed(optimizer)
+
+    def follow_ties(self) -> None:
+        """Weights in the same memory get their updates in turn, which only the host can do."""
+        tensors = named_tensors(self._model)
+        tied = (tensors[name] for pair in overlapping(tensors) for name in pair)
+        has_ties = any(x.requires_grad for x in tied) and not strict()
+        if has_ties != self._has_ties:
+            self._has_ties = has_ties
+            self.set(self.optimizer)
 
     @contextlib.contextmanager
     def staying_on_host(self) -> Iterator[None]:
@@ -146,9 +159,6 @@ class OptimizerLink(MomentLink):
             yield
         finally:
             self._stepwise_calls -= 1
-
-    def after_host_step(self) -> None:
-        tracking.recompute_derived(self._model)
 
     def follow(self) -> None:
         """Takes what was done to the optimizer. An IPU noticed only `load_state_dict`."""
@@ -174,6 +184,7 @@ class OptimizerLink(MomentLink):
     def before_compiling(self) -> None:
         """Follows changes to the module."""
         self.rename(self._current_weights(self.optimizer))
+        self.follow_ties()
         now = self._read(self.optimizer, self.weights)
         if not strict() or now.structure.members != self.settings.structure.members:
             self.set(self.optimizer)

@@ -99,6 +99,7 @@ def save(
     extras: dict[str, Any],
     export_model: bool,
     save_rng_state: bool,
+    has_script: bool,
 ) -> None:
     """`names` are those of `forward`'s parameters. `extras` has the module and the optimizer, which
     are pickled if the model is exported."""
@@ -106,10 +107,13 @@ def save(
     assert program
     if isinstance(program.update, KeptGradients):
         raise Error(
-            f"An export cannot hold {type(optimizer).__name__}'s step hooks or its own step(). "
+            f"An export cannot hold {type(optimizer).__name__}'s step hooks, its own step(), or "
+            "weights that are tied by their memory. "
             "Remove them first, or save the state_dict() of the model and of the optimizer."
         )
     description = {"training": optimizer is not None, "options": options._describe()}
+    if has_script:
+        description["has_script"] = True
     if len(set(session.optimizer_state.counters.values())) > 1:
         description["step_counters"] = session.optimizer_state.counters
     with (
@@ -144,6 +148,11 @@ def read_settings(reader: archive.Reader) -> tuple[bool, Options]:
     """Whether the export trains, and its options."""
     description = _description(reader)
     return description["training"], Options._from_description(description["options"])
+
+
+def has_script(reader: archive.Reader) -> bool:
+    """Whether `forward` has effects in Python, which the stored program lacks."""
+    return _description(reader).get("has_script", False)
 
 
 def read_counters(reader: archive.Reader) -> dict[str, str]:

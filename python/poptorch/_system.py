@@ -10,7 +10,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from poptorch._checks import expect
-from poptorch._step import session
+from poptorch._step import captures
 from poptorch._step.context import is_capturing
 from tremula.errors import Error
 from tremula.torch import private, structures
@@ -52,11 +52,11 @@ def _register_hook(hooks: Any, hook: Callable[[], Any]) -> RemovableHandle:
 
 def registerPreCompileHook(hook: Callable[[], Any]) -> RemovableHandle:
     """`hook()` runs before each model is captured."""
-    return _register_hook(session.before_capture, hook)
+    return _register_hook(captures.before_capture, hook)
 
 
 def registerPostCompileHook(hook: Callable[[], Any]) -> RemovableHandle:
-    return _register_hook(session.after_capture, hook)
+    return _register_hook(captures.after_capture, hook)
 
 
 def getIpuTensorId(x: torch.Tensor) -> int:
@@ -85,6 +85,9 @@ class GraphParser(ICustomArgParser):
             number = store[key] if isinstance(store[key], int | float) else None
             found.append((getattr(store, "_key", None), key, number))
         return found
+
+    def mappings(self, graph: Any) -> list[Any]:
+        return graph.stores
 
     def reconstruct(self, original_structure: Any, tensor_iterator: Iterator[torch.Tensor]) -> Any:
         graph = copy.copy(original_structure)

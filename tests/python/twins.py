@@ -1,5 +1,7 @@
 """Runs one program twice, plain and with `tremula.compile`, and compares all that it shows."""
 
+from collections import deque
+
 import torch
 from torch import nn
 from torch.testing import assert_close
@@ -27,7 +29,7 @@ def frozen(value):
         return frozen(value.state_dict())
     if isinstance(value, dict):
         return {key: frozen(item) for key, item in value.items()}
-    if isinstance(value, tuple | list):
+    if isinstance(value, tuple | list | deque):
         return [frozen(item) for item in value]
     return {"type": type(value), "value": value}
 

@@ -28,9 +28,11 @@ def _contents(record: Any) -> tuple[Any, list[int]]:
 class PassedArguments:
     """The copies that `forward` gets while it is captured."""
 
-    def __init__(self, arguments: tuple[Any, ...]) -> None:
-        self.arguments = arguments
-        self._records = [(x, _contents(x)) for x in structures.records_of(arguments)]
+    def __init__(self, given: tuple[Any, ...], inputs: list[torch.Tensor]) -> None:
+        self.arguments = structures.rebuild(given, iter(inputs))
+        self._records = [(x, _contents(x)) for x in structures.records_of(self.arguments)]
+        structures.flatten(self.arguments, [], None, mappings := list[Any]())
+        self.mappings = [x for x in mappings if getattr(x, "__dict__", None)]
 
     def with_changes(self, returned: Any, settings: RunSettings) -> Any:
         changed = [x for x, before in self._records if _contents(x) != before]
@@ -46,9 +48,14 @@ class PassedArguments:
         return returned
 
 
-def results(returned: Any, tensors: Iterator[torch.Tensor], arguments: tuple[Any, ...]) -> Any:
-    """Those of a call, whose arguments get their changes."""
+def results(
+    returned: Any,
+    tensors: Iterator[torch.Tensor],
+    arguments: tuple[Any, ...],
+    numbers: dict[int, Any],
+) -> Any:
+    """Those of a call, whose arguments get their changes. `numbers` replace others, by id."""
     if type(returned) is not WithChanges:
-        return structures.rebuild(returned, tensors)
+        return structures.rebuild(returned, tensors, leaves=numbers)
     into = dict(zip(map(id, returned.records), structures.records_of(arguments)))
-    return structures.rebuild(returned, tensors, into).returned
+    return structures.rebuild(returned, tensors, into, numbers).returned

@@ -2,7 +2,8 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
@@ -14,16 +15,19 @@ from tremula.torch.capture.active import active
 class _Context(threading.local):
     losses: LossMarkers | None = None
     settings: RunSettings | None = None
+    ask: Callable[[Callable[[], Any]], Any] | None = None
     autocasting = False
 
     @contextlib.contextmanager
-    def set(self, losses: LossMarkers | None, settings: RunSettings | None) -> Iterator[None]:
-        outer = self.losses, self.settings
-        self.losses, self.settings = losses, settings
+    def set(
+        self, losses: LossMarkers | None, settings: RunSettings | None, ask: Any = None
+    ) -> Iterator[None]:
+        outer = self.losses, self.settings, self.ask
+        self.losses, self.settings, self.ask = losses, settings, ask
         try:
             yield
         finally:
-            self.losses, self.settings = outer
+            self.losses, self.settings, self.ask = outer
 
 
 context = _Context()
@@ -37,6 +41,11 @@ def suspended() -> Iterator[None]:
 
 def is_capturing() -> bool:
     return context.losses is not None
+
+
+def changing_number(question: Callable[[], Any]) -> Any:
+    """Its answer, as data: the executor asks again before each micro-batch."""
+    return context.ask(question) if context.ask else question()
 
 
 def mark_loss(loss: torch.Tensor) -> torch.Tensor:

@@ -13,11 +13,15 @@ from poptorch._step import anchors, anomalies, ipu_device, replicas
 from poptorch._step.changed_arguments import PassedArguments
 from poptorch._step.context import context
 from poptorch._step.conventions import Conventions
+from poptorch._step.host.changes import Judge
+from poptorch._step.host.following import Following
+from poptorch._step.host.script import Script
+from poptorch._step.host.trees import Followed
 from poptorch._step.losses import LossMarkers, is_changed_after
 from poptorch._step.places import Key, Place
 from poptorch._step.reads import Reads
 from poptorch._step.settings import RunSettings
-from poptorch._step.side_effects import SideEffects
+from poptorch._step.side_effects import registries_kept
 from tremula.core.values import Graph, Value
 from tremula.errors import Error, is_users_module, strict
 from tremula.torch import private, structures
@@ -37,15 +41,22 @@ _CHANGED_LOSS = (
     "it. To train on that result, wrap it in poptorch.identity_loss(result, 'none')."
 )
 _IGNORED_GENERATOR = (
-    "Random numbers are the engine's own, so generator= has no effect in `forward`. To repeat "
-    "them, use torch.manual_seed() or Options.randomSeed()."
+    "The engine makes this draw, so its generator= has no effect. To repeat it, use "
+    "torch.manual_seed() or Options.randomSeed()."
 )
+_LOST_WRITE = (
+    "`forward` writes to a tensor that none of the module's attributes or variables leads to, so "
+    "the write lasts only for one micro-batch. Use register_buffer() for it."
+)
+_MOST_ATTEMPTS = 10
 
 
 class Captured(NamedTuple):
     micro_batch: MicroBatch
     reads: list[Place]
-    counted: set[Key]  # of those places, the ones with a number that `forward` has changed
+    unguarded: set[Key]  # of those places, the ones that the script reads
+    script: Script | None
+    attributes: set[str]  # of mappings among the arguments, that were read
     constants: list[torch.Tensor]  # that are compiled in
     warnings: list[tuple[str, str | None]]  # with their lines
 
@@ -118,10 +129,17 @@ class _UntrackedTracer(Tracer):
             return super().__torch_dispatch__(*args, **kwargs)
 
 
+class _How(NamedTuple):
+    saves_copies: bool = False  # to keep what backward needs safe from later writes in place
+    follows_draws: bool = True
+
+
 class _Capture:
-    def __init__(self, module: torch.nn.Module, settings: RunSettings, saves_copies: bool) -> None:
-        """`saves_copies` keeps what backward needs safe from later writes in place."""
-        self._module, self._settings, self._saves_copies = module, settings, saves_copies
+    def __init__(
+        self, module: torch.nn.Module, settings: RunSettings, followed: Followed | None, how: _How
+    ) -> None:
+        self._module, self._settings, self._saves_copies = module, settings, how.saves_copies
+        self._repeats_python = followed is not None
         self.examples: list[tuple[torch.Tensor, torch.Tensor]] = []  # each input, fake and real
         self._sparse_parts: list[torch.Tensor] = []
         self.graph = TorchGraph(settings.stochastic_rounding)
@@ -154,7 +172,10 @@ class _Capture:
             )
             self.tracer.bind(tensor, self._initial[name])
         self.gradients: dict[str, torch.Tensor] = {}
-        self.side_effects = SideEffects(module, self.tracer, self.reads)
+        names = {id(x): name for name, x in self._state.items()}
+        self.python = Following(
+            followed or Followed(), names, self.tracer, self.reads, how.follows_draws
+        )
         self.warnings: list[tuple[str, str | None]] = []
 
     def variable(self, name: str) -> int:
@@ -173,7 +194,7 @@ class _Capture:
         }
         return sources is not None and unchanged.issuperset(sources)
 
-    def run(self, forward: Callable[..., Any], arguments: tuple[Any, ...], training: bool) -> Any:
+    def run(self, forward: Callable[..., Any], passed: PassedArguments, training: bool) -> Any:
         module, settings, tracer, losses = self._module, self._settings, self.tracer, LossMarkers()
         weights = {n: x for n, x in self._state.items() if isinstance(x, torch.nn.Parameter)}
         weights = {n: x for n, x in weights.items() if n not in settings.untrained}
@@ -183,23 +204,24 @@ class _Capture:
         with (
             anomaly_mode.paused(),
             active.set(tracer),
-            context.set(losses, settings),
-            self.side_effects.contained(self._line, self._is_fixed),
+            context.set(losses, settings, self.python.ask if self._repeats_python else None),
             private.without_checks_of_values_or_mkldnn(),
             sdpa_kernel(SDPBackend.MATH),
             torch.jit.optimized_execution(False),
             torch.set_grad_enabled(training),
             random_state.following(tracer.data_of),
             tracer,
+            registries_kept(module, self._line),
             _own_shards(module, settings),
             _graphs.fixed_shapes(self.examples, self.warnings),
             ipu_device.pretending(),
             conventions,
             _saving_copies() if self._saves_copies else contextlib.nullcontext(),
-            self.reads.recording(module, getattr(forward, "loss", None)),
+            self.python.standing_in(),
+            self.reads.recording(module, getattr(forward, "loss", None), passed.mappings),
         ):
             with settings.placement.capturing():
-                returned = forward(*arguments)
+                returned = forward(*passed.arguments)
             self.origins.in_forward = False
             if training:
                 with self.reads.pause:
@@ -212,18 +234,30 @@ class _Capture:
         losses.clear()
         self.warnings += conventions.warnings
         self._sparse_parts = conventions.sparse.parts
-        if random_state.ignores_a_generator:
+        has_drawn, returned = (
+            random_state.ignores_a_generator,
+            passed.with_changes(returned, settings),
+        )
+        if has_drawn:
             self.warnings.append((_IGNORED_GENERATOR, self._line))
+        with private.without_function_hooks():
+            judge = Judge(tracer, self.reads, self._is_fixed)
+            if self._repeats_python:
+                self.python.conclude(judge, returned, settings.micro_batches > 1, has_drawn)
+            else:
+                self.python.conclude_once(judge, leaves_changes=strict())
         return returned
 
     def finish(self) -> list[torch.Tensor]:
         """Gives the real tensors that are compiled in."""
         self.gradients, self.examples = {}, []
+        with private.without_function_hooks():
+            self.python.undo()
+        self.reads.release()
         constants = self.tracer.release_reals()
         leftovers.settle(self.tracer)
-        for tensor in (x for x, is_written in constants if is_written):
-            self.side_effects.note_written(tensor)
-        self.warnings += [(message, self._line) for message in self.side_effects.warnings]
+        if any(is_written for _, is_written in constants) and self._repeats_python:
+            self.warnings.append((_LOST_WRITE, self._line))
         return [*(tensor for tensor, _ in constants), *self._sparse_parts]
 
     def commit_writes(self) -> list[str]:
@@ -246,7 +280,19 @@ class _Capture:
                     self._line,
                 )
             self.graph.engine.write(self.variable(name), values[name].node)
+        self._carry_plain_tensors()
         return written
+
+    def _carry_plain_tensors(self) -> None:
+        """From one micro-batch to the next. Between calls, the script does that."""
+        for name, value in self.python.writer.carried if self._settings.micro_batches > 1 else ():
+            if self._settings.replicas > 1:
+                raise Error(
+                    "`forward` changes a plain tensor that it also reads, so the replicas' copies "
+                    "would drift apart. Make it a buffer, and call opts.broadcastBuffers(False).",
+                    self._line,
+                )
+            self.graph.engine.write(self.graph.declare(name, value.dtype, value.shape), value.node)
 
     def anchors(self) -> tuple[dict[str, torch.Tensor], list[tuple[str, int]]]:
         """The tensors to return, and the variables to return after their update."""
@@ -285,14 +331,15 @@ def _micro_batch(
     arguments: tuple[Any, ...],
     settings: RunSettings,
     training: bool,
-) -> MicroBatch:
+) -> MicroBatch | None:
     tracer, given = captured.tracer, structures.tensors_of(arguments)
     values = [_input(captured.graph, x, settings) for x in given]
     inputs = [tracer.tensor_for(value) for value in values]
     if settings.synthetic_inputs is None:
         captured.examples = list(zip(inputs, given))
-    passed = PassedArguments(structures.rebuild(arguments, iter(inputs)))
-    returned = passed.with_changes(captured.run(forward, passed.arguments, training), settings)
+    returned = captured.run(forward, PassedArguments(arguments, inputs), training)
+    if captured.python.is_outdated:
+        return None
 
     outputs = structures.tensors_of(returned)
     constants = [tracer.constant_of(x) for x in outputs]
@@ -301,6 +348,7 @@ def _micro_batch(
     anchored, watched = captured.anchors()
     results = [x for x, constant in zip(outputs, constants) if constant is None]
     results += [inputs[i] for i in written_inputs]
+    results += captured.python.writer.results
     results += [*anchored.values(), *captured.gradients.values()]
     return MicroBatch(
         program=captured.graph.engine.finish([tracer.value_of(x).node for x in results]),
@@ -324,23 +372,31 @@ def capture(
     arguments: tuple[Any, ...],
     settings: RunSettings,
     training: bool,
+    followed: Followed | None,
 ) -> Captured:
-    """`arguments` are those of a whole call."""
-
-    def attempt(saves_copies: bool) -> Captured:
-        captured = _Capture(module, settings, saves_copies)
+    """`arguments` are those of a whole call. Without `followed`, to which it adds, Python's share
+    of `forward` is not repeated."""
+    how = _How()
+    for _ in range(_MOST_ATTEMPTS):
+        captured = _Capture(module, settings, followed, how)
         try:
             micro_batch = _micro_batch(captured, forward, arguments, settings, training)
+        except RuntimeError as error:
+            if how.saves_copies or "modified by an inplace operation" not in str(error):
+                raise
+            # PopART differentiated a graph without writes in place. The copies cost nothing when
+            # it runs, but they slow the capture, and `torch.func` refuses their hooks.
+            how, micro_batch = how._replace(saves_copies=True), None
         finally:
             constants = captured.finish()
-        reads = captured.reads
-        return Captured(micro_batch, reads.places, reads.counted, constants, captured.warnings)
-
-    try:
-        return attempt(saves_copies=False)
-    except RuntimeError as error:
-        if "modified by an inplace operation" not in str(error):
-            raise
-    # PopART differentiated a graph without writes in place. The copies cost nothing when it runs,
-    # but they slow the capture, and `torch.func` refuses their hooks.
-    return attempt(saves_copies=True)
+        python, reads = captured.python, captured.reads
+        if micro_batch and how.follows_draws and not python.repeats_all_draws():
+            how = how._replace(follows_draws=False)
+        elif micro_batch:
+            attributes = set().union(*reads.mappings.values())
+            parts = python.unguarded, python.script, attributes, constants, captured.warnings
+            return Captured(micro_batch, reads.places, *parts)
+    raise Error(
+        "`forward` changes something new in Python each time that it runs, so it cannot be "
+        "compiled. Keep its state in buffers, or change it between calls."
+    )

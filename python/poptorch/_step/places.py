@@ -1,8 +1,12 @@
 """The places where Python keeps the values that a captured `forward` has read."""
 
 import gc
+import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
+
+import numpy as np
+import torch
 
 from tremula._engine import Load
 from tremula.torch.reads.guards import MISSING, GuardBuilder
@@ -11,6 +15,45 @@ from tremula.torch.reads.sources import Source
 
 Name = str | Callable[[Any], Any]
 Key = tuple[int, Name]  # the holder's id, and the name
+
+
+PLAIN = bool, int, float, str, type(None)
+_MOST_ITEMS, _DEEPEST = 1000, 4  # beyond these, a container counts by its identity
+
+
+class Same:
+    """Equal only for the very same object."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Same) and self._value is other._value
+
+    def __hash__(self) -> int:
+        return id(self._value)
+
+
+def items_of(value: Any, depth: int) -> list[Any] | None:
+    if depth == _DEEPEST or not isinstance(value, dict | list | tuple) or len(value) > _MOST_ITEMS:
+        return None
+    return [x for pair in dict.items(value) for x in pair] if isinstance(value, dict) else [*value]
+
+
+def array_form(array: np.ndarray) -> tuple[Any, ...]:
+    return array.shape, array.dtype, array.tobytes()
+
+
+def form_of(value: Any, weights: dict[int, str], depth: int = 0) -> Any:
+    """Equal forms give equal programs. `weights` names the module's own tensors, by their ids."""
+    if isinstance(value, (*PLAIN, types.MethodType, torch.dtype, np.generic)):
+        return value if value == value else repr(value)
+    if isinstance(value, np.ndarray):
+        return array_form(value)
+    if id(value) in weights:
+        return weights[id(value)], value.shape, value.dtype
+    items = items_of(value, depth)
+    return Same(value) if items is None else [form_of(x, weights, depth + 1) for x in items]
 
 
 class Place(NamedTuple):
@@ -33,6 +76,10 @@ class Place(NamedTuple):
             return gc.get_referents(vars(self.holder))[0]
         return self.holder if isinstance(self.holder, dict) else None
 
+    @property
+    def can_be_set(self) -> bool:
+        return isinstance(self.name, str) and not issubclass(type(self.holder), torch.Tensor)
+
     def get(self) -> Any:
         if not isinstance(self.name, str):
             return self.name(self.holder)
@@ -43,12 +90,17 @@ class Place(NamedTuple):
     def set(self, value: Any) -> None:
         """Past any hook of the holder's class."""
         assert isinstance(self.name, str)
-        if issubclass(type(self.holder), type):
-            type.__setattr__(self.holder, self.name, value)  # which clears the caches of lookups
+        if value is self.get():
+            return
+        base: Any = type if issubclass(type(self.holder), type) else object
+        if isinstance(self.holder, dict) and value is MISSING:
+            del self.holder[self.name]
         elif isinstance(self.holder, dict):
             self.holder[self.name] = value
+        elif value is MISSING:
+            base.__delattr__(self.holder, self.name)
         else:
-            object.__setattr__(self.holder, self.name, value)
+            base.__setattr__(self.holder, self.name, value)
 
     def add_node(self, nodes: GuardBuilder) -> int:
         """One that loads the value."""

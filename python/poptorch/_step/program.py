@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,16 +10,17 @@ import torch
 import tremula._engine as _engine
 from poptorch._step import changed_arguments
 from poptorch._step.gradient_exchange import GradientExchange
+from poptorch._step.host.script import Step, as_input, deliver
 from poptorch._step.kept_gradients import KeptGradients
 from poptorch._step.settings import Anchor, OptimizerSettings, RunSettings, step_spec
 from poptorch._step.traced_update import TracedUpdate
+from poptorch._step.variants import Variant
 from tremula.core.function import CompileSettings, Function
 from tremula.core.progress import CompileProgress
 from tremula.log import logger
 from tremula.torch import structures
 from tremula.torch.dtypes import TORCH_DTYPES, as_real
 from tremula.torch.failures import as_error
-from tremula.torch.state.export import MicroBatch
 from tremula.torch.state.module_copy import variable_name
 
 
@@ -32,7 +34,7 @@ def _mode_of_anchor(anchor: Anchor, settings: RunSettings) -> str:
 class CompiledProgram:
     def __init__(
         self,
-        micro_batch: MicroBatch,
+        variant: Variant,
         settings: RunSettings,
         optimizer: OptimizerSettings | None,
         function: "Function[CompiledProgram]",
@@ -42,9 +44,10 @@ class CompiledProgram:
         progress: CompileProgress,
     ) -> None:
         """`counters` has each trained weight's count of steps."""
-        if optimizer and optimizer.structure.steps_on_host:
-            settings = settings.for_one_iteration()
-        self.micro_batch, self._settings, self.counters = micro_batch, settings, counters
+        micro_batch = self.micro_batch = variant.micro_batch
+        self.settings, self.counters = settings, counters
+        self.has_script = variant.script is not None
+        self._kept = variant.script.kept if variant.script else []
         self.is_dropped, self.last_use = False, 0
         variables = {variable.name for variable in micro_batch.program.variables}
         self.draws = settings.stochastic_rounding or _engine.RANDOM_KEY in variables
@@ -84,11 +87,11 @@ class CompiledProgram:
         self.run_times = 0.0, 0.0
 
     def _step_spec(self, optimizer: OptimizerSettings | None) -> _engine.StepSpec:
-        micro_batch, settings = self.micro_batch, self._settings
+        micro_batch, settings = self.micro_batch, self.settings
         spec = step_spec(settings, optimizer, micro_batch.trained, self.counters)
-        modes = ["All"] * len(micro_batch.written_inputs) + [
-            _mode_of_anchor(a, settings) for a in self._anchors
-        ]
+        modes = ["All"] * len(micro_batch.written_inputs)
+        modes += ["All" if kept.is_logged else "Final" for kept in self._kept]
+        modes += [_mode_of_anchor(a, settings) for a in self._anchors]
         first = sum(x is None for x in micro_batch.constant_outputs)
         spec.exceptions = {
             number: _engine.Outputs[mode] for number, mode in enumerate(modes, first)
@@ -102,16 +105,25 @@ class CompiledProgram:
 
     def _for_each_replica(self, x: torch.Tensor, groups: tuple[int, ...]) -> torch.Tensor:
         pieces = x.reshape(
-            self._settings.iterations * self._settings.accumulation, max(groups) + 1, -1
+            self.settings.iterations * self.settings.accumulation, max(groups) + 1, -1
         )
         return pieces[:, list(groups)].view(-1, *x.shape[1:])
 
-    def run(self, arguments: tuple[Any, ...], tensors: list[torch.Tensor]) -> Any:
+    def run(
+        self,
+        arguments: tuple[Any, ...],
+        tensors: list[torch.Tensor],
+        variant: Variant | None = None,
+        steps: Sequence[Step] = (),
+    ) -> Any:
+        """With a script, `steps` has each micro-batch's, and `variant` is the last one's."""
         inputs = [x.detach() if x.requires_grad else x for x in tensors]
         inputs = [x.resolve_neg() if x.is_neg() else x for x in inputs]
         inputs = [x.contiguous() if x.dim() else x.reshape(1) for x in inputs]
-        if groups := self._settings.input_groups:
+        if groups := self.settings.input_groups:
             inputs = [self._for_each_replica(x, groups) for x in inputs]
+        if steps:
+            inputs += map(as_input, zip(*(step.inputs for step in steps)))
         outputs = [
             torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in self._output_types
         ]
@@ -121,7 +133,7 @@ class CompiledProgram:
         except _engine.UserError as error:
             raise as_error(error) from None
         self.run_times = start, time.perf_counter()
-        micro_batch = self.micro_batch
+        micro_batch = (variant or self).micro_batch
         computed = iter(outputs)
         returned = [
             next(computed) if x is None else x.clone() for x in micro_batch.constant_outputs
@@ -132,10 +144,13 @@ class CompiledProgram:
         for number, new in zip(micro_batch.written_inputs, computed):
             if new.numel() == tensors[number].numel():  # else replicas shared it, and may disagree
                 tensors[number].detach().copy_(new)
+        if steps:
+            deliver(steps, self._kept, [next(computed) for _ in self._kept])
         for anchor, value in zip(self._anchors, computed):
-            if _mode_of_anchor(anchor, self._settings) != anchor.outputs:
+            if _mode_of_anchor(anchor, self.settings) != anchor.outputs:
                 value = value.unflatten(
-                    0, (self._settings.iterations // anchor.period, anchor.period, -1)
+                    0, (self.settings.iterations // anchor.period, anchor.period, -1)
                 )[:, -1].flatten(0, 1)
             self.anchored[anchor.short_name] = value
-        return changed_arguments.results(micro_batch.returned, iter(returned), arguments)
+        numbers = steps[-1].returned if steps else {}
+        return changed_arguments.results(micro_batch.returned, iter(returned), arguments, numbers)

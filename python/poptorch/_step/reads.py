@@ -1,15 +1,18 @@
 """Runs the tracker of reads during a capture, and lists the places that it has found."""
 
 import builtins
+import collections
 import contextlib
 import functools
 import gc
 import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from poptorch._step.host import trees
+from poptorch._step.host.trees import Entries
 from poptorch._step.places import Key, Place
 from poptorch._step.scope import Settings, is_users_class, is_users_function
 from tremula.errors import is_users_module
@@ -24,8 +27,13 @@ from tremula.torch.reads.tracker import Tracker
 from tremula.torch.tape.buffers import Buffers
 
 _Found = Iterator[tuple[Place, Any]]  # each with its value before the capture
-_NUMBERS = int, float
 _FUNCTION_PARTS = "__defaults__", "__kwdefaults__"
+
+
+class First(NamedTuple):
+    place: Place
+    value: Any  # before the capture
+    is_read: bool  # before it was assigned
 
 
 def all_attributes(module: torch.nn.Module) -> list[Place]:
@@ -42,10 +50,6 @@ def _is_special(name: Any) -> bool:
     return not isinstance(name, str) or name.startswith("__")
 
 
-def _are_other_numbers(first: Any, now: Any) -> bool:
-    return type(first) in _NUMBERS and type(now) in _NUMBERS and now != first
-
-
 def _among(names: frozenset[str], items: dict[str, Any]) -> tuple[str, ...]:
     return tuple(filter(names.__contains__, items))
 
@@ -54,18 +58,39 @@ class Reads:
     """No obstacle matters here: there is no plain call to fall back to."""
 
     def __init__(self) -> None:
-        self.places: list[Place] = []
-        self.counted: set[Key] = set()  # those with a number that the capture has changed
-        self.read_first: set[Key] = set()  # what was read before it was assigned
-        self.read_back: set[Key] = set()  # what was assigned first
+        self.places: list[Place] = []  # that the program depends on
+        self.firsts: dict[Key, First] = {}  # of all that were read or assigned
         self._scope, self.pause = Settings(), Pause()
         self.pause.depth = 1
         self._tracker = Tracker(Obstacles(), self.pause, Buffers(), self._scope)
         self._snapshot = self._tracker.snapshot
         self._scope.appended_names = self._snapshot.appended_names
+        self.shadows, self.patches = self._tracker.frames.shadows, self._tracker.patches
+        self.generators, self.mappings = self._scope.generators, self._scope.mappings
+        self._contents: dict[int, Entries] = {}  # of containers before the capture, by their ids
+        self._layers: set[int] = set()  # by the ids of their dicts
+
+    def has_reached(self, value: Any) -> bool:
+        """Whether it is older than the capture."""
+        return id(value) in self._scope.reached
+
+    def is_added_to(self, place: Place) -> bool:
+        return getattr(place.source, "name", None) in self._scope.appended_names
+
+    def is_layers(self, place: Place) -> bool:
+        return id(place.holder) in self._layers
+
+    def entries_before(self, value: Any) -> Entries | None:
+        return trees.entries(value) if trees.is_tuple(value) else self._contents.get(id(value))
+
+    def release(self) -> None:
+        """Lets go of the objects that `forward` has reached."""
+        for table in (self.firsts, self._contents, self._scope.reached, self._scope.logs):
+            table.clear()
 
     @contextlib.contextmanager
-    def recording(self, module: torch.nn.Module, loss: object) -> Iterator[None]:
+    def recording(self, module: torch.nn.Module, loss: Any, mappings: list[Any]) -> Iterator[None]:
+        """Of the `mappings`, it only notes which attributes are read."""
         collects, sees_frames = gc.isenabled(), can_see_frames()
         self._tracker.frames.assumes_all_run = not sees_frames
         gc.disable()  # or other objects' finalizers would seem to be part of `forward`
@@ -73,7 +98,11 @@ class Reads:
             with private.without_function_hooks():
                 for path, layer in module.named_modules():
                     self._snapshot.root(layer, Variable(path))
+                    self._layers.add(id(vars(layer)))
                 self._snapshot.root(loss, Variable("loss"))
+                for mapping in mappings:
+                    self.mappings[id(mapping)] = set()
+                    self._snapshot.on_reach(mapping)
             with self._tracker.watching() if sees_frames else self.pause.lifted():
                 yield
         finally:
@@ -83,37 +112,33 @@ class Reads:
             with private.without_function_hooks():
                 self._collect()
             self._tracker.release()
-            del self._tracker, self._snapshot, self._scope
+            del self._tracker, self._snapshot
 
     def _collect(self) -> None:
-        lists = {id(x.items): x.before for x in self._snapshot.lists}
         for found in (self._attributes(), self._globals(), self._members(), self._slots()):
             for place, first in found:
-                self.read_first.add(place.key)
-                if not self._is_tally(place, first):
+                self.firsts[place.key] = First(place, first, True)
+                if not self._scope.is_log(first, place.source):
                     self.places.append(place)
-                    if self._has_counted(first, place.get(), lists):
-                        self.counted.add(place.key)
+        self._collect_contents()
         for node, value, question, _ in self._snapshot.probes:
             source = self._snapshot.nodes.sources[node]
             is_own_variable = isinstance(source, Item) and str(source.key).startswith("TREMULA_")
-            if question is not kinds.own_order and not is_own_variable:
+            if not is_own_variable:
                 self.places.append(Place(value, question, source))
 
-    def _is_tally(self, place: Place, first: Any) -> bool:
-        """Whether `forward` counts or appends there, as the host and other executors may too."""
-        source, now = place.source, place.get()
-        is_added_to = getattr(source, "name", None) in self._scope.appended_names
-        return (is_added_to and _are_other_numbers(first, now)) or self._scope.is_log(now, source)
-
-    def _has_counted(self, first: Any, now: Any, lists: dict[int, list[Any]]) -> bool:
-        """In the place, or in its list or dict. `lists` has each list's first items, by its id."""
-        if namespace := self._snapshot.namespaces.get(id(now)):
-            pairs = ((namespace.before.get(key, 0), x) for key, x in dict.items(namespace.items))
-            return any(_are_other_numbers(*pair) for pair in pairs)
-        if type(now) is list:
-            return any(map(_are_other_numbers, lists.get(id(now), ()), now))
-        return _are_other_numbers(first, now)
+    def _collect_contents(self) -> None:
+        snapshot, contents = self._snapshot, self._contents
+        for key, namespace in snapshot.namespaces.items():
+            if namespace.is_whole and not namespace.is_global:
+                contents[key] = list(namespace.before.items())
+        for _, mapping, question, keys in snapshot.probes:
+            if question is kinds.own_order and keys is not True and id(mapping) in contents:
+                contents[id(mapping)].sort(key=lambda entry: keys.index(entry[0]))
+        contents |= {id(x.items): list(enumerate(x.before)) for x in snapshot.lists}
+        queues = (x for x in snapshot.probes if type(x.value) is collections.deque)
+        contents |= {id(x.value): list(enumerate(x.answer[1:])) for x in queues}
+        contents |= {key: list(enumerate(items)) for key, items in self._scope.logs.items()}
 
     def _entries(self, holder: Any, namespace: Namespace, base: Source, names: Any) -> _Found:
         for name in sorted(name for name in names if not _is_special(name)):
@@ -132,7 +157,9 @@ class Reads:
             if type(self._tracker.classes.member(kind, "__getattribute__")) is types.FunctionType:
                 names += items.keys() & self._scope.strings  # it may have a table of aliases
             yield from self._entries(items, namespace, base, names)
-            self.read_back.update((id(items), name) for name in namespace.read_back)
+            added = items.keys() - namespace.before.keys()
+            for place, first in self._entries(items, namespace, base, namespace.stored | added):
+                self.firsts.setdefault(place.key, First(place, first, False))
             if namespace.is_whole and kind is not types.FunctionType:
                 # No hook sees the reads of a SimpleNamespace, so the names in the code must do.
                 is_unhooked = kind is types.SimpleNamespace

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from poptorch._step.host import generators
 from tremula.errors import is_users, is_users_module
 from tremula.torch import private, structures
 from tremula.torch.reads import kinds, trust, watched
@@ -69,11 +70,22 @@ class Settings(Scope):
         self.named_classes: set[type] = set()  # those that code holds, and not just an instance
         self.functions: list[types.FunctionType] = []  # all that were reached
         self.strings: set[str] = set()  # the same
+        self.reached: dict[int, Any] = {}  # by id
+        self.logs: dict[int, list[Any]] = {}  # with their first items
+        self.generators: dict[int, tuple[Any, Any]] = {}  # with their first states
+        self.mappings: dict[int, set[str]] = {}  # among the arguments, with the attributes read
         self._searched_layers: set[int] = set()  # for a weight or a child, which is done very often
 
     def is_log(self, value: Any, source: Source) -> bool:
         is_named = isinstance(source, Attribute | Variable) and source.name in self.appended_names
         return is_named and type(value) in (list, collections.deque)
+
+    def _note(self, value: Any, source: Source) -> None:
+        self.reached[id(value)] = value
+        if self.is_log(value, source):
+            self.logs[id(value)] = list(value)
+        elif generators.is_generator(value):
+            self.generators[id(value)] = value, generators.state_of(value)
 
     def follows(self, value: Any, source: Source) -> bool:
         kind = type(value)
@@ -81,6 +93,8 @@ class Settings(Scope):
             self.strings.add(value)
         if kind in (int, float, bool, str, type(None)):
             return False
+        if id(value) not in self.reached:
+            self._note(value, source)
         if issubclass(kind, dict) and _leads_nowhere(value, source):
             return False
         if issubclass(kind, _CONTAINERS):
@@ -98,6 +112,9 @@ class Settings(Scope):
         return issubclass(kind, _HOLDERS) or _is_users_record(kind)
 
     def counts_read(self, owner: Any, name: str, reader: types.FrameType) -> bool:
+        if id(owner) in self.mappings:
+            self.mappings[id(owner)].add(name)
+            return False
         module_name = str(reader.f_globals.get("__name__"))
         is_layer = issubclass(type(owner), torch.nn.Module)
         if is_layer and name == "__dict__" and module_name == torch.nn.Module.__module__:

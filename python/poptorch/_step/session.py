@@ -1,22 +1,22 @@
 """A module's state in the engine, and the programs that are compiled over it."""
 
-import collections
+import contextlib
 import dataclasses
 import itertools
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 import tremula._engine as _engine
-from poptorch._step import gradient_exchange
+from poptorch._step import gradient_exchange, iterations
+from poptorch._step.captures import Arguments, Captures, Planned
 from poptorch._step.form import Form
+from poptorch._step.host.journal import Journal
 from poptorch._step.kept_gradients import KeptGradients
-from poptorch._step.micro_batch import capture
 from poptorch._step.moments import Moments, OptimizerState
 from poptorch._step.program import CompiledProgram
-from poptorch._step.reads import all_attributes
 from poptorch._step.seed import Seed
 from poptorch._step.settings import (
     OptimizerSettings,
@@ -25,6 +25,7 @@ from poptorch._step.settings import (
     TracedOptimizer,
 )
 from poptorch._step.traced_update import TracedUpdate
+from poptorch._step.variants import Variant
 from tremula import environment
 from tremula.core import devices, locks
 from tremula.core.function import Function
@@ -34,21 +35,24 @@ from tremula.errors import Error, located, strict
 from tremula.log import WarnOnce, logger
 from tremula.report.measurements import Facts
 from tremula.report.watch import Watch
-from tremula.torch import private, structures
-from tremula.torch.dtypes import engine_dtype
+from tremula.torch import private
+from tremula.torch.dtypes import as_real, engine_dtype
 from tremula.torch.failures import explaining_failures
 from tremula.torch.state.export import MicroBatch, stored_role
-from tremula.torch.state.module_copy import ModuleCopy
+from tremula.torch.state.module_copy import ModuleCopy, overlapping
 from tremula.torch.state.variables import Variables
-
-Arguments = tuple[Any, ...]
 
 RANDOM_VARIABLES = "random/seed", "random/calls"
 RUN_VARIABLES = *RANDOM_VARIABLES, _engine.LOSS_SCALE, "optimizer/clean_updates"
 _MOST_PROGRAMS = 64
+_MOST_QUICK_COMPILATIONS = 16
 
-before_capture: collections.OrderedDict[int, Callable[[], Any]] = collections.OrderedDict()
-after_capture: collections.OrderedDict[int, Callable[[], Any]] = collections.OrderedDict()
+
+class _Key(NamedTuple):
+    signature: Any
+    structure: int  # of the optimizer
+    digest: str = ""  # of the variant
+    is_one_iteration: bool = False
 
 
 def _check_inputs(tensors: list[torch.Tensor], settings: RunSettings) -> None:
@@ -83,24 +87,24 @@ class Session:
         settings: RunSettings,
         optimizer: OptimizerSettings | None,
         form: Form,
-        fetch: Callable[[], object] | None,
+        fetch: Callable[[], object],
         warn: WarnOnce,
     ) -> None:
-        """`fetch` is for a session that trains, and brings the module's tensors up to date."""
-        self._module, self._forward, self.settings = module, forward, settings
+        """`fetch` brings the module's tensors up to date."""
+        self._module, self.settings = module, settings
         self.form, self._warn = form, warn
         cpu_only = {
             "TREMULA_PLACEMENT=exact": environment.exact_placement(),
             "profiling": settings.report_directory,
         }
         self.store = Store(lambda: devices.new_state(cpu_only, settings.streaming))
-        # Its programs are by signature and optimizer structure.
         self.function: Function[CompiledProgram] = Function(self.store)
-        self.weights = ModuleCopy(self.store, fetch)
+        self.weights = ModuleCopy(self.store, fetch, optimizer is not None)
         self.optimizer_state = OptimizerState(self.store)
         self.compile_seconds = 0.0
         self._is_running = False
-        self._captures: dict[Any, MicroBatch] = {}  # by signature
+        self._captures = Captures(module, forward, optimizer is not None, form, warn)
+        self._scripted_calls = self._further_programs = 0
         self._optimizer: OptimizerSettings | None = None
         self._structures: dict[OptimizerStructure, int] = {}  # numbered, as they are slow to hash
         self._structure_number = 0
@@ -115,33 +119,86 @@ class Session:
     def program_for(
         self, arguments: Arguments, captured: MicroBatch | None = None
     ) -> tuple[CompiledProgram, list[torch.Tensor]]:
-        """The program, compiled now if need be, and its inputs."""
+        """The program, compiled now if need be, and its inputs. With a script, it is the latest
+        one, and `run` may take another."""
         tensors: list[torch.Tensor] = []
-        try:
-            signature = structures.flatten(arguments, tensors)
-        except RecursionError:
-            raise Error("An argument is nested too deeply, or holds itself. Flatten it.") from None
-        program = self.function.programs.get((signature, self._structure_number))
-        if program is None:
-            with locks.compiling, self.store.lock, private.on_the_cpu():
+        signature = self._captures.signature(arguments, tensors)
+        variant = self._captures.latest(signature)
+        program = variant and self.function.programs.get(self._key(signature, variant))
+        if not program:
+            with locks.compiling, self.store.lock:
                 self._refuse_if_running()
-                key = signature, self._structure_number
-                if key not in self.function.programs:  # another thread may have come first
-                    _check_inputs(tensors, self.settings)
-                    self._make_room()
-                    self.function.add(key, self._compile(arguments, signature, tensors, captured))
-                program = self.function.programs[key]
+                _check_inputs(tensors, self.settings)
+                if captured and not self.settings.untrained & dict(captured.trained).keys():
+                    self._captures.adopt(arguments, captured)  # else it trains too many
+                with self._compiling() as progress:
+                    progress("capture")
+                    variant = self._captures.variants(arguments, self.settings).latest
+                    program = self._program_of(arguments, variant, progress)
+        return self._use(program), tensors
+
+    def _key(self, signature: Any, variant: Variant, is_one_iteration: bool = False) -> _Key:
+        return _Key(signature, self._structure_number, variant.digest, is_one_iteration)
+
+    def _use(self, program: CompiledProgram) -> CompiledProgram:
         program.last_use = next(self._uses)
         self.function.latest = program
-        return program, tensors
+        return program
 
-    def _make_room(self) -> None:
+    @contextlib.contextmanager
+    def _compiling(self) -> Iterator[CompileProgress]:
+        start = time.perf_counter()
+        progress = CompileProgress(self.settings.show_progress)
+        with progress, private.on_the_cpu(), explaining_failures():
+            yield progress
+        self.compile_seconds += time.perf_counter() - start
+
+    def _program_of(
+        self,
+        arguments: Arguments,
+        variant: Variant,
+        progress: CompileProgress,
+        is_one_iteration: bool = False,
+    ) -> CompiledProgram:
+        key = self._key(self._captures.signature(arguments, []), variant, is_one_iteration)
+        if key not in self.function.programs:  # another thread may have come first
+            self._make_room(key.signature)
+            self.function.add(key, self._compile(variant, progress, is_one_iteration))
+        return self.function.programs[key]
+
+    def _make_room(self, signature: Any) -> None:
         programs = self.function.programs
         if len(programs) < _MOST_PROGRAMS:
             return
         oldest = min(programs.values(), key=lambda program: program.last_use)
         self.drop_programs(lambda program: program is oldest)
-        self._captures = {s: self._captures[s] for s, _ in programs}
+        self._captures.keep_only({signature, *(key.signature for key in programs)})
+
+    def follow_changed_numbers(self) -> None:
+        self._captures.follow_changed_numbers()
+
+    @contextlib.contextmanager
+    def exporting(self, arguments: Arguments) -> Iterator[bool]:
+        """Makes the latest program one that needs no script. Says whether the model has one."""
+        variant = self._captures.latest(self._captures.signature(arguments, []))
+        if not variant or not variant.script:
+            yield False
+            return
+        if not variant.script.gives_program_the_same():
+            raise Error(
+                "The model's results depend on a counter, a draw or a plain tensor that `forward` "
+                "changes in Python, which an export cannot hold. Use a buffer or PyTorch's random "
+                "numbers, or save the model's state_dict()."
+            )
+        latest = self.function.latest
+        with self._compiling() as progress:
+            variant = self._captures.without_python(arguments, self.settings)
+            self.function.latest = program = self._compile(variant, progress, False)
+        try:
+            yield True
+        finally:
+            self.function.latest = latest
+            self._watches.pop(program, None)
 
     def _refuse_if_running(self) -> None:
         if self._is_running:
@@ -153,22 +210,81 @@ class Session:
     def run(
         self, program: CompiledProgram, arguments: Arguments, tensors: list[torch.Tensor]
     ) -> Any:
+        """If the program has a script, the caller holds `locks.compiling`."""
         with self.store.lock:
             self._refuse_if_running()
             if self._awaits_peers:  # not at compilation, which one process may do alone
                 gradient_exchange.start_equal(self.variables(), self.settings)
                 self.weights.written.update(self.weights.tensors)
                 self._awaits_peers = False
-            if program.draws:
-                self.seed.before_drawing()
-            try:
-                self._is_running = True
-                if watch := self._watches.get(program):
-                    with watch.call():
-                        return program.run(arguments, tensors)
-                return program.run(arguments, tensors)
-            finally:
-                self._is_running = False
+            if program.has_script:
+                return self._run_with_script(arguments, tensors)
+            return self._run(program, arguments, tensors)
+
+    def _run(self, program: CompiledProgram, *given: Any) -> Any:
+        if program.draws:
+            self.seed.before_drawing()
+        try:
+            self._is_running = True
+            if watch := self._watches.get(program):
+                with watch.call():
+                    return program.run(*given)
+            return program.run(*given)
+        finally:
+            self._is_running = False
+
+    def _run_with_script(self, arguments: Arguments, tensors: list[torch.Tensor]) -> Any:
+        """Python's share comes first, and is taken back for the iterations that then fail."""
+        settings, changes, mark = self._program_settings(False), Journal(), 0
+        self._scripted_calls += 1
+        try:
+            planned = self._captures.plan(arguments, self.settings, settings.micro_batches, changes)
+            pieces = self._pieces(planned, settings)
+            results, anchored = [], []
+            for number, piece in enumerate(pieces):
+                mark, inputs = piece[0].mark, iterations.inputs_of(tensors, number, len(pieces))
+                program = self._use(self._program_of_piece(arguments, piece, len(pieces) > 1))
+                for name, tensor in piece[0].step.variables.items():
+                    self.store.write(name, as_real(tensor.detach()).contiguous(), Role.other)
+                steps = [each.step for each in piece]
+                results.append(self._run(program, arguments, inputs, piece[-1].variant, steps))
+                anchored.append(dict(program.anchored))
+        except BaseException:
+            changes.undo(mark)
+            raise
+        if len(pieces) == 1:
+            return results[0]
+        return iterations.joined(results, anchored, program, settings)
+
+    def _pieces(self, planned: list[Planned], settings: RunSettings) -> list[Sequence[Planned]]:
+        """The whole call if one program serves it, or else each device iteration."""
+        for size in (len(planned), len(planned) // settings.iterations):
+            pieces: list[Any] = [planned[k : k + size] for k in range(0, len(planned), size)]
+            if all(len({x.variant.digest for x in piece}) == 1 for piece in pieces):
+                return pieces
+        cause, line = self._captures.obstacle
+        raise Error(
+            f"`forward` branches on {cause}, and goes different ways for the micro-batches of one "
+            "update, which share a program. Use torch.where, or decide between calls.",
+            line,
+        )
+
+    def _program_of_piece(
+        self, arguments: Arguments, piece: Sequence[Planned], is_one_iteration: bool
+    ) -> CompiledProgram:
+        variant, signature = piece[0].variant, self._captures.signature(arguments, [])
+        if program := self.function.programs.get(self._key(signature, variant, is_one_iteration)):
+            return program
+        self._further_programs += not (variant.script and variant.script.is_steady)
+        if self._further_programs > _MOST_QUICK_COMPILATIONS + self._scripted_calls // 4:
+            cause, line = self._captures.obstacle
+            raise Error(
+                f"`forward` branches on {cause}, and would be compiled again for almost each "
+                "call. Use torch.where, or use the number only in arithmetic and with tensors.",
+                line,
+            )
+        with self._compiling() as progress:
+            return self._program_of(arguments, variant, progress, is_one_iteration)
 
     def start_over(self) -> None:
         """Drops the programs, the weights and the optimizer's moments. The host must have those."""
@@ -180,7 +296,7 @@ class Session:
             self.function.clear()
             self.weights.forget()
             self.form.clear()
-            self._captures.clear()
+            self._captures.start_over()
             self.optimizer_state = OptimizerState(self.store)
             optimizer, self._optimizer = self._optimizer, None
             if optimizer:
@@ -198,52 +314,49 @@ class Session:
         counters = self.optimizer_state.counters.items()
         self.drop_programs(lambda program: not program.counters.items() <= counters)
 
+    def _program_settings(self, is_one_iteration: bool) -> RunSettings:
+        steps_on_host = self._optimizer and self._optimizer.structure.steps_on_host
+        is_cut = is_one_iteration or steps_on_host
+        return self.settings.for_one_iteration() if is_cut else self.settings
+
     def _compile(
-        self,
-        arguments: Arguments,
-        signature: Any,
-        tensors: list[torch.Tensor],
-        captured: MicroBatch | None,
+        self, variant: Variant, progress: CompileProgress, is_one_iteration: bool
     ) -> CompiledProgram:
-        start = time.perf_counter()
-        if captured and self.settings.untrained & dict(captured.trained).keys():
-            captured = None  # an export of an earlier release trains them
-        with CompileProgress(self.settings.show_progress) as progress, explaining_failures():
-            progress("capture")
-            micro_batch = (
-                captured or self._captures.get(signature) or self._capture(arguments, tensors)
-            )
-            if self.function.latest is None:
-                replicas = self.settings.replicas
-                per_replica = micro_batch.written_variables if replicas > 1 else ()
-                self.weights.bind(self._module)
-                self.weights.copies = dict.fromkeys(per_replica, replicas)
-                self.weights.upload()
-            if captured:
-                self._assume_all_is_read()
-            trained = [name for name, _ in micro_batch.trained]
-            program = CompiledProgram(
-                micro_batch,
-                self.settings,
-                self._optimizer,
-                self.function,
-                self.weights.tensors,
-                self._traced_update(micro_batch),
-                self._counters_for(trained),
-                progress,
-            )
-        self.compile_seconds += time.perf_counter() - start
-        self._captures[signature] = micro_batch
+        micro_batch = variant.micro_batch
+        self._place_weights(micro_batch.written_variables)
+        trained = [name for name, _ in micro_batch.trained]
+        program = CompiledProgram(
+            variant,
+            self._program_settings(is_one_iteration),
+            self._optimizer,
+            self.function,
+            self.weights.tensors,
+            self._traced_update(micro_batch),
+            self._counters_for(trained),
+            progress,
+        )
         self.weights.written.update(trained, micro_batch.written_variables)
-        if pair := self.weights.overlapping():
-            self._warn(
-                "overlap",
-                f"'{pair[0]}' and '{pair[1]}' share memory, but the device has a copy of each, as "
-                "on an IPU. To tie them, give both layers the same tensor: b.weight = a.weight.",
-            )
         if self.settings.report_directory:
             self._watches[program] = self._watch(program, self.settings.report_directory)
         return program
+
+    def _place_weights(self, written: list[str]) -> None:
+        """Each replica has its own copy of those that `forward` writes."""
+        weights, replicas, is_first = self.weights, self.settings.replicas, not self.function.latest
+        if is_first:
+            weights.bind(self._module)
+        for pair in overlapping(weights.tensors) if written and not strict() else ():
+            if not set(written).isdisjoint(pair):
+                raise Error(
+                    f"'{pair[0]}' and '{pair[1]}' share memory, and `forward` writes to one. Give "
+                    "both layers the same tensor, or make the view inside `forward`."
+                )
+        new_copies = [name for name in written if replicas > 1 and name not in weights.copies]
+        if new_copies and not is_first:
+            weights.download_some(new_copies)
+            self.drop_programs(lambda _: True)
+        weights.copies |= dict.fromkeys(new_copies, replicas)
+        weights.upload(None if is_first else new_copies)
 
     def _counters_for(self, trained: list[str]) -> dict[str, str]:
         if not self._optimizer:
@@ -251,10 +364,6 @@ class Session:
         counters = self.optimizer_state.counters_for(trained, self._optimizer.structure)
         self.drop_programs_with_old_counters()
         return counters
-
-    def _assume_all_is_read(self) -> None:
-        with self.form.kept_settings(), private.without_function_hooks():
-            self.form.add(all_attributes(self._module), ())
 
     def _traced_update(self, micro_batch: MicroBatch) -> TracedUpdate | KeptGradients | None:
         if not self._optimizer or not micro_batch.trained:
@@ -273,7 +382,7 @@ class Session:
     def _update_traced_settings(self, source: TracedOptimizer) -> None:
         """A program goes if its optimizer took a branch on a setting that has now changed."""
         for key, program in list(self.function.programs.items()):
-            if program.update and key[1] == self._structure_number:
+            if program.update and key.structure == self._structure_number:
                 settings = program.update.settings(source)
                 if settings is None:
                     program.is_dropped = True
@@ -296,29 +405,6 @@ class Session:
         return Watch(
             program.executable, program.host_names, facts, directory, self.settings.process
         )
-
-    def _capture(self, arguments: Arguments, tensors: list[torch.Tensor]) -> MicroBatch:
-        if self._captures:
-            shapes = ", ".join(f"{x.dtype}{list(x.shape)}" for x in tensors)
-            change = f"The arguments (now {shapes}) differ in shape, type or a constant from before"
-            if strict():
-                raise Error(f"{change}. Call destroy() first, or unset TREMULA_STRICT.")
-            self._warn(
-                "signature", f"{change}, so one more program is compiled for each such change."
-            )
-        for hook in list(before_capture.values()):
-            hook()
-        with Form.ignoring_a_capture(), self.form.kept_settings():
-            captured = capture(
-                self._module, self._forward, arguments, self.settings, bool(self._optimizer)
-            )
-            with private.without_function_hooks():
-                self.form.add(captured.reads, captured.constants, captured.counted)
-        for message, line in captured.warnings:
-            self._warn(message, message, line)
-        for hook in list(after_capture.values()):
-            hook()
-        return captured.micro_batch
 
     def restore(self, values: dict[str, torch.Tensor]) -> None:
         variables = self.variables()

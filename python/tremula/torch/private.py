@@ -305,6 +305,29 @@ def storage_id(tensor: torch.Tensor) -> int:
     return torch._C._storage_address(tensor)  # type: ignore[attr-defined]
 
 
+def address(tensor: torch.Tensor) -> int:
+    """For reading. `data_ptr()` would end copy-on-write."""
+    offset = int(tensor.storage_offset()) * tensor.element_size()
+    return torch._C._data_address(tensor) + offset  # type: ignore[attr-defined]
+
+
+is_copy_on_write = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+
+
+def make_copy_on_write(tensor: torch.Tensor) -> bool:
+    """The clone goes at once, so no write ever copies. False if the memory is not PyTorch's own."""
+    try:
+        with concrete():
+            torch._lazy_clone(tensor)
+    except RuntimeError:
+        return False
+    return True
+
+
+def storage_uses(storage: torch.UntypedStorage) -> int:
+    return torch._C._storage_Use_Count(storage._cdata)  # type: ignore[attr-defined]
+
+
 def use_counts(tensors: list[torch.Tensor]) -> tuple[Iterator[int], Iterator[int]]:
     """Of each tensor and of its storage, in C++."""
     storages = map(torch._C._storage_address, tensors)  # type: ignore[attr-defined]
@@ -405,8 +428,7 @@ FUSES_UNSCALING = "_step_supports_amp_scaling"  # an optimizer's attribute
 
 # Autograd.
 
-VERSION = "_version"
-TENSOR_SECRETS = VERSION, "_cdata", "_typed_storage", "_use_count"
+TENSOR_SECRETS = "_version", "_cdata", "_typed_storage", "_use_count"
 IS_VIEW, BASE = "_is_view", "_base"
 GRAD_DTYPE = ("grad_dtype",) if hasattr(torch.Tensor, "grad_dtype") else ()
 GRAD_NAMES = "grad", "_grad"
@@ -541,17 +563,6 @@ def outside_transforms() -> Iterator[None]:
 def mark_as_stepped(optimizer: torch.optim.Optimizer) -> None:
     """Without this, schedulers warn that they came first."""
     vars(optimizer)["_opt_called"] = True
-
-
-def derived_weights(module: torch.nn.Module) -> Iterator[tuple[torch.Tensor, Callable[[], Any]]]:
-    """The attributes that the hooks of pruning and weight normalisation set, and their formulas."""
-    for layer in module.modules():
-        for hook in layer._forward_pre_hooks.values():
-            name = getattr(hook, "_tensor_name", getattr(hook, "name", ""))
-            compute = getattr(hook, "apply_mask", getattr(hook, "compute_weight", None))
-            if compute and isinstance(tensor := vars(layer).get(name), torch.Tensor):
-                iterates = [False] * hasattr(hook, "n_power_iterations")
-                yield tensor, functools.partial(compute, layer, *iterates)
 
 
 def step_hooks(optimizer: torch.optim.Optimizer) -> list[Any]:

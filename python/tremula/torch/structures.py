@@ -16,7 +16,8 @@ import torch
 
 
 class ArgumentParser(Protocol):
-    """It may also have `constants(struct)`, which gives what else a program depends on."""
+    """It may also have `constants(struct)`, which gives what else a program depends on, and
+    `mappings(struct)`, whose attributes count if the program reads them."""
 
     def yieldTensors(self, struct: Any) -> Iterator[torch.Tensor]: ...
     def reconstruct(self, original_structure: Any, tensor_iterator: Iterator[Any]) -> Any: ...
@@ -35,9 +36,9 @@ class _Frozen:
 
     def __init__(self, value: Any) -> None:
         self._kind = type(value)
-        if isinstance(value, np.ndarray | np.generic):
+        if issubclass(self._kind, np.ndarray | np.generic):
             value = value.dtype.str, value.shape, value.tobytes()
-        elif isinstance(value, float | complex):
+        elif issubclass(self._kind, float | complex):
             value = repr(value)  # NaN equals itself here, and the two zeros differ
         elif isinstance(value, set | bytearray):
             value = copy.copy(value)
@@ -56,7 +57,7 @@ class _Frozen:
 
 
 def _keys(mapping: Mapping[Any, Any]) -> list[Any]:
-    return sorted(mapping, key=repr)  # so that the order of a dict may change between calls
+    return sorted(mapping, key=repr)  # exports number their tensors in this order
 
 
 @functools.lru_cache(maxsize=1024)
@@ -92,27 +93,35 @@ def _attributes(value: Any) -> dict[str, Any]:
 
 
 def flatten(
-    structure: Any, tensors: list[torch.Tensor], records: dict[int, Any] | None = None
+    structure: Any,
+    tensors: list[torch.Tensor],
+    records: dict[int, Any] | None = None,
+    mappings: list[Any] | None = None,
 ) -> Any:
-    """Collects tensors and records. Returns a signature, equal where one program serves."""
+    """Collects tensors, records and mappings. Returns a signature, equal where one program serves
+    unless it looks at a mapping's order or attributes."""
     if isinstance(structure, torch.Tensor):
         tensors.append(structure)
         return structure.shape, structure.dtype
     kind, records = type(structure), {} if records is None else records
     if parser := _parser_for(kind):
         constants = parser.constants(structure) if hasattr(parser, "constants") else None
+        if mappings is not None and hasattr(parser, "mappings"):
+            mappings += parser.mappings(structure)
         return kind, flatten((*parser.yieldTensors(structure), constants), tensors)
     if isinstance(structure, tuple | list | deque):
-        return kind, tuple([flatten(item, tensors, records) for item in structure])
+        return kind, tuple([flatten(item, tensors, records, mappings) for item in structure])
     if isinstance(structure, MutableMapping):
         items = {key: structure[key] for key in _keys(structure)}
+        if mappings is not None:
+            mappings.append(structure)
     elif items := _attributes(structure):
         if id(structure) in records:
             return list(records).index(id(structure))
         records[id(structure)] = structure
     else:
         return _Frozen(structure)
-    return kind, tuple([(key, flatten(item, tensors, records)) for key, item in items.items()])
+    return kind, tuple([(key, flatten(x, tensors, records, mappings)) for key, x in items.items()])
 
 
 def tensors_of(structure: Any) -> list[torch.Tensor]:
@@ -153,13 +162,17 @@ def records_of(structure: Any) -> list[Any]:
 
 
 class _Rebuilder:
-    def __init__(self, tensors: Iterator[Any], target_of: Callable[[Any], Any]) -> None:
-        self._tensors, self._target_of = tensors, target_of
+    def __init__(
+        self, tensors: Iterator[Any], target_of: Callable[[Any], Any], leaves: Mapping[int, Any]
+    ) -> None:
+        self._tensors, self._target_of, self._leaves = tensors, target_of, leaves
         self._records: dict[int, Any] = {}  # by the id of the old one
 
     def __call__(self, structure: Any) -> Any:
         if isinstance(structure, torch.Tensor):
             return next(self._tensors)
+        if id(structure) in self._leaves:
+            return self._leaves[id(structure)]
         kind = type(structure)
         if parser := _parser_for(kind):
             return parser.reconstruct(structure, self._tensors)
@@ -194,10 +207,16 @@ class _Rebuilder:
         return mapping
 
 
-def rebuild(structure: Any, tensors: Iterator[Any], into: Mapping[int, Any] = {}) -> Any:
+def rebuild(
+    structure: Any,
+    tensors: Iterator[Any],
+    into: Mapping[int, Any] = {},
+    leaves: Mapping[int, Any] = {},
+) -> Any:
     """A copy, with its tensors replaced in the order of `flatten`.
 
     `into` has, by a record's id, an object to write to in place of a copy of that record.
+    `leaves` has replacements for other values, by their ids.
     """
     if isinstance(structure, torch.Tensor):
         return next(tensors)
@@ -208,4 +227,4 @@ def rebuild(structure: Any, tensors: Iterator[Any], into: Mapping[int, Any] = {}
         kind = type(record)
         return kind() if kind is types.SimpleNamespace else object.__new__(kind)
 
-    return _Rebuilder(tensors, target_of)(structure)
+    return _Rebuilder(tensors, target_of, leaves)(structure)

@@ -1,4 +1,4 @@
-"""What changes around a compiled model is followed, or warned of. The fuzzer mixes these."""
+"""What changes around a compiled model is followed. The fuzzer mixes these."""
 
 import copy
 import gc
@@ -14,7 +14,15 @@ from torch.testing import assert_close
 
 import poptorch
 import tremula
-from support import EagerTrainer, Function, WithLoss, assert_same_state, linear_batch, linear_model
+from support import (
+    EagerTrainer,
+    Function,
+    WithLoss,
+    assert_same_state,
+    linear_batch,
+    linear_model,
+    options,
+)
 from tremula.torch.private import fake_tensor
 
 GAIN = 1.0
@@ -79,7 +87,8 @@ def test_all_programs_follow_a_change(change, monkeypatch, log):
         CHANGES[change](each.model.net)
     for samples in (2, 3, 2):
         assert_steps_agree(trainer, eager, samples)
-    assert sum("is compiled again" in message for message in log) == 1
+    is_data = change in ("nested attribute", "list item", "global")
+    assert sum("is compiled again" in message for message in log) == 1 - is_data
 
 
 def test_a_tensor_replaced_by_its_like_needs_no_compilation(log):
@@ -90,24 +99,53 @@ def test_a_tensor_replaced_by_its_like_needs_no_compilation(log):
     assert (tremula.inspect(trainer).compilations, log) == (1, [])
 
 
-KEPT = {
-    "copyWeightsToDevice()": lambda trainer: trainer.net.last.bias.data.zero_(),
-    "destroy()": lambda trainer: trainer.eval(),
-}
-
-
-@pytest.mark.parametrize("way_out", KEPT)
-def test_what_an_ipu_kept_is_kept_with_one_warning(way_out, log):
-    model = WithLoss(nn.Sequential())
-    model.net.last, model.net.norm = nn.Linear(4, 3), nn.BatchNorm1d(3)
+def normalised_twins():
+    model = WithLoss(nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3)))
     eager = EagerTrainer(twin := copy.deepcopy(model), torch.optim.SGD(twin.parameters(), 0.1))
     trainer = poptorch.trainingModel(model, optimizer=torch.optim.SGD(model.parameters(), 0.1))
-    for _ in range(3):
+    assert_steps_agree(trainer, eager, 4)
+    return trainer, eager
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_modes_are_followed(is_shared, log):
+    trainer, eager = normalised_twins()
+    if is_shared:
+        (validator := poptorch.inferenceModel(trainer.model.eval()))(*linear_batch())
+    for mode in (False, True):
+        for model in (trainer.model, eager.model):
+            model.train().net[1].train(mode)
         assert_steps_agree(trainer, eager, 4)
-        KEPT[way_out](trainer)
-    (message,) = log
-    assert way_out in message
-    assert __file__ in message
+    trainer.eval(), eager.model.eval()
+    assert_steps_agree(trainer, eager, 4)
+    assert log == []
+    assert not is_shared or validator.isCompiled()
+
+
+@pytest.mark.parametrize("is_dropped", [False, True])
+def test_a_switch_to_another_executors_mode_is_ignored_with_one_warning(is_dropped, log):
+    trainer, eager = normalised_twins()
+    validators = [poptorch.inferenceModel(trainer.model.eval())]
+    validators[0](*linear_batch())
+    if is_dropped:
+        validators.clear(), gc.collect()
+    for samples in (4, 4, 5):
+        assert_steps_agree(trainer, eager, samples)
+    assert sum("its own train() or eval()" in message for message in log) == 1
+
+
+def test_an_inference_models_own_eval():
+    (executor := poptorch.inferenceModel(nn.Sequential(nn.Dropout(1.0))))(x := torch.ones(2))
+    executor.eval()
+    assert_close(executor(x), x)
+
+
+def test_under_strict_writes_and_modes_wait(monkeypatch, log):
+    monkeypatch.setenv("TREMULA_STRICT", "1")
+    trainer, eager = normalised_twins()
+    trainer.eval().net[0].bias.data.zero_()
+    assert_steps_agree(trainer, eager, 4)
+    assert log == []
 
 
 def test_the_usual_loop_of_training_and_validation_is_quiet(log):
@@ -179,11 +217,46 @@ def test_an_optimizers_checkpoint_from_just_after_pruning():
     assert_steps_agree(trainer, eager)
 
 
-def test_weights_tied_by_their_memory_get_a_warning(log):
-    model = WithLoss(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 3)))
-    model.net[1].weight.data = model.net[0].weight.data
-    poptorch.trainingModel(model)(*linear_batch())
-    assert "share memory" in log[0]
+@pytest.mark.parametrize("when", [0, 1])
+def test_weights_that_are_tied_by_their_memory_get_both_updates(when, log):
+    def run(wrap):
+        torch.manual_seed(0)
+        model = WithLoss(nn.Sequential(nn.Linear(4, 5), nn.Linear(5, 4), nn.Linear(4, 3)))
+        call = wrap(model, torch.optim.AdamW(model.parameters(), 0.1, weight_decay=0.5))
+        for step in range(3):
+            if step == when:
+                model.net[1].weight.data = model.net[0].weight.data.t()
+            call(*linear_batch(4))
+        return model.state_dict()
+
+    found = run(lambda model, optimizer: poptorch.trainingModel(model, options(2), optimizer))
+    assert_close(found, run(lambda *given: EagerTrainer(*given, 2)), rtol=1e-4, atol=1e-4)
+    assert log == []
+
+
+def test_a_written_buffer_in_anothers_memory_is_refused():
+    model = Function(lambda x: model.whole.add_(x) + model.part)
+    model.register_buffer("whole", torch.zeros(2)), model.register_buffer("part", model.whole[1:])
+    with pytest.raises(poptorch.Error, match="'whole' and 'part' share memory"):
+        poptorch.inferenceModel(model)(torch.ones(2))
+
+
+def test_a_later_batch_has_its_own_graphs():
+    from torch_geometric.data import Batch, Data
+
+    model = Function(lambda batch: torch.stack([x.x.sum() for x in batch.to_data_list()]))
+    split, whole = (poptorch.inferenceModel(x) for x in (model, Function(lambda b: b.x.sum())))
+    for sizes in ((2, 4), (3, 3), (2, 4)):
+        batch = Batch.from_data_list([Data(x=torch.ones(n, 1)) for n in sizes])
+        assert_close([split(batch), whole(batch)], [model(batch), batch.x.sum()])
+    assert [tremula.inspect(x).compilations for x in (split, whole)] == [2, 1]
+
+
+def test_a_dict_has_its_own_order():
+    executor = poptorch.inferenceModel(model := Function(lambda x: torch.cat([*x.values()])))
+    for names in ("ab", "ba"):
+        parts = {name: torch.full([2], ord(name)) for name in names}
+        assert_close(executor(parts), model(parts))
 
 
 def test_an_expanded_buffer_does_not_stop_the_weights_return():

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import poptorch
 import tremula
 from exported_models import Labelled, Parts, batch, plain_layer, trainer
-from poptorch._step import session
+from poptorch._step import captures
 from support import Function, assert_same_state, infer, linear_batch, linear_model, options
 
 DATA = Path(__file__).parents[1] / "data"
@@ -26,7 +26,7 @@ def saved(tmp_path):
 
 def test_training_goes_on_exactly_from_the_stored_graph(saved, monkeypatch):
     original, path = saved
-    monkeypatch.setattr(session, "capture", lambda *_: pytest.fail("captured again"))
+    monkeypatch.setattr(captures, "capture", lambda *_: pytest.fail("captured again"))
     loaded = poptorch.load(path)
     for _ in range(2):
         assert_close(loaded(*batch()), original(*batch()), rtol=0, atol=0)

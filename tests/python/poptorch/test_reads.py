@@ -179,7 +179,7 @@ CASES = {
 
 @pytest.mark.parametrize("sees_frames", [True, False])
 @pytest.mark.parametrize("case", CASES)
-def test_a_change_is_followed(case, sees_frames, monkeypatch, log):
+def test_a_change_is_followed(case, sees_frames, monkeypatch):
     monkeypatch.setitem(globals(), "GAIN", 1.0)
     monkeypatch.setattr(reads, "can_see_frames", lambda: sees_frames)
     forward, change = CASES[case]()
@@ -189,7 +189,7 @@ def test_a_change_is_followed(case, sees_frames, monkeypatch, log):
     assert not torch.equal(model(X), before)
     for _ in range(2):
         assert_close(executor(X), model(X))
-    assert sum("is compiled again" in message for message in log) == 1
+    assert tremula.inspect(executor).compilations == 2
 
 
 def test_an_environment_variable_is_followed(monkeypatch, log):
@@ -221,7 +221,10 @@ def test_a_setting_of_a_gradient_is_followed():
     assert_close(model.weight.detach(), 3 * X)
 
 
-def test_a_class_attribute_that_two_executors_differ_in_is_kept(log):
+@pytest.mark.parametrize("strict", ["0", "1"])
+def test_only_an_ipu_keeps_an_attribute_that_two_executors_differ_in(strict, monkeypatch):
+    monkeypatch.setenv("TREMULA_STRICT", strict)
+
     class Layer(nn.Module):
         scale = 1.0
 
@@ -232,10 +235,8 @@ def test_a_class_attribute_that_two_executors_differ_in_is_kept(log):
     first(X)
     Layer.scale = 2.0
     assert_close(second(X), X * 2)
-    assert_close(first(X), X)
-    assert_close(first(X[:2]), X[:2])
+    assert_close(first(X), X if strict == "1" else X * 2)
     assert Layer.scale == 2.0
-    assert "'Layer.scale' is 2.0" in log[0]
 
 
 def test_logs_and_counters_cause_no_compilation(log):

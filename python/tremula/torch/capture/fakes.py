@@ -123,6 +123,10 @@ class Capture:
     def reals(self) -> list[torch.Tensor]:
         return [real for known in self._stand_ins.values() for real, _ in known]
 
+    def written_literals(self) -> list[torch.Tensor]:
+        """The real tensors that are no variables, and were written in place."""
+        return [x for x, fake, value in self._literals if self.storages.whole(fake) is not value]
+
     def release_reals(self) -> list[tuple[torch.Tensor, bool]]:
         """At the end. Gives the constants that live on, and whether each was written."""
         literals = [

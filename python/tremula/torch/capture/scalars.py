@@ -28,6 +28,13 @@ def _width(index: Any) -> int:
     return index.dim() if isinstance(index, Tensor) and index.dtype == torch.bool else 1
 
 
+def axis_of(x: Tensor, parts: list[Any], position: int) -> int:
+    """The first that this part of a subscript takes."""
+    if any(part is ... for part in parts[:position]):
+        return x.dim() - sum(map(_width, parts[position:]))
+    return sum(map(_width, parts[:position]))
+
+
 class _Slice(NamedTuple):
     """A copy that stands for a view."""
 
@@ -104,11 +111,9 @@ class ComputedScalars:
         parts = list(subscript) if isinstance(subscript, tuple) else [subscript]
         if not any(map(self._is_place, parts)):
             return None
-        axis = 0
         for k, index in enumerate(parts):
             if self._is_place(index):
-                x, parts[k] = self._slice(x, axis, index), 0
-            axis += x.dim() - sum(map(_width, parts)) if index is ... else _width(index)
+                x, parts[k] = self._slice(x, axis_of(x, parts, k), index), 0
         return x, tuple(parts)
 
     def _get(self, _: Any, x: Tensor, subscript: Any) -> Any:

@@ -6,6 +6,7 @@ that cannot be followed, pins it: later calls must have the same value.
 
 import math
 import operator
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +20,7 @@ from tremula.torch.effects import arithmetic
 from tremula.torch.effects.arithmetic import DTYPES, EXACT_INTEGERS, ON_TENSORS
 from tremula.torch.effects.formulas import Number, in_order, value_of
 from tremula.torch.obstacles import Kind, Pause
-from tremula.torch.reads import disguises
+from tremula.torch.reads import disguises, trust
 from tremula.torch.tape.recorder import Recorder
 
 Function = Callable[..., Any]
@@ -75,7 +76,9 @@ def _rounded(self: Any, digits: Any = None) -> Any:
 
 def _class_of(self: Any) -> type:
     owner, number = _numbers[id(self)]
-    owner.settle_type(number)
+    asker = sys._getframe(1)
+    if trust.of_code(asker.f_code, asker.f_globals) is not trust.Trust.OWN:  # ours seeks tensors
+        owner.settle_type(number)
     return type(number.value)
 
 
@@ -106,6 +109,11 @@ def _torch_function(_: type, function: Any, __: Any, args: Any = (), kwargs: Any
     return _numbers[id(first)][0].call_torch(function, args, kwargs or {})
 
 
+def _call_numpy(self: Any, function: Function, args: Any, kwargs: Any) -> Any:
+    call = _numbers[id(self)][0].call_numpy if is_number(self) else call_with_pinned
+    return call(function, args, kwargs)
+
+
 def _members() -> dict[str, Any]:
     members: dict[str, Any] = {}
     function: Any
@@ -131,10 +139,10 @@ def _members() -> dict[str, Any]:
         "__copy__": lambda self: self,
         "__deepcopy__": lambda self, _: self,
         "__array__": lambda self, dtype=None, copy=None: np.array(pinned(self), dtype),
-        "__array_ufunc__": lambda _, ufunc, method, *args, **kwargs: call_with_pinned(
-            getattr(ufunc, method), args, kwargs
+        "__array_ufunc__": lambda self, ufunc, method, *args, **kwargs: _call_numpy(
+            self, getattr(ufunc, method), args, kwargs
         ),
-        "__array_function__": lambda _, function, __, *given: call_with_pinned(function, *given),
+        "__array_function__": lambda self, function, _, *given: _call_numpy(self, function, *given),
         "__torch_function__": classmethod(_torch_function),
     }
 
@@ -158,6 +166,7 @@ class Numbers:
         self._finite: list[torch.Tensor] = []
         # Calls one of PyTorch's functions, with a stand-in among the arguments.
         self.call_torch: Callable[[Any, Any, dict[str, Any]], Any] = call_with_pinned
+        self.call_numpy: Callable[[Any, Any, dict[str, Any]], Any] = call_with_pinned
         self.may_disguise: Callable[[], bool] = lambda: True
 
     def is_recording_here(self) -> bool:

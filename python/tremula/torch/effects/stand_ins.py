@@ -16,7 +16,7 @@ from tremula.torch.effects.arrays import Arrays
 from tremula.torch.effects.numbers import Numbers
 from tremula.torch.obstacles import Pause
 from tremula.torch.reads import kinds, trust
-from tremula.torch.reads.shadows import shadow_class
+from tremula.torch.reads.shadows import Shadows, shadow_class
 from tremula.torch.reads.sources import Attribute, Item, Source, chain
 from tremula.torch.reads.tracker import Tracker
 from tremula.torch.tape.recorder import Recorder
@@ -121,18 +121,10 @@ class StandIns:
         return self.arrays.stand_in(node, array)
 
     def _add_shadows(self) -> None:
-        add = self._tracker.frames.shadows.add_for_arithmetic
-        functions = {name: self._following(getattr(math, name)) for name in arithmetic.MATH}
-        for name, function in functions.items():
-            add(getattr(math, name), function)
-        module = types.ModuleType("math")
-        vars(module).update(vars(math) | functions)
-        add(math, module)
-        for kind in (float, int):
-            add(kind, shadow_class(kind, self._following(kind)))
-        for extreme in (max, min):
-            add(extreme, _following_extreme(extreme))
-        add(torch.from_numpy, from_numpy := self._following_arrays(torch.from_numpy))
+        shadows = self._tracker.frames.shadows
+        add_arithmetic_shadows(shadows, self._number_in)
+        from_numpy = self._following_arrays(torch.from_numpy)
+        shadows.add_for_arithmetic(torch.from_numpy, from_numpy)
         self._tracker.patches.replace(torch, "from_numpy", from_numpy)
 
     def _following_arrays(self, real: Callable[[Any], torch.Tensor]) -> Callable[..., Any]:
@@ -144,18 +136,36 @@ class StandIns:
 
         return from_numpy
 
-    def _following(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _number_in(self, x: Any) -> Any:
+        if type(x) in (torch.Tensor, torch.nn.Parameter) and self.numbers.is_recording_here():
+            with self._pause:
+                is_real_number = x.numel() == 1 and not x.is_complex()
+            return x.item() if is_real_number else x
+        return x
+
+
+def add_arithmetic_shadows(shadows: Shadows, number_in: Callable[[Any], Any] = lambda x: x) -> None:
+    """`number_in` may give a stand-in for an argument that is a tensor."""
+
+    def following(function: Callable[..., Any]) -> Callable[..., Any]:
         def follow(*args: Any, **kwargs: Any) -> Any:
             if len(args) != 1 or kwargs:
                 return function(*args, **kwargs)
-            (x,) = args
-            if type(x) in (torch.Tensor, torch.nn.Parameter) and self.numbers.is_recording_here():
-                with self._pause:
-                    is_real_number = x.numel() == 1 and not x.is_complex()
-                x = x.item() if is_real_number else x
-            return numbers.apply(function, x)
+            return numbers.apply(function, number_in(args[0]))
 
         return follow
+
+    add = shadows.add_for_arithmetic
+    functions = {name: following(getattr(math, name)) for name in arithmetic.MATH}
+    for name, function in functions.items():
+        add(getattr(math, name), function)
+    module = types.ModuleType("math")
+    vars(module).update(vars(math) | functions)
+    add(math, module)
+    for kind in (float, int):
+        add(kind, shadow_class(kind, following(kind)))
+    for extreme in (max, min):
+        add(extreme, _following_extreme(extreme))
 
 
 def _following_extreme(function: Callable[..., Any]) -> Callable[..., Any]:

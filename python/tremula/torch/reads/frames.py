@@ -301,7 +301,7 @@ class Frames:
         self._codes[id(code), id(frame.f_globals)] = _Code(
             code,
             level,
-            self.shadows.for_frame(frame, computes, is_followed) if is_strict else {},
+            self.shadows.for_frame(frame, computes, is_followed) if self.shadows.are_on else {},
             is_ordinary=not is_special and (is_followed or code.co_name not in self.around),
         )
         self._add_named_parts(code, is_followed)

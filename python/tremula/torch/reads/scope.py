@@ -12,7 +12,7 @@ class Scope:
     """All of the call. A front end that has no plain call to fall back to follows less."""
 
     # A strict scope follows everything, and what it cannot is an obstacle. Any other is asked about
-    # each object and read, goes on after a failure, judges no C function and shadows no name.
+    # each object and read, goes on after a failure and judges no C function.
     is_strict = True
 
     def follows(self, value: Any, source: Source) -> bool:

@@ -48,11 +48,13 @@ class Shadows:
         self._for_arithmetic: dict[int, Any] = {}  # by the original's id
         self._for_users: dict[int, Any] = {}
         self._globals: dict[str, Any] = {}
+        self.are_on = False  # they are needed only where numbers may have stand-ins
         self.shown: dict[str, tuple[Any, Any]] = {}  # the original, and what is in its place
 
     def add_for_arithmetic(self, original: Any, shadow: Any) -> None:
         """A class is shadowed only in code that does nothing with it but call it."""
         self._for_arithmetic[id(original)] = self._for_users[id(original)] = shadow
+        self.are_on = True
 
     def add_for_users(self, original: Any, shadow: Any) -> None:
         self._for_users[id(original)] = shadow

@@ -1,9 +1,8 @@
 """A store's own copy of a module's parameters and buffers."""
 
 import itertools
-import time
 import weakref
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 
@@ -13,7 +12,7 @@ from tremula.torch import private
 from tremula.torch.dtypes import as_real
 from tremula.torch.failures import explaining_failures
 from tremula.torch.state.variables import Variables
-from tremula.torch.state.watch import QuickWatch, TensorWatch, reach
+from tremula.torch.state.watch import TensorWatch, Watches, reach
 
 
 def variable_name(tensor_name: str) -> str:
@@ -32,8 +31,20 @@ def _without_repeats(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     return x[tuple(slice(None if stride else 1) for stride in like.stride())]
 
 
-def _bytes(x: torch.Tensor) -> torch.Tensor:
-    return x.reshape(-1).view(torch.uint8)
+def _has_memory(x: torch.Tensor) -> bool:
+    is_dense = not torch.nn.parameter.is_lazy(x) and x.layout == torch.strided
+    return is_dense and x.is_cpu and x.numel() > 0
+
+
+def overlapping(tensors: dict[str, torch.Tensor]) -> list[tuple[str, str]]:
+    """Pairs that lie in the same memory. Each such tensor is in at least one."""
+    with private.without_function_hooks():
+        starts = [(private.address(x), name) for name, x in tensors.items() if _has_memory(x)]
+        pairs, end, longest = [], 0, ""
+        for start, name in sorted(starts):
+            pairs += [(longest, name)] * (start < end)
+            end, longest = max((end, longest), (start + reach(tensors[name]), name))
+    return pairs
 
 
 _all_copies: weakref.WeakSet["ModuleCopy"] = weakref.WeakSet()
@@ -43,17 +54,19 @@ class ModuleCopy:
     """Stores that copy the same tensor are peers. What one of them trains reaches the others by way
     of the host."""
 
-    def __init__(self, store: Store, fetch: Callable[[], object] | None) -> None:
-        """`fetch` is for a store that trains, and brings the host up to date."""
-        self._store, self._fetch = store, fetch
+    def __init__(self, store: Store, fetch: Callable[[], object], trains: bool) -> None:
+        """`fetch` brings the host up to date."""
+        self._store, self._fetch, self._trains = store, fetch, trains
         self.tensors: dict[str, torch.Tensor] = {}
         self.written: set[str] = set()  # by some program
+        self.follows_all = False  # each edit, also in inference
         self.copies: dict[str, int] = {}  # these are held so many times, on a new first axis
         self._names: dict[int, str] = {}
         self._watches: dict[str, TensorWatch] = {}  # from when host and store last agreed
-        self._quick_watch = QuickWatch()
+        self._all_watches: Watches | None = None
         self._behind: set[str] = set()  # a peer has given the host newer values
-        self._suspects: set[str] = set()  # they may have been written unseen
+        self._uses: list[int] = []  # of the storages, when `_aliased` was found
+        self._aliased: list[str] = []
         self._peers: tuple[weakref.ref[ModuleCopy], ...] = ()
 
     def bind(self, module: torch.nn.Module) -> list[str]:
@@ -65,7 +78,7 @@ class ModuleCopy:
             self._watches = {
                 n: w for n, w in self._watches.items() if self.tensors.get(n) is old[n]
             }
-            self._quick_watch.watch(self.tensors.values())
+            self._all_watches = None
             peers = [x for x in _all_copies if x is not self and x._names.keys() & self._names]
             self._peers = tuple(map(weakref.ref, peers))
             for peer in peers:
@@ -80,8 +93,8 @@ class ModuleCopy:
     def forget(self) -> None:
         """For a store that is cleared or dropped."""
         self.tensors, self.written, self.copies = {}, set(), {}
-        self._quick_watch = QuickWatch()
-        self._names, self._watches, self._behind, self._suspects = {}, {}, set(), set()
+        self._names, self._watches, self._all_watches = {}, {}, None
+        self._behind, self._uses, self._aliased = set(), [], []
 
     def _living_peers(self) -> list["ModuleCopy"]:
         return [peer for reference in self._peers if (peer := reference())]
@@ -93,7 +106,7 @@ class ModuleCopy:
     def fetch_from_peers(self) -> None:
         """It takes their locks, so the caller must not hold this store's."""
         for peer in self._living_peers():
-            if peer._fetch and peer._store.host_is_stale and self._own_names(peer, peer.written):
+            if peer._store.host_is_stale and self._own_names(peer, peer.written):
                 peer._fetch()
 
     def catch_up(self) -> None:
@@ -105,37 +118,36 @@ class ModuleCopy:
         for peer in self._living_peers():
             peer._behind |= peer._own_names(self, names)
 
-    def suspect(self, tensor: torch.Tensor) -> None:
-        for each in (self, *self._living_peers()):
-            if name := each._names.get(id(tensor)):
-                each._suspects.add(name)
+    def edited(self) -> list[str]:
+        """Those that the host has written since the two last agreed. Use it with hooks off."""
+        with locks.copying:
+            self._all_watches = self._all_watches or Watches(self._watches.values())
+            if not self._all_watches.any_changed():
+                return []
+            watches = (x for x in self._watches.items() if x[0] not in self._behind)
+            return [name for name, watch in watches if watch.has_changed()]
 
-    def _changed(self, among: Container[str] | None) -> list[str]:
-        changed = (name for name, watch in self._watches.items() if watch.has_changed())
-        return [name for name in changed if among is None or name in among]
+    def overlook(self, names: Iterable[str]) -> None:
+        """The host's present values count as no edit."""
+        with locks.copying, private.concrete():
+            for name in names:
+                # An inference model keeps its own copy, so a write to that only earns a warning.
+                is_followed = self._trains or name in self.written or self.follows_all
+                self._watches[name] = TensorWatch(self.tensors[name], is_followed)
+            self._all_watches = None
 
-    def edited(self, among: Container[str] | None = None) -> list[str]:
-        """Those that the host has written since this was last asked. Use it with hooks off."""
-        if not self._changed(among) and not self._suspects:
-            return []
-        with self._store.lock, locks.copying, private.concrete():
-            names = self._changed(among)
-            suspects = {name for name in self._suspects if among is None or name in among}
-            self._suspects -= suspects
-            # Where the store has moved on, there is nothing to compare with.
-            unknown = self.written if self._store.host_is_stale else set()
-            doubts = {*names, *suspects - unknown} - self._behind
-            self._watches |= {name: TensorWatch(self.tensors[name]) for name in names}
-            variables = Variables(self._store, Role.model)
-            return [n for n in sorted(doubts) if n in unknown or not self._agrees(n, variables)]
+    def aliased(self) -> list[str]:
+        """Of those that programs write, the ones that can be read past any hook."""
+        watches = {name: self._watches[name] for name in self.written if name in self._watches}
+        uses = [*private.use_counts([watch.twin for watch in watches.values()])[1]]
+        if uses != self._uses:
+            with private.without_function_hooks():
+                self._aliased = [name for name, watch in watches.items() if watch.is_aliased()]
+            self._uses = uses
+        return self._aliased
 
-    def probably_edited(self) -> list[str]:
-        """Like `edited`, but a write through `.data` or NumPy may be found some calls late."""
-        if not self._quick_watch.is_worth_asking() and not self._suspects:
-            return []
-        start, names = time.monotonic(), self.edited()
-        self._quick_watch.was_asked(start)
-        return names
+    def names_of(self, tensors: Iterable[torch.Tensor]) -> list[str]:
+        return [self._names[id(x)] for x in tensors if id(x) in self._names]
 
     def _read(self, name: str, variables: Variables) -> torch.Tensor:
         data = variables.read(variable_name(name))
@@ -146,14 +158,8 @@ class ModuleCopy:
             else data
         )
 
-    def _agrees(self, name: str, variables: Variables) -> bool:
-        held, own = self._read(name, variables), self.tensors[name].detach()
-        if (held.shape, held.dtype, held.device) != (own.shape, own.dtype, own.device):
-            return False
-        return _bytes(held).equal(_bytes(own.resolve_neg().contiguous()))
-
     def upload(self, names: Iterable[str] | None = None, for_peers: bool = True) -> None:
-        """With `for_peers`, they will take these values too, if this store trains."""
+        """With `for_peers`, they take these values too, but for an inference model's own."""
         names = list(self.tensors if names is None else names)
         with self._store.lock, locks.copying, private.concrete(), explaining_failures():
             for name in names:
@@ -161,32 +167,27 @@ class ModuleCopy:
                 if name in self.copies:
                     data = data.expand(self.copies[name], *data.shape)
                 self._store.write(variable_name(name), data.contiguous(), Role.model)
-                self._watches[name] = TensorWatch(self.tensors[name])
+                del data  # which would count as an alias
+            self.overlook(names)
             self._behind.difference_update(names)
-            if for_peers and self._fetch:
-                self._share(names)
+            if for_peers:
+                self._share(names if self._trains else self.written.intersection(names))
 
-    def download(self, but: Iterable[str] = ()) -> None:
+    def download(self, keeps_edits: bool = True) -> None:
         """Into the module's own tensors. Of several copies, they get the first."""
         # A model that is being captured may use these weights.
         with self._store.lock, locks.copying, private.concrete():
+            self.download_some(self.written.difference(self.edited() if keeps_edits else ()))
+            self._store.host_is_stale = False
+
+    def download_some(self, wanted: Iterable[str]) -> None:
+        with self._store.lock, locks.copying, private.concrete():
             variables = Variables(self._store, Role.model)
-            names = self.written.difference(self._behind, but)
+            names = self.written.intersection(wanted) - self._behind
             for name in names:
                 own, data = self.tensors[name].detach(), self._read(name, variables)
                 if own.shape == data.shape:  # else it was given other data, which stays
                     _without_repeats(own, own).copy_(_without_repeats(data, own))
-            self._watches |= {name: TensorWatch(self.tensors[name]) for name in names}
-            self._store.host_is_stale = False
+                del own  # which would count as an alias
+            self.overlook(names)
             self._share(names)
-
-    def overlapping(self) -> tuple[str, str] | None:
-        """Two tensors in the same memory, of which a program writes one."""
-        with private.without_function_hooks():
-            spans = sorted(
-                (x.data_ptr(), x.data_ptr() + reach(x), name) for name, x in self.tensors.items()
-            )
-        for (_, end, first), (start, _, second) in itertools.pairwise(spans):
-            if start < end and self.written & {first, second}:
-                return first, second
-        return None

@@ -1,4 +1,4 @@
-"""Makes any use of a module's tensors first fetch them from the store that trains them.
+"""Makes any use of a module's tensors first fetch them from the store that writes them.
 
 The module, its parameters and its buffers keep their identity and only change class, so optimizers
 and references that were taken earlier stay valid.
@@ -17,6 +17,7 @@ from typing import Any, Protocol
 import torch
 
 from tremula.torch import private
+from tremula.torch.capture.active import active
 from tremula.torch.fallback import tensors_in
 from tremula.torch.state.module_copy import named_tensors
 
@@ -29,17 +30,18 @@ _METADATA = {
     *(torch.Tensor.numel, torch.Tensor.size, torch.Tensor.dim, torch.Tensor.__hash__),
 }
 _NEW_PARAMETER = torch.nn.Parameter.__new__.__code__
-# What these give can be written without the tensor's knowledge.
-_EXPOSING = {torch.Tensor.data.__get__, torch.Tensor.detach, torch.Tensor.numpy}  # type: ignore[attr-defined]
 
 
 class Trainer(Protocol):
+    """An inference model that writes buffers is one too, for those."""
+
     _tracked: dict[int, Any]  # modules and tensors, by their ids
 
     def _update_host(self) -> bool:
         """Fetches the tensors if the host's are stale, and says whether they were."""
 
-    def _note_exposure(self, tensor: torch.Tensor) -> None: ...
+    def _note_use(self, registry: dict[str, Any], name: str) -> None:
+        """A layer is about to give out this tensor."""
 
     def _between_calls(self) -> AbstractContextManager[Any]: ...
 
@@ -70,10 +72,11 @@ class _Registry(dict[str, Any]):
     tensor is fetched as it is handed out."""
 
     def __getitem__(self, name: str) -> Any:
-        tensor = super().__getitem__(name)
-        if private.has_subclass_hooks():
-            refresh(tensor)
-        return tensor
+        for trainer in trainers_of(self.get(name)) if private.has_subclass_hooks() else ():
+            trainer._update_host()
+            if active.tracer is None:
+                trainer._note_use(self, name)
+        return super().__getitem__(name)
 
     def items(self) -> Any:
         for tensor in self.values() if private.has_subclass_hooks() else ():
@@ -95,8 +98,6 @@ class _TensorHooks:
             for tensor in () if function in _METADATA else tensors_in((args, kwargs)):
                 refresh(tensor)
             result = function(*args, **(kwargs or {}))
-        for trainer in trainers_of(args[0]) if function in _EXPOSING else ():
-            trainer._note_exposure(args[0])
         # nn.Parameter(x) insists that x.detach() is of x's class.
         if function is torch.Tensor.detach and sys._getframe(1).f_code is _NEW_PARAMETER:
             result.__class__ = cls
@@ -159,19 +160,7 @@ def _tracked_class(original: type) -> type:
 
 
 def parts(module: torch.nn.Module) -> list[Any]:
-    derived = (tensor for tensor, _ in private.derived_weights(module))
-    return [module, *named_tensors(module).values(), *derived]
-
-
-def recompute_derived(module: torch.nn.Module) -> None:
-    """Pruning again goes by the pruned weight, which only a forward pass on the host "
-    "would renew."""
-    with private.concrete(), torch.no_grad():
-        for tensor, compute in private.derived_weights(module):
-            value = compute()
-            with private.without_function_hooks():
-                if (tensor.shape, tensor.dtype) == (value.shape, value.dtype):
-                    tensor.data = value
+    return [module, *named_tensors(module).values()]
 
 
 def _set_registries(module: torch.nn.Module, old: type, new: type) -> None:
@@ -181,15 +170,15 @@ def _set_registries(module: torch.nn.Module, old: type, new: type) -> None:
                 vars(layer)[name] = new(dict.items(registry))  # type: ignore[arg-type]
 
 
-def track(modules: list[torch.nn.Module], trainer: Trainer) -> None:
-    """In place of what the trainer tracked before."""
+def track(modules: list[torch.nn.Module], trainer: Trainer, only: list[Any] | None = None) -> None:
+    """In place of what the trainer tracked before: all parts of the modules, or `only` these."""
     key, old = id(trainer), trainer._tracked
     _trainers[key] = weakref.ref(trainer, lambda _: _trainers.pop(key, None))
-    wanted = (part for module in modules for part in parts(module))
+    wanted = [part for module in modules for part in parts(module)] if only is None else only
     trainer._tracked = {id(x): x for x in wanted if not torch.nn.parameter.is_lazy(x)}
     for part in (*old.values(), *trainer._tracked.values()):
         update_class(part)
-    for module in modules:
+    for module in modules if wanted else ():
         _set_registries(module, dict, _Registry)
 
 
@@ -200,5 +189,5 @@ def update_class(part: Any) -> None:
         part.__class__ = _tracked_class(original)
     elif original is not type(part):
         part.__class__ = original
-        if isinstance(part, torch.nn.Module):
-            _set_registries(part, _Registry, dict)
+    if isinstance(part, torch.nn.Module) and not any(map(trainers_of, parts(part))):
+        _set_registries(part, _Registry, dict)
