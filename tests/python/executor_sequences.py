@@ -1,7 +1,7 @@
 """Drives random calls and changes through PopTorch executors, and through eager PyTorch.
 
-A careless user leaves out `copyWeightsToDevice` or `setOptimizer`. The results may then differ, but
-only after a warning.
+The results must be equal, whether or not the user copies weights and sets the optimizer. The eager
+twin has only two of an IPU's ways: an inference model's own weights, and a shared module's mode.
 """
 
 import copy
@@ -10,13 +10,14 @@ import tempfile
 import warnings
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import prune
 
 import poptorch
-from support import EagerTrainer, WithLoss, joined, logged, options
+from support import EagerTrainer, WithLoss, joined, options
 from twins import assert_same, frozen
 
 WIDTH = 3
@@ -44,14 +45,25 @@ LAYERS = [
 
 
 class Net(nn.Module):
-    def __init__(self, layer):
+    def __init__(self, layer, habits):
         super().__init__()
         self.body = nn.Sequential(nn.Linear(WIDTH, WIDTH), layer)
         self.heads = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(2))
         self.scale, self.offset = 1.0, torch.zeros(WIDTH)
+        self.habits, self.calls, self.means, self.average = habits, 0, [], torch.zeros(WIDTH)
 
     def forward(self, x, y, head=0):
         out = self.heads[head](self.body(x)) * self.scale + self.offset + SHIFT
+        if "count" in self.habits:
+            self.calls += 1
+            out = out * min(1, self.calls / 6)
+        if "draw" in self.habits:
+            out = out + random.random() * torch.from_numpy(np.random.rand(WIDTH)).float()
+        if "average" in self.habits:
+            self.average = self.average / 2 + out.detach().mean(0) / 4
+            out = out - self.average
+        if "log" in self.habits:
+            self.means.append(out.detach().mean())
         return out, F.mse_loss(out, y)
 
 
@@ -71,6 +83,12 @@ class Eager:
     def tell(self, executors, method, *args):
         pass
 
+    def unseen(self, change, call):
+        """A change that the call's executor ignores, as on an IPU."""
+        result = call()
+        change()
+        return result
+
     def from_export(self, executor, model, optimizer, counts, arguments):
         return self.trainer(*copy.deepcopy([model, optimizer]), counts)(*arguments)
 
@@ -87,6 +105,10 @@ class Compiled:
             if executor.isAttachedToDevice() or method in ("setOptimizer", "destroy"):
                 getattr(executor, method)(*args)
 
+    def unseen(self, change, call):
+        change()
+        return call()
+
     def from_export(self, executor, model, optimizer, counts, arguments):
         with tempfile.TemporaryDirectory() as folder:
             executor.compileAndExport(path := Path(folder, "model"), *arguments)
@@ -99,20 +121,22 @@ class World:
     def __init__(self, seed, runner):
         self.random, self.runner = (choices := random.Random(seed)), runner
         self.data = torch.Generator().manual_seed(seed)
-        torch.manual_seed(seed)
+        torch.manual_seed(seed), random.seed(seed), np.random.seed(seed)
         globals()["SHIFT"] = 0.0
-        self.is_careless = choices.random() < 0.15
+        self.is_careless = choices.random() < 0.5
         self.counts = choices.choice([(1, 1), (1, 1), (2, 1), (1, 2)])
-        self.model = model = Net(choices.choice(LAYERS)())
+        habits = [x for x in ("count", "draw", "average", "log") if choices.random() < 0.1]
+        self.model = model = Net(choices.choice(LAYERS)(), tuple(habits))
+        heads = choices.choice([model.heads] * 3 + [model.heads[1]])
         self.optimizer = choices.choice(OPTIMIZERS)(
-            [{"params": model.body[0].parameters()}, {"params": model.heads.parameters()}]
+            [{"params": model.body[0].parameters()}, {"params": heads.parameters()}]
         )
         self.trainer = runner.trainer(model, self.optimizer, self.counts)
         sharer = WithLoss(nn.Sequential(model.heads[0], nn.Tanh()))
         self.sharer = runner.trainer(sharer, torch.optim.SGD(sharer.parameters(), 0.1), (1, 1))
         self.whole, self.part = (runner.inference(x) for x in (model, model.heads[0]))
         self.samples, self.head, self.handles, self.saved = 4, 0, [], None
-        self.is_picklable = True
+        self.can_export, self.references = set(habits) <= {"log"}, []
 
     def draw(self, *shape):
         return torch.randn(shape, generator=self.data)
@@ -121,16 +145,19 @@ class World:
         return self.draw(2 * self.samples, WIDTH), self.draw(2 * self.samples, WIDTH), self.head
 
     def tell_of_a_write(self):
-        if not self.is_careless:
-            everyone = self.trainer, self.sharer, self.whole, self.part
-            self.runner.tell(everyone, "copyWeightsToDevice")
+        trainers = () if self.is_careless else (self.trainer, self.sharer)
+        self.runner.tell([*trainers, self.whole, self.part], "copyWeightsToDevice")
 
     def tell_of_settings(self):
         if not self.is_careless:
             self.runner.tell([self.trainer], "setOptimizer", self.optimizer)
 
     def fetch(self):
-        self.runner.tell([self.trainer, self.sharer], "copyWeightsToHost")
+        if not self.is_careless:
+            self.runner.tell([self.trainer, self.sharer], "copyWeightsToHost")
+
+    def train(self):
+        return self.trainer(*self.batch())
 
     def validate(self):
         self.model.eval()
@@ -148,8 +175,33 @@ class World:
     def write(self, parameter):
         self.fetch()
         with torch.no_grad():
-            self.random.choice([parameter, parameter.data]).mul_(0.5)
+            self.random.choice([parameter, parameter.data, parameter.data[1:2]]).mul_(0.5)
         self.tell_of_a_write()
+
+    def write_behind_the_validator(self, parameter):
+        self.validate()
+        result = self.runner.unseen(lambda: parameter.data.mul_(0.5), self.validate)
+        self.tell_of_a_write()
+        return result
+
+    def train_in_the_validators_mode(self):
+        self.validate(), self.train()
+        result = self.runner.unseen(self.model.eval, self.train)
+        self.model.train()
+        return result
+
+    def keep_reference(self, parameter):
+        self.references.append(self.random.choice([parameter.detach(), parameter.data.numpy()]))
+
+    def tie(self):
+        self.model.heads[1].weight.data = self.model.heads[0].weight.data.t()
+        self.can_export = False
+        self.tell_of_a_write()
+
+    def halve_gradients(self, optimizer, *_):
+        for weight in optimizer.param_groups[0]["params"]:
+            if weight.grad is not None:
+                weight.grad /= 2
 
     def replace_bias(self):
         layer, weights = self.model.body[0], self.optimizer.param_groups[0]["params"]
@@ -174,15 +226,15 @@ class World:
 
     def hook(self, register, function):
         self.handles.append(register(function))
-        self.is_picklable = False
+        self.can_export = False
 
     def prune(self):
         if not prune.is_pruned(layer := self.model.body[0]):
             prune.l1_unstructured(layer, "weight", 3)
-            self.is_picklable = False
+            self.can_export = False
 
     def export(self):
-        if self.is_picklable:
+        if self.can_export:
             parts = self.trainer, self.model, self.optimizer, self.counts
             return self.runner.from_export(*parts, self.batch())
 
@@ -199,7 +251,15 @@ class World:
             "train a part": lambda: self.sharer(self.draw(4, WIDTH), self.draw(4, WIDTH)),
             "eager step": self.eager_step,
             "write": lambda: self.write(parameter),
-            "mode": lambda: self.is_careless and model.train(not model.training).training,
+            "own copy": lambda: self.write_behind_the_validator(parameter),
+            "mode": lambda: model.body[1].train(not model.body[1].training).training,
+            "kept mode": self.train_in_the_validators_mode,
+            "reference": lambda: self.keep_reference(parameter),
+            "tie": self.tie,
+            "step hook": lambda: self.hook(
+                self.optimizer.register_step_pre_hook, self.halve_gradients
+            ),
+            "reset": lambda: vars(model).update(calls=0, means=[], average=torch.ones(WIDTH)),
             "freeze": lambda: parameter.requires_grad_(not parameter.requires_grad).shape,
             "layer": lambda: model.body.__setitem__(1, choose(LAYERS)()),
             "tensor": self.replace_bias,
@@ -238,28 +298,20 @@ class World:
     def run(self):
         for _ in range(3):
             for _ in range(self.random.randint(0, 2)):
-                yield self.trainer(*self.batch())
+                yield self.train(), list(map(torch.tensor, self.references))
             for _ in range(self.random.randint(1, 3)):
                 yield self.act()
-        yield self.trainer(*self.batch()), self.state()
+        yield self.train(), self.state()
 
     def state(self):
-        return dict(self.model.state_dict())
+        model = self.model
+        derived = model.body[0].weight.detach()
+        return dict(model.state_dict()), derived, model.calls, model.means, model.average
 
 
 def check_sequence(seed):
-    """Says whether a warning excused a difference."""
-    with warnings.catch_warnings(), logged() as log:
+    with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         wanted = [frozen(each) for each in World(seed, Eager()).run()]
-        world = World(seed, Compiled())
-        for number, each in enumerate(world.run()):
-            try:
-                assert_same(frozen(each), wanted[number], 2e-3, f"step {number}: ")
-            except AssertionError:
-                # Two executors that were compiled with different settings each keep their own.
-                excuse = "on an IPU" if world.is_careless else "a change since compiling"
-                if any(excuse in message for message in log):
-                    return True
-                raise
-    return False
+        for number, each in enumerate(World(seed, Compiled()).run()):
+            assert_same(frozen(each), wanted[number], 2e-3, f"step {number}: ")

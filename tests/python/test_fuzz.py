@@ -73,7 +73,7 @@ def test_a_random_model_equals_eager(seed, monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_executors_follow_a_random_sequence_of_changes_or_warn(seed):
+def test_executors_follow_a_random_sequence_of_changes(seed):
     executor_sequences.check_sequence(seed)
 
 

@@ -20,7 +20,7 @@ from tremula.errors import Error, is_users_module, user_line
 from tremula.torch import private
 from tremula.torch.capture import extensions
 from tremula.torch.capture.ctc import ctc_loss
-from tremula.torch.capture.ops.composites import bincount, embedding_bag
+from tremula.torch.capture.ops.composites import CHECKED, bincount, embedding_bag
 from tremula.torch.capture.recurrent import RECURRENT_LAYERS
 from tremula.torch.capture.scalars import ComputedScalars
 from tremula.torch.capture.sparse_constants import SparseConstants, is_sparse_constant
@@ -185,6 +185,8 @@ class Conventions(TorchFunctionMode):
         if function in _RESTRIDING and args[0].grad_fn and not private.is_transformed():
             return _restride(function, *args, **kwargs)
         replacement = _REPLACEMENTS.get(function) or extensions.replacement_for(function)
+        if function in CHECKED and self._tracer.checks_preconditions:
+            replacement = None if private.is_transformed() else CHECKED[function]
         result = replacement(*args, **kwargs) if replacement else NotImplemented
         return self._scalars.call(function, args, kwargs) if result is NotImplemented else result
 

@@ -127,7 +127,7 @@ def test_an_export_makes_the_same_checks(name, tmp_path):
 SATURATING = {"half fill", "index_fill's value"}  # as on an IPU
 
 
-@pytest.mark.parametrize("name", sorted(CASES.keys() - SATURATING - {"one_hot", "quantile"}))
+@pytest.mark.parametrize("name", sorted(CASES.keys() - SATURATING))
 def test_an_executor_makes_the_same_checks(name):
     function, taken, refused = CASES[name]
     executor = poptorch.inferenceModel(Function(function))

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from tremula.torch import private
 from tremula.torch.capture.ctc import ctc_loss
 from tremula.torch.capture.foreach import one_by_one
-from tremula.torch.capture.ops.composites import check_quantiles, embedding_bag, one_hot
+from tremula.torch.capture.ops.composites import CHECKED, embedding_bag
 from tremula.torch.capture.recurrent import RECURRENT_LAYERS
 from tremula.torch.capture.segments import TORCH_SCATTER
 from tremula.torch.compile.modes import intended_call
@@ -35,10 +35,6 @@ _REPLACEMENTS: dict[Any, Any] = RECURRENT_LAYERS | {
     F.ctc_loss: ctc_loss,
     F.embedding_bag: functools.partial(embedding_bag, may_be_sparse=True),
 }
-# These serve under autocast and saved-tensor hooks too, since they need no gradient.
-_CHECKED: dict[Any, Any] = {F.one_hot: one_hot} | dict.fromkeys(
-    (torch.quantile, torch.nanquantile, Tensor.quantile, Tensor.nanquantile), check_quantiles
-)
 _FROM_DATA = {
     torch.tensor: 0,
     torch.as_tensor: 0,
@@ -161,8 +157,9 @@ class Rewrites(TorchFunctionMode):
             for tensor in tensors_in((args[1:], kwargs)):
                 if not tensor.is_floating_point():
                     self._recorder.assume(tensor)
-        if function in _CHECKED and not private.is_transformed():
-            return self._replaced(function, _CHECKED[function], args, kwargs)
+        # These serve under autocast and saved-tensor hooks too, since they need no gradient.
+        if function in CHECKED and not private.is_transformed():
+            return self._replaced(function, CHECKED[function], args, kwargs)
         if function in _REPLACEMENTS and _is_replaceable():
             return self._replaced(function, _REPLACEMENTS[function], args, kwargs)
         result = one_by_one(function, args, kwargs, self._call)

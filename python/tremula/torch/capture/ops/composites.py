@@ -128,6 +128,12 @@ def check_quantiles(input: Tensor, q: Any, *_: Any, **__: Any) -> Any:
     return NotImplemented
 
 
+# PyTorch decomposes these before any tracer sees them, and drops their checks.
+CHECKED: dict[Any, Any] = {torch.nn.functional.one_hot: one_hot} | dict.fromkeys(
+    (torch.quantile, torch.nanquantile, Tensor.quantile, Tensor.nanquantile), check_quantiles
+)
+
+
 @decomposes("repeat_interleave.Tensor")
 def repeat_interleave(repeats: Tensor, output_size: int) -> Tensor:
     private.assert_async(
