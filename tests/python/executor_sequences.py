@@ -73,7 +73,9 @@ class Eager:
     def trainer(self, model, optimizer, counts):
         def call(x, y, *constants):
             trainer = EagerTrainer(model, optimizer, *counts, constants=constants)
-            return joined(trainer(x, y))
+            results = joined(trainer(x, y))
+            model.zero_grad()  # or another optimizer would find those that this one leaves out
+            return results
 
         return call
 
