@@ -141,7 +141,10 @@ void bind_graph(nb::module_& module) {
              return g.program;
            })
       .def("variables_behind", variables_behind)
-      .def("input", &Graph::input, kBorrowed)
+      .def(
+          "input",
+          [](Graph& g, const Type& type) { return g.outermost([&] { return g.input(type); }); },
+          kBorrowed)
       .def("declare", nb::overload_cast<Variable>(&Graph::declare))
       .def("read", &Graph::read, kBorrowed)
       .def("write", &Graph::write)
