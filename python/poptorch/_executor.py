@@ -15,6 +15,7 @@ from poptorch import _saving, optim
 from poptorch._arguments import BoundForward
 from poptorch._blocks import module_repr
 from poptorch._checks import expect
+from poptorch._differences import Difference
 from poptorch._optimizer_link import OptimizerLink
 from poptorch._replica_groups import Groupings
 from poptorch._run_settings import check_wrapping, run_settings
@@ -253,11 +254,8 @@ class PoplarExecutor(Timings):
         weights.upload(followed)
         weights.overlook(ignored)
         if ignored and not self._is_strict:
-            self._warn(
-                "edit",
-                f"'{ignored[0]}' was written on the host, but as on an IPU an inference model "
-                "keeps its own copy. Call its copyWeightsToDevice() after such a write.",
-            )
+            occasion = f"'{ignored[0]}' was written on the host."
+            self._warn(Difference.OWN_WEIGHTS, Difference.OWN_WEIGHTS.warning(occasion))
 
     def _follow_form(self, session: Session) -> bool:
         """Whether the session has had to start over."""

@@ -10,6 +10,7 @@ import torch
 import tremula._engine as _engine
 from poptorch import optim
 from poptorch._checks import expect
+from poptorch._differences import Difference
 from poptorch._step.settings import OptimizerSettings, OptimizerStructure, TracedOptimizer
 from tremula.errors import located, strict
 from tremula.log import WarnOnce
@@ -183,11 +184,7 @@ def warn_of_surprises(
     groups = optimizer.param_groups
     is_sgd = isinstance(optimizer, torch.optim.SGD) and not is_traced(optimizer)
     if is_sgd and any(group["dampening"] and group["momentum"] for group in groups):
-        warn(
-            "dampening",
-            "As on an IPU, SGD's dampening also shortens the first step. For PyTorch's formula, "
-            "use tremula.compile.",
-        )
+        warn(Difference.DAMPENING, Difference.DAMPENING.warning(""))
     held = {id(p) for group in groups for p in group["params"]}
     if held and weights and held.isdisjoint(map(id, weights.values())) and not strict():
         warn(

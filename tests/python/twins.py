@@ -2,6 +2,7 @@
 
 from collections import deque
 
+import numpy as np
 import torch
 from torch import nn
 from torch.testing import assert_close
@@ -22,6 +23,8 @@ def frozen(value):
     if isinstance(value, torch.Tensor):
         dense = value.detach().to_dense().clone()
         return {"data": dense, "requires_grad": value.requires_grad, "sparse": value.is_sparse}
+    if isinstance(value, np.ndarray):
+        return frozen(torch.tensor(value))
     if isinstance(value, nn.Module):
         grads = {name: p.grad for name, p in value.named_parameters()}
         return frozen([dict(value.state_dict()), grads])

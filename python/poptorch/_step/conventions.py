@@ -12,6 +12,7 @@ import torch
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from poptorch._differences import Difference
 from poptorch._step import ipu_device
 from poptorch._step.context import context
 from poptorch._step.losses import LOSS_FUNCTIONS, LossMarkers
@@ -84,11 +85,7 @@ _RESTRIDING = {
     getattr(torch.Tensor, f"{name}_")
     for name in ("t", "transpose", "swapaxes", "swapdims", "squeeze", "unsqueeze")
 }
-_FROZEN_STATISTICS = (
-    "This layer is in training mode, so it normalises by the batch. As on an IPU, an inference "
-    "model does not update its running statistics. Call eval() to use them, or trainingModel to "
-    "update them."
-)
+_FROZEN_STATISTICS = Difference.STATISTICS.warning("This layer normalises by the batch.")
 _WRITTEN_IN_C = BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType
 _READS_DATA = {torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__}
 

@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tremula._engine as _engine
 from poptorch import _graphs
+from poptorch._differences import Difference
 from poptorch._step import anchors, anomalies, ipu_device, replicas
 from poptorch._step.changed_arguments import PassedArguments
 from poptorch._step.context import context
@@ -36,10 +37,7 @@ from tremula.torch.state.encoding import placeholder
 from tremula.torch.state.export import MicroBatch
 from tremula.torch.state.module_copy import named_tensors, variable_name
 
-_CHANGED_LOSS = (
-    "This is the loss that is trained on, as on an IPU, though `forward` goes on to compute with "
-    "it. To train on that result, wrap it in poptorch.identity_loss(result, 'none')."
-)
+_CHANGED_LOSS = Difference.LOSS.warning("`forward` goes on to compute with this loss.")
 _IGNORED_GENERATOR = (
     "The engine makes this draw, so its generator= has no effect. To repeat it, use "
     "torch.manual_seed() or Options.randomSeed()."

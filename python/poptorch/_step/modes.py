@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from poptorch._differences import Difference
 from poptorch._step.places import Place
 from tremula.errors import strict
 from tremula.log import WarnOnce
@@ -108,9 +109,5 @@ class Modes:
 
     def warn_of(self, place: Place) -> None:
         if not strict():
-            self._warn(
-                "kept mode",
-                f"'{place.source}' is {place.get()}, as another executor of this module has it. "
-                "As on an IPU, this one keeps the mode that it was compiled with. To switch it "
-                "too, call its own train() or eval().",
-            )
+            occasion = f"'{place.source}' is now {place.get()}."
+            self._warn(Difference.SHARED_MODE, Difference.SHARED_MODE.warning(occasion))

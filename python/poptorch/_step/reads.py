@@ -9,6 +9,7 @@ import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from poptorch._step.host import trees
@@ -83,9 +84,17 @@ class Reads:
     def entries_before(self, value: Any) -> Entries | None:
         return trees.entries(value) if trees.is_tuple(value) else self._contents.get(id(value))
 
+    def written_arrays(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """With their first values."""
+        return [(x, old) for x, old in self._scope.arrays.values() if x.tobytes() != old.tobytes()]
+
+    def advanced_counts(self) -> list[Source]:
+        return [source for count, before, source in self._scope.counts if repr(count) != before]
+
     def release(self) -> None:
         """Lets go of the objects that `forward` has reached."""
-        for table in (self.firsts, self._contents, self._scope.reached, self._scope.logs):
+        scope = self._scope
+        for table in (self.firsts, self._contents, scope.reached, scope.logs, scope.arrays):
             table.clear()
 
     @contextlib.contextmanager

@@ -3,9 +3,11 @@
 import argparse
 import collections
 import contextvars
+import itertools
 import types
 from typing import Any
 
+import numpy as np
 import torch
 
 from poptorch._step.host import generators
@@ -73,6 +75,8 @@ class Settings(Scope):
         self.reached: dict[int, Any] = {}  # by id
         self.logs: dict[int, list[Any]] = {}  # with their first items
         self.generators: dict[int, tuple[Any, Any]] = {}  # with their first states
+        self.arrays: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # with their first values
+        self.counts: list[tuple[Any, str, Source]] = []  # of itertools, as they first were
         self.mappings: dict[int, set[str]] = {}  # among the arguments, with the attributes read
         self._searched_layers: set[int] = set()  # for a weight or a child, which is done very often
 
@@ -86,6 +90,10 @@ class Settings(Scope):
             self.logs[id(value)] = list(value)
         elif generators.is_generator(value):
             self.generators[id(value)] = value, generators.state_of(value)
+        elif type(value) is np.ndarray and value.dtype.kind in "biuf" and value.flags.writeable:
+            self.arrays[id(value)] = value, value.copy()
+        elif type(value) is itertools.count:
+            self.counts.append((value, repr(value), source))
 
     def follows(self, value: Any, source: Source) -> bool:
         kind = type(value)

@@ -265,7 +265,8 @@ class Session:
         cause, line = self._captures.obstacle
         raise Error(
             f"`forward` branches on {cause}, and goes different ways for the micro-batches of one "
-            "update, which share a program. Use torch.where, or decide between calls.",
+            "update, which share a program. Use torch.where, or decide between calls. If this is "
+            "state that `forward` creates, give it its first value in __init__.",
             line,
         )
 

@@ -14,6 +14,7 @@ NOT_PATCHES = {
     # They change objects of our own.
     ("lightning_graphcore/_trainers.py", ""),
     ("popdist/poptorch.py", ""),
+    ("poptorch/_step/host/numbers.py", ""),
     ("poptorch/_step/replicas.py", "way_back"),
     ("tensorflow_ipu/ops/pipelining_ops.py", "micro_batch"),
     ("tensorflow_ipu/utils.py", ""),

@@ -8,6 +8,7 @@ import torch
 
 import poptorch
 import tremula
+from poptorch._differences import Difference
 
 ROOT = Path(__file__).parents[3]
 REFERENCE = (ROOT / "docs/api.md").read_text()
@@ -52,6 +53,11 @@ def test_other_pages_define_no_variable_and_name_only_real_ones():
 def test_each_public_name_is_described():
     described = set(re.findall(r"`(?:tremula\.)?(\w+)[`(]", REFERENCE))
     assert set(tremula.__all__) - described == set()
+
+
+def test_each_difference_from_eager_has_its_row():
+    page = (ROOT / "docs/compatibility.md").read_text()
+    assert [x.name for x in Difference if "| {} | {} |".format(*x.value) not in page] == []
 
 
 def test_both_front_ends_raise_the_exported_error():

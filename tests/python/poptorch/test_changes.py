@@ -131,7 +131,7 @@ def test_a_switch_to_another_executors_mode_is_ignored_with_one_warning(is_dropp
         validators.clear(), gc.collect()
     for samples in (4, 4, 5):
         assert_steps_agree(trainer, eager, samples)
-    assert sum("its own train() or eval()" in message for message in log) == 1
+    assert sum("own train() or eval()" in message for message in log) == 1
 
 
 def test_an_inference_models_own_eval():

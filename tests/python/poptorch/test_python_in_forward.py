@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import itertools
 import math
 import random
 import types
@@ -14,6 +15,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import prune
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import poptorch
 import tremula
@@ -188,6 +190,29 @@ def sum_that_starts_as_a_number(self, x):
     return x
 
 
+@case()
+def old_constructors(self, x):
+    noise = torch.FloatTensor(np.random.randn(2, 4)).type(torch.FloatTensor)
+    return x + noise * torch.Tensor([random.random()]) + torch.Tensor(np.random.rand(4))
+
+
+@case(counts=np.zeros(4))
+def array_as_a_counter(self, x):
+    self.counts[1:] += 0.5
+    self.counts += 1
+    return x * torch.from_numpy(self.counts).float() / self.counts[0]
+
+
+@case(step=0)
+def counter_in_bodies(self, x):
+    self.step += 1
+    with torch.no_grad():
+        (y,) = poptorch.for_loop(2, lambda a: a / self.step, [x])
+        (y,) = poptorch.cond(y.sum() > 0, lambda a: a / self.step, [y], torch.neg, [y])
+    step = self.step
+    return checkpoint(lambda a: (a * step).tanh(), x, use_reentrant=False) + y / self.step
+
+
 @case(length=0)
 def constant_cache(self, x):
     if x.shape[1] > self.length:
@@ -303,6 +328,12 @@ def test_a_draw_that_would_compile_for_ever_is_refused(monkeypatch):
     executor = poptorch.inferenceModel(Function(lambda x: x.repeat(random.randint(1, 999))))
     with pytest.raises(poptorch.Error, match="compiled again for almost each call"):
         [executor(torch.ones(1)) for _ in range(9)]
+
+
+def test_an_iterator_as_a_counter_is_refused():
+    count = itertools.count()
+    with pytest.raises(poptorch.Error, match=r"'count', an itertools\.count"):
+        poptorch.inferenceModel(Function(lambda x: x * next(count)))(torch.ones(1))
 
 
 def test_compiling_and_a_failed_call_count_nothing():

@@ -4,18 +4,16 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-
 from poptorch._step.host import changes, generators
 from poptorch._step.host.changes import Change, Fate, Judge
 from poptorch._step.host.journal import Journal
-from poptorch._step.host.numbers import is_array
 from poptorch._step.host.operands import Operands
 from poptorch._step.host.script import Script
 from poptorch._step.host.trees import Followed, Tree, Weights
 from poptorch._step.host.writer import ScriptWriter
 from poptorch._step.places import Key
 from poptorch._step.reads import Reads
+from tremula.errors import Error
 from tremula.torch import private
 from tremula.torch.capture.tracer import Tracer
 from tremula.torch.effects.stand_ins import add_arithmetic_shadows
@@ -40,7 +38,7 @@ class Following:
         self._states = {id(x): (x, generators.state_of(x)) for x in sources}
         self._jumps: list[tuple[Any, Any, Any]] = []
         self._to_undo: list[Change] | None = None
-        self._used: set[int] = set()  # the tensors that an outdated capture has used
+        self._used: set[int] = set()  # the tensors and arrays that an outdated capture needed
         self.script: Script | None = None
         self.unguarded: set[Key] = set()  # places that say nothing about the program
 
@@ -65,14 +63,9 @@ class Following:
         drawn = self._followed.generators if self._follows_draws else {}
         if drawn:
             writer.draws.follow_global_generators(reads.patches, reads.shadows)
-        real = torch.from_numpy
-
-        def from_numpy(array: Any) -> torch.Tensor:
-            return writer.numbers.tensor_of(array) if is_array(array) else real(array)
-
-        reads.patches.replace(torch, "from_numpy", from_numpy)
-        reads.shadows.add_for_users(real, from_numpy)
-        with Operands(writer.numbers, writer.draws, drawn, reads.pause):
+        operands = Operands(writer.numbers, writer.draws, drawn, reads.pause)
+        operands.follow_constructors(reads.patches, reads.shadows)
+        with operands:
             yield
 
     def _find_changes(self, is_involved: Callable[[Any], bool] = lambda _: False) -> list[Change]:
@@ -94,10 +87,17 @@ class Following:
         reached = (source for source, _ in self._reads.generators.values())
         drawn += filter(generators.is_pytorchs, reached if has_drawn else ())
         followed.generators |= {id(source): source for source in drawn}
+        for source in self._reads.advanced_counts():
+            raise Error(
+                f"`forward` advances '{source}', an itertools.count, which a compiled model cannot "
+                "repeat. Count with a number and += instead."
+            )
+        arrays = {id(array) for array, _ in self._reads.written_arrays()}
+        used = judge.used | arrays
         found = self._to_undo = self._find_changes(
-            lambda x: id(x) in judge.written or followed.draws_from(x)
+            lambda x: id(x) in judge.written or id(x) in arrays or followed.draws_from(x)
         )
-        self.writer.note_needs(judge.used, carries)
+        self.writer.note_needs(used, carries)
         fates = judge.fates(found)
         repeated = [change for change, fate in zip(found, fates) if fate is Fate.REPEATED]
         for change in filter(lambda x: x.is_read, repeated):
@@ -107,7 +107,7 @@ class Following:
         followed.read.update(key for key, first in self._reads.firsts.items() if first.is_read)
         followed.places |= {key: x for key, x in followed.assigned.items() if key in followed.read}
         if self.is_outdated:
-            self._used = judge.used
+            self._used = used
             return
         self._to_undo = [change for change, fate in zip(found, fates) if fate is not Fate.LEFT]
         self.unguarded = set(followed.places)
@@ -132,6 +132,8 @@ class Following:
         if self._to_undo is None:
             self._to_undo = self._find_changes()
             self._find_jumps()
+        for array, before in self._reads.written_arrays():
+            array[...] = before
         for change in self._to_undo:
             change.undo()
         self.writer.journal.undo()
@@ -142,8 +144,7 @@ class Following:
             generators.set_state(source, before)
         if self._used:
             tree = Tree(self._followed, self._weights)
-            tensors = (x for x in tree.nodes if tree.is_plain_tensor(x.value))
-            self._followed.tensors.update(x.path for x in tensors if id(x.value) in self._used)
+            self._followed.tensors.update(x.path for x in tree.nodes if id(x.value) in self._used)
 
     def repeats_all_draws(self) -> bool:
         """After `undo`: whether the script leaves each generator as the capture did."""

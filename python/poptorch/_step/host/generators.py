@@ -1,4 +1,4 @@
-"""The states of Python's, NumPy's and PyTorch's random generators."""
+"""The states of Python's, NumPy's and PyTorch's random generators, and of arrays."""
 
 import pickle
 import random
@@ -25,6 +25,8 @@ def is_pytorchs(source: Any) -> bool:
 
 
 def state_of(source: Any) -> Any:
+    if type(source) is np.ndarray:
+        return source.copy()
     if is_pytorchs(source):
         with private.concrete():
             return source.get_state().tolist()
@@ -34,7 +36,9 @@ def state_of(source: Any) -> Any:
 
 
 def set_state(source: Any, state: Any) -> None:
-    if is_pytorchs(source):
+    if type(source) is np.ndarray:
+        source[...] = state
+    elif is_pytorchs(source):
         with private.concrete():
             source.set_state(torch.tensor(state, dtype=torch.uint8, device="cpu"))
     elif isinstance(source, np.random.Generator):

@@ -41,7 +41,8 @@ class Journal:
     def note_contents(self, container: Any) -> None:
         self._undoers.append(functools.partial(refill, container, trees.entries(container) or []))
 
-    def note_generators(self, sources: Iterable[Any]) -> None:
+    def note_states(self, sources: Iterable[Any]) -> None:
+        """Of generators and arrays."""
         for source in sources:
             state = generators.state_of(source)
             self._undoers.append(functools.partial(generators.set_state, source, state))

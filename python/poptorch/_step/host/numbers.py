@@ -7,6 +7,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 
+from tremula.core.values import Value
 from tremula.errors import user_line
 from tremula.torch import private
 from tremula.torch.capture.tracer import Tracer
@@ -23,7 +24,7 @@ _FORM = "shape", "dtype", "ndim", "size", "itemsize"
 
 
 class HostArray:
-    """Stands in for an array that follows from a draw. It is none, or C would read it unseen."""
+    """Stands in for an array that is drawn or changed. It is none, or C would read it unseen."""
 
     numbers: "HostNumbers"
     number: Number
@@ -61,11 +62,6 @@ class HostArray:
 
     def __array_function__(self, function: Function, _: Any, args: Any, kwargs: Any) -> Any:
         return self.numbers.call(function, args, kwargs)
-
-    @classmethod
-    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        numbers = next(filter(is_array, pytree.tree_leaves((args, kwargs)))).numbers
-        return numbers.call_torch(function, args, kwargs or {})
 
 
 def _array_operator(name: str) -> Function:
@@ -129,7 +125,8 @@ class HostNumbers(Numbers):
         self._tracer = tracer
         self.calls: list[Number] = []  # in order, since draws and writes to arrays have effects
         self.lines: dict[Number, str] = {}  # where each was pinned
-        self.input_types: dict[Number, np.dtype] = {}
+        self.inputs_by_number: dict[Number, tuple[Value, np.dtype]] = {}
+        self.sees_backward = True
         self.call_numpy = self.call
 
     def pin(self, number: Number) -> None:
@@ -192,17 +189,16 @@ class HostNumbers(Numbers):
         with self._pause:
             if not self.is_recording_here() or not stand_in.size:
                 return torch.from_numpy(stand_in.number.value.copy())
-            return self._input_for(self._step(np.ndarray.copy, stand_in.number))
+            return self.as_tensor(self._step(np.ndarray.copy, stand_in.number))
 
-    def _input_for(self, number: Number) -> torch.Tensor:
-        tracer, kind = self._tracer, type(number.value)
-        array = np.array([number.value], float if number.is_mixed else None)
-        with private.concrete():
-            example = torch.from_numpy(array)
-        if tracer.graph.in_loop:  # whose body has no inputs of its own
-            self.pin(self._step(np.ndarray.tobytes, number) if kind is np.ndarray else number)
-            return tracer.tensor_for(tracer.graph.literal(example).reshape(example.shape[1:]))
-        self.inputs.append(number)
-        self.input_types[number] = array.dtype
-        value = tracer.graph.input(example.dtype, example.shape)
-        return tracer.tensor_for(value.reshape(example.shape[1:]))
+    def as_tensor(self, root: Number) -> torch.Tensor:
+        """A new one each time, since one from a loop's body is of no use outside."""
+        with self._pause:
+            if root not in self.inputs_by_number:
+                array = np.array([root.value], float if root.is_mixed else None)
+                with private.concrete():
+                    dtype = torch.from_numpy(array).dtype
+                value = self._tracer.graph.input(dtype, array.shape)
+                self.inputs_by_number[root] = value, array.dtype
+            value, _ = self.inputs_by_number[root]
+            return self._tracer.tensor_for(value.reshape(value.shape[1:]))

@@ -1,6 +1,7 @@
 """Turns Python's changing numbers and arrays into tensors, where PyTorch's functions get them."""
 
-from collections.abc import Container
+import functools
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -14,9 +15,12 @@ from tremula.torch.effects import scalars
 from tremula.torch.effects.numbers import is_number, plain
 from tremula.torch.obstacles import Pause
 from tremula.torch.private import pytree
+from tremula.torch.reads.patches import Patches
+from tremula.torch.reads.shadows import Shadows
 
 Tensor = torch.Tensor
 
+_TYPED_TENSORS = [f"{x}Tensor" for x in ("Float", "Double", "Half", "Long", "Int", "Bool", "Byte")]
 _FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 # A computed place fixes no shape in these. It has this position, or this name.
 _PLACES: dict[Any, tuple[int, str]] = {
@@ -38,6 +42,22 @@ def _is_place(value: Any) -> bool:
     return is_number(value) and type(plain(value)) is int
 
 
+class _TypedTensor(type):
+    """Of what stands in for `torch.FloatTensor` and its kin."""
+
+    real: Any
+    construct: Callable[..., Tensor]
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Tensor:
+        return cls.construct(*args, **kwargs)
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, cls.real)
+
+    def __getattr__(cls, name: str) -> Any:
+        return getattr(cls.real, name)
+
+
 class Operands(TorchFunctionMode):
     def __init__(
         self, numbers: HostNumbers, draws: Draws, generators: Container[int], pause: Pause
@@ -48,10 +68,43 @@ class Operands(TorchFunctionMode):
         self._pause = pause
         numbers.call_torch = self._call
 
+    def follow_constructors(self, patches: Patches, shadows: Shadows) -> None:
+        """Those that no function mode sees."""
+        from_numpy = torch.from_numpy
+        replacements: dict[str, Any] = {
+            "from_numpy": lambda x: self._numbers.tensor_of(x) if is_array(x) else from_numpy(x)
+        }
+        for name in _TYPED_TENSORS:
+            kind = getattr(torch, name)
+            construct = staticmethod(self._constructing(kind, kind.dtype))
+            replacements[name] = _TypedTensor(name, (), {"real": kind, "construct": construct})
+        for name, replacement in replacements.items():
+            shadows.add_for_users(getattr(torch, name), replacement)
+            patches.replace(torch, name, replacement)
+        make = Tensor.__new__
+
+        def __new__(kind: type, *args: Any, **kwargs: Any) -> Any:
+            plain = functools.partial(make, kind)
+            construct = self._constructing(plain, torch.get_default_dtype())
+            return (construct if kind is Tensor else plain)(*args, **kwargs)
+
+        patches.replace(Tensor, "__new__", staticmethod(__new__))
+
+    def _constructing(self, real: Any, dtype: torch.dtype) -> Callable[..., Tensor]:
+        def construct(*args: Any, **kwargs: Any) -> Tensor:
+            is_data = len(args) == 1 and not is_number(args[0])  # and not a size
+            if is_data and any(map(is_stand_in, pytree.tree_leaves(args))):
+                return self._from_data(args, {"dtype": dtype})
+            return real(*args, **kwargs)
+
+        return construct
+
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if function is Tensor.type:
+            args = [x.real if type(x) is _TypedTensor else x for x in args]
         with self._pause:
             if id(kwargs.get("generator")) in self._generators:
                 drawn = self._draws.from_pytorch(function, args, dict(kwargs))

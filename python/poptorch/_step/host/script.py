@@ -61,6 +61,7 @@ class Script:
     tested: list[int] = dataclasses.field(default_factory=list)  # nodes behind the conditions
     inputs: list[tuple[int, np.dtype]] = dataclasses.field(default_factory=list)  # slots
     variables: dict[str, int] = dataclasses.field(default_factory=dict)  # with each one's node
+    arrays: list[int] = dataclasses.field(default_factory=list)  # nodes that formulas may write to
     kept: list[Kept] = dataclasses.field(default_factory=list)
     overwritten: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # node, kept
     assignments: list[tuple[Place, Template]] = dataclasses.field(default_factory=list)
@@ -101,8 +102,8 @@ class Script:
         for source, before, _ in self.jumps:
             if not generators.are_equal(generators.state_of(source), before):
                 return None
-        changes.note_generators(self.followed.generators.values())
         nodes = [node.value for node in tree.nodes]
+        changes.note_states([*self.followed.generators.values(), *(nodes[k] for k in self.arrays)])
         try:
             values = self.formulas.evaluate(nodes)
         except (ArithmeticError, ValueError, TypeError, LookupError):  # as `forward` will raise
@@ -132,7 +133,7 @@ class Script:
                 if self.changes_tensors or (step := self.run(changes)) is None:
                     return False
                 inputs = (x.tobytes() for x in step.inputs)
-                seen.add((*inputs, *(step.nodes[node] for node in self.tested)))
+                seen.add((*inputs, *(repr(step.nodes[node]) for node in self.tested)))
         finally:
             changes.undo()
         return len(seen) == 1

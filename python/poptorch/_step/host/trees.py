@@ -78,7 +78,7 @@ class Followed:
     places: dict[Key, Place] = dataclasses.field(default_factory=dict)
     logs: set[Path] = dataclasses.field(default_factory=set)  # lists that are appended to
     read_logs: set[Path] = dataclasses.field(default_factory=set)  # and read too
-    tensors: set[Path] = dataclasses.field(default_factory=set)  # whose values are used
+    tensors: set[Path] = dataclasses.field(default_factory=set)  # used, or arrays that are written
     # Numbers that tensors are added to. As tensors from the start, one program serves them.
     sums: dict[Path, TensorSpec] = dataclasses.field(default_factory=dict)
     generators: dict[int, Any] = dataclasses.field(default_factory=dict)  # that are drawn from
@@ -116,6 +116,9 @@ class Tree:
         is_listed = node.path in self._followed.logs and node.path not in self._followed.read_logs
         return is_listed and type(node.value) in LISTS
 
+    def is_changing_array(self, node: Node) -> bool:
+        return type(node.value) is np.ndarray and node.path in self._followed.tensors
+
     def is_plain_tensor(self, value: Any) -> bool:
         return is_dense(value) and id(value) not in self._weights
 
@@ -128,7 +131,7 @@ class Tree:
             self.form.append((kind, value))
         elif id(value) in self.first:
             self.form.append(self.first[id(value)])
-        elif self.is_plain_tensor(value):
+        elif self.is_plain_tensor(value) or self.is_changing_array(node):
             self.first[id(value)] = number
             self.form.append((value.shape, value.dtype))
         elif (items := self._entries(node)) is None:

@@ -4,6 +4,7 @@ import operator
 import sys
 from typing import Any
 
+import numpy as np
 import torch
 
 from poptorch._step.host import changes, generators, trees
@@ -11,7 +12,7 @@ from poptorch._step.host.changes import Change
 from poptorch._step.host.draws import Draws
 from poptorch._step.host.journal import Journal
 from poptorch._step.host.logs import Log
-from poptorch._step.host.numbers import HostNumbers, formula_of, is_stand_in
+from poptorch._step.host.numbers import HostArray, HostNumbers, formula_of, is_stand_in
 from poptorch._step.host.script import Condition, Kept, Script, Template, current_tree
 from poptorch._step.host.trees import Entries, Followed, Path, Weights
 from poptorch._step.places import Place
@@ -65,7 +66,7 @@ class ScriptWriter:
         for number, node in enumerate(tree.nodes):
             if isinstance(node.parent, Place):
                 self.journal.set(node.parent, self._given[number])  # for `undo`
-            if tree.first.get(id(node.value)) == number and not trees.is_dense(node.value):
+            if tree.first.get(id(node.value)) == number and trees.base_of(node.value):
                 self.journal.note_contents(node.value)
                 self._contents[number] = trees.entries(node.value) or []
 
@@ -73,6 +74,9 @@ class ScriptWriter:
         value, path, _ = node = self._tree.nodes[number]
         if type(value) in trees.NUMBERS:
             return self.numbers.source(value, number, is_optimizers=False)
+        if self._tree.is_changing_array(node):
+            self.script.arrays.append(number)
+            return HostArray(self.numbers, Number(value.copy(), node=number))
         if self._tree.is_log(node):
             self._logs[number] = Log(value, self._is_in_forward)
             return self._logs[number].stand_in
@@ -94,15 +98,16 @@ class ScriptWriter:
         """Adds to what is followed, if this capture lacked a stand-in that it needed."""
         followed, nodes = self._followed, self._tree.nodes
         followed.read_logs |= {nodes[k].path for k, log in self._logs.items() if log.is_read}
-        present = dict(self._present())
+        present, inputs = dict(self._present()), self.numbers.inputs_by_number
         positions = {id(x): path for path, x in reversed(present.items())}
         for number, (value, path, _) in enumerate(nodes):
             has_moved = positions.get(id(value), path) != path
-            if self._tree.is_plain_tensor(value) and (id(value) in used or has_moved):
+            is_needed = self._tree.is_plain_tensor(value) and (id(value) in used or has_moved)
+            if is_needed or (type(value) is np.ndarray and id(value) in used):
                 followed.tensors.add(path)
             now: Any = present.get(path)
             is_sum = trees.is_dense(now) and (not now.dim() or self._is_added_to(path))
-            is_used = is_stand_in(x := self._given[number]) and formula_of(x).tensor is not None
+            is_used = is_stand_in(x := self._given[number]) and formula_of(x) in inputs
             if carries and is_sum and is_used:
                 followed.sums[path] = TensorSpec.of(now)
         for number, before in self._contents.items():
@@ -129,13 +134,13 @@ class ScriptWriter:
         typed = (*numbers.calls, *numbers.derived.values())
         script.types = [(slot_of(x), type(x.value)) for x in typed if not x.is_mixed]
         script.tested = _nodes_behind(numbers.pinned)
-        script.inputs = [(slot_of(x), numbers.input_types[x]) for x in numbers.inputs]
+        script.inputs = [(slot_of(x), dtype) for x, (_, dtype) in numbers.inputs_by_number.items()]
         leaves = structures.named_leaves(returned, "", is_stand_in)
         script.returned = {id(x): slot_of(formula_of(x)) for _, x in leaves}
         self._add_writes()
         self._add_variables()
         has_effects = script.assignments or script.refills or script.appends or script.overwritten
-        script.is_steady = not (has_effects or self._followed.generators)
+        script.is_steady = not (has_effects or self._followed.generators or script.arrays)
         for change in stored:
             script.assignments.append((change.place, self._template(change.place.get(), None)))
 

@@ -158,6 +158,7 @@ class Numbers:
         self._thread = threading.get_ident()
         self.is_recording = True
         self.computes_in_program = False  # also what follows from Python's own numbers
+        self.sees_backward = False  # whether the only backward pass is sure to be recorded too
         self.sources: list[Number] = []
         self.pinned: list[Number] = []
         self.inputs: list[Number] = []  # each one's tensor must be given its value

@@ -55,10 +55,10 @@ def call_torch(numbers: Numbers, function: Any, args: Any, kwargs: dict[str, Any
 
 def _with_tensors(numbers: Numbers, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     name = name_of(function)
-    if private.saves_through_hooks():  # a checkpoint may run this again with the real number
-        return NotImplemented
-    # With a tensor for their factor these would save it, and so allow only one backward pass.
-    if _needs_gradient(args if name == "lerp" else args[1:] if "alpha" in kwargs else ()):
+    # A checkpoint may run this again with the real number. And with a tensor for their factor,
+    # `lerp` and `alpha` would save it, and so allow only one backward pass.
+    scaled = args if name == "lerp" else args[1:] if "alpha" in kwargs else ()
+    if not numbers.sees_backward and (private.saves_through_hooks() or _needs_gradient(scaled)):
         return NotImplemented
     if is_number(kwargs.get(FACTORS.get(name, ""))) and len(args) > 1:
         return with_factor_applied(function, args, kwargs, FACTORS[name])
