@@ -1,9 +1,7 @@
-"""A step's Python runs once. What it logs, measures or collects is replayed after each call."""
+"""A step's Python runs once. What it logs or measures is replayed after each call."""
 
 import contextlib
 import functools
-import numbers
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +11,6 @@ import torch
 from torch.utils import _pytree as pytree
 
 from tremula.errors import Error, located
-from tremula.torch import structures
 
 _REDUCERS: dict[str, Any] = {
     "mean": torch.mean,
@@ -66,27 +63,9 @@ def _log_dict(module: Any, dictionary: Any, **settings: Any) -> None:
         _log(module, name, value, **settings)
 
 
-def _append(module: Any, attribute: str, shapes: list[torch.Size], item: Any) -> None:
-    """Appends once for each micro-batch."""
-    tensors: list[torch.Tensor] = []
-    structures.flatten(item, tensors)
-    pieces = [x.reshape(-1, *shape) for x, shape in zip(tensors, shapes)]
-    for number in range(max(map(len, pieces), default=1)):
-        own = (x[number % len(x)] for x in pieces)  # a constant comes just once
-        getattr(module, attribute).append(structures.rebuild(item, own))
-
-
 def _check_logged(name: str, value: Any) -> None:
     if isinstance(value, torch.Tensor) and value.numel() != 1:
         raise ValueError(located(f"'{name}' has {value.numel()} elements. Log its .mean()."))
-    if isinstance(value, numbers.Number):
-        warnings.warn(
-            located(
-                f"'{name}' is a Python number, so it keeps its value from the first step. If it "
-                "changes, log it in a hook such as on_train_batch_end."
-            ),
-            stacklevel=3,
-        )
 
 
 class _Recorder:
@@ -109,55 +88,32 @@ class _Recorder:
             _check_logged(name, value)
         self.defer(_log_dict, self._module, dictionary, prog_bar=prog_bar, **settings)
 
-    def take_appended(self, attribute: str, old_length: int) -> None:
-        items = getattr(self._module, attribute)
-        for item in items[old_length:]:
-            tensors: list[torch.Tensor] = []
-            structures.flatten(item, tensors)
-            shapes = [x.shape for x in tensors]
-            self.defer(functools.partial(_append, self._module, attribute, shapes), item)
-        del items[old_length:]
-
-
-def _warning_of_reads(trainer: Any, name: str) -> Any:
-    read = getattr(type(trainer), name).fget
-
-    def warn_and_read(owner: Any) -> Any:
-        warnings.warn(
-            located(
-                f"The step is compiled once, so it always sees {name} as {read(owner)}. Pass what "
-                "changes in the batch, from on_before_batch_transfer."
-            ),
-            stacklevel=2,
-        )
-        return read(owner)
-
-    return mock.patch.object(type(trainer), name, property(warn_and_read))
-
 
 @contextlib.contextmanager
 def recording(module: Any) -> Iterator[list[Call]]:
     import torchmetrics  # Lightning has imported it
 
     recorder = _Recorder(module)
-    lengths = {name: len(x) for name, x in vars(module).items() if isinstance(x, list)}
     with contextlib.ExitStack() as patches:
         for name in ("log", "log_dict"):
             patches.enter_context(mock.patch.object(module, name, getattr(recorder, name)))
-        for name in ("current_epoch", "global_step"):
-            patches.enter_context(_warning_of_reads(module.trainer, name))
         for layer in module.modules():
             is_metric = isinstance(layer, torchmetrics.Metric | torchmetrics.MetricCollection)
             for name in ("forward", "update") if is_metric else ():
                 deferred = functools.partial(recorder.defer, getattr(layer, name))
                 patches.enter_context(mock.patch.object(layer, name, deferred))
-        for name, length in lengths.items():
-            patches.callback(recorder.take_appended, name, length)
         yield recorder.calls
 
 
-def replay(calls: list[Call], output: Any) -> Any:
-    """Gives the step's output, with any metric's result filled in."""
+def _has_result(structure: Any) -> bool:
+    return any(isinstance(leaf, _Result) for leaf in pytree.tree_leaves(structure))
+
+
+def replay(calls: list[Call], output: Any, lengths: list[tuple[list[Any], int]]) -> Any:
+    """Fills the metrics' results into the step's output, and into what it has appended.
+
+    `lengths` has each of the module's lists, with its length before the step.
+    """
     results: list[Any] = []
 
     def filled(structure: Any) -> Any:
@@ -165,4 +121,6 @@ def replay(calls: list[Call], output: Any) -> Any:
 
     for call in calls:
         results.append(call.replay(*filled(call.args), **filled(call.kwargs)))
+    for items, length in lengths if calls else ():
+        items[length:] = (filled(x) if _has_result(x) else x for x in items[length:])
     return filled(output) if calls else output

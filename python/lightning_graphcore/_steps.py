@@ -6,10 +6,13 @@ from typing import Any
 import torch
 
 import poptorch
-from lightning_graphcore import _deferred
-from poptorch._step.context import declare_loss
-from tremula.errors import Error
+from lightning_graphcore import _counters, _deferred
+from poptorch._step.context import changing_number, declare_loss
+from poptorch._step.host.trees import Followed
+from poptorch._step.places import Place
+from tremula.errors import Error, strict
 from tremula.torch import structures
+from tremula.torch.reads.sources import Attribute, Variable
 
 STEP_NAMES = {
     "train": "training_step",
@@ -36,17 +39,49 @@ def divides(batch: Any, count: int) -> bool:
     return all((len(x) if x.dim() else 1) % count == 0 for x in tensors)
 
 
+class _BatchIndex:
+    """A number, as on the CPU. An IPU passed a tensor, which a step gets if it needs one."""
+
+    def __init__(self) -> None:
+        self.value, self.is_tensor, self.may_be_misused = 0, strict(), False
+
+    def number(self) -> Any:
+        return changing_number(lambda: self.value)
+
+
 class _StepModule(torch.nn.Module):
-    def __init__(self, module: Any, name: str) -> None:
+    def __init__(self, module: Any, name: str, index: _BatchIndex) -> None:
         super().__init__()
-        self.module, self._name = module, name
+        self.module, self._name, self._index = module, name, index
+
+    def _expected_changes(self) -> Followed:
+        """The counters, and the module's lists in which steps collect their outputs."""
+        attributes = vars(self.module)
+        lists = [
+            Place(attributes, name, Attribute(Variable("module"), name))
+            for name, value in attributes.items()
+            if type(value) is list and (not value or structures.tensors_of(value[-1]))
+        ]
+        places = {place.key: place for place in lists}
+        return Followed(places=places, logs={(key,) for key in places}, asks_front_end=True)
+
+    def _step(self, batch: Any, *indices: Any) -> Any:
+        step = getattr(self.module, self._name)
+        if not indices or indices[0] is not None:
+            return step(batch, *indices)
+        try:
+            return step(batch, self._index.number(), *indices[1:])
+        except (AttributeError, TypeError):
+            self._index.may_be_misused = True
+            raise
 
     def forward(self, arguments: tuple[Any, ...]) -> tuple[Any, list[_deferred.Call]]:
         with (
+            _counters.as_data(self.module.trainer),
             _deferred.recording(self.module) as calls,
             self.module.trainer.precision_plugin.forward_context(),
         ):
-            output = getattr(self.module, self._name)(*arguments)
+            output = self._step(*arguments)
         if self._name == "training_step":
             loss = output.get("loss") if isinstance(output, Mapping) else output
             if not isinstance(loss, torch.Tensor):
@@ -91,20 +126,39 @@ class CompiledStep:
         self.micro_batches = micro_batches(options)
         if options.defaultOutputMode():  # so that logs and metrics see every sample
             options = options.clone().outputMode(poptorch.OutputMode.All)
+        self._index = _BatchIndex()
+        step = _StepModule(module, name, self._index)
         self.executor = poptorch.PoplarExecutor(
-            _StepModule(module, name), options, optimizer is not None, None, optimizer, module
+            step, options, optimizer is not None, None, optimizer, module
         )
         self.executor._follows_host = True  # callbacks expect what they get on the CPU
 
-    def arguments(self, batch: Any, *indices: int) -> tuple[Any, ...]:
-        """The batch's index changes, so it is an input. The loader's is compiled in."""
+    def _arguments(self, batch: Any, indices: tuple[int, ...]) -> tuple[Any, ...]:
+        """The batch's index changes, so it is data. The loader's is compiled in."""
         if isinstance(batch, Iterator):
             raise Error("On IPUs, a step cannot take dataloader_iter. Let it take a batch.")
-        changing = [torch.full([self.micro_batches], index) for index in indices[:1]]
-        return batch, *changing, *indices[1:]
+        if not indices:
+            return (batch,)
+        self._index.value = indices[0]
+        tensor = torch.full([self.micro_batches], indices[0]) if self._index.is_tensor else None
+        return batch, tensor, *indices[1:]
+
+    def _apply(self, action: Callable[..., Any], batch: Any, indices: tuple[int, ...]) -> Any:
+        try:
+            return action(self._arguments(batch, indices))
+        except (AttributeError, TypeError):
+            if self._index.is_tensor or not self._index.may_be_misused:
+                raise
+            self._index.is_tensor = True  # the capture has failed, so nothing has run
+            return action(self._arguments(batch, indices))
+
+    def compile(self, batch: Any, *indices: int) -> None:
+        self._apply(self.executor.compile, batch, indices)
 
     def __call__(self, batch: Any, *indices: int) -> Any:
-        output, calls = self.executor(self.arguments(batch, *indices))
+        attributes = vars(self.executor.model).values()
+        lengths = [(items, len(items)) for items in attributes if type(items) is list]
+        output, calls = self._apply(self.executor, batch, indices)
         if calls and self.executor.options.output_mode == poptorch.OutputMode.Sum:
             raise Error("A step's logs and metrics cannot use OutputMode.Sum. Leave the mode out.")
-        return _deferred.replay(calls, output)
+        return _deferred.replay(calls, output, lengths)

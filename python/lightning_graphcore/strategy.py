@@ -266,7 +266,7 @@ class IPUStrategy(_Base):
         step = self._compiled("training_step", (), False)
         step.executor.setOptimizer(self.optimizers[0])  # a scheduler may have changed it
         if self._training is None or not step.executor.isCompiled():
-            step.executor.compile(step.arguments(batch, *indices))
+            step.compile(batch, *indices)
             _checkpoints.resume(step.executor, self._resumed)
             self._training = step
         return step(batch, *indices)

@@ -48,11 +48,16 @@ class Captures:
     ) -> None:
         self._module, self._forward, self._trains = module, forward, trains
         self._form, self._warn = form, warn
-        self._followed, self._attributes = Followed(), set[str]()
+        self._followed, self._attributes = self._first_followed(), set[str]()
         self._variants: dict[Any, Variants] = {}
         self._further_variants = 0
         self.generation = 0  # rises when all captures so far are outdated
         self.obstacle: tuple[str, str | None] = "", None  # why Python last went another way
+
+    def _first_followed(self) -> Followed:
+        """A front end's module may know what will change, which saves a capture."""
+        expected = getattr(type(self._module), "_expected_changes", None)
+        return expected(self._module) if expected else Followed()
 
     def signature(self, arguments: Arguments, tensors: list[torch.Tensor]) -> Any:
         return signature_of(arguments, tensors, self._attributes)
@@ -66,7 +71,7 @@ class Captures:
 
     def start_over(self) -> None:
         self.clear()
-        self._followed = Followed()
+        self._followed = self._first_followed()
 
     def keep_only(self, signatures: Collection[Any]) -> None:
         self._variants = {key: x for key, x in self._variants.items() if key in signatures}

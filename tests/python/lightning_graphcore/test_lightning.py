@@ -119,18 +119,6 @@ def test_what_changes_around_each_step_causes_no_compilation(tmp_path):
     assert (len(captures), len(model.outputs), model.count) == (1, 6, 6)
 
 
-def test_what_cannot_follow_the_steps_is_reported():
-    class Stale(Model):
-        def training_step(self, batch, batch_idx):
-            self.log("epoch_number", self.current_epoch)
-            return super().training_step(batch, batch_idx)
-
-    with pytest.warns(UserWarning) as caught:
-        trainer(accelerator="ipu").fit(Stale(), DataLoader(data(), 4))
-    messages = " ".join(str(warning.message) for warning in caught)
-    assert "current_epoch as 0" in messages and "'epoch_number' is a Python number" in messages
-
-
 @pytest.mark.parametrize(
     ("optimizer", "precision"),
     [("Adam", 32), ("SGD", 32), ("RMSprop", 32), ("LAMB", 32), ("Adam", 16), ("Adam", "16-mixed")],
