@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+from unittest import mock
 
 import torch
 
 import poptorch
 from lightning_graphcore import _counters, _deferred
-from poptorch._step.context import changing_number, declare_loss
+from poptorch._step.context import changing_number, declare_loss, is_capturing
 from poptorch._step.host.trees import Followed
+from poptorch._step.ipu_device import IPU
 from poptorch._step.places import Place
 from tremula.errors import Error, strict
 from tremula.torch import structures
@@ -37,6 +39,13 @@ def divides(batch: Any, count: int) -> bool:
     tensors: list[torch.Tensor] = []
     structures.flatten(batch, tensors)
     return all((len(x) if x.dim() else 1) % count == 0 for x in tensors)
+
+
+def _reporting_an_ipu(module: Any) -> Any:
+    """So that `self.device` equals its tensors' device."""
+    kind = next(kind for kind in reversed(type(module).__mro__) if "device" in vars(kind))
+    own = vars(kind)["device"].fget
+    return mock.patch.object(kind, "device", property(lambda x: IPU if is_capturing() else own(x)))
 
 
 class _BatchIndex:
@@ -78,6 +87,7 @@ class _StepModule(torch.nn.Module):
     def forward(self, arguments: tuple[Any, ...]) -> tuple[Any, list[_deferred.Call]]:
         with (
             _counters.as_data(self.module.trainer),
+            _reporting_an_ipu(self.module),
             _deferred.recording(self.module) as calls,
             self.module.trainer.precision_plugin.forward_context(),
         ):

@@ -125,6 +125,8 @@ class Settings(Scope):
             return False
         module_name = str(reader.f_globals.get("__name__"))
         is_layer = issubclass(type(owner), torch.nn.Module)
+        if is_layer and reader.f_code.co_name == "__hash__":
+            return False  # `modules()` hashes each layer, and a metric's hash reads its totals
         if is_layer and name == "__dict__" and module_name == torch.nn.Module.__module__:
             is_first = id(owner) not in self._searched_layers
             self._searched_layers.add(id(owner))

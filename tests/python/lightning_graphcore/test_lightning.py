@@ -271,7 +271,8 @@ def test_refusals():
 def test_a_marked_loss_may_be_returned_detached(settings):
     class Marked(Model):
         def training_step(self, batch, batch_idx):
-            loss = poptorch.identity_loss(self.net(batch[0]).square(), "mean")
+            assert self.device == batch[0].device
+            loss = poptorch.identity_loss(self.net(batch[0].to(self.device)).square(), "mean")
             return {"loss": loss.detach() if loss.is_ipu else loss}
 
     model, loader = Marked(), DataLoader(data(), 8)
