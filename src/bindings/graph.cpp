@@ -3,6 +3,7 @@
 #include "bindings/bindings.h"
 #include "compiler/constants.h"
 #include "ir/builder.h"
+#include "ir/fragment.h"
 #include "ir/interpreter.h"
 #include "ir/limits.h"
 #include "ir/ops.h"
@@ -99,6 +100,15 @@ void bind_types(nb::module_& module) {
             compute_constant(node, out.data());
           },
           "out"_a.noconvert());
+
+  nb::class_<Fragment>(module, "Fragment", "See src/ir/fragment.h.")
+      .def_static("signature",
+                  [](const std::vector<Value>& operands) -> std::optional<nb::bytes> {
+                    const std::optional<Dims> words = Fragment::signature(operands);
+                    if (!words) return std::nullopt;
+                    return nb::bytes(words->data(), words->size() * sizeof(int64_t));
+                  })
+      .def_prop_ro("has_checks", &Fragment::has_checks);
 
   nb::class_<Program>(module, "Program")
       .def_ro("inputs", &Program::inputs)
