@@ -1,8 +1,8 @@
 // The parts of the tracker of reads that run at every step of a recorded call.
 
-#include <dlfcn.h>
+#include "bindings/hooks.h"
 
-#include "bindings/bindings.h"
+#include <dlfcn.h>
 
 namespace tremula {
 namespace {
@@ -11,23 +11,6 @@ using Switch = void (*)(PyThreadState*);
 
 /// These are outside the stable ABI, and Python 3.10 lacks them. It then only runs slower.
 Switch find_switch(const char* name) { return reinterpret_cast<Switch>(dlsym(RTLD_DEFAULT, name)); }
-
-/// While it is entered, Python sends the profile function no events.
-struct Pause {
-  void enter() {
-    static const Switch kSuppressEvents = find_switch("PyThreadState_EnterTracing");
-    ++depth;
-    if (kSuppressEvents) kSuppressEvents(PyThreadState_Get());
-  }
-
-  void exit() {
-    static const Switch kAllowEvents = find_switch("PyThreadState_LeaveTracing");
-    --depth;
-    if (kAllowEvents) kAllowEvents(PyThreadState_Get());
-  }
-
-  int depth = 0;
-};
 
 /// A class's `__getattribute__`, which calls Python only for a read that it has not been told of.
 struct ReadHook {
@@ -39,14 +22,15 @@ struct ReadHook {
   }
 
   bool is_new(nb::handle owner, nb::handle name) const {
-    const nb::int_ id(reinterpret_cast<uintptr_t>(owner.ptr()));
-    PyObject* names = PyDict_GetItem(seen.ptr(), id.ptr());
+    if (noted_of_none.contains(name)) return false;
+    PyObject* names = PyDict_GetItem(seen.ptr(), id_of(owner).ptr());
     return names ? PySet_Contains(names, name.ptr()) == 0 : noted_of_any.contains(name);
   }
 
   nb::object pause;
   nb::dict seen;  // by the id of each object that is followed: a set of names
   nb::set noted_of_any;
+  nb::set noted_of_none;
   nb::callable note;
   nb::object kind;
   nb::callable get_of_kind;
@@ -54,6 +38,18 @@ struct ReadHook {
 };
 
 }  // namespace
+
+void Pause::enter() {
+  static const Switch kSuppressEvents = find_switch("PyThreadState_EnterTracing");
+  ++depth;
+  if (kSuppressEvents) kSuppressEvents(PyThreadState_Get());
+}
+
+void Pause::exit() {
+  static const Switch kAllowEvents = find_switch("PyThreadState_LeaveTracing");
+  --depth;
+  if (kAllowEvents) kAllowEvents(PyThreadState_Get());
+}
 
 void bind_hooks(nb::module_& module) {
   using namespace nb::literals;
@@ -67,14 +63,16 @@ void bind_hooks(nb::module_& module) {
   module.def(
       "read_hook",
       [](Pause& pause, nb::dict seen, nb::set noted_of_any, nb::callable note, nb::object kind,
-         nb::callable get_of_kind, nb::callable get_of_subclass) {
-        ReadHook hook{nb::find(pause),           std::move(seen), std::move(noted_of_any),
-                      std::move(note),           std::move(kind), std::move(get_of_kind),
-                      std::move(get_of_subclass)};
+         nb::callable get_of_kind, nb::callable get_of_subclass, nb::set noted_of_none) {
+        ReadHook hook{nb::find(pause),          std::move(seen),           std::move(noted_of_any),
+                      std::move(noted_of_none), std::move(note),           std::move(kind),
+                      std::move(get_of_kind),   std::move(get_of_subclass)};
         return nb::cpp_function(std::move(hook), nb::is_method());
       },
       "pause"_a, "seen"_a, "noted_of_any"_a, "note"_a, "kind"_a, "get_of_kind"_a,
-      "get_of_subclass"_a);
+      "get_of_subclass"_a, "noted_of_none"_a = nb::set());
+  bind_frames(module);
+  bind_known_views(module);
 }
 
 }  // namespace tremula
