@@ -27,6 +27,7 @@ include(cmake/FindLLVM19.cmake)
 include(cmake/FindHwloc.cmake)
 include(cmake/FindArchiveLibraries.cmake)
 find_package(Threads REQUIRED)
+add_link_options(LINKER:--build-id)  # the disk cache tells builds apart by it
 
 # One library for each folder of src/, linked only to the folders that it may use.
 function(tremula_layer name)

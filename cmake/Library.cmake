@@ -11,7 +11,7 @@ if(NOT DLPACK_INCLUDE_DIR)
 endif()
 
 add_library(tremula SHARED src/capi/capi.cpp)
-target_compile_options(tremula PRIVATE -Wall -Wextra)
+target_compile_options(tremula PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
 target_include_directories(tremula
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
          $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)

@@ -38,6 +38,7 @@ void bind_errors(nb::module_& module);
 void bind_graph(nb::module_& module);
 void bind_step(nb::module_& module);
 void bind_executable(nb::module_& module);
+void bind_cache(nb::module_& module);
 void bind_export(nb::module_& module);
 void bind_stablehlo(nb::module_& module);
 void bind_twister(nb::module_& module);

@@ -3,6 +3,7 @@
 #include <nanobind/stl/filesystem.h>
 
 #include "bindings/bindings.h"
+#include "codegen/cache_entry.h"
 #include "ir/error.h"
 
 namespace tremula {
@@ -35,7 +36,8 @@ void bind_export(nb::module_& module) {
       .def(
           "__init__",
           [](Export* self, const std::filesystem::path& path) {
-            new (self) Export(path, {.progress = [](auto, auto) { check_signals(); }});
+            new (self) Export(path, {.cache_directory = cache_directory(),
+                                     .progress = [](auto, auto) { check_signals(); }});
           },
           WithoutGil())
       .def_static("check", &Export::check, WithoutGil())

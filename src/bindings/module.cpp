@@ -25,6 +25,7 @@ NB_MODULE(_engine, module) {  // NOLINT(performance-unnecessary-value-param)
   tremula::bind_graph(module);
   tremula::bind_step(module);
   tremula::bind_executable(module);
+  tremula::bind_cache(module);
   tremula::bind_export(module);
   tremula::bind_stablehlo(module);
   tremula::bind_twister(module);

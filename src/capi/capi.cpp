@@ -6,11 +6,13 @@
 #include <array>
 #include <mutex>
 
+#include "codegen/cache_entry.h"
 #include "export/export.h"
 #include "ir/error.h"
 
 struct tremula_model {
-  explicit tremula_model(const char* path) : loaded(path) {}
+  explicit tremula_model(const char* path)
+      : loaded(path, {.cache_directory = tremula::cache_directory()}) {}
 
   tremula::Export loaded;
   std::array<std::vector<tremula_info>, 3> lists;  // by tremula_list

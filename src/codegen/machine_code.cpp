@@ -7,7 +7,7 @@
 #include <bit>
 
 #include "codegen/arithmetic.h"
-#include "codegen/object_cache.h"
+#include "codegen/cache_entry.h"
 #include "codegen/object_code.h"
 #include "ir/error.h"
 
@@ -83,7 +83,7 @@ std::shared_ptr<Session> load(const std::vector<std::string>& objects, size_t ke
 
 }  // namespace
 
-MachineCode::MachineCode(const Plan& plan, const Target& target, const CacheOptions& cache,
+MachineCode::MachineCode(const Plan& plan, const Target& target, const std::string& cache_directory,
                          KernelLibrary* library, const Progress& progress) {
   const orc::JITTargetMachineBuilder description = describe(target);
   KernelLibrary own;
@@ -99,17 +99,14 @@ MachineCode::MachineCode(const Plan& plan, const Target& target, const CacheOpti
   }
   if (keys.empty()) return;
 
-  std::vector<std::string> objects;
-  if (cache.directory.empty() || keys.size() < cache.min_kernels) {
-    objects = compile_objects(missing, target, description, progress);
-  } else {
-    std::string text = cache.build + description.getFeatures().getString();
-    for (const std::string& key : keys) text += key;
-    const ObjectCache entry(cache.directory, text);
-    auto found = entry.load();
-    objects = found ? std::move(*found) : compile_objects(missing, target, description, progress);
-    if (!found) entry.store(objects);
-  }
+  const std::string features = description.getFeatures().getString();
+  std::vector<std::string_view> key(keys.begin(), keys.end());
+  key.push_back(features);
+  const CacheEntry entry(cache_directory, "kernels", key);
+  auto found = entry.load();
+  const std::vector<std::string> objects =
+      found ? std::move(*found) : compile_objects(missing, target, description, progress);
+  if (!found) entry.store(objects);
   const std::shared_ptr<Session> loaded = load(objects, keys.size(), description);
   size_t next = 0;
   for (LoadedKernel& kernel : kernels_) {

@@ -6,12 +6,6 @@
 
 namespace tremula {
 
-struct CacheOptions {
-  std::string directory;   // empty for no cache
-  std::string build;       // tells builds of the engine apart
-  size_t min_kernels = 0;  // a smaller program is not worth a file
-};
-
 /// One kernel in this process. It keeps those that were compiled with it loaded too.
 using LoadedKernel = std::shared_ptr<const KernelCode>;
 /// The kernels that some program still uses, by their description. Callers take turns.
@@ -26,7 +20,7 @@ class MachineCode {
   using Progress = std::function<void(double)>;
 
   /// It compiles only what `library` lacks, and adds that to it. `library` may be null.
-  MachineCode(const Plan& plan, const Target& target, const CacheOptions& cache,
+  MachineCode(const Plan& plan, const Target& target, const std::string& cache_directory,
               KernelLibrary* library, const Progress& progress);
 
   std::vector<KernelCode> kernels() const;

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "compiler/memory_need.h"
+#include "compiler/planner.h"
 #include "ir/verifier.h"
 
 namespace tremula {
@@ -25,18 +26,14 @@ Executable::Executable(std::shared_ptr<const Program> program, std::shared_ptr<S
     }
     return;
   }
-  const Program optimized = optimize(*program_, options);
-  plan_ = plan_optimized(optimized, options, state_->streaming());
-  if (plan_.prologue_commands && !can_afford_prologue(plan_, *state_)) {
-    CompileOptions lean = options;
-    lean.prologue = false;
-    plan_ = plan_optimized(optimized, lean, state_->streaming());
-  }
+  Planner planner(*program_, options, state_->streaming());
+  plan_ = planner.plan(options.prologue);
+  if (plan_.prologue_commands && !can_afford_prologue(plan_, *state_)) plan_ = planner.plan(false);
   check_that_it_fits(plan_, *state_);
   options.report("generate code");
-  code_ =
-      std::make_unique<MachineCode>(plan_, options.target, options.cache, options.library.get(),
-                                    [&](double done) { options.report("generate code", done); });
+  code_ = std::make_unique<MachineCode>(
+      plan_, options.target, options.cache_directory, options.library.get(),
+      [&](double done) { options.report("generate code", done); });
   runner_ = std::make_unique<Runner>(plan_, code_->kernels(), *state_);
   runner_->attach();
 }

@@ -14,7 +14,7 @@ struct CompileOptions {
   bool winograd = true;
   /// Also where the program has no checkpoints.
   bool recompute = false;
-  CacheOptions cache;
+  std::string cache_directory;  // for plans and machine code; empty for no cache
   /// Of the programs that this one may share kernels with.
   std::shared_ptr<KernelLibrary> library;
   /// Transforms and packs the weights that the program only reads once, which takes memory.

@@ -34,6 +34,12 @@ Index Index::of(Kind kind, int id, int64_t extent) {
   return index;
 }
 
+Index Index::restored(std::vector<Term> terms, int64_t constant) {
+  Index index(constant);
+  index.terms_ = std::move(terms);
+  return index;
+}
+
 Index Index::operator+(const Index& other) const {
   Index sum = *this;
   sum.constant_ += other.constant_;

@@ -43,6 +43,8 @@ class Index {
   /// A value from 0 to extent - 1.
   static Index of(Atom::Kind kind, int id, int64_t extent);
   static Index axis(int id, int64_t extent) { return of(Atom::Kind::Axis, id, extent); }
+  /// From what `terms` and `constant` gave.
+  static Index restored(std::vector<Term> terms, int64_t constant);
 
   Index operator+(const Index& other) const;
   Index operator-(const Index& other) const { return *this + other * -1; }

@@ -46,15 +46,28 @@ Routine check_routine(const Node& check, int threads) {
   });
 }
 
-}  // namespace
-
-Routine routine_for(const Node& node, int threads) {
+Routine routine_of_node(const Node& node, int threads) {
   switch (node.op) {
     case Op::Check: return check_routine(node, threads);
     case Op::Scan: return scan_routine(node, threads);
     case Op::ArgSort: return sort_routine(node, threads);
     default: throw InternalError(cat(name_of(node), " has no routine"));
   }
+}
+
+}  // namespace
+
+Routine routine_for(const Node& node, int threads) {
+  return routine_for(std::make_shared<const RoutineCall>(
+      RoutineCall{node.op, node.operands[0]->type, node.type, node.attrs, node.origin, threads}));
+}
+
+Routine routine_for(const std::shared_ptr<const RoutineCall>& call) {
+  const Node operand{.type = call->operand};
+  const Node node{call->op, call->result, {&operand}, call->attrs, call->origin};
+  Routine routine = routine_of_node(node, call->threads);
+  routine.call = call;
+  return routine;
 }
 
 }  // namespace tremula

@@ -31,6 +31,9 @@ int launcher_of(std::string_view variable, const std::filesystem::path& root = "
 /// Whether this process was made by `fork` and has not run `exec` since.
 bool is_forked();
 
+/// The linker's hash of the engine as it was loaded, whatever is on the disk now. It may be empty.
+std::string_view build_id();
+
 void prefer_huge_pages(void* start, size_t bytes);
 
 /// Asks for the use of AMX's tile registers.

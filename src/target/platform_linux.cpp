@@ -1,3 +1,4 @@
+#include <link.h>
 #include <pthread.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -5,9 +6,12 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <bit>
 #include <fstream>
 #include <optional>
+#include <span>
 #include <sstream>
+#include <utility>
 
 #include "target/platform.h"
 #include "target/target.h"
@@ -16,6 +20,29 @@ namespace tremula {
 namespace {
 
 namespace fs = std::filesystem;
+
+/// Stops `dl_iterate_phdr` at the object that holds this function, and reads that one's notes.
+int find_build_id(dl_phdr_info* object, size_t /*size*/, void* found) {
+  const std::span segments(object->dlpi_phdr, object->dlpi_phnum);
+  const uintptr_t own = reinterpret_cast<uintptr_t>(&find_build_id) - object->dlpi_addr;
+  auto holds_this = [&](const auto& segment) {
+    return segment.p_type == PT_LOAD && own - segment.p_vaddr < segment.p_memsz;
+  };
+  if (std::ranges::none_of(segments, holds_this)) return 0;
+  for (const auto& segment : segments) {
+    if (segment.p_type != PT_NOTE) continue;
+    const auto* start = std::bit_cast<const char*>(object->dlpi_addr + segment.p_vaddr);
+    const int64_t alignment = segment.p_align == 8 ? 8 : 4;
+    for (int64_t at = 0; std::cmp_less(at, segment.p_memsz);) {
+      const auto& note = *reinterpret_cast<const ElfW(Nhdr)*>(start + at);
+      const int64_t contents = round_up(at + int64_t{sizeof note} + note.n_namesz, alignment);
+      if (note.n_type == NT_GNU_BUILD_ID)
+        *static_cast<std::string_view*>(found) = {start + contents, note.n_descsz};
+      at = round_up(contents + note.n_descsz, alignment);
+    }
+  }
+  return 1;
+}
 
 /// From a line such as "PPid:  1".
 std::optional<int64_t> number_in(const fs::path& path, std::string_view name) {
@@ -131,6 +158,15 @@ int launcher_of(std::string_view variable, const fs::path& root) {
     if (parent == 0 || !was_started_with(folder, variable)) return process;
     process = parent;
   }
+}
+
+std::string_view build_id() {
+  static const std::string_view id = [] {
+    std::string_view found;
+    dl_iterate_phdr(find_build_id, &found);
+    return found;
+  }();
+  return id;
 }
 
 void prefer_huge_pages(void* start, size_t bytes) { madvise(start, bytes, MADV_HUGEPAGE); }

@@ -133,6 +133,9 @@ void check_against_interpreter(const Program& program, const CompileOptions& opt
     state->write(variable, initial.data());
     reference_state->write(variable, initial.data());
   }
+  if (!options.cache_directory.empty()) {
+    const Executable filling_the_cache(borrowed(program), std::make_shared<State>(), options);
+  }
   Executable compiled(borrowed(program), state, options);
   Executable reference(borrowed(program), reference_state, {.interpret = true});
   for (int call = 0; call < 2; ++call) {

@@ -34,6 +34,7 @@ inline constexpr double kAnyValues = std::numeric_limits<double>::infinity();
 
 /// Runs both twice on small numbers, and compares outputs, variables, what host functions got and
 /// whether a check failed. Then runs the kernels between guard pages. Throws InternalError.
+/// If the options have a cache, the program that runs is the one that comes back from it.
 void check_against_interpreter(const Program& program, const CompileOptions& options,
                                double tolerance = 0);
 

@@ -13,6 +13,7 @@
 #include <ranges>
 
 #include "../support.h"
+#include "codegen/cache_entry.h"
 #include "export/archive.h"
 #include "ir/ops.h"
 #include "ir/text.h"
@@ -62,7 +63,9 @@ bool fails(const Program& program, const CompileOptions& options, bool quietly =
 
 std::pair<CompileOptions, Program> random_case(unsigned seed) {
   Choices choices(seed);
-  return {random_options(choices), random_program(choices)};
+  CompileOptions options = random_options(choices);
+  if (seed % 2) options.cache_directory = cache_directory();
+  return {std::move(options), random_program(choices)};
 }
 
 void check_random_cases() {
