@@ -138,8 +138,13 @@ class MomentLink:
             optimizer.ipu_state_is_dirty = False
             if optimizer._device_state:
                 self._push_ipu_state(session, optimizer._device_state)
-            if optimizer._device_state is vars(optimizer).pop("_handed_back", False):
-                # Since then, `optimizer.state` may have been edited.
+            # Since it was loaded or handed back, `optimizer.state` may have been edited.
+            state, loaded = (
+                dict(dict.items(optimizer.state)),
+                vars(optimizer).pop("_loaded_entries", ()),
+            )
+            is_edited = any(state.get(weight) is not entry for weight, entry in loaded)
+            if optimizer._device_state is vars(optimizer).pop("_handed_back", False) or is_edited:
                 self._fetched = session.moments(self.settings.structure)
                 self._host_is_newer = True
         if self._host_is_newer:

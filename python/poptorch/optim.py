@@ -153,6 +153,7 @@ class Optimizer:
             own = {"state": state.get("state", {}), "param_groups": state["param_groups"]}
             super().load_state_dict(own)  # type: ignore[misc]
             self._device_state, self.ipu_state_is_dirty = None, False
+            self._loaded_entries = list(self.state.items())  # type: ignore[attr-defined]
         if state["ipu_state"] is not None:
             self._device_state = {name: state[name] for name in ("ipu_state", "ipu_param")}
             self.ipu_state_is_dirty = True

@@ -9,7 +9,7 @@ import torch
 from poptorch._step.form import Form
 from poptorch._step.host.journal import Journal
 from poptorch._step.host.script import Step
-from poptorch._step.host.trees import Followed
+from poptorch._step.host.trees import Followed, is_dense
 from poptorch._step.micro_batch import Captured, capture
 from poptorch._step.reads import all_attributes
 from poptorch._step.settings import RunSettings
@@ -19,6 +19,7 @@ from tremula.errors import Error, strict
 from tremula.log import WarnOnce
 from tremula.torch import private
 from tremula.torch.failures import explaining_failures
+from tremula.torch.fallback import tensors_in
 from tremula.torch.state.export import MicroBatch
 
 Arguments = tuple[Any, ...]
@@ -87,7 +88,10 @@ class Captures:
         """One from an export, of which nothing says what it has read."""
         self._variants[self.signature(arguments, [])] = Variants(Variant(micro_batch, None))
         with self._form.kept_settings(), private.without_function_hooks():
-            self._form.add(all_attributes(self._module), ())
+            places = all_attributes(self._module)
+            values = [x.get() for x in places if x.name not in private.MODULE_REGISTRIES]
+            tensors = [x for x in tensors_in(values) if type(x) is torch.Tensor and is_dense(x)]
+            self._form.add(places, tensors)
 
     def variants(self, arguments: Arguments, settings: RunSettings) -> Variants:
         if variants := self._variants.get(self.signature(arguments, tensors := list[Any]())):

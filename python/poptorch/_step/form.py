@@ -110,13 +110,13 @@ class Form:
             places += [
                 Place(vars(layer), name, Variable(path)) for name in private.MODULE_REGISTRIES
             ]
-        self._settings |= self._read([*places, *self._training_places()])
-        for key in but:
-            self._settings.pop(key, None)
         watched = {id(watch.tensor) for watch in self._constants}
         with locks.copying:
             self._constants += [ConstantWatch(x) for x in constants if id(x) not in watched]
         self._all_constants = Watches(self._constants)
+        self._settings |= self._read([*places, *self._training_places()])
+        for key in but:
+            self._settings.pop(key, None)
         self._rounds_products = private.allows_bfloat16_products()
         if not self._first:
             self._first = {k: s.form for k, s in self._settings.items() if type(s.form) in PLAIN}
@@ -132,11 +132,12 @@ class Form:
         ]
 
     def _read(self, places: Iterable[Place]) -> dict[Key, _Setting]:
-        names = {id(x): name for name, x in named_tensors(self._module).items()}
-        return {
-            place.key: _Setting(place, form_of(_but_own_hooks(place.name, place.get()), names))
-            for place in places
-        }
+        weights = named_tensors(self._module)
+        names = {id(x): name for name, x in weights.items()}
+        tensors = [*weights.values(), *(watch.twin for watch in self._constants)]
+        used = {private.storage_id(x) for x in tensors if x.layout == torch.strided}
+        values = ((place, _but_own_hooks(place.name, place.get())) for place in places)
+        return {place.key: _Setting(place, form_of(x, names, used)) for place, x in values}
 
     def _has_changed_constant(self) -> bool:
         with locks.copying:

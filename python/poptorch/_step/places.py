@@ -2,13 +2,14 @@
 
 import gc
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from tremula._engine import Load
+from tremula.torch import private
 from tremula.torch.reads.guards import MISSING, GuardBuilder
 from tremula.torch.reads.holders import slot_value
 from tremula.torch.reads.sources import Source
@@ -44,16 +45,22 @@ def array_form(array: np.ndarray) -> tuple[Any, ...]:
     return array.shape, array.dtype, array.tobytes()
 
 
-def form_of(value: Any, weights: dict[int, str], depth: int = 0) -> Any:
-    """Equal forms give equal programs. `weights` names the module's own tensors, by their ids."""
+def form_of(
+    value: Any, weights: dict[int, str], used: Container[int] | None = None, depth: int = 0
+) -> Any:
+    """Equal forms give equal programs. `weights` names the module's own tensors, by their ids.
+    `used` has the ids of all storages whose values a program takes."""
     if isinstance(value, (*PLAIN, types.MethodType, torch.dtype, np.generic)):
         return value if value == value else repr(value)
     if isinstance(value, np.ndarray):
         return array_form(value)
     if id(value) in weights:
         return weights[id(value)], value.shape, value.dtype
+    is_dense = type(value) is torch.Tensor and value.layout == torch.strided
+    if is_dense and used is not None and private.storage_id(value) not in used:
+        return value.shape, value.dtype
     items = items_of(value, depth)
-    return Same(value) if items is None else [form_of(x, weights, depth + 1) for x in items]
+    return Same(value) if items is None else [form_of(x, weights, used, depth + 1) for x in items]
 
 
 class Place(NamedTuple):

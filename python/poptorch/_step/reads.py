@@ -42,8 +42,7 @@ def all_attributes(module: torch.nn.Module) -> list[Place]:
     return [
         Place(vars(layer), name, Attribute(Variable(path), name))
         for path, layer in module.named_modules()
-        for name, value in vars(layer).items()
-        if not isinstance(value, torch.Tensor)
+        for name in vars(layer)
     ]
 
 
@@ -110,8 +109,7 @@ class Reads:
                     self._layers.add(id(vars(layer)))
                 self._snapshot.root(loss, Variable("loss"))
                 for mapping in mappings:
-                    self.mappings[id(mapping)] = set()
-                    self._snapshot.on_reach(mapping)
+                    self._watch_mapping(mapping)
             with self._tracker.watching() if sees_frames else self.pause.lifted():
                 yield
         finally:
@@ -122,6 +120,13 @@ class Reads:
                 self._collect()
             self._tracker.release()
             del self._tracker, self._snapshot
+
+    def _watch_mapping(self, mapping: Any) -> None:
+        """If it takes no hooks, all of its attributes count as read."""
+        is_followed = self._scope.follows(mapping, Variable("an argument"))
+        is_seen = is_followed and kinds.is_patchable(type(mapping))
+        self.mappings[id(mapping)] = set() if is_seen else set(vars(mapping))
+        self._snapshot.on_reach(mapping)
 
     def _collect(self) -> None:
         for found in (self._attributes(), self._globals(), self._members(), self._slots()):

@@ -4,6 +4,7 @@ import copy
 import gc
 import threading
 import types
+from collections import OrderedDict, UserDict
 
 import numpy as np
 import pytest
@@ -205,6 +206,14 @@ def test_a_deep_copy_beside_training_is_of_one_update():
     assert all(torch.cat([*each.counts]).unique().numel() == 1 for each in copies)
 
 
+def test_moments_that_are_cleared_just_after_loading_stay_cleared():
+    trainer, eager = twins(lambda p: poptorch.optim.AdamW(p, 0.1))
+    for optimizer in (trainer._optimizer, eager.optimizer):
+        optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+        optimizer.state.clear()
+    assert_steps_agree(trainer, eager)
+
+
 def test_an_optimizers_checkpoint_from_just_after_pruning():
     trainer, eager = twins(lambda p: poptorch.optim.AdamW(p, 0.1))
     optimizers = trainer._optimizer, eager.optimizer
@@ -250,6 +259,22 @@ def test_a_later_batch_has_its_own_graphs():
         batch = Batch.from_data_list([Data(x=torch.ones(n, 1)) for n in sizes])
         assert_close([split(batch), whole(batch)], [model(batch), batch.x.sum()])
     assert [tremula.inspect(x).compilations for x in (split, whole)] == [2, 1]
+
+
+@pytest.mark.parametrize("kind", [type("Batch", (dict,), {}), OrderedDict, UserDict])
+def test_a_mapping_has_its_own_attributes(kind):
+    executor = poptorch.inferenceModel(model := Function(lambda batch: batch["x"] * batch.scale))
+    for scale in (1, 2):
+        (batch := kind(x=torch.ones(2))).scale = scale
+        assert_close(executor(batch), model(batch))
+
+
+def test_a_tensor_whose_values_are_not_used_may_be_replaced():
+    executor = poptorch.inferenceModel(model := Function(lambda x: x * len(model.table)))
+    for length in (2, 2, 3):
+        model.table = torch.rand(length)
+        assert executor(torch.ones(1)) == length
+    assert tremula.inspect(executor).compilations == 2
 
 
 def test_a_dict_has_its_own_order():

@@ -34,6 +34,21 @@ def test_training_goes_on_exactly_from_the_stored_graph(saved, monkeypatch):
     assert_close(loaded.getAnchoredTensor("bias"), original.getAnchoredTensor("bias"))
 
 
+class Masked(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mask = torch.ones(2)
+
+    def forward(self, x):
+        return x * self.mask
+
+
+def test_a_loaded_model_follows_its_plain_tensors(tmp_path):
+    poptorch.inferenceModel(Masked()).compileAndExport(tmp_path, x := torch.ones(2))
+    (loaded := poptorch.load(tmp_path)).mask[0] = 0
+    assert loaded(x).tolist() == [0, 1]
+
+
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_stored_export_resumes_and_converts(version, tmp_path):
     poptorch.load(DATA / f"version_{version}.poptorch").save(tmp_path)
