@@ -7,7 +7,9 @@ import functools
 import gc
 import logging
 import multiprocessing
+import os
 import sys
+import tempfile
 import traceback
 
 import torch
@@ -15,6 +17,7 @@ import torch
 import call_sequences
 import executor_sequences
 from tremula.log import logger
+from warm_cache import from_a_warm_cache
 from written_steps import runner, shrinker
 
 
@@ -48,7 +51,8 @@ def counts(check, seed):
         return {"failed": 1}
 
 
-def start_worker(jobs):
+def start_worker(jobs, caches):
+    os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(dir=caches)
     logger.handlers = [logging.NullHandler()]
     if jobs > 1:
         torch.set_num_threads(1)
@@ -62,14 +66,19 @@ def main():
     parser.add_argument("count", type=int)
     parser.add_argument("--jobs", type=int, default=1, help="processes to share the seeds")
     parser.add_argument("--shrink", action="store_true", help="cut down each step that fails")
+    parser.add_argument("--warm", action="store_true", help="run each again from the disk cache")
     args = parser.parse_args()
     steps = functools.partial(written_step, shrink=args.shrink)
     check = {"compile": compiled_function, "executors": executors, "steps": steps}[args.kind]
+    check = functools.partial(from_a_warm_cache, check) if args.warm else check
     seeds = range(args.first, args.first + args.count)
     totals = collections.Counter(failed=0)
-    with concurrent.futures.ProcessPoolExecutor(
-        args.jobs, multiprocessing.get_context("spawn"), start_worker, (args.jobs,)
-    ) as pool:
+    with (
+        tempfile.TemporaryDirectory() as caches,
+        concurrent.futures.ProcessPoolExecutor(
+            args.jobs, multiprocessing.get_context("spawn"), start_worker, (args.jobs, caches)
+        ) as pool,
+    ):
         for each in pool.map(functools.partial(counts, check), seeds):
             totals.update(each)
     print(f"Of {args.count} seeds:", ", ".join(f"{n:d} {what}" for what, n in totals.items()))

@@ -1,7 +1,6 @@
 """The unit of compilation: a function over a store, with a program for each form of its calls."""
 
 import contextlib
-import os
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -13,8 +12,6 @@ from tremula.core.progress import CompileProgress
 from tremula.core.store import Store
 from tremula.inspection import Inspection
 from tremula.profiles import ProgramRecording
-
-_MIN_CACHED_KERNELS = 48  # fewer compile in a few tenths of a second
 
 
 class CompileSettings(NamedTuple):
@@ -39,12 +36,6 @@ class Program(Protocol):
 
 
 P = TypeVar("P", bound=Program)
-
-
-def _cache(own: str | None) -> tuple[str, str, int]:
-    build = os.stat(_engine.__file__)
-    directory = str(own or environment.cache_directory())
-    return directory, f"{build.st_size} {build.st_mtime_ns}", 0 if own else _MIN_CACHED_KERNELS
 
 
 class Function(Generic[P]):
@@ -77,7 +68,7 @@ class Function(Generic[P]):
             winograd=not environment.is_set("TREMULA_DIRECT_CONVOLUTIONS"),
             recompute=settings.recompute,
             most_threads=0 if environment.is_set("TREMULA_THREADS") else settings.most_threads,
-            cache=_cache(settings.cache_directory),
+            cache=str(settings.cache_directory or ""),
             progress=progress,
             schedules=dumps.forced_schedules(),
             dump=dumps.writer(),

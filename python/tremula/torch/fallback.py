@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from tremula.errors import Error
+from tremula.errors import Error, located
+from tremula.log import logger
 from tremula.torch import private
 from tremula.torch.dtypes import HALVES
 from tremula.torch.private import OpOverload, pytree
@@ -41,6 +42,13 @@ def written_arguments(
     given = dict(zip((a.name for a in private.schema(op).arguments), args)) | kwargs
     names = [a.name for a in private.schema(op).arguments if a.alias_info and a.alias_info.is_write]
     return tensors_in([given.get(name) for name in names])
+
+
+def warn_of_fallback(name: str, line: str | None, earlier: Sequence[Any]) -> None:
+    """Once for each operator of a program, whose `earlier` host functions are given."""
+    if all(function.name != name for function in earlier):
+        message = f"{name} has no native lowering, so PyTorch runs it, more slowly."
+        logger.warning(located(message, line))
 
 
 class ExtensionCall:

@@ -11,6 +11,7 @@ import torch
 import tremula
 from tremula.torch.compile.recording import Recording
 from tremula.torch.compile.summary import sum_up
+from tremula.torch.tape.digest import Digest
 from twins import run_twins
 
 X = torch.arange(1.0, 5)
@@ -67,11 +68,15 @@ def tape_of(gain=2.0, size=4):
     return outcomes[0].tape
 
 
+def digest_of(**options):
+    return Digest(tape_of(**options)).key().hex()
+
+
 def test_a_tape_is_plain_data():
     tape = tape_of()
     assert pickle.loads(pickle.dumps(tape)) == tape == tape_of()
     assert len({tape, tape_of(), tape_of(gain=3.0), tape_of(size=5)}) == 3
-    assert tape.digest() != tape_of(gain=3.0).digest()
-    script = "import test_prediction; print(test_prediction.tape_of().digest())"
+    assert digest_of() != digest_of(gain=3.0)
+    script = "import test_prediction; print(test_prediction.digest_of())"
     command = [sys.executable, "-c", f"import sys; sys.path[:0] = {sys.path}; {script}"]
-    assert subprocess.check_output(command, text=True).strip() == tape.digest()
+    assert subprocess.check_output(command, text=True).strip() == digest_of()

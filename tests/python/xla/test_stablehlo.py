@@ -35,7 +35,7 @@ def both(program, inputs):
         False,
         False,
         0,
-        ("", "", 0),
+        "",
         lambda *_: None,
     )
     outcomes = []

@@ -7,12 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tremula.errors import located
-from tremula.log import logger
 from tremula.torch import private
 from tremula.torch.capture.active import active
 from tremula.torch.capture.segments import TORCH_SCATTER
-from tremula.torch.fallback import ExtensionCall, tensors_in
+from tremula.torch.fallback import ExtensionCall, tensors_in, warn_of_fallback
 from tremula.torch.private import pytree
 
 
@@ -26,8 +24,7 @@ def _call(name: str, function: Any, *args: Any, **kwargs: Any) -> Any:
         return TORCH_SCATTER[name](*args, **kwargs)
     tracer, tensors = active.tracer, tensors_in((args, kwargs))
     assert tracer
-    if all(op.name != name for op in tracer.host_ops):
-        logger.warning(located(f"{name} has no native lowering, so PyTorch runs it, more slowly."))
+    warn_of_fallback(name, None, tracer.host_ops)
 
     def stand_in(x: Tensor) -> Tensor:
         data = tracer.constant_of(x)

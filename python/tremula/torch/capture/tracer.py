@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 from tremula.core.values import Graph, Value
-from tremula.errors import Error, located
-from tremula.log import logger
+from tremula.errors import Error
 from tremula.torch import private
 from tremula.torch.capture import ops
 from tremula.torch.capture.aliasing import Geometry
@@ -17,7 +16,7 @@ from tremula.torch.capture.fakes import Capture, require_dense
 from tremula.torch.capture.origins import Origins
 from tremula.torch.capture.random_state import RandomState
 from tremula.torch.capture.shapes import ShapeRules
-from tremula.torch.fallback import tensors_in, written_arguments
+from tremula.torch.fallback import tensors_in, warn_of_fallback, written_arguments
 from tremula.torch.private import OpOverload, concrete, fake_tensor, pytree
 
 aten = torch.ops.aten
@@ -274,11 +273,7 @@ class Tracer(Capture, private.DispatchMode):
         return self._values(result if isinstance(result, list | tuple) else [result])
 
     def _fall_back(self, op: OpOverload, args: Any, kwargs: Any, result: Any) -> None:
-        line = self._origin.line if self._origin else ""
-        if all(earlier.name != str(op) for earlier in self.host_ops):
-            logger.warning(
-                located(f"{op} has no native lowering, so PyTorch runs it, more slowly.", line)
-            )
+        warn_of_fallback(str(op), self._origin.line if self._origin else "", self.host_ops)
         leaves = [x if isinstance(x, torch.Tensor) else None for x in pytree.tree_leaves(result)]
         self.call_host(str(op), op, args, kwargs, leaves + written_arguments(op, args, kwargs))
 

@@ -9,8 +9,7 @@ import torch
 
 from tremula.torch import private
 from tremula.torch.compile.outcome import Outcome, ReplacedGrad
-from tremula.torch.tape.entries import View
-from tremula.torch.tape.replay import Replay
+from tremula.torch.tape.entries import Region, View
 
 
 def _holders(grads: list[torch.Tensor]) -> list[tuple[int, ...]]:
@@ -30,10 +29,10 @@ def _form(view: View) -> tuple[Any, ...]:
     return view.shape, view.strides, view.dtype
 
 
-def reusable_grads(outcome: Outcome, replay: Replay) -> list[ReplacedGrad]:
-    """Those whose old memory the replayed program has no other use for."""
+def reusable_grads(outcome: Outcome, used: set[Region]) -> list[ReplacedGrad]:
+    """Those whose old memory is none of the regions that the tape has `used`."""
     sharers = collections.Counter(x.view.buffer for x in outcome.tensors)
-    used, reusable = {*replay.inputs, *replay.variables}, []
+    reusable = []
     for grad in () if outcome.backward else outcome.replaced_grads:
         new = outcome.tensors[grad.tensor]
         is_sole = new.uses == 1 and sharers[new.view.buffer] == 1 and not new.view.buffer.is_old

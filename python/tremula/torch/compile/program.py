@@ -13,8 +13,8 @@ from tremula.core.function import CompileSettings, Function
 from tremula.core.progress import CompileProgress
 from tremula.torch import private, threads
 from tremula.torch.failures import explaining_failures
+from tremula.torch.tape.cache import Lowered
 from tremula.torch.tape.entries import Region, View
-from tremula.torch.tape.replay import Replay
 
 
 @dataclass(eq=False)
@@ -27,7 +27,8 @@ class Program:
 def _program_for(function: Function[Program], ir: _engine.Program, host: list[Any]) -> Program:
     """Calls that differ only in Python's state often have the same one."""
     settings = CompileSettings(most_threads=torch.get_num_threads())
-    key = settings, hashlib.sha256(ir.text().encode()).digest()
+    encoded, lines = _engine.encode_program(ir)
+    key = settings, hashlib.sha256(encoded).digest(), tuple(lines)
     if key not in function.programs:
         with locks.compiling, CompileProgress(show_bar=True) as progress, explaining_failures():
             executable = function.compile(ir, settings, progress)
@@ -48,24 +49,22 @@ class Launch:
     def __init__(
         self,
         function: Function[Program],
-        replay: Replay,
-        written: set[Region],
+        lowered: Lowered,
         given: Sequence[View],
         outputs: Sequence[View],
-        ir: _engine.Program,
         first_free: int,
     ) -> None:
         """The program's inputs are the replay's regions, followed by the `given` views."""
-        host = list(replay.host_functions)
-        self.program = _program_for(function, ir, host)
+        host = list(lowered.host_functions)
+        self.program = _program_for(function, lowered.ir, host)
         self._call_host = (lambda n, *addresses: host[n](*addresses)) if host else None
         self._outputs = [(view.shape, view.strides, view.dtype) for view in outputs]
         own = [
             _engine.Region([(place, 0)], view.span, place >= first_free + len(given))
             for place, view in enumerate([*given, *outputs], first_free)
         ]
-        regions = [_bound(region, False) for region in replay.inputs] + own[: len(given)]
-        regions += [_bound(region, region in written) for region in replay.variables]
+        regions = [_bound(region, False) for region in lowered.inputs] + own[: len(given)]
+        regions += [_bound(region, region in lowered.written) for region in lowered.variables]
         self.launcher = _engine.Launcher(
             self.program.executable,
             private.tensor_reader,

@@ -1,6 +1,6 @@
 """One recorded call, compiled to stand for all that pass its guard."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,11 +15,32 @@ from tremula.torch.compile.outcome import Change, Outcome
 from tremula.torch.compile.outputs import Outputs
 from tremula.torch.compile.program import Launch, Program
 from tremula.torch.obstacles import Obstacle
-from tremula.torch.tape.entries import Assumption
-from tremula.torch.tape.replay import Replay
+from tremula.torch.tape import cache
+from tremula.torch.tape.digest import Digest
+from tremula.torch.tape.entries import Assumption, Tape, View
 
 # What a call gives in place of a result, when it has done nothing.
 OTHER_MEMORY, FAILED = object(), object()
+
+
+def _replay(
+    tape: Tape,
+    generators: Sequence[torch.Generator],
+    overwrites: Sequence[tuple[View, View]],
+    outputs: Sequence[View],
+) -> cache.Lowered:
+    """Each of the `overwrites` is an old gradient, and the new one that takes its memory."""
+    from tremula.torch.tape.replay import Replay  # a run from the cache does without it
+
+    replay = Replay(tape, generators)
+    replay.bind()
+    replay.play(tape.entries)
+    written = replay.commit()
+    for old, new in overwrites:
+        written.add(region := tape.region_of(old))
+        replay.overwrite(region, new)
+    ir = replay.finish([replay.in_memory_order(view) for view in outputs])
+    return cache.Lowered(ir, replay.inputs, replay.variables, written, replay.host_functions)
 
 
 class Variant:
@@ -28,15 +49,8 @@ class Variant:
         tape, new = outcome.tape, outcome.tensors
         self._function, self._result = function, outcome.result
         self._inputs, self._modified = outcome.inputs, outcome.modified
-        replay = Replay(tape, outcome.generators)
-        replay.bind()
-        replay.play(tape.entries)
-        written = replay.commit()
-
-        reused = reusable_grads(outcome, replay)
-        for grad in reused:
-            written.add(region := tape.region_of(grad.old_view))
-            replay.overwrite(region, new[grad.tensor].view)
+        digest = Digest(tape)
+        reused = reusable_grads(outcome, digest.used_regions)
         self._reused = [(outcome.changes[x.change].node, x.old_node) for x in reused]
         needless_changes, needless_tensors = {x.change for x in reused}, {x.tensor for x in reused}
         self._changes = [x for k, x in enumerate(outcome.changes) if k not in needless_changes]
@@ -56,11 +70,12 @@ class Variant:
         self._failing = [(k, failures.get(k, SPENT)) for k in self._leaves if new[k].has_history]
         self._join = graph and Join(function, graph, outputs)
 
-        ir = replay.finish([replay.in_memory_order(view) for view in outputs.views])
-        self._launch = Launch(
-            function, replay, written, [], outputs.views, ir, outcome.first_output
-        )
-        self.generators = list(replay.generators)
+        overwrites = tuple((x.old_view, new[x.tensor].view) for x in reused)
+        request = overwrites, tuple(outputs.views)
+        lowered = cache.lowered(digest, outcome.generators, _replay, request)
+        self._launch = Launch(function, lowered, [], outputs.views, outcome.first_output)
+        drawn = {draw.generator for draw in digest.draws}
+        self.generators = [x for k, x in enumerate(outcome.generators) if k in drawn]
         self.assumptions = [x.origin.line for x in tape.entries if isinstance(x, Assumption)]
 
     @property

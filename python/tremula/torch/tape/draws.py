@@ -44,6 +44,7 @@ class Draw(NamedTuple):
     results: Sequence[View]
     # If it is given, the operator's result says which of the numbers are below these.
     probabilities: View | None = None
+    operation: Operation | None = None  # that it was planned for
 
 
 def _tensor_at(address: int, view: View) -> torch.Tensor:
@@ -129,11 +130,13 @@ def _by_the_engine(draw: Operation, generator: torch.Generator) -> Draw | None:
     return Draw(fractions, [], [dataclasses.replace(result, dtype=torch.float32)], p)
 
 
-def plan(draw: Operation, generator: torch.Generator) -> Draw:
+def plan(draw: Operation, generators: Sequence[torch.Generator]) -> Draw:
+    assert draw.generator is not None
+    generator = generators[draw.generator]
     if twister.agrees_with_pytorch() and (quick := _by_the_engine(draw, generator)):
-        return quick
+        return quick._replace(operation=draw)
     run = _PyTorchDraw(draw, generator)
-    return Draw(run, run.operands, run.results)
+    return Draw(run, run.operands, run.results, operation=draw)
 
 
 def next_draws(
@@ -149,7 +152,7 @@ def next_draws(
         if isinstance(entry, Mark | Rewind | Scan):
             break
         if isinstance(entry, Operation) and entry.generator is not None:
-            draw = plan(entry, generators[entry.generator])
+            draw = plan(entry, generators)
             size += sum(math.prod(view.shape) * view.dtype.itemsize for view in draw.results)
             is_early = bool(draws) or not is_due
             if is_early and (draw.operands or size > _MOST_BYTES_AHEAD):
@@ -164,11 +167,11 @@ class Draws:
     name, is_fallback = "draw random numbers", False
 
     def __init__(self, draws: Sequence[Draw]) -> None:
-        self._draws = draws
+        self.all = draws
 
     def __call__(self, operands: Sequence[int], results: Sequence[int]) -> None:
         start = 0
-        for draw in self._draws:
+        for draw in self.all:
             draw.run(operands, results[start : start + len(draw.results)])
             start += len(draw.results)
 
@@ -188,7 +191,7 @@ class RestoredState:
     name, is_fallback = "restore a generator's state", False
 
     def __init__(self, saved: SavedState) -> None:
-        self._saved = saved
+        self.saved = saved
 
     def __call__(self, *_: Sequence[int]) -> None:
-        self._saved.generator.set_state(self._saved.state)
+        self.saved.generator.set_state(self.saved.state)

@@ -279,7 +279,3 @@ class Tape:
     def region_of(self, view: View) -> Region:
         assert view.buffer.is_old
         return self.regions[view.buffer.number]
-
-    def digest(self) -> str:
-        """The same in any process that records the same work. Source lines do not count."""
-        return hashlib.sha256(repr(self).encode()).hexdigest()

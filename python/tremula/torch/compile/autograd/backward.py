@@ -1,17 +1,20 @@
 """The backward pass of one stretch, as programs."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from tremula.core.function import Function
-from tremula.core.values import Value
 from tremula.torch.compile.autograd.functions import Gradients
 from tremula.torch.compile.autograd.graph import Stretch
 from tremula.torch.compile.program import Launch, Program
-from tremula.torch.tape.entries import Operation, View, made_by
-from tremula.torch.tape.replay import Replay
+from tremula.torch.tape import cache
+from tremula.torch.tape.digest import Digest
+from tremula.torch.tape.entries import Operation, Tape, View, made_by
+
+if TYPE_CHECKING:
+    from tremula.torch.tape.replay import Replay
 
 _MOST_PARTIAL_PROGRAMS = 3  # past that, a pass computes the gradients that nobody wants too
 
@@ -59,43 +62,20 @@ class Backward:
 
     def _compile(self, present: int, wanted: int) -> tuple[Launch, list[int]]:
         """Also gives the places of the inputs that get a gradient."""
-        stretch, replay = self._stretch, Replay(self._stretch.tape)
-        seeds = [x.seed for k, x in enumerate(stretch.outputs) if present >> k & 1]
-        replay.bind(x.gradient for x in stretch.inputs if x.gradient)
-        for view in (*self._given, *seeds):
-            if not view.is_empty:
-                replay.add_input(view)
-        self._play(replay, seeds)
-        values: dict[int, Value] = {
-            k: replay.value_of(x.gradient).permute(x.layout.as_real.memory_order)
+        stretch = self._stretch
+        seeds = tuple(x.seed for k, x in enumerate(stretch.outputs) if present >> k & 1)
+        absent = tuple(x.seed for k, x in enumerate(stretch.outputs) if not present >> k & 1)
+        given = tuple(x for x in (*self._given, *seeds) if not x.is_empty)
+        gradients = tuple(x.gradient for x in stretch.inputs if x.gradient)
+        results = {
+            k: (x.gradient, x.layout)
             for k, x in enumerate(stretch.inputs)
             if x.gradient and not x.gradient.is_empty and x.outputs & present and wanted >> k & 1
         }
-        ir = replay.finish(list(values.values()))
-        given = [x for x in (*self._given, *seeds) if not x.is_empty]
-        layouts = [stretch.inputs[k].layout for k in values]
-        launch = Launch(self._function, replay, set(), given, layouts, ir, self._object_count)
-        return launch, list(values)
-
-    def _play(self, replay: Replay, seeds: list[View]) -> None:
-        """Autograd skips what comes only from outputs that have no gradient. Zeros stand for it."""
-        live = {view.buffer for view in seeds}
-        zeros = [x.seed for x in self._stretch.outputs if x.seed.buffer not in live]
-        skipped = {view.buffer for view in zeros}
-        if not skipped:
-            replay.play(self._stretch.tape.entries)
-            return
-        _define_as_zeros(replay, zeros)
-        for entry in self._stretch.tape.entries:
-            operands, made = {view.buffer for view in entry.operands}, made_by(entry)
-            buffers = {view.buffer for view in made}
-            if operands & live:
-                live, skipped = live | buffers, skipped - buffers
-            elif operands & skipped and isinstance(entry, Operation):
-                skipped |= buffers
-                _define_as_zeros(replay, made)
-                continue
-            replay.play([entry])
+        request = given, seeds, absent, gradients, tuple(results.values())
+        lowered = cache.lowered(Digest(stretch.tape), (), _replay, request)
+        layouts = [layout for _, layout in results.values()]
+        return Launch(self._function, lowered, given, layouts, self._object_count), list(results)
 
     def _run(
         self, launch: Launch, places: list[int], objects: list[Any], gradients: Gradients
@@ -115,7 +95,50 @@ class Backward:
         return results
 
 
-def _define_as_zeros(replay: Replay, views: Sequence[View]) -> None:
+def _replay(
+    tape: Tape,
+    generators: Sequence[torch.Generator],
+    given: Sequence[View],
+    seeds: Sequence[View],
+    absent_seeds: Sequence[View],
+    gradients: Sequence[View],
+    results: Sequence[tuple[View, View]],
+) -> cache.Lowered:
+    """Each of the `results` is one of the `gradients`, and the layout to give it in."""
+    from tremula.torch.tape.replay import Replay  # a run from the cache does without it
+
+    replay = Replay(tape, generators)
+    replay.bind(gradients)
+    for view in given:
+        replay.add_input(view)
+    _play(replay, seeds, absent_seeds)
+    values = [replay.value_of(x).permute(layout.as_real.memory_order) for x, layout in results]
+    ir = replay.finish(values)
+    return cache.Lowered(ir, replay.inputs, replay.variables, set(), replay.host_functions)
+
+
+def _play(replay: "Replay", seeds: Sequence[View], absent_seeds: Sequence[View]) -> None:
+    """Autograd skips what comes only from outputs that have no gradient. Zeros stand for it."""
+    live = {view.buffer for view in seeds}
+    zeros = [view for view in absent_seeds if view.buffer not in live]
+    skipped = {view.buffer for view in zeros}
+    if not skipped:
+        replay.play(replay.tape.entries)
+        return
+    _define_as_zeros(replay, zeros)
+    for entry in replay.tape.entries:
+        operands, made = {view.buffer for view in entry.operands}, made_by(entry)
+        buffers = {view.buffer for view in made}
+        if operands & live:
+            live, skipped = live | buffers, skipped - buffers
+        elif operands & skipped and isinstance(entry, Operation):
+            skipped |= buffers
+            _define_as_zeros(replay, made)
+            continue
+        replay.play([entry])
+
+
+def _define_as_zeros(replay: "Replay", views: Sequence[View]) -> None:
     for view in views:
         if not view.is_empty:
             replay.define(view, replay.graph.full(view.as_real.shape, 0, view.as_real.dtype))

@@ -1,0 +1,94 @@
+"""Hashes a tape, so that two processes can tell that they have recorded the same work."""
+
+import dataclasses
+import hashlib
+import marshal
+from typing import Any
+
+import torch
+
+from tremula.torch.capture.origins import Origin
+from tremula.torch.tape.entries import Buffer, Constant, Operation, Tape, View
+
+_PLAIN = frozenset({type(None), bool, int, float, complex, str})
+_NAMED = torch.dtype, torch.device, torch.layout, torch.memory_format
+_WITHOUT_REFERENCES = 2  # marshal's later formats depend on which objects are shared
+
+
+class _Names(dict[Any, bytes]):
+    def __missing__(self, value: Any) -> bytes:
+        return self.setdefault(value, repr(value).encode())
+
+
+_names = _Names()
+
+
+class Digest:
+    """It visits each entry once, and notes on the way what a program's cache needs to know.
+
+    Source lines count only by which of them are equal, so code may move within or between files.
+    """
+
+    def __init__(self, tape: Tape) -> None:
+        self.tape = tape
+        self.operators: set[str] = set()
+        self.draws: list[Operation] = []
+        self._buffers: list[Buffer] = []
+        self._buffer_numbers: dict[int, int] = {}  # by id
+        self._origins: dict[Origin, int] = {}
+        entries = self._data(tape.entries)
+        self.used_regions = {tape.regions[x.number] for x in self._buffers if x.is_old}
+        self.lines = list(dict.fromkeys(["", *(origin.line for origin in self._origins)]))
+        numbers = {line: k for k, line in enumerate(self.lines)}
+        origins = [(numbers[line], *rest) for line, *rest in self._origins]
+        self._of_tape = entries, origins, self._data(tape.regions)
+
+    def key(self, *more: Any) -> bytes:
+        """Of the tape together with `more`, which is made of tuples, views and plain values."""
+        data = self._of_tape, self._data(more), [self._buffer(x) for x in self._buffers]
+        return hashlib.sha256(marshal.dumps(data, _WITHOUT_REFERENCES)).digest()
+
+    def _data(self, x: Any) -> Any:
+        """What marshal can write. Tuples stay tuples, and records become lists."""
+        kind = type(x)
+        if kind is View:
+            number = self._buffer_numbers.get(id(x.buffer))
+            if number is None:
+                number = self._buffer_numbers[id(x.buffer)] = len(self._buffers)
+                self._buffers.append(x.buffer)
+            return [number, tuple(x.shape), tuple(x.strides), x.offset, _names[x.dtype]]
+        if kind is tuple:
+            return tuple([item if type(item) in _PLAIN else self._data(item) for item in x])
+        if kind is Operation:
+            return self._operation(x)
+        if kind in _PLAIN:
+            return x
+        if kind in _NAMED:
+            return _names[x]
+        if kind is Origin:
+            return self._origins.setdefault(x, len(self._origins))
+        if kind is Constant:
+            return [x.checksum, x.shape, _names[x.dtype]]
+        fields = x if isinstance(x, tuple) else [getattr(x, f.name) for f in dataclasses.fields(x)]
+        return [kind.__name__, *map(self._data, fields)]
+
+    def _operation(self, x: Operation) -> list[Any]:
+        self.operators.add(x.name)
+        if x.generator is not None:
+            self.draws.append(x)
+        data = self._data
+        return [
+            x.name,
+            data(x.args),
+            x.kwargs and data(x.kwargs),
+            data(x.results),
+            x.written and data(x.written),
+            _names[x.default_dtype],
+            x.generator,
+            self._origins.setdefault(x.origin, len(self._origins)),
+        ]
+
+    def _buffer(self, x: Buffer) -> list[Any]:
+        layout = x.first_layout and (*x.first_layout[:-1], _names[x.first_layout.dtype])
+        constant = x.constant and self._data(x.constant)
+        return [x.number, x.nbytes, x.is_old, layout, constant, x.is_borrowed]
