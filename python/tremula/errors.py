@@ -34,6 +34,10 @@ def user_line() -> str:
     frame: FrameType | None = sys._getframe(1)
     while frame and not is_users(frame):
         frame = frame.f_back
+    return line_of(frame)
+
+
+def line_of(frame: FrameType | None) -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
 
 

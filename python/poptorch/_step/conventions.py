@@ -21,8 +21,9 @@ from tremula.errors import Error, is_users_module, user_line
 from tremula.torch import private
 from tremula.torch.capture import extensions
 from tremula.torch.capture.ctc import ctc_loss
-from tremula.torch.capture.ops.composites import CHECKED, bincount, embedding_bag
+from tremula.torch.capture.ops.composites import bincount
 from tremula.torch.capture.recurrent import RECURRENT_LAYERS
+from tremula.torch.capture.replacements import CHECKED, embedding_bag
 from tremula.torch.capture.scalars import ComputedScalars
 from tremula.torch.capture.sparse_constants import SparseConstants, is_sparse_constant
 from tremula.torch.capture.tracer import Tracer

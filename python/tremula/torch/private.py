@@ -300,9 +300,27 @@ def checkpoint_options(body: torch.fx.GraphModule) -> dict[str, Any]:
 # Tensors and modules.
 
 
-def storage_id(tensor: torch.Tensor) -> int:
-    """It may be used again once the storage is gone."""
-    return torch._C._storage_address(tensor)  # type: ignore[attr-defined]
+# It may be used again once the storage is gone.
+storage_id: Callable[[torch.Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
+
+
+class StorageIds:
+    """While this lives, no other storage gets an id that it has given. Their data may go."""
+
+    _release = staticmethod(torch.UntypedStorage._free_weak_ref)
+
+    def __init__(self) -> None:
+        self._ids: list[int] = []
+
+    def id_of(self, storage: torch.UntypedStorage) -> int:
+        """As `storage_id` gives it."""
+        key = typing.cast(int, storage._weak_ref())
+        self._ids.append(key)
+        return key
+
+    def __del__(self) -> None:
+        for key in self._ids:
+            self._release(key)
 
 
 def address(tensor: torch.Tensor) -> int:

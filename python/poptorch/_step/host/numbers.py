@@ -191,6 +191,9 @@ class HostNumbers(Numbers):
                 return torch.from_numpy(stand_in.number.value.copy())
             return self.as_tensor(self._step(np.ndarray.copy, stand_in.number))
 
+    def converted(self, number: Number, dtype: torch.dtype) -> torch.Tensor:
+        return self.as_tensor(number).to(dtype, copy=True)
+
     def as_tensor(self, root: Number) -> torch.Tensor:
         """A new one each time, since one from a loop's body is of no use outside."""
         with self._pause:

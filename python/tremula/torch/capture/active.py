@@ -1,11 +1,14 @@
 """The capture that this thread is making, if any."""
 
+from __future__ import annotations
+
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tremula.torch.capture.fakes import Capture
+if TYPE_CHECKING:  # a recording does without the tracer
+    from tremula.torch.capture.fakes import Capture
 
 
 class _Active(threading.local):

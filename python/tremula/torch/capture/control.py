@@ -1,13 +1,17 @@
 """Loops and branches whose bodies are captured once."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from tremula.core.values import Value
 from tremula.errors import Error
 from tremula.torch.capture.active import active
+
+if TYPE_CHECKING:  # a recording does without the IR
+    from tremula.core.values import Value
 
 Tensors = Sequence[torch.Tensor]
 Body = Callable[[Tensors, Tensors], tuple[Tensors, Tensors]]

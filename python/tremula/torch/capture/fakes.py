@@ -11,7 +11,8 @@ from tremula.core.backend import Array
 from tremula.core.values import Graph, Value
 from tremula.errors import Error
 from tremula.torch import private
-from tremula.torch.capture.aliasing import Geometry, Storages
+from tremula.torch.capture.aliasing import Storages
+from tremula.torch.capture.geometry import Geometry
 from tremula.torch.capture.origins import Origin, Origins
 from tremula.torch.capture.shapes import new_fake
 from tremula.torch.dtypes import engine_dtype

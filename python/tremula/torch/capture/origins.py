@@ -1,13 +1,13 @@
 """Tells each node its source line, layer and pipeline stage."""
 
-import sys
 from collections.abc import Callable
 from types import FrameType
 from typing import NamedTuple
 
 import torch
 
-from tremula.errors import Error, user_line
+import tremula._engine as _engine
+from tremula.errors import Error, is_users, line_of
 from tremula.torch import private
 
 
@@ -20,12 +20,18 @@ class Origin(NamedTuple):
     backward: bool = False
 
 
+def _calls_a_layer(frame: FrameType) -> bool:
+    return frame.f_code.co_name == private.MODULE_CALL
+
+
 class Origins:
     def __init__(self, layers: dict[int, str], placement: Callable[[], tuple[int, int]]) -> None:
         """`layers` names the modules by id. `placement` gives the current stage and IPU,
         or raises if no operation may run now."""
         self._layers = layers
         self._placement = placement
+        self._users_frame = _engine.FrameSearch(is_users).find
+        self._layers_frame = _engine.FrameSearch(_calls_a_layer).find
         self._of_autograd_nodes: dict[int, Origin] = {}
         self._last = Origin("", "", 0, 0)
         self.in_forward = True
@@ -37,7 +43,8 @@ class Origins:
     def current(self) -> Origin:
         """A backward operation has the origin of its forward one."""
         if self.in_forward:
-            self._last = Origin(user_line(), self._layer(), *self._placement(), self.region)
+            line = line_of(self._users_frame())
+            self._last = Origin(line, self._layer(), *self._placement(), self.region)
             self.stages.add(self._last.stage)
             # Autograd has just made this operation's node, if it needs one.
             self._of_autograd_nodes.setdefault(private.next_node_number() - 1, self._last)
@@ -59,7 +66,5 @@ class Origins:
         self._stage_of |= {private.storage_id(x): stage for x in results if x.numel()}
 
     def _layer(self) -> str:
-        frame: FrameType | None = sys._getframe(1)
-        while frame and frame.f_code.co_name != private.MODULE_CALL:
-            frame = frame.f_back
+        frame = self._layers_frame()
         return self._layers.get(id(frame.f_locals.get("self")), "") if frame else ""

@@ -11,8 +11,8 @@ from tremula.core.values import Graph, Value
 from tremula.errors import Error
 from tremula.torch import private
 from tremula.torch.capture import ops
-from tremula.torch.capture.aliasing import Geometry
 from tremula.torch.capture.fakes import Capture, require_dense
+from tremula.torch.capture.geometry import Geometry, only_aliases
 from tremula.torch.capture.origins import Origins
 from tremula.torch.capture.random_state import RandomState
 from tremula.torch.capture.shapes import ShapeRules
@@ -41,13 +41,6 @@ def _map_tensors(change: Callable[[torch.Tensor], Any], structure: Any) -> Any:
 
 def _has_complex(tensors: list[Any]) -> bool:
     return any(x is not None and x.is_complex() for x in tensors)
-
-
-@functools.cache
-def only_aliases(op: OpOverload) -> bool:
-    if op.overloadpacket in (aten._conj, aten._neg_view, aten.resize_, aten.resize_as_):
-        return False
-    return op.is_view or torch.Tag.inplace_view in op.tags or op is aten._unsafe_view.default
 
 
 _is_composite = functools.cache(private.is_composite)

@@ -68,6 +68,8 @@ class _Witness(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling():
             return function(*args, **kwargs or {})
         function, kwargs = intended_call(function, args, kwargs)
+        if not self._trace.is_tracing():
+            return function(*args, **kwargs)
         return self._trace.call(function, args, kwargs, _run, contextlib.nullcontext())
 
     def scan(self, *args: Any) -> Any:

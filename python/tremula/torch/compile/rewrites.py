@@ -1,7 +1,7 @@
 """Changes PyTorch's functions in a recorded call, where operators alone do not tell enough."""
 
 import functools
-import inspect
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -11,13 +11,13 @@ from torch.overrides import TorchFunctionMode
 from tremula.torch import private
 from tremula.torch.capture.ctc import ctc_loss
 from tremula.torch.capture.foreach import one_by_one
-from tremula.torch.capture.ops.composites import CHECKED, embedding_bag
 from tremula.torch.capture.recurrent import RECURRENT_LAYERS
+from tremula.torch.capture.replacements import CHECKED, embedding_bag
 from tremula.torch.capture.segments import TORCH_SCATTER
 from tremula.torch.compile.modes import intended_call
 from tremula.torch.compile.trace import Trace
 from tremula.torch.effects.arrays import exposed, is_array, tensor_of
-from tremula.torch.effects.numbers import is_number, number_of, plain
+from tremula.torch.effects.numbers import has_numbers, is_number, number_of, plain
 from tremula.torch.effects.scalars import FACTORS, name_of, with_factor_applied
 from tremula.torch.effects.stand_ins import StandIns
 from tremula.torch.fallback import tensors_in
@@ -54,6 +54,19 @@ _CONVERSIONS = {
 _READ_INTEGERS = {torch.tensor_split, Tensor.tensor_split, *private.PACKING, *RECURRENT_LAYERS}
 
 
+def _is_special(function: Any) -> bool:
+    """Whether `Rewrites` has a rule for it, even where it gets no keywords and no Number."""
+    name = getattr(function, "__name__", "")
+    own_rules = Tensor.item, Tensor.tolist, Tensor.__getitem__, Tensor.__setitem__
+    tables = own_rules, _CONVERSIONS, _FROM_DATA, _READ_INTEGERS, CHECKED, _REPLACEMENTS
+    return (
+        any(function in table for table in tables)
+        or name in UNSEEN_USES
+        or "foreach" in name
+        or isinstance(function, private.OPERATORS)
+    )
+
+
 def _is_replaceable() -> bool:
     """The replacements are autograd Functions, which all of these would treat in their own way."""
     return not (
@@ -84,29 +97,34 @@ class Rewrites(TorchFunctionMode):
         super().__init__()
         self._recorder, self._stand_ins, self._numbers = recorder, stand_ins, stand_ins.numbers
         self._watched, self._trace, self._pause = watched, trace, pause
+        self._are_special: dict[Any, bool] = {}  # by function
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        function, kwargs = intended_call(function, args, kwargs)
-        if self._recorder.obstacles.first or self._pause.is_aside:
-            return function(*args, **kwargs)
-        if self._watched.watches:
-            with self._recorder.noting():
-                self._watched.read_within((args, tuple(kwargs.values())))
-        if self._pause.depth:
-            return self._run(function, args, kwargs)
-        return self._trace.call(function, args, kwargs, self._run, self._pause)
+        is_own_work = self._pause.depth
+        with self._pause:  # at once, since the profile function would see each step
+            function, kwargs = intended_call(function, args, kwargs)
+            is_seen = not (self._recorder.obstacles.first or self._pause.is_aside)
+            if is_seen and self._watched.watches:
+                with self._recorder.noting():
+                    self._watched.read_within((args, tuple(kwargs.values())))
+            is_traced = is_seen and not is_own_work and self._trace.is_tracing()
+        if is_traced:
+            return self._trace.call(function, args, kwargs, self._run, self._pause)
+        return self._run(function, args, kwargs) if is_seen else function(*args, **kwargs)
 
     def _run(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        entries = self._recorder.entries
         with self._pause:
             result = self._rewritten(function, args, kwargs)
-            entries = len(self._recorder.entries)
+            count = len(entries)
         if result is not NotImplemented:
             return result
         result = function(*args, **kwargs)
-        if len(self._recorder.entries) == entries + 1 and not inspect.isfunction(function):
-            self._refuse_unseen_filling(function)
+        with self._pause:
+            if len(entries) == count + 1 and type(function) is not FunctionType:
+                self._refuse_unseen_filling(function)
         return result
 
     def _refuse_unseen_filling(self, function: Any) -> None:
@@ -119,6 +137,13 @@ class Rewrites(TorchFunctionMode):
             )
 
     def _rewritten(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if (is_special := self._are_special.get(function)) is None:
+            is_special = self._are_special[function] = _is_special(function)
+        if is_special or kwargs:
+            return self._by_its_rules(function, args, kwargs)
+        return self._with_numbers(function, args, kwargs)
+
+    def _by_its_rules(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if function is Tensor.item and is_plain(args[0]):
             return self._stand_ins.item(args[0])
         if (name := getattr(function, "__name__", "")) in UNSEEN_USES:
@@ -163,14 +188,13 @@ class Rewrites(TorchFunctionMode):
         if function in _REPLACEMENTS and _is_replaceable():
             return self._replaced(function, _REPLACEMENTS[function], args, kwargs)
         result = one_by_one(function, args, kwargs, self._call)
-        # A tensor's subclass would come before the Number, and switch its hook off.
-        if result is NotImplemented and any(map(is_number, (*args, *kwargs.values()))):
-            return (
-                self._stand_ins.call_torch(function, args, kwargs)
-                if not inspect.isfunction(function)
-                else result
-            )
-        return result
+        return self._with_numbers(function, args, kwargs) if result is NotImplemented else result
+
+    def _with_numbers(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A tensor's subclass would come before the Number, and switch its hook off."""
+        if has_numbers((*args, *kwargs.values())) and type(function) is not FunctionType:
+            return self._stand_ins.call_torch(function, args, kwargs)
+        return NotImplemented
 
     def _replaced(self, function: Any, replacement: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """If it raises, PyTorch's own function runs, so that the user gets its exception."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import sys
 import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -11,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from tremula.errors import user_line
+import tremula._engine as _engine
+from tremula.errors import is_users, line_of
 from tremula.torch import private
 from tremula.torch.effects.formulas import Number
 from tremula.torch.effects.numbers import is_number, number_of
@@ -25,6 +25,7 @@ _PYTORCH = torch.__path__[0] + os.sep
 # A recording takes other ways through these, and they treat any number alike.
 _UNTRACED = tuple(_PYTORCH + name + os.sep for name in ("optim", "amp"))
 _READS = Tensor.item, Tensor.__float__, Tensor.__int__
+_COMMON_VALUES = frozenset((int, float, bool, str, type(None), torch.dtype))
 
 
 class Old(NamedTuple):
@@ -58,13 +59,10 @@ class Call(NamedTuple):
 ANY_TENSOR = Made(-1)
 
 
-def _is_for_an_optimizer() -> bool:
-    frame: FrameType | None = sys._getframe(3)
-    while frame and frame.f_code.co_filename.startswith((_PYTORCH, trust.OWN_FOLDER)):
-        if frame.f_code.co_filename.startswith(_UNTRACED):
-            return True
-        frame = frame.f_back
-    return False
+def _is_the_caller(frame: FrameType) -> bool:
+    """An optimizer, or else the code that has called PyTorch."""
+    file = frame.f_code.co_filename
+    return file.startswith(_UNTRACED) or not file.startswith((_PYTORCH, trust.OWN_FOLDER))
 
 
 class Trace:
@@ -76,6 +74,15 @@ class Trace:
         self.calls: list[Call] = []
         self._made: dict[int, tuple[weakref.ref[Tensor], Made]] = {}
         self._count = self._depth = 0
+        self._callers_frame = _engine.FrameSearch(_is_the_caller).find
+        self._users_frame = _engine.FrameSearch(is_users).find
+
+    def is_tracing(self) -> bool:
+        """Whether the function that is being called is one to note."""
+        if self._depth:
+            return False
+        caller = self._callers_frame()
+        return caller is None or not caller.f_code.co_filename.startswith(_UNTRACED)
 
     @contextlib.contextmanager
     def muted(self) -> Iterator[None]:
@@ -89,8 +96,6 @@ class Trace:
         self, function: Any, args: Any, kwargs: Any, run: Callable[..., Any], pause: Any
     ) -> Any:
         """Notes `run(function, args, kwargs)`, but nothing inside it."""
-        if self._depth or _is_for_an_optimizer():
-            return run(function, args, kwargs)
         with pause:
             arguments = self.token((args, tuple(kwargs.items())))
         self._depth += 1
@@ -102,7 +107,8 @@ class Trace:
             answer = result
             if function in _READS and is_plain(args[0]):  # a recording makes `item` of the others
                 function, answer = Tensor.item, result if is_number(result) else args[0].item()
-            self.calls.append(Call(function, arguments, self._answer(answer), user_line()))
+            line = line_of(self._users_frame())
+            self.calls.append(Call(function, arguments, self._answer(answer), line))
         return result
 
     def _answer(self, result: Any) -> Any:
@@ -117,6 +123,10 @@ class Trace:
         )
 
     def token(self, value: Any, within: tuple[int, ...] = ()) -> Any:
+        if type(value) in _COMMON_VALUES:
+            return Group(type(value), (value,))
+        if type(value) is tuple:
+            return Group(tuple, tuple([self.token(x, within) for x in value]))
         kind = disguises.real_type(value)
         if is_number(value):
             assert self._slot_of
@@ -128,7 +138,7 @@ class Trace:
             return made if reference and reference() is value else ANY_TENSOR
         if issubclass(kind, np.ndarray):
             return np.ndarray
-        if issubclass(kind, kinds.VALUES) or value is None or kind in (bool, torch.dtype):
+        if issubclass(kind, kinds.VALUES):
             return Group(kind, (value,))
         if kind is slice:
             return Group(kind, tuple(map(self.token, (value.start, value.stop, value.step))))

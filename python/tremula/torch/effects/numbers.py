@@ -8,7 +8,7 @@ import math
 import operator
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,10 @@ _numbers: dict[int, tuple["Numbers", Number]] = {}  # by the stand-in's id
 
 def is_number(value: Any) -> bool:
     return type(value) is _STAND_IN
+
+
+def has_numbers(values: Iterable[Any]) -> bool:
+    return _STAND_IN in map(type, values)
 
 
 def number_of(stand_in: Any) -> Number:
@@ -59,8 +63,9 @@ def apply(function: Function, *operands: Any) -> Any:
 
 def _operator(function: Function, reflected: bool = False) -> Function:
     def method(self: Any, *others: Any) -> Any:
-        if any(isinstance(x, torch.Tensor) for x in others):
-            return NotImplemented
+        for other in others:
+            if type(other) is not _STAND_IN and isinstance(other, torch.Tensor):
+                return NotImplemented
         return apply(function, *((*others, self) if reflected else (self, *others)))
 
     return method
@@ -76,9 +81,12 @@ def _rounded(self: Any, digits: Any = None) -> Any:
 
 def _class_of(self: Any) -> type:
     owner, number = _numbers[id(self)]
-    asker = sys._getframe(1)
-    if trust.of_code(asker.f_code, asker.f_globals) is not trust.Trust.OWN:  # ours seeks tensors
-        owner.settle_type(number)
+    if number.is_mixed:
+        asker = sys._getframe(1)
+        if (
+            trust.of_code(asker.f_code, asker.f_globals) is not trust.Trust.OWN
+        ):  # ours seeks tensors
+            owner.settle_type(number)
     return type(number.value)
 
 
@@ -103,7 +111,8 @@ def call_with_pinned(function: Function, args: Any, kwargs: Any) -> Any:
 
 
 def _torch_function(_: type, function: Any, __: Any, args: Any = (), kwargs: Any = None) -> Any:
-    first = next(filter(is_number, private.pytree.tree_leaves((args, kwargs))), None)
+    leaves = args if has_numbers(args) else private.pytree.tree_leaves((args, kwargs))
+    first = next(filter(is_number, leaves), None)
     if first is None:  # it is in a slice, or has been pinned meanwhile
         return call_with_pinned(function, args, kwargs or {})
     return _numbers[id(first)][0].call_torch(function, args, kwargs or {})
@@ -165,6 +174,7 @@ class Numbers:
         self.derived: dict[Any, Number] = {}  # by function and operands
         self._disguised: list[Number] = []
         self._finite: list[torch.Tensor] = []
+        self._copies: dict[tuple[Number, torch.dtype], tuple[list[Any], torch.Tensor]] = {}
         # Calls one of PyTorch's functions, with a stand-in among the arguments.
         self.call_torch: Callable[[Any, Any, dict[str, Any]], Any] = call_with_pinned
         self.call_numpy: Callable[[Any, Any, dict[str, Any]], Any] = call_with_pinned
@@ -189,8 +199,10 @@ class Numbers:
             if type(value) not in (float, int) or not self.is_recording:
                 return tensor.item()
             number = Number(value, is_computed=True, is_optimizers=is_optimizers)
-            number.tensor = tensor.detach().reshape(()).to(DTYPES[type(value)], copy=True)
-        return self._stand_in(number)
+            if tensor.requires_grad or tensor.dim() or private.is_transformed():
+                tensor = tensor.detach().reshape(())
+            number.tensor = tensor.to(DTYPES[type(value)], copy=True)
+            return self._stand_in(number)
 
     def _stand_in(self, number: Number) -> Any:
         if not self.may_disguise():
@@ -232,10 +244,14 @@ class Numbers:
     def apply(self, function: Function, *given: Any) -> Any:
         if not self.is_recording_here():
             return function(*map(plain, given))
-        if not all(type(plain(x)) in DTYPES for x in given):
-            return function(*map(pinned, given))
-        operands = tuple(number_of(x) if is_number(x) else x for x in given)
-        operands = tuple(x.value if type(x) is Number and x.is_pinned else x for x in operands)
+        with self._pause:
+            found = [number_of(x) if type(x) is _STAND_IN else x for x in given]
+            if all(type(value_of(x)) in DTYPES for x in found):
+                return self._apply_to_numbers(function, found)
+        return function(*map(pinned, given))
+
+    def _apply_to_numbers(self, function: Function, found: list[Any]) -> Any:
+        operands = tuple([x.value if type(x) is Number and x.is_pinned else x for x in found])
         if Number not in map(type, operands):
             return function(*operands)
         number = self._derive(function, operands)
@@ -247,7 +263,7 @@ class Numbers:
 
     def _derive(self, function: Function, operands: tuple[Any, ...]) -> Number | None:
         """None if that cannot be followed. The operands are then pinned."""
-        key = function, *(id(x) if type(x) is Number else repr(x) for x in operands)
+        key = function, *[id(x) if type(x) is Number else repr(x) for x in operands]
         if key in self.derived:
             return self.derived[key]
         numbers = [x for x in operands if type(x) is Number]
@@ -364,6 +380,19 @@ class Numbers:
                 number.tensor = self._tensor_for(number)
         assert root.tensor is not None
         return root.tensor
+
+    def converted(self, number: Number, dtype: torch.dtype) -> torch.Tensor:
+        """A copy, since autograd may keep it and an input gets new values. Nothing may write to it.
+
+        An optimizer uses the same numbers for each weight, so they are converted once.
+        """
+        if torch.is_grad_enabled() or torch.is_inference_mode_enabled() or private.is_transformed():
+            return self.as_tensor(number).to(dtype, copy=True)
+        entries, copy = self._copies.get((number, dtype), (None, None))
+        if copy is None or entries is not self._recorder.entries:  # a scan's body has its own
+            copy = self.as_tensor(number).to(dtype, copy=True)
+            self._copies[number, dtype] = self._recorder.entries, copy
+        return copy
 
     def _input_for(self, number: Number) -> torch.Tensor:
         self.inputs.append(number)

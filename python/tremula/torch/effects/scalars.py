@@ -82,10 +82,7 @@ def _with_tensors(numbers: Numbers, function: Any, args: Any, kwargs: dict[str, 
 
     def convert(x: Any) -> Any:
         if is_number(x):
-            # Autograd may keep the tensor, and an input gets new values.
-            return numbers.as_tensor(number_of(x)).to(
-                _wide(like, _dtype(name, like, x, kwargs)), copy=True
-            )
+            return numbers.converted(number_of(x), _wide(like, _dtype(name, like, x, kwargs)))
         if name in _CLAMPS and isinstance(x, int | float):
             return torch.full((), x, dtype=_dtype(name, like, x, kwargs))
         return x
@@ -102,6 +99,8 @@ def _needs_gradient(args: Any) -> bool:
 
 def _deciding(tensors: list[Tensor]) -> Tensor:
     """The one whose type counts most for a result's."""
+    if len(tensors) == 1:
+        return tensors[0]
     return max(tensors, key=lambda x: (x.is_floating_point(), x.dtype != torch.bool, x.dim() > 0))
 
 

@@ -40,6 +40,15 @@ _STATE_PROPERTIES = {
 }
 _STATE_METHODS = {"storage_offset", "is_shared", "is_inference", private.IS_VIEW}
 _HOOKING = {"register_hook", "register_post_accumulate_grad_hook", "retain_grad"}
+# A read of any other name that all tensors have needs no guard beside the tensor's own.
+_HARMLESS_NAMES = set(_TENSOR_NAMES).difference(
+    UNSEEN_USES,
+    private.GRAD_NAMES,
+    ("is_leaf", "grad_fn"),
+    _STATE_PROPERTIES,
+    _STATE_METHODS,
+    _HOOKING,
+)
 
 
 def unseen_use(name: str) -> Refusal:
@@ -111,6 +120,7 @@ class Attributes:
             kind,
             get_of_kind=self._classes.member(kind, HOOKS[0]),
             get_of_subclass=get,
+            noted_of_none=_HARMLESS_NAMES if issubclass(kind, torch.Tensor) else set(),
         )
 
         def __setattr__(owner: Any, name: str, value: Any) -> None:

@@ -4,10 +4,19 @@ import dis
 import functools
 import sys
 import types
+from collections.abc import Iterator
 from typing import NamedTuple
 
 _LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD")
 _GLOBALS = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
+# The instructions whose argument is a place in `co_names`, with the number of flags below it.
+_NAME_SHIFTS = {
+    **dict.fromkeys((*_GLOBALS, "LOAD_METHOD", "STORE_ATTR", "IMPORT_NAME"), 0),
+    "LOAD_GLOBAL": int(sys.version_info >= (3, 11)),
+    "LOAD_ATTR": int(sys.version_info >= (3, 12)),
+}
+_CACHE = dis.opmap.get("CACHE")
+_ADD_IN_PLACE = 13  # NB_INPLACE_ADD, in Python's opcode.h
 _COMPUTED_NAMES = {
     *(
         "getattr",
@@ -35,45 +44,80 @@ class Names(NamedTuple):
     defines_classes: bool
 
 
-def _appended(instruction: dis.Instruction, following: list[dis.Instruction]) -> str | None:
-    if instruction.opname in _LOADS and following[:1] and following[0].opname in _LOADS[2:]:
-        return instruction.argval if following[0].argval in ("append", "extend") else None
-    if instruction.argrepr == "+=" or instruction.opname == "INPLACE_ADD":
-        store = next((x for x in following if x.opname not in ("SWAP", "ROT_TWO")), None)
-        if store and store.opname in ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR"):
-            return store.argval
-    return None
+class Instruction(NamedTuple):
+    opname: str
+    arg: int
+    name: str = ""  # of the global, attribute, cell or module that it uses
 
 
-def _is_called(instructions: list[dis.Instruction], place: int) -> bool:
+def instructions_of(code: types.CodeType) -> list[Instruction]:
+    """`dis.get_instructions` takes ten times as long, for what it adds."""
+    cells = code.co_cellvars + code.co_freevars
     if sys.version_info >= (3, 11):
-        return "NULL" in instructions[place].argrepr
+        cells = code.co_varnames + tuple(x for x in cells if x not in code.co_varnames)
+    instructions, high, data = [], 0, code.co_code
+    for opcode, low in zip(data[::2], data[1::2]):
+        if opcode == _CACHE:
+            continue
+        opname, arg, high = dis.opname[opcode], high | low, 0
+        if opname == "EXTENDED_ARG":
+            high = arg << 8
+        elif opname in _NAME_SHIFTS:
+            instructions.append(
+                Instruction(opname, arg, code.co_names[arg >> _NAME_SHIFTS[opname]])
+            )
+        elif opname in ("LOAD_DEREF", "STORE_DEREF"):
+            instructions.append(Instruction(opname, arg, cells[arg]))
+        else:
+            instructions.append(Instruction(opname, arg))
+    return instructions
+
+
+def _appended(instructions: list[Instruction]) -> Iterator[str]:
+    for place, (opname, arg, name) in enumerate(instructions):
+        if name in ("append", "extend") and opname in _LOADS[2:]:
+            if instructions[place - 1].opname in _LOADS:
+                yield instructions[place - 1].name
+        elif opname == "INPLACE_ADD" or (opname == "BINARY_OP" and arg == _ADD_IN_PLACE):
+            following = instructions[place + 1 : place + 3]
+            store = next((x for x in following if x.opname not in ("SWAP", "ROT_TWO")), None)
+            if store and store.opname in ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR"):
+                yield store.name
+
+
+def _is_called(instructions: list[Instruction], place: int) -> bool:
+    if sys.version_info >= (3, 11):
+        return instructions[place].opname == "LOAD_GLOBAL" and bool(instructions[place].arg & 1)
     above = 0  # values on the stack, above the one that was loaded
-    for instruction in instructions[place + 1 :]:
-        above += dis.stack_effect(instruction.opcode, instruction.arg, jump=False)
+    for opname, arg, _ in instructions[place + 1 :]:
+        opcode = dis.opmap[opname]
+        above += dis.stack_effect(opcode, arg if opcode >= dis.HAVE_ARGUMENT else None, jump=False)
         if above <= 0:
-            return above == 0 and instruction.opname.startswith("CALL_FUNCTION")
+            return above == 0 and opname.startswith("CALL_FUNCTION")
     return False
+
+
+def _imports(code: types.CodeType, instructions: list[Instruction]) -> Iterator[str]:
+    for place, instruction in enumerate(instructions):
+        if instruction.opname == "IMPORT_NAME":
+            opname, arg, _ = instructions[place - 2]
+            level = arg if opname == "LOAD_SMALL_INT" else code.co_consts[arg]
+            yield "." * level + instruction.name
 
 
 @functools.lru_cache(maxsize=4096)
 def names_in(code: types.CodeType) -> Names:
-    instructions = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
+    instructions = instructions_of(code)
     strings = frozenset(x for x in code.co_consts if isinstance(x, str) and x.isidentifier())
-    uses = [(k, x.argval) for k, x in enumerate(instructions) if x.opname in _GLOBALS]
+    uses = [(k, x.name) for k, x in enumerate(instructions) if x.opname in _GLOBALS]
     not_called = {name for k, name in uses if not _is_called(instructions, k)}
-    appends = (_appended(x, instructions[k + 1 : k + 3]) for k, x in enumerate(instructions))
     return Names(
         globals=tuple(dict.fromkeys(name for _, name in uses)),
-        imports=tuple(
-            "." * instructions[k - 2].argval + x.argval
-            for k, x in enumerate(instructions)
-            if x.opname == "IMPORT_NAME"
-        ),
+        imports=tuple(_imports(code, instructions)),
         attributes=frozenset(code.co_names) | strings,
         strings=strings,
         computes_names=not _COMPUTED_NAMES.isdisjoint(code.co_names),
         only_called=frozenset(name for _, name in uses) - not_called,
-        appended=frozenset(filter(None, appends)),
-        defines_classes=any(x.opname == "LOAD_BUILD_CLASS" for x in instructions),
+        appended=frozenset(_appended(instructions)),
+        defines_classes=dis.opmap["LOAD_BUILD_CLASS"] in code.co_code[::2],
     )

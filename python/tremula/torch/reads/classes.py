@@ -37,11 +37,14 @@ class Classes:
         return id(kind) in self._before
 
     def own_member(self, kind: type, name: str) -> Any:
-        return (self._before[id(kind)][1] if kind in self else vars(kind)).get(name, MISSING)
+        known = self._before.get(id(kind))
+        return (known[1] if known else vars(kind)).get(name, MISSING)
 
     def member(self, kind: type, name: str) -> Any:
-        members = (self.own_member(base, name) for base in kind.__mro__)
-        return next((member for member in members if member is not MISSING), MISSING)
+        for base in kind.__mro__:
+            if (member := self.own_member(base, name)) is not MISSING:
+                return member
+        return MISSING
 
     def followed(self) -> dict[type, Namespace]:
         return {self._before[key][0]: namespace for key, namespace in self._followed.items()}

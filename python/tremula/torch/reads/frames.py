@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+import tremula._engine as _engine
 from tremula.torch import private
 from tremula.torch.obstacles import Kind, Obstacles, Pause, Refusal
 from tremula.torch.reads import trust
@@ -89,15 +90,18 @@ def restore_profiler(outer: Any) -> None:
 
 
 class _Code(NamedTuple):
-    """Code that has run, with certain globals."""
+    """Code that has run, with certain globals. src/bindings/frames.cpp knows the fields' order."""
 
     code: types.CodeType  # keeps its id taken
     trust: Trust
     shadows: dict[str, Any]
     is_ordinary: bool  # so that later frames need nothing but the shadows
+    harmless_calls: set[Any] | None  # of built-in functions. None if any is harmless
 
 
 class Frames:
+    """The profile function is `Events`, in C++. It reads the public tables, and calls `on_...`."""
+
     def __init__(
         self,
         snapshot: Snapshot,
@@ -112,14 +116,15 @@ class Frames:
         self._attributes, self._patches = attributes, patches
         self._obstacles, self._pause = obstacles, pause
         self.shadows = Shadows()
-        self._codes: dict[tuple[int, int], _Code] = {}  # by the ids of the code and the globals
+        self.codes: dict[tuple[int, int], _Code] = {}  # by the ids of the code and the globals
         self._ran: set[int] = set()
         self._nested: set[int] = set()  # in the code that has run, so the call may have made it
         self._waiting: dict[int, list[types.FunctionType]] = {}  # by the code's id
-        self._on_return: dict[types.FrameType, Callable[[Any], None]] = {}
-        self._opaque: set[int] = set()  # the code that may have C call something unseen
+        self.on_return: dict[types.FrameType, Callable[[Any], None]] = {}
+        self.opaque: set[int] = set()  # the code that may have C call something unseen
         self._named_parts: set[str] = set()
-        self._is_on = False
+        self._harmless_calls: dict[Trust, set[Any]] = {}
+        self._events: _engine.Events | None = None
         # For where no frame can be seen: each function that is reached counts as running.
         self.assumes_all_run = False
         self._assumed: list[types.FunctionType] = []
@@ -127,40 +132,41 @@ class Frames:
         self.around: dict[str, Callable[[types.FrameType], AbstractContextManager[None]]] = {}
         self.on_stopped: Callable[[types.FrameType], None] = lambda _: None  # by a frame's event
         self.on_opaque: Callable[[], None] = lambda: None
-        self.on_built_in: Callable[[types.FrameType, Any, Trust], None] = lambda *_: None
+        # Tells whether such a call needs no more notice, from any code that is trusted alike.
+        self.on_built_in: Callable[[types.FrameType, Any, Trust], bool] | None = None
 
     def __enter__(self) -> None:
-        self._outer, self._is_on = sys.getprofile(), True
-        sys.setprofile(self._on_event)
+        self._outer, self._events = sys.getprofile(), _engine.Events(self._pause, self)
+        sys.setprofile(self._events)
 
     def __exit__(self, *_: object) -> None:
-        was_replaced = self._is_on and sys.getprofile() != self._on_event
+        was_replaced = self._events and sys.getprofile() is not self._events
         self.stop()
         if was_replaced:
             self._obstacles.add(Kind.SURROUNDINGS, "It starts a profiler, or recurses too deeply.")
 
     def stop(self) -> None:
-        if not self._is_on:
+        events, self._events = self._events, None
+        if events is None:
             return
-        self._is_on = False
-        if sys.getprofile() in (None, self._on_event):
+        events.stop()
+        if sys.getprofile() in (None, events):
             restore_profiler(self._outer)
-        self.shadows.hide()
-        while self._on_return:
-            self._on_return.popitem()[1](None)
+        while self.on_return:
+            self.on_return.popitem()[1](None)
 
     def release(self) -> None:
-        for table in (self._waiting, self._codes, self._ran, self._nested):
+        for table in (self._waiting, self.codes, self._ran, self._nested):
             table.clear()
 
     def mark_opaque(self) -> None:
         """The running code has reached a function or a class that needs real numbers."""
-        self._opaque.add(id(_running_frame().f_code) if self._is_on else _ALL_CODE)
+        self.opaque.add(id(_running_frame().f_code) if self._events else _ALL_CODE)
 
     def is_in_opaque_code(self) -> bool:
-        if not self._opaque:
+        if not self.opaque:
             return False
-        return _ALL_CODE in self._opaque or id(_running_frame().f_code) in self._opaque
+        return _ALL_CODE in self.opaque or id(_running_frame().f_code) in self.opaque
 
     def has_run(self, code: types.CodeType) -> bool:
         return id(code) in self._ran
@@ -188,7 +194,7 @@ class Frames:
                 frame: Any = types.SimpleNamespace(
                     f_code=code, f_globals=namespace, f_builtins=built_ins
                 )
-                if (id(code), id(namespace)) not in self._codes:
+                if (id(code), id(namespace)) not in self.codes:
                     with self._snapshot.noting():
                         self._on_first_call(frame, self._snapshot.scope.trust_in(code, namespace))
         self._assumed.clear()
@@ -207,39 +213,20 @@ class Frames:
             for function in [x for functions in self._waiting.values() for x in functions]:
                 self._read_parts(function, new)
 
-    def _on_event(self, frame: types.FrameType, event: str, argument: Any) -> None:
-        if event == "c_return":
-            return
-        if event != "c_call" and self.shadows.shown:
-            self.shadows.hide()
-        if event == "return" and frame in self._on_return:
-            self._on_return.pop(frame)(argument)
-        running = frame.f_back if event == "return" else frame
-        if self._pause.depth or running is None:
-            return
-        key = id(running.f_code), id(running.f_globals)
-        known = self._codes.get(key)
-        if event == "call" and not (known and known.is_ordinary):
-            self._on_call(frame, known)
-            known = self._codes.get(key)
-        elif event == "c_call" and known and known.trust is not Trust.OWN:
-            self.on_built_in(frame, argument, known.trust)
-        if event != "c_call" and key[0] in self._opaque and not self._pause.depth:
-            with self._snapshot.noting():
-                self.on_opaque()
-        if not self._is_on:
-            self.on_stopped(running)
-        elif event != "c_call" and known and known.shadows:
-            self.shadows.show(running.f_globals, known.shadows)
+    def on_opaque_code(self) -> None:
+        """It starts, or goes on after a call."""
+        with self._snapshot.noting():
+            self.on_opaque()
 
-    def _on_call(self, frame: types.FrameType, known: _Code | None) -> None:
+    def on_call(self, frame: types.FrameType, known: _Code | None) -> None:
+        """Of code that is new, or not ordinary."""
         code = frame.f_code
         if id(code) in _ASIDE:
             self._step_aside(frame)
             return
         level = known.trust if known else self._snapshot.scope.trust_in(code, frame.f_globals)
         if level is Trust.OWN:
-            self._codes[id(code), id(frame.f_globals)] = _Code(code, level, {}, True)
+            self.codes[id(code), id(frame.f_globals)] = _Code(code, level, {}, True, None)
             self._ran.add(id(code))
             return
         with self._snapshot.noting():
@@ -262,7 +249,7 @@ class Frames:
             with self._pause:
                 context.__exit__(None, None, None)
 
-        self._on_return[frame] = leave
+        self.on_return[frame] = leave
 
     def _step_aside(self, frame: types.FrameType) -> None:
         stack, caller = contextlib.ExitStack(), frame.f_back
@@ -280,7 +267,7 @@ class Frames:
                 with self._snapshot.noting():
                     self._modules.read_import(name)
 
-        self._on_return[frame] = come_back
+        self.on_return[frame] = come_back
 
     def _read_environment(self, name: str) -> None:
         source = Item(Variable("os.environ"), name)
@@ -298,11 +285,14 @@ class Frames:
             raise Refusal(Kind.CODE, cause, "Call the plain function instead.")
         computes = is_followed or str(frame.f_globals.get("__name__")).startswith(_COMPUTES)
         is_special = level is Trust.OPAQUE or code is _ENVIRONMENT_LOOKUP
-        self._codes[id(code), id(frame.f_globals)] = _Code(
+        self.codes[id(code), id(frame.f_globals)] = _Code(
             code,
             level,
             self.shadows.for_frame(frame, computes, is_followed) if self.shadows.are_on else {},
             is_ordinary=not is_special and (is_followed or code.co_name not in self.around),
+            harmless_calls=self._harmless_calls.setdefault(level, set())
+            if self.on_built_in
+            else None,
         )
         self._add_named_parts(code, is_followed)
         if is_followed:

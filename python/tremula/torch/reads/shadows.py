@@ -11,7 +11,6 @@ import torch
 
 from tremula.torch.reads import disguises
 from tremula.torch.reads.bytecode import names_in
-from tremula.torch.reads.guards import MISSING
 
 
 class _PosesAsItsBase(type):
@@ -47,9 +46,7 @@ class Shadows:
     def __init__(self) -> None:
         self._for_arithmetic: dict[int, Any] = {}  # by the original's id
         self._for_users: dict[int, Any] = {}
-        self._globals: dict[str, Any] = {}
         self.are_on = False  # they are needed only where numbers may have stand-ins
-        self.shown: dict[str, tuple[Any, Any]] = {}  # the original, and what is in its place
 
     def add_for_arithmetic(self, original: Any, shadow: Any) -> None:
         """A class is shadowed only in code that does nothing with it but call it."""
@@ -73,20 +70,3 @@ class Shadows:
                 if name in (names.only_called if type(value) is type else names.globals):
                     found[name] = by_id[id(value)]
         return found
-
-    def show(self, namespace: dict[str, Any], shadows: dict[str, Any]) -> None:
-        """Until `hide`."""
-        self._globals = namespace
-        for name, shadow in shadows.items():
-            self.shown[name] = namespace.get(name, MISSING), shadow
-            namespace[name] = shadow
-
-    def hide(self) -> None:
-        while self.shown:
-            name, (original, shadow) = self.shown.popitem()
-            if self._globals.get(name) is not shadow:
-                continue
-            if original is MISSING:
-                del self._globals[name]
-            else:
-                self._globals[name] = original

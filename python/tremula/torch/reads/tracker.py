@@ -64,7 +64,6 @@ class Tracker:
             self.frames.on_opaque, self.frames.on_built_in = self._on_opaque, self._on_built_in
         for function in (id, hash):
             self.frames.shadows.add_for_users(function, self._pinning_identity(function))
-        self._harmless_calls: set[tuple[Any, ...]] = set()
         self._saved_random_state = self._has_stopped = False
         self.added_hooks = False  # to autograd's nodes
         # Told of each instance and generator that is reached.
@@ -144,22 +143,22 @@ class Tracker:
         self.snapshot.watched.read_all()
         self.on_opaque()
 
-    def _on_built_in(self, frame: types.FrameType, function: Any, level: Trust) -> None:
+    def _on_built_in(self, frame: types.FrameType, function: Any, level: Trust) -> bool:
+        """Tells whether later calls of it need no notice."""
         name, owner = function.__name__, function.__self__
-        key = name, function.__module__, type(owner), level
-        if key in self._harmless_calls:
-            return
         if name in private.NODE_HOOK_METHODS:
             self.added_hooks = True
-            return
+            return False
         if function is threading.get_ident and level in trust.FOLLOWED:
             self._libraries.add_getter(function)
         verdict = built_ins.of_function(function)
         is_pytorchs = str(function.__module__).startswith("torch")
-        if verdict is Verdict.PURE and type(owner) is not torch.Generator:
-            self._harmless_calls.add(key)  # once it has been noted
-            if not is_pytorchs:
-                return
+        is_pure = verdict is Verdict.PURE and type(owner) is not torch.Generator
+        if is_pure and not is_pytorchs:
+            return True
+        is_librarys = verdict is Verdict.FOR_LIBRARIES and level is not Trust.USER
+        if is_librarys and function is not sys._getframe:
+            return True
         with self.snapshot.noting():
             if type(owner) is torch.Generator and name in ("get_state", "set_state"):
                 self._saved_random_state |= name == "get_state"
@@ -168,12 +167,13 @@ class Tracker:
             elif verdict is Verdict.OPAQUE:
                 self._on_opaque()
             elif verdict is Verdict.FOR_LIBRARIES:
-                if level is Trust.USER or (function is sys._getframe and _is_for_users_code(frame)):
+                if level is Trust.USER or _is_for_users_code(frame):
                     raise _cannot_repeat(function)
             elif verdict is Verdict.UNKNOWN:
                 raise _cannot_repeat(function)
             elif is_pytorchs:
                 self._libraries.on_pytorch_call(function, level is Trust.USER)
+        return is_pure
 
     def _pinning_identity(self, function: Callable[[Any], int]) -> Callable[[Any], int]:
         """A guard lets an object pass for another of the same form, unless its identity is used."""

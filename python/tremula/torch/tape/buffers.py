@@ -2,18 +2,27 @@
 
 import collections
 import itertools
+from operator import attrgetter
 
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 
+import tremula._engine as _engine
 from tremula.torch import private
 from tremula.torch.obstacles import Kind, Refusal
 from tremula.torch.tape.entries import Buffer, Constant, Layout, View
 
+PLAIN_ARGUMENTS = (
+    *(type(None), int, float, bool, complex, str),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
+)
+_PLAIN_TENSORS = torch.Tensor, torch.nn.Parameter
+# With its address, shape and strides, they decide a tensor's view.
+_QUESTIONS = private.storage_id, torch.Tensor.is_conj, torch.Tensor.is_neg, attrgetter("dtype")
+
 
 def is_plain(tensor: torch.Tensor) -> bool:
     return (
-        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        type(tensor) in _PLAIN_TENSORS
         and tensor.is_cpu
         and tensor.layout == torch.strided
         and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
@@ -43,8 +52,12 @@ class Buffers:
     """Here an old buffer is a storage. `Regions` later joins those that overlap."""
 
     def __init__(self) -> None:
-        # A weak reference keeps the id from being used again, but lets the data go.
-        self._by_storage: dict[int, tuple[Buffer, StorageWeakRef]] = {}
+        self._by_storage: dict[int, Buffer] = {}
+        self._storages = private.StorageIds()
+        self._known = _engine.KnownViews(
+            private.tensor_reader, _PLAIN_TENSORS, PLAIN_ARGUMENTS, _QUESTIONS
+        )
+        self.known_operands = self._known.operands
         self._new_numbers = itertools.count()
         self._addresses: list[int] = []  # of the old ones
         self.writes = collections.Counter[Buffer]()
@@ -53,24 +66,29 @@ class Buffers:
         return is_plain(tensor) and private.storage_id(tensor) in self._by_storage
 
     def all(self) -> set[Buffer]:
-        return {buffer for buffer, _ in self._by_storage.values()}
+        return set(self._by_storage.values())
 
     def address_of(self, view: View) -> int:
         return self._addresses[view.buffer.number] + view.start
 
     def view_of(self, tensor: torch.Tensor, is_new: bool = False) -> View:
         """A storage that has not been seen is older than the call, unless it `is_new`."""
+        if (view := self._known.find(tensor)) is not None:
+            return view
         layout, storage = _layout(tensor), tensor.untyped_storage()
-        buffer, _ = self._by_storage.get(private.storage_id(tensor), (None, None))
+        key, nbytes = self._storages.id_of(storage), storage.nbytes()
+        buffer = self._by_storage.get(key)
         if is_new and (buffer is None or buffer.nbytes == 0):
-            buffer = Buffer(next(self._new_numbers), storage.nbytes(), first_layout=layout)
-            self._add(tensor, buffer)
+            buffer = self._by_storage[key] = Buffer(next(self._new_numbers), nbytes, False, layout)
         elif buffer is None:
-            self._add(tensor, buffer := Buffer(len(self._addresses), storage.nbytes(), is_old=True))
+            buffer = self._by_storage[key] = Buffer(len(self._addresses), nbytes, is_old=True)
             self._addresses.append(storage.data_ptr())
-        if buffer.nbytes != storage.nbytes():
+        if buffer.nbytes != nbytes:
             raise Refusal(Kind.TENSOR, "It resizes a tensor in place.", "Make a new one instead.")
-        return View(buffer, *layout)
+        view = View(buffer, *layout)
+        if 0 not in view.shape:  # a storage that is resized gives the others a new address
+            self._known.add(tensor, view)
+        return view
 
     def add_constant(self, tensor: torch.Tensor) -> None:
         """A tensor that was made from Python's data."""
@@ -82,8 +100,4 @@ class Buffers:
             constant=Constant.of(tensor) if tensor.numel() else None,
             is_borrowed=not storage.resizable(),
         )
-        self._add(tensor, buffer)
-
-    def _add(self, tensor: torch.Tensor, buffer: Buffer) -> None:
-        reference = StorageWeakRef(tensor.untyped_storage())
-        self._by_storage[private.storage_id(tensor)] = buffer, reference
+        self._by_storage[self._storages.id_of(storage)] = buffer

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tremula.torch.capture.aliasing import Geometry
+from tremula.torch.capture.geometry import Geometry
 from tremula.torch.capture.origins import Origin
 from tremula.torch.private import OpOverload
 

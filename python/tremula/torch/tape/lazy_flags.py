@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from tremula.torch import private
-from tremula.torch.capture.tracer import only_aliases
+from tremula.torch.capture.geometry import only_aliases
 from tremula.torch.private import OpOverload
 
 aten = torch.ops.aten
-_FLAG_SETTERS = aten._conj.default, aten._neg_view.default
+SETTERS = aten._conj.default, aten._neg_view.default
 
 
 def _has_flag(x: Any) -> bool:
@@ -34,16 +34,16 @@ def _first_read(op: OpOverload) -> int:
 
 
 def are_involved(op: OpOverload, args: Any) -> bool:
-    if op in _FLAG_SETTERS:
+    if op in SETTERS:
         return True
     return any(map(_has_flag, args)) and any(map(_has_flag, args[_first_read(op) :]))
 
 
 def run(op: OpOverload, args: Any, kwargs: Any, recorder: AbstractContextManager[Any]) -> Any:
-    if op in _FLAG_SETTERS and isinstance(args[0], complex):  # autograd conjugates plain factors
+    if op in SETTERS and isinstance(args[0], complex):  # autograd conjugates plain factors
         with recorder:
             return torch.full((), args[0].conjugate(), dtype=torch.complex128)
-    if op in _FLAG_SETTERS or only_aliases(op):
+    if op in SETTERS or only_aliases(op):
         return op(*args, **kwargs)
     first = _first_read(op)
     with recorder:

@@ -1,7 +1,6 @@
 """Runs each ATen call on its real tensors, and notes it on a tape."""
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -11,11 +10,10 @@ import torch
 from tremula.torch import private
 from tremula.torch.capture import control
 from tremula.torch.capture.origins import Origin, Origins
-from tremula.torch.fallback import written_arguments
-from tremula.torch.obstacles import Kind, Obstacles, OwnWork, Pause, Refusal
+from tremula.torch.obstacles import Kind, Obstacles, OwnWork, Pause, Refusal, obstacle_of
 from tremula.torch.private import OpOverload
 from tremula.torch.tape import lazy_flags
-from tremula.torch.tape.buffers import Buffers, is_plain
+from tremula.torch.tape.buffers import PLAIN_ARGUMENTS, Buffers, is_plain
 from tremula.torch.tape.entries import (
     Assumption,
     Buffer,
@@ -29,32 +27,20 @@ from tremula.torch.tape.entries import (
     views_in,
 )
 from tremula.torch.tape.generators import Generators
+from tremula.torch.tape.operators import Traits, traits_of
 from tremula.torch.tape.sparse import SparseRows, is_sparse_rows
 
 aten = torch.ops.aten
 
 _MOST_ASSUMED_ELEMENTS = 4096
-# Their results say nothing of any value.
-_METADATA = (
-    *("is_same_size", "_has_same_storage_numel", "_has_compatible_shallow_copy_type"),
-    *("_fused_sdp_choice", "is_pinned"),
-)
-_PLAIN_ARGUMENTS = (
-    *(type(None), bool, int, float, complex, str),
-    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
-)
 
 
-@functools.cache
-def _is_composite(op: OpOverload) -> bool:
-    return private.is_composite(op)
-
-
-def _written(op: OpOverload, args: Any, kwargs: Any) -> list[torch.Tensor]:
-    """BatchNorm's schema does not admit that it updates its statistics."""
-    updates = op is aten.native_batch_norm.default and args[5]
-    statistics = [x for x in args[3:5] if x is not None] if updates else []
-    return written_arguments(op, args, kwargs) + statistics
+def _are_views_of(results: tuple[View | None, ...], operands: list[View]) -> bool:
+    buffers = [id(view.buffer) for view in operands]
+    for view in results:
+        if view is None or id(view.buffer) not in buffers:
+            return False
+    return bool(results)
 
 
 class Recorder(private.DispatchMode):
@@ -90,7 +76,7 @@ class Recorder(private.DispatchMode):
             return tuple([self._as_data(item) for item in argument])
         if isinstance(argument, torch.Generator):
             return GeneratorArgument(self.generators.before_draw(argument))
-        if not isinstance(argument, _PLAIN_ARGUMENTS):
+        if not isinstance(argument, PLAIN_ARGUMENTS):
             raise Refusal(Kind.OPERATOR, f"It gives an operator a {type(argument).__name__}.")
         return argument
 
@@ -149,8 +135,12 @@ class Recorder(private.DispatchMode):
         if self._protected is not None:
             self._refuse_lasting_effects(op, args, kwargs)
         with self._pause:
-            name = op.overloadpacket.__name__
-            if op.namespace in ("profiler", "prim") or name in private.SPARSE_VIEWS:
+            traits = traits_of(op)
+            if traits.is_ordinary and not self.obstacles.first:
+                with private.without_function_hooks():
+                    if operands := self._buffers.known_operands(args, kwargs):
+                        return self._run_and_note(traits, args, kwargs, operands)
+            if traits.is_unseen:
                 return op(*args, **kwargs)
             if any(map(is_sparse_rows, args)):
                 with self, private.without_function_hooks():
@@ -161,7 +151,7 @@ class Recorder(private.DispatchMode):
             if lazy_flags.are_involved(op, args):
                 with private.without_function_hooks():
                     return lazy_flags.run(op, args, kwargs, self)
-            if _is_composite(op):  # only under inference_mode
+            if traits.is_composite:  # under inference_mode, and in a few gradients
                 with self:
                     return op.decompose(*args, **kwargs)
             with private.without_function_hooks():
@@ -182,51 +172,66 @@ class Recorder(private.DispatchMode):
         if op is private.read_scalar:
             self.assume(args[0])
             return op(*args)
-        operands, generator = None, None
+        operands = None
         with self.obstacles.catching():
-            operands = self._as_data((args, list(kwargs.items()), _written(op, args, kwargs)))
-            if torch.Tag.nondeterministic_seeded in op.tags:
+            data = self._as_data((args, list(kwargs.items())))
+            operands = *data, views_in(data)
+        return self._run_and_note(traits_of(op), args, kwargs, operands)
+
+    def _run_and_note(self, traits: Traits, args: Any, kwargs: Any, operands: Any) -> Any:
+        """`operands` are the arguments and the keywords as data and their views, or else None."""
+        generator = None
+        if traits.may_draw and operands:
+            with self.obstacles.catching():
                 given = (x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator))
                 generator = self.generators.before_draw(next(given, torch.default_generator))
         try:
-            result = op(*args, **kwargs)
+            result = traits.op(*args, **kwargs)
         except Exception:
             # If the function handles this, the rest of the call is not what other data would do.
-            cause = f"{op} raised an exception, and the function went on."
+            cause = f"{traits.name} raised an exception, and the function went on."
             self.obstacles.add(Kind.ODD_DATA, cause, "Test for that case with tensors instead.")
             raise
-        if operands is not None:
-            with self.obstacles.catching():
-                self._note(op, operands, generator, result)
+        try:
+            if operands:
+                self._note(traits, operands, generator, result)
+        except Exception as error:
+            self.obstacles.keep(obstacle_of(error))
         return result
 
-    def _note(self, op: OpOverload, operands: Any, generator: int | None, result: Any) -> None:
-        args, kwargs, written = operands
-        name, views = op.overloadpacket.__name__, views_in((args, kwargs))
-        if "c10d" in op.namespace:
+    def _results(self, traits: Traits, result: Any) -> tuple[View | None, ...]:
+        if type(result) is torch.Tensor:
+            return (self.view_of(result, True),)
+        leaves = private.pytree.tree_leaves(result)
+        if not all(x is None or isinstance(x, torch.Tensor) for x in leaves):
+            raise Refusal(
+                Kind.DATA, f"{traits.name} gives Python a value that depends on the data."
+            )
+        return tuple([None if x is None else self.view_of(x, is_new=True) for x in leaves])
+
+    def _note(self, traits: Traits, operands: Any, generator: int | None, result: Any) -> None:
+        args, kwargs, views = operands
+        if traits.is_collective:
             way_out = 'With DistributedDataParallel, use torch.compile(model, backend="tremula").'
             raise Refusal(Kind.EFFECT, "It talks to other processes.", way_out)
-        if name in _METADATA or name.startswith("sym_"):
+        if traits.is_metadata:
             return
-        leaves = [result] if type(result) is torch.Tensor else private.pytree.tree_leaves(result)
-        if not all(x is None or isinstance(x, torch.Tensor) for x in leaves):
-            raise Refusal(Kind.DATA, f"{op} gives Python a value that depends on the data.")
-        results = tuple([None if x is None else self.view_of(x, is_new=True) for x in leaves])
-        if name.startswith(("as_strided", "set_")) and views[0].buffer.is_old:
+        results = self._results(traits, result)
+        if traits.uses_offsets and views[0].buffer.is_old:
             self.uses_offsets = True
-        if any(view.buffer.is_borrowed for view in written):
-            cause = "It writes to a NumPy array's memory."
-            raise Refusal(Kind.EFFECT, cause, "Keep that data in a tensor.")
-        self._buffers.writes.update(view.buffer for view in written)
-        old = {view.buffer for view in views}
-        is_view = bool(results) and all(x is not None and x.buffer in old for x in results)
-        if torch.Tag.inplace_view in op.tags or name == "set_" or (is_view and not written):
+        written = tuple(views_in(traits.written(args, kwargs))) if traits.may_write else ()
+        for view in written:
+            if view.buffer.is_borrowed:
+                cause = "It writes to a NumPy array's memory."
+                raise Refusal(Kind.EFFECT, cause, "Keep that data in a tensor.")
+            self._buffers.writes[view.buffer] += 1
+        if traits.only_changes_view or (not written and _are_views_of(results, views)):
             return
         if generator is not None and not self.generators.has_drawn(generator):
             generator = None
         dtype = torch.get_default_dtype()
         self.entries.append(
-            Operation(str(op), args, kwargs, results, written, dtype, generator, self._origin())
+            Operation(traits.name, args, kwargs, results, written, dtype, generator, self._origin())
         )
         if generator is not None:
             self.generators.after_draw(generator)
@@ -278,7 +283,8 @@ class Recorder(private.DispatchMode):
 
     def _refuse_lasting_effects(self, op: OpOverload, args: Any, kwargs: Any) -> None:
         with self._pause, private.without_function_hooks():
-            written = [self.view_of(x).buffer for x in _written(op, args, kwargs)]
+            leaves = private.pytree.tree_leaves(traits_of(op).written(args, kwargs))
+            written = [self.view_of(x).buffer for x in leaves if isinstance(x, torch.Tensor)]
         is_old = any(x in (self._protected or ()) or x.is_old for x in written)
         draws = torch.Tag.nondeterministic_seeded in op.tags and "attention" not in op.name()
         if is_old or draws:

@@ -12,6 +12,7 @@ from tremula.torch.compile.autograd.graph import OperatorCall, Slot
 from tremula.torch.obstacles import Refusal
 from tremula.torch.private import OpOverload
 from tremula.torch.tape.entries import Operation, View
+from tremula.torch.tape.operators import traits_of
 from tremula.torch.tape.recorder import Recorder
 
 aten = torch.ops.aten
@@ -81,7 +82,9 @@ class Calls:
     def _around(self, dispatch: Callable[..., Any], op: Any, args: Any, kwargs: Any) -> Any:
         recorder = self._recorder
         # An extension's C++ may switch gradients off inside the node that it is making.
-        may_make_node = torch.is_grad_enabled() or op.namespace != "aten"
+        may_make_node = torch.is_grad_enabled() or not (
+            isinstance(op, OpOverload) and traits_of(op).is_aten
+        )
         is_hooked = private.saves_through_hooks()
         if not (may_make_node or is_hooked or self._latest):
             return dispatch(op, args, kwargs)
@@ -110,7 +113,7 @@ class Calls:
         if not resolves and not _requires_grad((*args, *kwargs.values())):
             return None
         try:
-            call = OperatorCall(str(op), *self._as_data((args, tuple(kwargs.items()))))
+            call = OperatorCall(traits_of(op).name, *self._as_data((args, tuple(kwargs.items()))))
         except Refusal:  # a sparse tensor matters only if its node outlives the call
             return None
         if previous and previous.name == "aten.clone.default" and previous.args == call.args[:1]:

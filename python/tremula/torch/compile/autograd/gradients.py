@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.autograd.graph import Node
@@ -12,12 +12,13 @@ from tremula.torch.compile.autograd.calls import Calls
 from tremula.torch.compile.autograd.graph import Graph
 from tremula.torch.compile.autograd.nodes import Edge, edge_of, leaf_of, walk
 from tremula.torch.compile.autograd.outliving import Outliving
-from tremula.torch.compile.autograd.summary import Summary
-from tremula.torch.compile.autograd.trial import Trial
 from tremula.torch.obstacles import Kind, Refusal
 from tremula.torch.reads.tensors import HeldTensors
 from tremula.torch.tape.recorder import Recorder
 from tremula.torch.tape.regions import Regions
+
+if TYPE_CHECKING:
+    from tremula.torch.compile.autograd.trial import Trial
 
 
 class Gradients:
@@ -58,7 +59,11 @@ class Gradients:
         return [node.register_hook(lambda *_, node=node: self._spent.add(node)) for node in nodes]
 
     def backward_of(
-        self, new: Sequence[torch.Tensor], result: Any, trial: Trial, regions: Callable[[], Regions]
+        self,
+        new: Sequence[torch.Tensor],
+        result: Any,
+        trial: "Trial",
+        regions: Callable[[], Regions],
     ) -> Graph | None:
         """Of the `new` tensors, which outlive the call. Ask for the `regions` last."""
         self._calls.finish()
@@ -71,6 +76,10 @@ class Gradients:
                 "Its result's backward pass has hooks.",
                 "Add them after the call, or call backward() inside the function.",
             )
+        if outliving.is_spent and all(private.view_base(x) is None for x in new):
+            return None
+        from tremula.torch.compile.autograd.summary import Summary  # a whole step does without it
+
         summary = Summary(outliving, self._tensors, self._recorder, self._calls, self._is_unreached)
         return None if summary.is_empty else summary.graph(trial, regions)
 

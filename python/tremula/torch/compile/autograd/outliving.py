@@ -35,6 +35,11 @@ class Outliving:
         self.read_only: set[Edge] = set()
         self._find_views()
 
+    @property
+    def is_spent(self) -> bool:
+        """Whether the call's own backward passes have used all of it."""
+        return all(self.failures.get(node) == SPENT for node, _ in self.edges.values())
+
     def _failure(self, node: Node, edges: list[Edge], is_spent: bool) -> str | None:
         later = [self.failures.get(following) for following, _ in edges]
         if any(later) and (is_spent or all(later)):
