@@ -151,6 +151,18 @@ void bind_graph(nb::module_& module) {
              return g.program;
            })
       .def("variables_behind", variables_behind)
+      .def_prop_ro("position", [](Graph& g) { return g.block().nodes.size(); })
+      .def("fragment",
+           [](Graph& g, size_t start, const std::vector<Value>& operands,
+              const std::vector<Value>& results) {
+             return Fragment::of(g.block(), start, operands, results);
+           })
+      .def(
+          "copy",
+          [](Graph& g, const Fragment& fragment, const std::vector<Value>& operands) {
+            return fragment.copy(g, operands);
+          },
+          kBorrowed)
       .def(
           "input",
           [](Graph& g, const Type& type) { return g.outermost([&] { return g.input(type); }); },
