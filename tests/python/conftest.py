@@ -1,14 +1,23 @@
+import math
+
 import pytest
 import torch
 
 import poptorch
 from support import logged
 from surroundings import ctrl_c_as_in_a_terminal, own_cache_and_device  # noqa: F401
+from tremula.torch.compile.budget import Budget
 
 
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def unlimited_budget(monkeypatch):
+    """Tests make too few calls to earn their programs."""
+    monkeypatch.setattr(Budget, "START", math.inf)
 
 
 @pytest.fixture

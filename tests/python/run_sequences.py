@@ -6,6 +6,7 @@ import concurrent.futures
 import functools
 import gc
 import logging
+import math
 import multiprocessing
 import os
 import sys
@@ -17,6 +18,7 @@ import torch
 import call_sequences
 import executor_sequences
 from tremula.log import logger
+from tremula.torch.compile.budget import Budget
 from warm_cache import from_a_warm_cache
 from written_steps import runner, shrinker
 
@@ -54,6 +56,7 @@ def counts(check, seed):
 def start_worker(jobs, caches):
     os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(dir=caches)
     logger.handlers = [logging.NullHandler()]
+    Budget.START = math.inf  # a sequence is too short to earn its programs
     if jobs > 1:
         torch.set_num_threads(1)
     gc.freeze()  # or each full collection would visit all of PyTorch

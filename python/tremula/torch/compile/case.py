@@ -3,9 +3,10 @@
 from typing import Any
 
 from tremula.torch.compile.accumulators import Accumulators
+from tremula.torch.compile.costs import Work
+from tremula.torch.compile.meter import Meter
 from tremula.torch.compile.outcome import Outcome
 from tremula.torch.compile.policy import History
-from tremula.torch.compile.prediction import Prediction
 from tremula.torch.compile.recording import Recording
 from tremula.torch.compile.summary import sum_up
 from tremula.torch.compile.variant import Variant
@@ -20,22 +21,25 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Case:
-    """It is refused, or waits to recur, and is then compiled, tried on a plain call, and used."""
+    """It is refused, or waits to recur, and is then tried on a plain call, compiled, and used."""
 
-    def __init__(self, settings: Any, history: History) -> None:
-        self.settings, self.history = settings, history
+    def __init__(self, settings: Any, history: History, change: Source | None) -> None:
+        """`change` is what kept the last recording from standing for this call."""
+        self.settings, self.history, self.change = settings, history, change
+        self.work = Work()
+        self.saving = 0.0  # of a call of its program
         self.obstacle: Obstacle | None = None
         self.outcome: Outcome | None = None  # until it is compiled
         self.variant: Variant | None = None
-        self.prediction: Prediction | None = None  # until it is confirmed
         self.accumulators = Accumulators(())
         self.recurrences = self.undecided_trials = 0
 
-    def record(self, function: Any, arguments: Arguments, is_graph: bool) -> Any:
-        """Makes the call, and gives its result."""
+    def record(self, function: Any, arguments: Arguments, is_graph: bool, funds: float) -> Any:
+        """Makes the call, and gives its result. Past one step, it records while `funds` last."""
         recording = Recording(self.history.varies, gates_leaves=is_graph)
         recording.snapshot.logs = self.history.logs
         self._grown: list[Source] = []
+        meter = Meter(recording, funds)
 
         def finish(result: Any) -> None:
             self._grown = note_growth(recording.snapshot)
@@ -45,6 +49,7 @@ class Case:
             result = recording.call(function, *arguments, finish)
             self._keep(recording)
         finally:
+            self.work = meter.work(has_backward=bool(self.outcome and self.outcome.backward))
             recording.release()
         return result
 
@@ -52,28 +57,30 @@ class Case:
         self.obstacle, entries = recording.obstacles.first, recording.recorder.entries
         self.guard: Guard = recording.snapshot.nodes.guard
         self._conditions = Conditions(recording.numbers)
-        self.history.estimate_from(entries)
-        # Other data might not lead to the obstacle.
-        self.depends_on_data = any(isinstance(entry, Assumption) for entry in entries)
+        self.branches = [x.origin.line for x in entries if isinstance(x, Assumption)]
+        self.depends_on_data = bool(self.branches)  # other data might not lead to the obstacle
         if self.obstacle:
             self.depends_on_data |= self.obstacle.kind is Kind.ODD_DATA
             self.outcome = None
         elif self.outcome:
-            self.prediction = self.outcome.prediction
             self.accumulators = Accumulators(self.outcome.leaves)
 
     def match(self, arguments: Arguments) -> list[Any] | None:
         objects = self.guard.match(arguments)
         return objects if objects is not None and self._conditions.hold(objects) else None
 
-    def what_differs(self, arguments: Arguments) -> Obstacle | None:
+    def what_differs(self, arguments: Arguments) -> Source | None:
         """In a call that it does not stand for."""
         if (objects := self.guard.match(arguments)) is None:
-            source = self.guard.failed_source
-        elif not self._conditions.hold(objects) and self._conditions.failed_node is not None:
-            source = self.guard.sources[self._conditions.failed_node]
-        else:
-            return None
+            return self.guard.failed_source
+        if not self._conditions.hold(objects) and self._conditions.failed_node is not None:
+            return self.guard.sources[self._conditions.failed_node]
+        return None
+
+    def obstacle_from(self, source: Source) -> Obstacle:
+        """For a source that differs in each call."""
+        if self.obstacle:
+            return self.obstacle
         if source in self._grown:
             cause = f"It appends to the list {source}, and reads it."
             return Obstacle(Kind.EFFECT, cause, "Return the value, and append it outside.", "")

@@ -18,6 +18,7 @@ from tremula.inspection import Inspection
 from tremula.log import logger
 from tremula.torch import private
 from tremula.torch.capture.active import active
+from tremula.torch.compile.budget import Budget
 from tremula.torch.compile.case import Arguments, Case
 from tremula.torch.compile.policy import Policy
 from tremula.torch.compile.prediction import Trial, Verdict
@@ -42,6 +43,12 @@ _ACCUMULATOR_HOOKS = Obstacle(
     "Use the weight's register_post_accumulate_grad_hook() instead.",
     "",
 )
+_TOO_SMALL = Obstacle(
+    Kind.OPERATOR,
+    "Its program saves less than its guard and its operators in PyTorch cost.",
+    "Compile a function that does more.",
+    "",
+)
 
 
 def _is_a_debugger(tracer: Any) -> bool:
@@ -54,13 +61,23 @@ class CompiledFunction:
     def __init__(self, function: Callable[..., Any], strict: bool, is_graph: bool = False) -> None:
         """`is_graph` is for Dynamo's graphs, whose arguments are all that they use."""
         functools.update_wrapper(self, function, updated=())
-        self._plain, self.strict, self._is_graph = function, strict, is_graph
+        self._plain, self._strict, self._is_graph = function, strict, is_graph
         self._function: Function[Program] = Function(Store(devices.engine_state))
-        self._policy = Policy()
+        self._policy = Policy(is_unlimited=strict)
         self._cases: list[Case] = []  # the last used first
         self._given_up: Obstacle | None = None
         self._has_warned = self._is_busy = False
         self._compiled_calls = self._plain_calls = self._wrong_paths = 0
+        self._pause = 0  # the calls that will skip the guards, since many have missed
+
+    @property
+    def strict(self) -> bool:
+        return self._strict
+
+    @strict.setter
+    def strict(self, strict: bool) -> None:
+        if strict != self._strict:
+            self._strict, self._pause, self._policy.budget = strict, 0, Budget(is_unlimited=strict)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -74,8 +91,9 @@ class CompiledFunction:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or active.recorded_scan or active.tracer:
             return self._plain(*args, **kwargs)  # it becomes part of its caller's program
-        obstacle = _MODE if private.is_intercepted() else self._given_up
-        if obstacle:
+        if self._pause > 0:
+            self._pause -= 1
+        elif obstacle := _MODE if private.is_intercepted() else self._given_up:
             self._refuse(obstacle)
         elif (tracer := sys.gettrace()) is None or not _is_a_debugger(tracer):
             with self._function.store.lock:
@@ -87,6 +105,7 @@ class CompiledFunction:
                         self._is_busy = False
                     if result is not _IN_PYTORCH:
                         return result
+                    self._pause = self._policy.note_miss([case.work for case in self._cases])
         self._plain_calls += 1
         return self._plain(*args, **kwargs)
 
@@ -102,12 +121,13 @@ class CompiledFunction:
                 case.history.unused_recordings, obstacle = 0, case.obstacle
             elif case.accumulators.have_hooks(objects):
                 obstacle = _ACCUMULATOR_HOOKS
-            elif case.variant is None or case.prediction:
+            elif case.variant is None:
                 waiting = waiting or (case, objects)
             elif case.variant.obstacle:
                 obstacle = case.variant.obstacle
             elif (result := self._run(case.variant, objects, case.guard)) is FAILED:
-                failed = case.variant  # PyTorch will say why, or the function will deal with it
+                failed = case  # PyTorch will say why, or the function will deal with it
+                self._policy.budget.spend(case.work.eager - case.saving)
             elif result is not OTHER_MEMORY:
                 self._note_use(case)
                 return result
@@ -128,19 +148,24 @@ class CompiledFunction:
 
     def _note_use(self, case: Case) -> None:
         self._compiled_calls += 1
-        case.history.unused_recordings = 0
+        case.history.unused_recordings = self._policy.misses = 0
+        budget = self._policy.budget
+        budget.earn(case.work.eager, case.saving)
+        if not budget.covers() and case.saving < -budget.SHARE * case.work.eager:
+            case.variant, case.obstacle = None, _TOO_SMALL
+            self._drop_unused_programs()
         if case is not self._cases[0]:
             self._cases.remove(case)
             self._cases.insert(0, case)
 
-    def _note_wrong_path(self, variant: Variant) -> None:
+    def _note_wrong_path(self, case: Case) -> None:
         self._wrong_paths += 1
         if self._wrong_paths > max(_MOST_WRONG_PATHS, self._compiled_calls // 4):
             self._given_up = Obstacle(
                 Kind.DATA,
                 "Python branches on the data, or takes a size from it, and that keeps changing.",
                 "Use torch.where or a mask.",
-                next(iter(variant.assumptions), ""),
+                next(iter(case.branches), ""),
             )
 
     def _without_a_program(self, arguments: Arguments, settings: Any, has_program: bool) -> Any:
@@ -149,23 +174,34 @@ class CompiledFunction:
         if not locks.compiling.acquire(blocking=False):
             return _IN_PYTORCH
         try:
-            if not can_see_frames() or not self._policy.should_record(history, has_program):
+            if not self._policy.is_due(history, has_program):
                 return _IN_PYTORCH
             last = next((case for case in self._cases if case.history is history), None)
-            if last and history.keeps_differing(what := last.what_differs(arguments)):
-                self._refuse(last.obstacle or what)
-            return self._record(Case(settings, history), arguments)
+            change = last.what_differs(arguments) if last else None
+            if last and history.keeps_differing(change) and change:
+                self._refuse(last.obstacle_from(change))
+            if not self._policy.can_pay_to_record(history, change) or not can_see_frames():
+                return _IN_PYTORCH
+            return self._record(Case(settings, history, change), arguments)
         finally:
             locks.compiling.release()
 
     def _record(self, case: Case, arguments: Arguments) -> Any:
         self._plain_calls += 1
-        result = case.record(self._plain, arguments, self._is_graph)
-        history, obstacle = case.history, case.obstacle
-        is_repeated, history.last_obstacle = history.last_obstacle is not None, obstacle
+        policy, history = self._policy, case.history
+        follows_an_obstacle = history.last_obstacle is not None
+        policy.begin_recording(history, case.change)
+        try:
+            result = case.record(self._plain, arguments, self._is_graph, policy.budget.balance)
+        finally:
+            policy.end_recording(history, case.work, case.obstacle)
+        obstacle = case.obstacle
+        if obstacle and obstacle.kind is Kind.LENGTH:  # its calls may yet earn a whole recording
+            self._refuse(obstacle, has_run=True)
+            return result
         # A first call may set things up, and odd data may not come again.
-        if obstacle and (history.recordings == 1 or case.depends_on_data):
-            self._refuse(obstacle if is_repeated else None, has_run=True)
+        if obstacle and (history.plain_calls == 1 or case.depends_on_data):
+            self._refuse(obstacle if follows_an_obstacle else None, has_run=True)
             return result
         self._cases.insert(0, case)
         if len(self._cases) > _MOST_CASES:
@@ -175,21 +211,22 @@ class CompiledFunction:
         return result
 
     def _try(self, case: Case, objects: list[Any], arguments: Arguments) -> Any:
-        """Compiles it, and makes the plain call that it must foretell."""
+        """Makes the plain call that it must foretell, and compiles it if it does."""
+        assert case.outcome
         case.recurrences += 1
         case.history.plain_calls += 1
-        if case.outcome and self._policy.is_worth_compiling(case.history, case.recurrences):
-            self._compile(case)
-        if case.variant is None or case.prediction is None:
-            self._refuse(case.obstacle)
+        policy = self._policy
+        if not policy.is_worth_compiling(case.history, case.work, case.change, case.recurrences):
             return _IN_PYTORCH
         self._plain_calls += 1
-        trial = Trial(case.prediction, objects)
+        policy.budget.spend(case.work.trial)
+        trial = Trial(case.outcome.prediction, objects)
         result = trial.call(self._plain, *arguments)
         if trial.verdict is Verdict.CONFIRMED:
-            case.prediction = None
+            self._compile(case)
+            self._refuse(case.obstacle, has_run=True)
         elif trial.verdict is Verdict.OTHER_PATH:
-            self._note_wrong_path(case.variant)
+            self._note_wrong_path(case)
             case.undecided_trials += 1
             if case.undecided_trials > 1:  # the recorded path may be the rare one
                 self._cases.remove(case)
@@ -204,7 +241,7 @@ class CompiledFunction:
             return
         cause = "A plain call did not do what the recorded one did, though it read the same."
         way_out = "Move code that keeps hidden state, or looks at numbers' types, outside."
-        case.variant, case.obstacle = None, Obstacle(Kind.PREDICTION, cause, way_out, line)
+        case.outcome, case.obstacle = None, Obstacle(Kind.PREDICTION, cause, way_out, line)
         self._refuse(case.obstacle, has_run=True)
 
     def _compile(self, case: Case) -> None:
@@ -216,7 +253,13 @@ class CompiledFunction:
         except Exception as error:
             case.obstacle = obstacle_of(error)
         case.outcome = None
-        case.history.compilations += self._function.inspect().compilations > compilations
+        is_new = self._function.inspect().compilations > compilations
+        self._policy.note_compilation(case.history, case.change, is_new)
+        self._policy.budget.spend(
+            case.work.compiling(bool(case.variant and case.variant.is_cached))
+        )
+        if case.variant:
+            case.saving = case.work.saving(case.variant.host_calls)
 
     def _drop_unused_programs(self) -> None:
         used = {p for case in self._cases if case.variant for p in case.variant.programs}

@@ -3,28 +3,33 @@
 It counts calls and reads no clock, so that a run can be repeated bit for bit.
 """
 
+import collections
 import itertools
-import math
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import torch
 
-from tremula.torch.obstacles import Obstacle
+from tremula.torch.compile import costs
+from tremula.torch.compile.budget import Budget
+from tremula.torch.compile.costs import Work
+from tremula.torch.obstacles import Kind, Obstacle
 from tremula.torch.reads.guards import MISSING
 from tremula.torch.reads.holders import slot_value
 from tremula.torch.reads.sources import Source
 from tremula.torch.tape.buffers import is_plain
-from tremula.torch.tape.entries import Entry, Operation
 
 _FEW_SIGNATURES = 6  # up to here, each is compiled as soon as it recurs
 _MOST_SIGNATURES = 4096
 _DEPTH = 3
 _FREE_COMPILATIONS = 10  # for one signature; each further one must first be earned
+_FREE_CHANGES = 2  # the same, for the changes of one value
 _FREE_RECORDINGS = 6  # in a row that no later call matched; then they grow rare
-# Rough times in microseconds, for one operator. Only their ratio matters.
-_TO_COMPILE, _TO_DISPATCH, _FOR_AN_ELEMENT = 2000, 4, 0.002
+_RECORDINGS_ON_CREDIT = 6  # towards a first program
+_FREE_MISSES = 8  # in a row; then calls may skip the guards
+_SHARE_FOR_MISSES = Budget.SHARE / 4
 
 
 def signature_of(value: Any, depth: int = _DEPTH + 1) -> Hashable:
@@ -52,13 +57,15 @@ class History:
 
     plain_calls: int = 0
     misses: int = 0  # since the last recording
-    recordings: int = 0
     unused_recordings: int = 0  # in a row
     compilations: int = 0
     refutations: int = 0
-    break_even: int = 0  # the plain calls that take twice as long as compiling would
+    price: float = 0  # of a whole recording, if the last was cut short
     last_obstacle: Obstacle | None = None
-    differences: list[Obstacle | None] = field(default_factory=list)
+    repeated_obstacles: int = 0  # recordings in a row that met that of the one before
+    last_change: Source | None = None  # that the last recording was made for
+    differences: list[Source | None] = field(default_factory=list)
+    compiled_changes: collections.Counter[Source] = field(default_factory=collections.Counter)
     numbers: dict[Source, set[Any]] = field(default_factory=dict)  # the values seen at each
     logs: set[Source] = field(default_factory=set)  # lists that have been seen to grow
 
@@ -67,53 +74,129 @@ class History:
         seen, most = self.numbers.setdefault(source, set()), 2 if type(value) is int else 1
         if len(seen) <= most:
             seen.add(value)
-            if len(seen) > most:
-                self.differences.clear()  # it starts afresh, as data
+            if len(seen) > most:  # it starts afresh, as data
+                self.differences, self.last_change = [], None
         return len(seen) > most
 
-    def keeps_differing(self, what: Obstacle | None) -> bool:
-        """Told what kept the last recording from being used, before another is made."""
-        was_used = self.unused_recordings == 1  # which is the one that is about to be made
-        self.differences = [] if was_used else [*self.differences[-3:], what]
-        is_hopeless = self.differences.count(what) == 4 or self.unused_recordings > _FREE_RECORDINGS
-        return what is not None and is_hopeless
+    def keeps_differing(self, change: Source | None) -> bool:
+        """Told what kept the last recording from being used."""
+        self.differences = [*self.differences[-3:], change] if self.unused_recordings else []
+        if change is None:
+            return False
+        is_constant = self.differences.count(change) == 4 and change == self.last_change
+        return is_constant or self.unused_recordings >= _FREE_RECORDINGS
 
-    def estimate_from(self, entries: Sequence[Entry]) -> None:
-        operations = [entry for entry in entries if isinstance(entry, Operation)]
-        elements = sum(math.prod(x.shape) for op in operations for x in op.results if x)
-        count = max(len(operations), 1)
-        plain = _TO_DISPATCH * count + _FOR_AN_ELEMENT * elements
-        self.break_even = math.ceil(2 * _TO_COMPILE * count / plain)
+    def may_learn_from(self, change: Source | None) -> bool:
+        """Whether another recording may fare better than the last."""
+        if self.repeated_obstacles:
+            return False
+        if change is None or change != self.last_change:
+            return True
+        return [type(x) for x in self.numbers.get(change, ())] == [int, int]  # it becomes data
 
 
 class Policy:
-    def __init__(self) -> None:
+    """All is paid from the budget, but a first program may be made in debt."""
+
+    def __init__(self, is_unlimited: bool) -> None:
+        self.budget = Budget(is_unlimited)
         self._histories: dict[Hashable, History] = {}
-        self._last: History | None = None  # that was recorded
+        self._last: Work | None = None  # of the last recording
+        # The recordings left to make in debt, by whether gradients are on, until there is a
+        # program. A script may evaluate before it trains, which would not pay for training.
+        self._credit = dict.fromkeys((False, True), _RECORDINGS_ON_CREDIT)
+        self.misses = 0  # in a row
 
     def history_of(self, arguments: Any) -> History:
-        if len(self._histories) > _MOST_SIGNATURES:
-            del self._histories[next(iter(self._histories))]
-        return self._histories.setdefault(signature_of(arguments), History())
+        signature = signature_of(arguments)
+        if signature not in self._histories:
+            if len(self._histories) > _MOST_SIGNATURES:
+                del self._histories[next(iter(self._histories))]
+            self._histories[signature] = History()
+        return self._histories[signature]
 
-    def _has_earned_a_program(self, history: History) -> bool:
-        if len(self._histories) <= _FEW_SIGNATURES or self._last is None:
+    def _is_common(self, history: History) -> bool:
+        if len(self._histories) <= _FEW_SIGNATURES:
             return True
-        return history.plain_calls >= self._last.break_even
+        return history.plain_calls >= (self._last or Work()).break_even
 
-    def is_worth_compiling(self, history: History, recurrences: int) -> bool:
-        """`recurrences` are the calls so far that the program would have stood for."""
-        if history.compilations >= _FREE_COMPILATIONS:
-            return recurrences >= history.break_even
-        return self._has_earned_a_program(history)
+    def _end_credit(self) -> None:
+        for has_gradients in (False, torch.is_grad_enabled()):
+            self._credit.pop(has_gradients, None)
 
-    def should_record(self, history: History, has_program: bool) -> bool:
+    # Recordings.
+
+    def is_due(self, history: History, has_program: bool) -> bool:
         """`has_program` says that one passed its guard but failed a check, as odd data makes it."""
         history.misses += 1
         wait = (1 + has_program) * 4 ** max(history.unused_recordings - _FREE_RECORDINGS + 1, 0)
-        if history.misses < wait or not self._has_earned_a_program(history):
+        return history.misses >= wait and self._is_common(history)
+
+    def can_pay_to_record(self, history: History, change: Source | None) -> bool:
+        """`change` is what differs from the last recording."""
+        if self.budget.is_unlimited:
+            return True
+        if history.plain_calls == 1:  # it may be the only one, and often makes state
             return False
-        history.misses, self._last = 0, history
-        history.recordings += 1
+        if history.repeated_obstacles and history.misses < 4 * 4**history.repeated_obstacles:
+            return False
+        if self.budget.covers(history.price):
+            return True
+        has_credit = self._credit.get(torch.is_grad_enabled(), 0) > 0
+        return has_credit and history.may_learn_from(change)
+
+    def begin_recording(self, history: History, change: Source | None) -> None:
+        history.misses, history.last_change = 0, change
         history.unused_recordings += 1
-        return True
+        if torch.is_grad_enabled() in self._credit:
+            self._credit[torch.is_grad_enabled()] -= 1
+
+    def end_recording(self, history: History, work: Work, obstacle: Obstacle | None) -> None:
+        self._last, self.misses = work, 0
+        self.budget.earn(work.eager)
+        self.budget.spend(work.recording)
+        is_repeated = obstacle is not None and obstacle == history.last_obstacle
+        history.repeated_obstacles = history.repeated_obstacles + 1 if is_repeated else 0
+        history.last_obstacle, history.price = obstacle, 0
+        if obstacle and obstacle.kind is Kind.LENGTH:
+            # Autograd's count is rough, and an attempt that falls short is lost.
+            operators = 2 * (work.operators + work.unseen_operators)
+            history.price = replace(work, operators=operators).recording
+            self._end_credit()
+
+    # Programs.
+
+    def is_worth_compiling(
+        self, history: History, work: Work, change: Source | None, recurrences: int
+    ) -> bool:
+        """`recurrences` are the calls so far that the program would have stood for."""
+        is_restless = history.compilations >= _FREE_COMPILATIONS
+        if change and not self.budget.is_unlimited:
+            is_restless |= history.compiled_changes[change] >= _FREE_CHANGES
+        if not (recurrences >= work.break_even if is_restless else self._is_common(history)):
+            return False
+        is_first = torch.is_grad_enabled() in self._credit
+        # The program's own recording and trials do not count against it.
+        return is_first or self.budget.covers(-work.recording - 2 * work.trial)
+
+    def note_compilation(self, history: History, change: Source | None, is_new: bool) -> None:
+        """`is_new` is false if the function had the same program already."""
+        history.compilations += is_new
+        if change:
+            history.compiled_changes[change] += 1
+        self._end_credit()
+
+    # Calls in PyTorch.
+
+    def note_miss(self, guards: Sequence[Work]) -> int:
+        """Gives how many of the next calls should go straight to PyTorch."""
+        if self.budget.is_unlimited or self._last is None:
+            return 0
+        cost, eager = costs.of_a_miss(guards), self._last.eager
+        self.misses += 1
+        # The pauses grow slowly, and vary so as not to keep step with a cycle of the caller's.
+        longest = int(2 * cost / (_SHARE_FOR_MISSES * eager))
+        pause = max(self.misses - _FREE_MISSES, 0) % (longest + 1)
+        self.budget.earn((1 + pause) * eager)
+        self.budget.spend(cost)
+        return pause

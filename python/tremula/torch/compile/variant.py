@@ -17,7 +17,7 @@ from tremula.torch.compile.program import Launch, Program
 from tremula.torch.obstacles import Obstacle
 from tremula.torch.tape import cache
 from tremula.torch.tape.digest import Digest
-from tremula.torch.tape.entries import Assumption, Tape, View
+from tremula.torch.tape.entries import Tape, View
 
 # What a call gives in place of a result, when it has done nothing.
 OTHER_MEMORY, FAILED = object(), object()
@@ -76,7 +76,7 @@ class Variant:
         self._launch = Launch(function, lowered, [], outputs.views, outcome.first_output)
         drawn = {draw.generator for draw in digest.draws}
         self.generators = [x for k, x in enumerate(outcome.generators) if k in drawn]
-        self.assumptions = [x.origin.line for x in tape.entries if isinstance(x, Assumption)]
+        self.host_calls, self.is_cached = len(lowered.host_functions), lowered.is_cached
 
     @property
     def programs(self) -> list[Program]:

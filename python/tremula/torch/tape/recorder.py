@@ -61,6 +61,7 @@ class Recorder(private.DispatchMode):
         self._protected: set[Buffer] | None = None
         self.fixed_origin: Origin | None = None  # for a trial, which runs outside autograd's engine
         self.around: Callable[..., Any] | None = None  # gets `dispatch`, and then its arguments
+        self.on_operator: Callable[[], None] = lambda: None  # may raise Refusal
 
     def _write_count(self, tensor: torch.Tensor) -> int:
         """Once the recording has stopped, writes go uncounted, so no two answers are equal."""
@@ -210,6 +211,7 @@ class Recorder(private.DispatchMode):
         return tuple([None if x is None else self.view_of(x, is_new=True) for x in leaves])
 
     def _note(self, traits: Traits, operands: Any, generator: int | None, result: Any) -> None:
+        self.on_operator()
         args, kwargs, views = operands
         if traits.is_collective:
             way_out = 'With DistributedDataParallel, use torch.compile(model, backend="tremula").'

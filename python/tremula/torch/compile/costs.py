@@ -1,0 +1,87 @@
+"""Estimates from counts how long a call takes in each of its ways, in microseconds.
+
+The constants were measured on small training steps. Only their ratios matter.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tremula.torch.tape.entries import Entry, Operation, Scan
+
+# For one operator, with the Python and the autograd around it.
+_TO_RUN, _TO_RECORD, _TO_TRY, _TO_COMPILE, _TO_LOAD = 10, 300, 20, 600, 60
+_SURELY_SAVED = 6  # of running it. Bare operators take less than the average
+_FOR_AN_ELEMENT = 0.002
+_SAVED_OF_ELEMENTS = 0.1
+_TO_BUILD_A_NODE, _TO_CHECK_A_NODE = 35, 0.015  # of a guard
+_FOR_A_RECORDING, _FOR_A_COMPILATION, _FOR_A_LOAD = 5_000, 30_000, 3_000
+_FOR_A_LAUNCH, _FOR_A_HOST_CALL, _FOR_A_MISS = 12, 30, 20
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a recording saw of a call."""
+
+    operators: int = 0  # that were recorded
+    unseen_operators: int = 0  # that ran after an obstacle, or in a scan's further iterations
+    elements: int = 0  # of the operators' results
+    nodes: int = 0  # of the guard
+
+    @functools.cached_property
+    def eager(self) -> float:
+        operators = max(self.operators + self.unseen_operators, 1)
+        return _TO_RUN * operators + _FOR_AN_ELEMENT * self.elements
+
+    @property
+    def recording(self) -> float:
+        return _FOR_A_RECORDING + _TO_RECORD * self.operators + _TO_BUILD_A_NODE * self.nodes
+
+    @property
+    def trial(self) -> float:
+        return _TO_TRY * self.operators
+
+    def compiling(self, is_cached: bool = False) -> float:
+        if is_cached:
+            return _FOR_A_LOAD + _TO_LOAD * self.operators
+        return _FOR_A_COMPILATION + _TO_COMPILE * self.operators
+
+    def saving(self, host_calls: int) -> float:
+        """Of a call that a program makes. It is negative if PyTorch would be faster."""
+        saved = _SURELY_SAVED * (self.operators + self.unseen_operators)
+        saved += _SAVED_OF_ELEMENTS * _FOR_AN_ELEMENT * self.elements
+        return saved - _FOR_A_LAUNCH - _TO_CHECK_A_NODE * self.nodes - _FOR_A_HOST_CALL * host_calls
+
+    @property
+    def break_even(self) -> int:
+        """The plain calls that take twice as long as recording and compiling the operators."""
+        return math.ceil(2 * (_TO_RECORD + _TO_COMPILE) * max(self.operators, 1) / self.eager)
+
+
+def of_a_miss(guards: Sequence[Work]) -> float:
+    return _FOR_A_MISS + sum(1 + _TO_CHECK_A_NODE * work.nodes for work in guards)
+
+
+def recordable_operators(time: float) -> float:
+    return time / _TO_RECORD
+
+
+def elements_of(entries: Sequence[Entry]) -> int:
+    elements = 0
+    for entry in entries:
+        if isinstance(entry, Operation):
+            elements += sum(math.prod(x.shape) for x in entry.results if x)
+        elif isinstance(entry, Scan):
+            elements += _iterations(entry) * elements_of(entry.body)
+    return elements
+
+
+def repeated_operators(entries: Sequence[Entry]) -> int:
+    """A tape has only one iteration of a scan."""
+    return sum((_iterations(x) - 1) * len(x.body) for x in entries if isinstance(x, Scan))
+
+
+def _iterations(scan: Scan) -> int:
+    rows = scan.inputs[scan.carries :]
+    return max(rows[0].shape[0], 1) if rows else 1

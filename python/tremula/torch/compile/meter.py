@@ -1,0 +1,65 @@
+"""Counts a recorded call's work, and ends the recording of one that is too long to pay for."""
+
+import torch
+
+from tremula.torch import private
+from tremula.torch.compile import costs
+from tremula.torch.compile.recording import Recording
+from tremula.torch.obstacles import Kind, Refusal
+from tremula.torch.tape.entries import Assumption
+
+# One step of a model is recorded on credit, and its size grows with the number of its weights.
+_STEP_OPERATORS, _OPERATORS_FOR_A_WEIGHT = 8000, 100
+_STEP_BRANCHES = 32  # on data, and one more for each weight
+_STEP_UPDATES = 16  # of one weight
+_OPERATORS_FOR_A_NODE = 3  # of autograd's graph, with those of the backward pass
+
+
+class Meter:
+    def __init__(self, recording: Recording, funds: float) -> None:
+        """With the `funds`, it records more than one step."""
+        self._recording = recording
+        self._operators, self._next_check = 0, costs.recordable_operators(funds)
+        self._first_node = private.next_node_number()
+        recording.recorder.on_operator = self._count
+
+    def _count(self) -> None:
+        self._operators += 1
+        if self._operators < self._next_check:
+            return
+        self._next_check = 1.1 * self._operators + 64  # a check takes longer as the tape grows
+        if what := self._beyond_a_step():
+            cause = f"It {what}, so recording it would take longer than its calls have earned."
+            way_out = "Compile the body of its loop, or pass strict=True to compile it anyway."
+            raise Refusal(Kind.LENGTH, cause, way_out, "")
+
+    def _beyond_a_step(self) -> str:
+        recording = self._recording
+        weights = [
+            held.view.buffer
+            for held in recording.snapshot.tensors
+            if held.requires_grad or issubclass(type(held.tensor), torch.nn.Parameter)
+        ]
+        if any(recording.buffers.writes[x] > _STEP_UPDATES for x in weights):
+            return "updates its weights many times"
+        branches = sum(type(entry) is Assumption for entry in recording.recorder.entries)
+        if branches > _STEP_BRANCHES + len(weights):
+            return "branches on the data many times"
+        if self._operators > _STEP_OPERATORS + _OPERATORS_FOR_A_WEIGHT * len(weights):
+            return "runs many thousands of operators"
+        return ""
+
+    def work(self, has_backward: bool) -> costs.Work:
+        """Once the call is over. `has_backward` says that its result has a backward pass."""
+        recording = self._recording
+        entries = recording.recorder.entries
+        unseen = costs.repeated_operators(entries)
+        if recording.obstacles.first:  # autograd has counted on after the recording stopped
+            nodes = private.next_node_number() - self._first_node
+            unseen = max(unseen, _OPERATORS_FOR_A_NODE * nodes - self._operators)
+        return costs.Work(
+            operators=self._operators,
+            unseen_operators=unseen,
+            elements=costs.elements_of(entries) * (3 if has_backward else 1),
+            nodes=len(recording.snapshot.nodes.sources),
+        )

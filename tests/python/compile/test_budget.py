@@ -1,0 +1,230 @@
+"""What a compiled function spends stays within a share of its eager work, plus a start."""
+
+import itertools
+import sys
+import types
+
+import pytest
+import torch
+from torch import nn
+
+import tremula
+from tremula.torch.compile import meter
+from tremula.torch.compile.budget import Budget
+from tremula.torch.compile.case import Case
+from twins import batch, network, run_twins
+
+
+@pytest.fixture(autouse=True)
+def unlimited_budget(monkeypatch):
+    """In place of the usual fixture: here only the first program is had for nothing."""
+    monkeypatch.setattr(Budget, "START", 0)
+
+
+@pytest.fixture
+def counts(monkeypatch):
+    counts = {"record": 0, "match": 0}
+
+    def counting(name, method):
+        def counted(*args):
+            counts[name] += 1
+            return method(*args)
+
+        return counted
+
+    for name in counts:
+        monkeypatch.setattr(Case, name, counting(name, getattr(Case, name)))
+    return counts
+
+
+def training_step(model):
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01, eps=1e-3)
+
+    def step(x, y):
+        optimizer.zero_grad()
+        loss = nn.functional.mse_loss(model(x), y)
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    return step
+
+
+def test_a_debt_is_repaid_by_a_share_of_the_work_and_by_savings():
+    budget = Budget()
+    budget.spend(10)
+    budget.earn(eager=4 / Budget.SHARE)
+    assert budget.balance == pytest.approx(-6)
+    assert not budget.covers()
+    budget.earn(eager=0, saved=7)
+    assert budget.covers()
+    assert not budget.covers(2)
+    unlimited = Budget(is_unlimited=True)
+    unlimited.spend(1e30)
+    assert unlimited.covers(1e30)
+
+
+def test_a_step_is_recorded_once_and_compiled_on_credit(counts, log):
+    def program(wrap):
+        step = wrap(training_step(model := network()))
+        for _ in range(6):
+            yield step(*batch()), model
+
+    facts = run_twins(program, strict=False)
+    assert (counts["record"], facts.compilations, facts.eager_calls, log) == (1, 1, 3, [])
+
+
+def test_a_counter_is_found_on_credit():
+    f = tremula.compile(lambda x, number: x * number)
+    assert [f(torch.ones(()), k) for k in range(12)] == list(range(12))
+    assert tremula.inspect(f).eager_calls == 5
+
+
+def test_the_first_programs_savings_pay_for_the_second():
+    step = tremula.compile(training_step(network()))
+    for compilations in (1, 2):
+        for _ in range(4):
+            step(*batch(6)), step(*batch(5))
+        assert tremula.inspect(step).compilations == compilations
+        for _ in range(600):
+            step(*batch(6))
+
+
+def test_training_has_credit_after_evaluation():
+    model, x = tremula.compile(network()), batch()[0]
+    for compilations, has_gradients in enumerate([False, True], 1):
+        with torch.set_grad_enabled(has_gradients):
+            for _ in range(4):
+                model(x)
+        assert tremula.inspect(model).compilations == compilations
+
+
+def test_a_refused_function_is_recorded_once_and_seldom_checked(counts, log, capsys):
+    f = tremula.compile(lambda x: print(x.shape))
+    for _ in range(2000):
+        f(torch.ones(2))
+    assert capsys.readouterr().out.count("\n") == tremula.inspect(f).eager_calls == 2000
+    assert (counts["record"], len(log)) == (1, 1)
+    assert counts["match"] < 100
+
+
+def test_an_obstacle_after_a_branch_is_not_met_again_and_again(counts, log, capsys):
+    f = tremula.compile(lambda x: print() if x.sum() > 0 else None)
+    for _ in range(500):
+        f(torch.ones(2))
+    assert (counts["record"], len(log)) == (2, 1)
+
+
+def test_a_function_is_compiled_once_its_obstacle_has_gone(capsys):
+    state, inner = types.SimpleNamespace(is_verbose=True), training_step(network())
+    step = tremula.compile(lambda *x: print(end="") if state.is_verbose else inner(*x))
+    for _ in range(30):
+        step(*batch())
+    state.is_verbose = False
+    for _ in range(30):
+        step(*batch())
+    assert tremula.inspect(step).compilations == 1
+
+
+def test_a_program_is_used_again_after_many_misses():
+    step = tremula.compile(training_step(network()))
+    for samples in [6] * 4 + [*range(10, 110)] + [6] * 30:
+        step(*batch(samples))
+    before = tremula.inspect(step).eager_calls
+    step(*batch(6))
+    assert tremula.inspect(step).eager_calls == before
+
+
+def test_sizes_that_seldom_recur_are_never_recorded(counts):
+    f = tremula.compile(lambda x: x.tanh().sum())
+    for length in [*range(1, 40)] * 10:
+        f(torch.ones(length))
+    assert counts["record"] == 0
+
+
+def test_a_size_that_keeps_changing_unseen_is_given_up(counts, log):
+    state = types.SimpleNamespace()
+    f = tremula.compile(lambda: state.x.tanh().sum())
+    for length in range(1, 200):
+        state.x = torch.ones(length)
+        f()
+    assert counts["record"] == 2
+    assert "which is different in each call" in log[0]
+
+
+def test_a_mode_that_keeps_changing_is_not_compiled_for_each_value(monkeypatch):
+    monkeypatch.setattr(Budget, "START", 1e9)
+    dropout = tremula.compile(nn.Dropout())
+    for k in range(300):
+        dropout.p = (1 + k // 5) / 100
+        dropout(torch.ones(4))
+    assert tremula.inspect(dropout).compilations == 3
+
+
+def test_a_loop_of_steps_is_observed_only_at_first(counts, log):
+    profilers = []
+
+    def program(wrap):
+        step = training_step(model := network())
+
+        @wrap
+        def epoch(x, y):
+            losses = [step(x, y) for _ in range(30)]
+            profilers.append(sys.getprofile())
+            return losses
+
+        for _ in range(5):
+            yield epoch(*batch()), model
+
+    assert run_twins(program, strict=False).compilations == 0
+    assert (counts["record"], set(profilers)) == (1, {None})
+    assert "updates its weights many times" in log[0]
+
+
+def halve_until_small(x):
+    while x.max() > 1:
+        x = x / 2
+    return x
+
+
+def test_a_loop_that_depends_on_data_is_compiled_if_strict(log):
+    for strict in (False, True):
+        f = tremula.compile(halve_until_small, strict=strict)
+        assert [f(torch.tensor(2.0**60)) for _ in range(4)] == [1] * 4
+        assert tremula.inspect(f).compilations == strict
+    assert len(log) == 1
+    assert "branches on the data many times" in log[0]
+
+
+def test_a_long_call_earns_its_program(monkeypatch, counts):
+    monkeypatch.setattr(meter, "_STEP_OPERATORS", 10)
+    monkeypatch.setattr(Budget, "SHARE", 1)
+    f = tremula.compile(lambda x: sum(x * k for k in range(50)))
+    calls = next(k for k in range(2000) if f(torch.ones(())) and tremula.inspect(f).compilations)
+    assert calls > 50
+    assert counts["record"] <= 3
+
+
+def test_a_recording_may_stop_at_any_operator(monkeypatch):
+    def program(wrap):
+        step = wrap(training_step(model := network(nn.BatchNorm1d(8), nn.Dropout())))
+        for _ in range(3):
+            yield step(*batch()), model
+
+    for last in range(1, 100, 7):
+        numbers = itertools.count(1)
+
+        def count(_, numbers=numbers, last=last):
+            if next(numbers) == last:
+                raise meter.Refusal(meter.Kind.LENGTH, "It is long.")
+
+        monkeypatch.setattr(meter.Meter, "_count", count)
+        assert run_twins(program, strict=False, tolerance=1e-6).compilations == 0
+
+
+def test_a_program_that_is_slower_than_pytorch_is_dropped(log):
+    tables = [[0.5] * 30 for _ in range(30)]
+    f = tremula.compile(lambda x: x + tables[0][0])
+    assert [f(torch.ones(())) for _ in range(20)] == [1.5] * 20
+    assert tremula.inspect(f).eager_calls >= 19
+    assert "saves less than its guard" in log[0]
