@@ -49,7 +49,7 @@ class Work:
 
     def saving(self, host_calls: int) -> float:
         """Of a call that a program makes. It is negative if PyTorch would be faster."""
-        saved = _SURELY_SAVED * (self.operators + self.unseen_operators)
+        saved: float = _SURELY_SAVED * (self.operators + self.unseen_operators)
         saved += _SAVED_OF_ELEMENTS * _FOR_AN_ELEMENT * self.elements
         return saved - _FOR_A_LAUNCH - _TO_CHECK_A_NODE * self.nodes - _FOR_A_HOST_CALL * host_calls
 

@@ -28,6 +28,7 @@ _FREE_COMPILATIONS = 10  # for one signature; each further one must first be ear
 _FREE_CHANGES = 2  # the same, for the changes of one value
 _FREE_RECORDINGS = 6  # in a row that no later call matched; then they grow rare
 _RECORDINGS_ON_CREDIT = 6  # towards a first program
+_BACK_OFF = 16  # each recording that fares as the last did makes the next wait so much longer
 _FREE_MISSES = 8  # in a row; then calls may skip the guards
 _SHARE_FOR_MISSES = Budget.SHARE / 4
 
@@ -63,6 +64,7 @@ class History:
     price: float = 0  # of a whole recording, if the last was cut short
     last_obstacle: Obstacle | None = None
     repeated_obstacles: int = 0  # recordings in a row that met that of the one before
+    futile_changes: int = 0  # the same, for those that were made for one change
     last_change: Source | None = None  # that the last recording was made for
     differences: list[Source | None] = field(default_factory=list)
     compiled_changes: collections.Counter[Source] = field(default_factory=collections.Counter)
@@ -86,13 +88,12 @@ class History:
         is_constant = self.differences.count(change) == 4 and change == self.last_change
         return is_constant or self.unused_recordings >= _FREE_RECORDINGS
 
-    def may_learn_from(self, change: Source | None) -> bool:
-        """Whether another recording may fare better than the last."""
-        if self.repeated_obstacles:
+    def is_futile(self, change: Source | None) -> bool:
+        """Whether the last recording was made for the same change, and never used."""
+        if change is None:
             return False
-        if change is None or change != self.last_change:
-            return True
-        return [type(x) for x in self.numbers.get(change, ())] == [int, int]  # it becomes data
+        becomes_data = [type(x) for x in self.numbers.get(change, ())] == [int, int]
+        return bool(self.unused_recordings) and change == self.last_change and not becomes_data
 
 
 class Policy:
@@ -138,14 +139,16 @@ class Policy:
             return True
         if history.plain_calls == 1:  # it may be the only one, and often makes state
             return False
-        if history.repeated_obstacles and history.misses < 4 * 4**history.repeated_obstacles:
+        futile = history.futile_changes + 1 if history.is_futile(change) else 0
+        repetitions = max(history.repeated_obstacles, futile)
+        if history.misses < _BACK_OFF**repetitions:
             return False
         if self.budget.covers(history.price):
             return True
-        has_credit = self._credit.get(torch.is_grad_enabled(), 0) > 0
-        return has_credit and history.may_learn_from(change)
+        return not repetitions and self._credit.get(torch.is_grad_enabled(), 0) > 0
 
     def begin_recording(self, history: History, change: Source | None) -> None:
+        history.futile_changes = history.futile_changes + 1 if history.is_futile(change) else 0
         history.misses, history.last_change = 0, change
         history.unused_recordings += 1
         if torch.is_grad_enabled() in self._credit:
