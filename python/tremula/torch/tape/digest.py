@@ -33,20 +33,27 @@ class Digest:
         self.tape = tape
         self.operators: set[str] = set()
         self.draws: list[Operation] = []
+        self._hash = hashlib.sha256()
         self._buffers: list[Buffer] = []
         self._buffer_numbers: dict[int, int] = {}  # by id
         self._origins: dict[Origin, int] = {}
-        entries = self._data(tape.entries)
+        # Holding all entries' data at once would set off full collections of garbage.
+        for entry in tape.entries:
+            self._add(self._data(entry))
         self.used_regions = {tape.regions[x.number] for x in self._buffers if x.is_old}
+        for region in tape.regions:
+            self._add(self._data(region))
         self.lines = list(dict.fromkeys(["", *(origin.line for origin in self._origins)]))
         numbers = {line: k for k, line in enumerate(self.lines)}
-        origins = [(numbers[line], *rest) for line, *rest in self._origins]
-        self._of_tape = entries, origins, self._data(tape.regions)
+        self._add([(numbers[line], *rest) for line, *rest in self._origins])
 
     def key(self, *more: Any) -> bytes:
-        """Of the tape together with `more`, which is made of tuples, views and plain values."""
-        data = self._of_tape, self._data(more), [self._buffer(x) for x in self._buffers]
-        return hashlib.sha256(marshal.dumps(data, _WITHOUT_REFERENCES)).digest()
+        """Adds `more`, which is made of tuples, views and plain values, and gives the hash."""
+        self._add(self._data(more))
+        return self._hash.digest()
+
+    def _add(self, data: Any) -> None:
+        self._hash.update(marshal.dumps(data, _WITHOUT_REFERENCES))
 
     def _data(self, x: Any) -> Any:
         """What marshal can write. Tuples stay tuples, and records become lists."""
@@ -56,6 +63,7 @@ class Digest:
             if number is None:
                 number = self._buffer_numbers[id(x.buffer)] = len(self._buffers)
                 self._buffers.append(x.buffer)
+                self._add(self._buffer(x.buffer))
             return [number, tuple(x.shape), tuple(x.strides), x.offset, _names[x.dtype]]
         if kind is tuple:
             return tuple([item if type(item) in _PLAIN else self._data(item) for item in x])
@@ -88,7 +96,7 @@ class Digest:
             self._origins.setdefault(x.origin, len(self._origins)),
         ]
 
-    def _buffer(self, x: Buffer) -> list[Any]:
+    def _buffer(self, x: Buffer) -> tuple[Any, ...]:
         layout = x.first_layout and (*x.first_layout[:-1], _names[x.first_layout.dtype])
         constant = x.constant and self._data(x.constant)
-        return [x.number, x.nbytes, x.is_old, layout, constant, x.is_borrowed]
+        return x.number, x.nbytes, x.is_old, layout, constant, x.is_borrowed
