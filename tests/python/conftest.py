@@ -21,6 +21,12 @@ def unlimited_budget(monkeypatch):
 
 
 @pytest.fixture
+def no_cache(monkeypatch):
+    """An earlier test may have compiled the same program, and a hit skips phases."""
+    monkeypatch.setenv("TREMULA_NO_CACHE", "1")
+
+
+@pytest.fixture
 def log():
     with logged() as messages:
         yield messages

@@ -120,13 +120,13 @@ def test_a_second_run_compiles_nothing_and_has_the_same_bits_and_warnings(progra
     assert_same(cold[0], run(program, lambda function: function)[0])
 
 
-def test_another_process_finds_the_entries_and_loads_no_replay():
+def test_another_process_finds_the_entries_and_loads_no_lowering():
     script = (
         "import sys, torch, tremula\n"
         "weight = torch.ones(3, requires_grad=True)\n"
         "step = tremula.compile(lambda x: (x * weight).exp().sum().backward(), strict=True)\n"
         "for _ in range(5): step(torch.zeros(3) + 1)\n"
-        "print(weight.grad.tolist(), 'tremula.torch.tape.replay' in sys.modules)"
+        "print(weight.grad.tolist(), 'tremula.torch.capture.ops' in sys.modules)"
     )
     cold = subprocess.check_output([sys.executable, "-c", script], text=True)
     files = entries()

@@ -18,6 +18,7 @@ from support import infer, linear_batch, linear_model
 from tremula.core.progress import CompileProgress
 
 
+@pytest.mark.usefixtures("no_cache")
 def test_the_debug_log_has_the_graph_and_the_phases(log):
     poptorch.setLogLevel("DEBUG")
     infer(poptorch.BeginBlock(linear_model().half(), ipu_id=1), *(x.half() for x in linear_batch()))
@@ -42,6 +43,7 @@ def test_the_bar_shows_on_a_terminal_only(capfd):
 
 
 @pytest.mark.parametrize("phase", ["capture", "optimize", "plan", "generate code"])
+@pytest.mark.usefixtures("no_cache")
 def test_ctrl_c_ends_it_and_leaves_the_model_usable(phase, monkeypatch):
     def interrupt(self, now, done=0):
         if now == phase:

@@ -41,6 +41,7 @@ def column(page, section, number=1):
     return page.locator(f".{section} td:nth-child({number})").all_text_contents()
 
 
+@pytest.mark.usefixtures("no_cache")
 def test_the_page_shows_the_model_and_its_names_stay_text(browse, tmp_path):
     layers = nn.Sequential(nn.Linear(40, 600), nn.ReLU())
     layers.add_module(MARKUP, nn.Linear(600, 500))

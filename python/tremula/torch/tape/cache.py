@@ -5,6 +5,7 @@ An entry has the IR, and JSON for the rest. The engine keeps the IR's plan and m
 
 import json
 import os
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -58,6 +59,7 @@ def _surroundings(digest: Digest) -> tuple[Any, ...]:
         private.ambient_settings(),
         torch.are_deterministic_algorithms_enabled(),
         torch.backends.cpu.get_cpu_capability(),  # PyTorch computes some constants
+        sys.float_info.min / 2 == 0,  # as under `torch.set_flush_denormal`
         len(private.decomposition_table),
         bool(digest.draws) and twister.agrees_with_pytorch(),
     )

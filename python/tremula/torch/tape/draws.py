@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import torch
 
 from tremula.errors import Error
-from tremula.torch.capture.ops.registry import functional_name
 from tremula.torch.fallback import TensorSpec, tensors_in
 from tremula.torch.private import pytree
 from tremula.torch.tape import twister
@@ -106,7 +105,7 @@ class _PyTorchDraw:
 
 def _by_the_engine(draw: Operation, generator: torch.Generator) -> Draw | None:
     """For the simplest draws, which include dropout's."""
-    name, (result, *_) = functional_name(draw.op), draw.results
+    name, (result, *_) = draw.op.overloadpacket.__name__.removesuffix("_"), draw.results
     is_out = draw.written and not _is_in_place(draw)
     if draw.op.namespace != "aten" or result is None or is_out:
         return None
