@@ -147,8 +147,10 @@ class Graph:
 def apply(name: str, *operands: Operand) -> Value:
     """Broadcasts the operands together. Numbers take the type of the last value."""
     values = [x for x in operands if isinstance(x, Value)]
-    graph, dtype = values[-1].graph, values[-1].dtype
-    shape = common_shape(x.shape for x in values)
+    graph, dtype, shape = values[-1].graph, values[-1].dtype, values[-1].shape
+    for x in values:
+        if x.shape != shape:
+            shape = common_shape((shape, x.shape))
     nodes = [
         (x.broadcast_to(shape) if isinstance(x, Value) else graph.full((), x, dtype)).node
         for x in operands
@@ -193,6 +195,8 @@ def _binary(name: str, swap: bool = False) -> Callable[[Value, Operand], Value]:
 
 class Value:
     """Operands of one operation must have one type: nothing is promoted silently."""
+
+    __slots__ = ("dtype", "graph", "node", "rank", "shape", "taps")
 
     def __init__(self, graph: Graph, node: _engine.Node) -> None:
         self.graph = graph

@@ -62,11 +62,15 @@ def _in_memory_order(value: Value, geometry: Geometry) -> Value:
     return value.permute([next(moving) if a in axes else a for a in range(value.rank)])
 
 
-class _Storage:
-    def __init__(self, tensor: torch.Tensor, value: Value, geometry: Geometry) -> None:
-        self.memory = tensor.untyped_storage()  # keeps its address from being used again
-        self.value = value
-        self.geometry = geometry  # covers the storage
+class Contents(NamedTuple):
+    """What a storage holds at one time."""
+
+    value: Value
+    geometry: Geometry  # covers the storage
+
+    @property
+    def nbytes(self) -> int:
+        return self.value.size * self.value.dtype.itemsize
 
     def _box(self, view: Geometry) -> _Box | None:
         for geometry in (self.geometry, view):
@@ -99,10 +103,9 @@ class _Storage:
         chosen = chosen.reshape([view.shape[a] if a in axes else 1 for a in order])
         return chosen.permute([order.index(a) for a in range(len(order))]).broadcast_to(view.shape)
 
-    def write(self, view: Geometry, value: Value) -> None:
+    def written(self, view: Geometry, value: Value) -> "Contents":
         if view.covers(self.value.size):
-            self.value, self.geometry = value, view
-            return
+            return Contents(value, view)
         # Where a view repeats an element, all its copies are taken to be equal.
         distinct = [n if stride else 1 for n, stride in zip(view.shape, view.strides)]
         value = value.slice([0] * value.rank, [1] * value.rank, distinct)
@@ -122,75 +125,94 @@ class _Storage:
         else:
             addresses = self._addresses(view).reshape([-1])
             new = memory.reshape([-1]).scatter(0, addresses, value.reshape([-1]), "replace")
-        self.value = new.reshape(memory.shape)
         strides = [math.prod(memory.shape[a + 1 :]) for a in range(memory.rank)]
-        self.geometry = Geometry(memory.shape, tuple(strides), 0)
-
-
-_key = private.storage_id
+        return Contents(new.reshape(memory.shape), Geometry(memory.shape, tuple(strides), 0))
 
 
 class Storages:
-    """The current value of each fake tensor."""
+    """The current contents of each storage. A fake tensor's storage has its address as its key,
+    unless it was given another."""
 
     def __init__(self) -> None:
-        self._storages: dict[int, _Storage] = {}
+        self._contents: dict[int, Contents] = {}
         self._outer: set[int] = set()  # those from before the innermost scope
         self._constants: set[int] = set()
-        self._expired: list[_Storage] = []  # kept, so that their addresses are not used again
+        self._given_keys: dict[int, int] = {}  # by address
+        self._kept: list[torch.UntypedStorage] = []  # so that no address is used again
+        self.contents_at = self._contents.get
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
         """For the body of a loop: its tensors end with it, and it may not write to others."""
-        enclosing, self._outer = self._outer, set(self._storages)
+        enclosing, self._outer = self._outer, set(self._contents)
         try:
             yield
         finally:
-            own = self._storages.keys() - self._outer - self._constants
-            self._expired += [self._storages.pop(key) for key in own]
+            for key in self._contents.keys() - self._outer - self._constants:
+                del self._contents[key]
             self._outer = enclosing
 
-    def define_everywhere(self, tensor: torch.Tensor, value: Value) -> None:
+    def put(self, key: int, contents: Contents) -> None:
+        if key in self._outer:
+            raise Error(
+                "A loop's body writes in place to a tensor from outside. Pass that tensor to the "
+                "loop as an input."
+            )
+        self._contents[key] = contents
+
+    def keep_everywhere(self, key: int) -> None:
         """For a value that belongs to no loop, wherever it is first met."""
-        self.write(tensor, value)
-        self._constants.add(_key(tensor))
+        self._constants.add(key)
         if self._outer:
-            self._outer.add(_key(tensor))
+            self._outer.add(key)
 
-    def __contains__(self, tensor: torch.Tensor) -> bool:
-        return _key(tensor) in self._storages
-
-    def whole(self, tensor: torch.Tensor) -> Value:
-        """That of its storage, which each write replaces."""
-        return self._storages[_key(tensor)].value
-
-    def read(self, tensor: torch.Tensor) -> Value:
-        storage = self._storages.get(_key(tensor))
-        if storage is None:
+    def read_at(self, key: int, geometry: Geometry, dtype: torch.dtype) -> Value:
+        contents = self._contents.get(key)
+        if contents is None:
             raise Error(
                 "This tensor was left behind by a loop's body or by an earlier compilation, and "
                 "has no data. "
                 "Return it from the body, or keep it in a registered buffer."
             )
-        dtype = tensor.dtype.to_real() if tensor.dtype.is_complex else tensor.dtype
-        if dtype.itemsize != storage.value.dtype.itemsize:
+        if dtype.itemsize != contents.value.dtype.itemsize:
             raise Error("A view as a type of another size is not supported. Use .to(dtype).")
-        return storage.read(Geometry.of(tensor)).bitcast(dtype)
+        return contents.read(geometry).bitcast(dtype)
+
+    def write_at(self, key: int, nbytes: int, geometry: Geometry, value: Value) -> None:
+        """`nbytes` is the size of the whole storage."""
+        elements = nbytes // value.dtype.itemsize
+        if geometry.covers(elements):
+            self.put(key, Contents(value, geometry))
+            return
+        contents = self._contents.get(key)
+        if contents is None:
+            blank = value.graph.full([elements], 0, value.dtype)
+            contents = Contents(blank, Geometry((elements,), (1,), 0))
+        self.put(key, contents.written(geometry, value))
+
+    def give_key(self, tensor: torch.Tensor, key: int) -> None:
+        """It must be negative, to differ from all addresses."""
+        self._kept.append(tensor.untyped_storage())
+        self._given_keys[private.storage_id(tensor)] = key
+
+    def _key(self, tensor: torch.Tensor) -> int:
+        address = private.storage_id(tensor)
+        return self._given_keys.get(address, address)
+
+    def __contains__(self, tensor: torch.Tensor) -> bool:
+        return self._key(tensor) in self._contents
+
+    def whole(self, tensor: torch.Tensor) -> Value:
+        """That of its storage, which each write replaces."""
+        return self._contents[self._key(tensor)].value
+
+    def read(self, tensor: torch.Tensor) -> Value:
+        return self.read_at(self._key(tensor), Geometry.of(tensor), tensor.dtype.to_real())
 
     def write(self, tensor: torch.Tensor, value: Value) -> None:
-        if _key(tensor) in self._outer:
-            raise Error(
-                "A loop's body writes in place to a tensor from outside. Pass that tensor to the "
-                "loop as an input."
-            )
-        geometry = Geometry.of(tensor)
-        elements = tensor.untyped_storage().nbytes() // value.dtype.itemsize
-        storage = self._storages.get(_key(tensor))
-        if geometry.covers(elements):
-            self._storages[_key(tensor)] = _Storage(tensor, value, geometry)
-            return
-        if storage is None:
-            blank = value.graph.full([elements], 0, value.dtype)
-            storage = _Storage(tensor, blank, Geometry((elements,), (1,), 0))
-            self._storages[_key(tensor)] = storage
-        storage.write(geometry, value)
+        self._kept.append(memory := tensor.untyped_storage())
+        self.write_at(self._key(tensor), memory.nbytes(), Geometry.of(tensor), value)
+
+    def define_everywhere(self, tensor: torch.Tensor, value: Value) -> None:
+        self.write(tensor, value)
+        self.keep_everywhere(self._key(tensor))

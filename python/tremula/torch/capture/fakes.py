@@ -37,13 +37,14 @@ def require_dense(tensor: torch.Tensor) -> None:
 class Capture:
     """Real tensors may take part, so the module is captured as it is. They are never changed."""
 
-    def __init__(self, graph: Graph, origins: Origins) -> None:
+    def __init__(self, graph: Graph, origins: Origins, storages: Storages) -> None:
         self.graph = graph
         self.origins = origins
         self.host_ops: list[HostOp] = []
         self.calls: collections.Counter[str] = collections.Counter()  # by operator
         self.fake_mode = private.FakeTensorMode(allow_non_fake_inputs=True)
-        self.storages = Storages()
+        self.storages = storages
+        self.looks_at_data = 0  # counts them, since what follows one may not hold for other data
         self._stand_ins: dict[int, list[tuple[torch.Tensor, torch.Tensor]]] = {}  # by storage
         self._literals: list[tuple[torch.Tensor, torch.Tensor, Value]] = []  # real, fake and value
         self._fakes: list[weakref.ref[torch.Tensor]] = []
@@ -76,11 +77,13 @@ class Capture:
             return self.storages.read(self._fake(tensor))
 
     def is_constant(self, tensor: torch.Tensor) -> bool:
+        self.looks_at_data += 1
         with concrete():
             return not tensor.numel() or self.value_of(tensor).node.is_constant
 
     def constant_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """The tensor's data, if it depends on no input, weight or random number."""
+        self.looks_at_data += 1
         with concrete():
             value = self.value_of(tensor) if tensor.numel() else None
             if value is not None and not value.node.is_constant:

@@ -11,8 +11,9 @@ from tremula.core.values import Graph, Value
 from tremula.errors import Error
 from tremula.torch import private
 from tremula.torch.capture import ops
+from tremula.torch.capture.aliasing import Storages
 from tremula.torch.capture.fakes import Capture, require_dense
-from tremula.torch.capture.geometry import Geometry, only_aliases
+from tremula.torch.capture.geometry import only_aliases
 from tremula.torch.capture.origins import Origins
 from tremula.torch.capture.random_state import RandomState
 from tremula.torch.capture.shapes import ShapeRules
@@ -55,8 +56,14 @@ def _with_positive_dims(x: torch.Tensor, *rest: Any) -> list[Any]:
 
 
 class Tracer(Capture, private.DispatchMode):
-    def __init__(self, graph: Graph, origins: Origins, trap_floating_point: bool) -> None:
-        Capture.__init__(self, graph, origins)
+    def __init__(
+        self,
+        graph: Graph,
+        origins: Origins,
+        trap_floating_point: bool,
+        storages: Storages | None = None,
+    ) -> None:
+        Capture.__init__(self, graph, origins, storages or Storages())
         private.DispatchMode.__init__(self)
         self._trap_floating_point = trap_floating_point
         self._shapes = ShapeRules(self.fake_mode)
@@ -189,13 +196,7 @@ class Tracer(Capture, private.DispatchMode):
             return _map_tensors(lambda x: torch.empty(x.shape, dtype=x.dtype), result)
 
     def _assign(self, tensor: torch.Tensor, value: Value | None) -> None:
-        shape = Geometry.of(tensor).shape
-        dtype = tensor.dtype.to_real() if tensor.dtype.is_complex else tensor.dtype
-        value = self.graph.full((), 0, dtype) if value is None else value.to(dtype)
-        same_size = value.size == tensor.numel() * (2 if tensor.dtype.is_complex else 1)
-        self.storages.write(
-            tensor, value.reshape(shape) if same_size else value.broadcast_to(shape)
-        )
+        self.storages.write(tensor, ops.fitted(self.graph, value, tensor))
 
     def _read(self, tensor: torch.Tensor) -> Value | None:
         return self.storages.read(tensor) if tensor.numel() else None

@@ -1,4 +1,4 @@
-"""Plays a tape to the tracer, which gives its program."""
+"""Plays a tape, which gives its program."""
 
 import collections
 import contextlib
@@ -13,22 +13,17 @@ import torch
 import tremula._engine as _engine
 from tremula.core.values import Value
 from tremula.errors import Error
-from tremula.torch import private
 from tremula.torch.capture import control
 from tremula.torch.capture.active import active
+from tremula.torch.capture.aliasing import Contents
 from tremula.torch.capture.ops.preconditions import require_probabilities
-from tremula.torch.capture.origins import Origin, Origins
-from tremula.torch.capture.tracer import Tracer
 from tremula.torch.dtypes import TorchGraph, engine_dtype
 from tremula.torch.obstacles import Kind, Refusal
-from tremula.torch.private import pytree
 from tremula.torch.tape import draws
 from tremula.torch.tape.entries import (
     Assumption,
-    Buffer,
     Entry,
     Finite,
-    GeneratorArgument,
     Mark,
     Operation,
     Region,
@@ -37,6 +32,9 @@ from tremula.torch.tape.entries import (
     Tape,
     View,
 )
+from tremula.torch.tape.memory import Memory
+from tremula.torch.tape.operations import Operations, RecordedOrigins
+from tremula.torch.tape.repeats import Repeats
 
 _FAILED_ASSUMPTION = "The call takes another path than the recorded one."
 
@@ -69,15 +67,6 @@ class _Graph(TorchGraph):
         return self.fixed_key
 
 
-class _RecordedOrigins(Origins):
-    def __init__(self) -> None:
-        super().__init__({}, lambda: (0, 0))
-        self.origin = Origin("", "", 0, 0)
-
-    def current(self) -> Origin:
-        return self.origin
-
-
 @contextlib.contextmanager
 def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
     outer = torch.get_default_dtype()
@@ -102,47 +91,29 @@ class Replay:
     def __init__(self, tape: Tape, generators: Sequence[torch.Generator] = ()) -> None:
         """`generators` are those that the tape numbers."""
         self.tape, self._generators = tape, generators
-        self.graph, self._origins = _Graph(), _RecordedOrigins()
-        self._tracer = Tracer(self.graph, self._origins, trap_floating_point=False)
-        self._tracer.checks_preconditions = True
-        self.host_functions: list[Any] = self._tracer.host_ops
+        self.graph, self._origins = _Graph(), RecordedOrigins()
+        self._memory = Memory(self.graph)
+        self._operations = Operations(self.graph, self._memory, self._origins)
+        self._repeats = Repeats(self.graph, self._memory, self._operations)
+        self.host_functions = self._operations.host_functions
         self.generators: set[torch.Generator] = set()
         self.inputs: list[Region] = []
         self.variables: list[Region] = []
         self.scratch: set[Region] = set()  # what is written to these is dropped
-        self._initial: dict[Region, tuple[torch.Tensor, Value]] = {}
-        self._storages: dict[Buffer, torch.UntypedStorage] = {}
-        self._fakes: dict[View, torch.Tensor] = {}
+        self._initial: dict[Region, Contents] = {}
+        self._variable_numbers: dict[Region, int] = {}
         self._saved_states: dict[Mark, draws.SavedState] = {}
         self._position: tuple[Sequence[Entry], int] = (), 0  # of the entry that is being played
         self._drawn: collections.deque[tuple[draws.Draw, list[Value]]] = collections.deque()
 
-    def _fake_on(self, nbytes: int, view: View) -> torch.Tensor:
-        if view.buffer not in self._storages or view.is_empty:
-            self._storages[view.buffer] = torch.UntypedStorage(nbytes, device="meta")
-        meta = torch.empty(0, dtype=view.dtype, device="meta")
-        meta.set_(self._storages[view.buffer], view.offset, view.shape, view.strides)
-        return private.FakeTensor(self._tracer.fake_mode, meta, torch.device("cpu"))
-
-    def fake(self, view: View) -> torch.Tensor:
-        if view not in self._fakes:
-            buffer = view.buffer
-            is_first = buffer not in self._storages
-            self._fakes[view] = self._fake_on(max(buffer.nbytes, view.span), view)
-            if is_first and buffer.constant and buffer.first_layout:
-                constant = self._tracer.value_of(buffer.constant.tensor())
-                first = self.fake(View(buffer, *buffer.first_layout))
-                self._tracer.storages.define_everywhere(first, constant)
-        return self._fakes[view]
-
     def value_of(self, view: View) -> Value:
-        return self._tracer.value_of(self.fake(view))
+        return self._memory.read(view)
 
     def in_memory_order(self, view: View) -> Value:
         return self.value_of(view).permute(view.as_real.memory_order)
 
     def define(self, view: View, value: Value) -> None:
-        self._tracer.storages.write(self.fake(view), value)
+        self._memory.write(view, value)
 
     def add_input(self, view: View) -> None:
         """A dense view, which each call brings."""
@@ -168,16 +139,12 @@ class Replay:
         writes = (view for x in entries if isinstance(x, Operation) for view in x.written)
         written = {region_of(view) for view in writes if view.buffer.is_old}
         for region in dict.fromkeys(region_of(view) for view in used if view.buffer.is_old):
-            dtype, shape = region.dtype, region.shape
+            shape = region.shape
             value = self.source_of(region, region in written)
             if len(shape) == 1:  # so that a strided slice with a short last row is still a slice
                 row = max(s for _, view, _ in region.owners for s in (1, *view.as_real.strides))
                 value = value.pad_axis(0, 0, -(-shape[0] // row) * row) if row < shape[0] else value
-            strides = tuple(math.prod(value.shape[a + 1 :]) for a in range(value.rank))
-            whole = View(region.buffer, value.shape, strides, 0, dtype)
-            fake = self._fake_on(whole.span, whole)
-            self._tracer.storages.define_everywhere(fake, value)
-            self._initial[region] = fake, value
+            self._initial[region] = self._memory.bind(region.buffer, value)
 
     def play(self, entries: Sequence[Entry]) -> None:
         for place, entry in enumerate(entries):
@@ -207,7 +174,7 @@ class Replay:
                     run(entry)
         elif isinstance(entry, Assumption):
             value = self.value_of(entry.view)
-            differs = value.ne(self._tracer.value_of(entry.values.tensor()))
+            differs = value.ne(self._memory.literal(entry.values))
             self.graph.violations.append(differs.reduce("max", range(differs.rank)))
         elif isinstance(entry, Finite):
             values = [self.value_of(view).to(torch.float64) for view in entry.views]
@@ -225,23 +192,10 @@ class Replay:
             self._saved_states[entry] = draws.SavedState(self._generators[entry.generator])
             self._call_host(self._saved_states[entry], [], [])
 
-    def _fakes_in(self, structure: Any) -> Any:
-        if isinstance(structure, tuple):
-            return [self._fakes_in(item) for item in structure]
-        if isinstance(structure, GeneratorArgument):
-            return None  # the draw's key stands for it
-        return self.fake(structure) if isinstance(structure, View) else structure
-
     def _operate(self, entry: Operation) -> None:
-        kwargs = {key: self._fakes_in(x) for key, x in entry.kwargs}
-        results = self._tracer.dispatch(entry.op, self._fakes_in(entry.args), kwargs)
-        parts = [results] if isinstance(results, torch.Tensor) else pytree.tree_leaves(results)
-        for view, fake in zip(entry.results, parts):
-            if view is None or fake is None or view.is_empty or view in entry.written:
-                continue
-            if fake.shape == view.shape:  # else it is scratch, whose use would be refused
-                value = self._tracer.value_of(fake)
-                self.define(view, value if view.dtype.is_complex else value.to(view.dtype))
+        self.graph.engine.set_origin(*entry.origin)
+        # A check must follow that of the assumptions so far, which no copy would make.
+        self._repeats.add(entry, may_copy_checks=not self.graph.violations)
 
     def _call_host(
         self, function: Any, operands: list[Value], results: list[_engine.Type]
@@ -281,30 +235,34 @@ class Replay:
             self._drawn.append((draw, [_from_memory_order(next(values), x) for x in draw.results]))
 
     def _scan(self, scan: Scan) -> None:
+        tracer = self._operations.tracer
+
         def iteration(carries: control.Tensors, rows: control.Tensors) -> tuple[Any, Any]:
             for view, fake in zip(scan.body_inputs, [*carries, *rows]):
-                self.define(view, self._tracer.value_of(fake))
+                self.define(view, tracer.value_of(fake))
             self.play(scan.body)
-            results = self._fakes_in(scan.body_results)
+            results = self._operations.fakes_in(scan.body_results)
             return results[: scan.carries], results[scan.carries :]
 
         self.graph.check_assumptions()
-        inputs = self._fakes_in(scan.inputs)
-        with active.set(self._tracer):
+        inputs = self._operations.fakes_in(scan.inputs)
+        with active.set(tracer):
             last, stacks = control.scan(
                 iteration, inputs[: scan.carries], inputs[scan.carries :], scan.reverse
             )
         for view, fake in zip(scan.results, last + stacks):
-            self.define(view, self._tracer.value_of(fake))
+            self.define(view, tracer.value_of(fake))
 
     def commit(self) -> set[Region]:
         """Writes the regions that have changed, and gives them."""
         self.graph.check_assumptions()
         written = set()
-        for region, (fake, initial) in self._initial.items():
-            if (value := self._tracer.value_of(fake)) is initial or region in self.scratch:
+        self._variable_numbers = {region: k for k, region in enumerate(self.variables)}
+        for region, initial in self._initial.items():
+            value = self._memory.read_as(region.buffer, initial)
+            if value is initial.value or region in self.scratch:
                 continue
-            if region not in self.variables:
+            if region not in self._variable_numbers:
                 cause = "An operator writes to an argument without saying so."
                 raise Refusal(Kind.OPERATOR, cause, "Pass it a copy.", "")
             value = value if value.shape == region.shape else value.narrow(0, 0, region.shape[0])
@@ -313,7 +271,7 @@ class Replay:
         return written
 
     def _write(self, region: Region, value: Value) -> None:
-        self.graph.engine.write(self.variables.index(region), value.node)
+        self.graph.engine.write(self._variable_numbers[region], value.node)
 
     def overwrite(self, region: Region, view: View) -> None:
         """Puts a dense view's elements in a region that the program does not use otherwise."""

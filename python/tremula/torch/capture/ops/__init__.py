@@ -22,7 +22,7 @@ from tremula.torch.capture.ops import (  # noqa: F401 (importing a family regist
 from tremula.torch.capture.ops.complex_numbers import find_complex_form
 from tremula.torch.capture.ops.decompositions import find_decomposition
 from tremula.torch.capture.ops.preconditions import find_precondition
-from tremula.torch.capture.ops.registry import Call, find_lowering
+from tremula.torch.capture.ops.registry import Call, find_lowering, fitted
 from tremula.torch.capture.ops.shapes import COPYING_VIEWS
 from tremula.torch.capture.ops.traps import trap_floating_point
 
@@ -33,5 +33,6 @@ __all__ = [
     "find_decomposition",
     "find_lowering",
     "find_precondition",
+    "fitted",
     "trap_floating_point",
 ]

@@ -211,7 +211,7 @@ def searchsorted(
     side: str | None = None,
     sorter: Value | None = None,
 ) -> Value:
-    dtype = torch.result_type(*call.args[:2])
+    dtype = call.promoted_dtype
     if sorter is not None:
         table = table.gather(-1, _checked(sorter, table.shape[-1]))
     keys = call.operand(x, dtype)

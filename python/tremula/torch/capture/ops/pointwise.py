@@ -113,6 +113,25 @@ def rsub(a: Value, b: Operand, alpha: float = 1) -> Value:
     return b - a * alpha
 
 
+@formula("addcmul")
+def addcmul(x: Value, a: Value, b: Value, value: float = 1) -> Value:
+    return x + a * value * b
+
+
+@formula("addcdiv")
+def addcdiv(x: Value, a: Value, b: Value, value: float = 1) -> Value:
+    return x + a * value / b
+
+
+@formula("lerp")
+def lerp(start: Value, end: Value, weight: Operand) -> Value:
+    """From the nearer end, so that it is exact at both."""
+    if not isinstance(weight, Value):
+        weight = start.graph.full((), weight, start.dtype)
+    is_late = weight.map("abs") >= 0.5
+    return where(is_late, weight - 1, weight) * (end - start) + where(is_late, end, start)
+
+
 def _remainder(a: Operand, b: Operand) -> Value:
     """With the sign of `a`."""
     result = apply("rem", a, b)
@@ -239,6 +258,11 @@ def sigmoid(x: Value) -> Value:
     return 1 / (1 + (-x).map("exp"))
 
 
+@formula("silu")
+def silu(x: Value) -> Value:
+    return x * sigmoid(x)
+
+
 @formula("hypot", "prims::hypot")
 def hypot(a: Value, b: Value) -> Value:
     a, b = a.to(torch.float64), b.to(torch.float64)
@@ -330,7 +354,7 @@ _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 @lowers(*_COMPARISONS, *(f"prims::{name}" for name in _COMPARISONS))
 def compare(call: Call, a: Operand, b: Operand) -> Value:
-    dtype = torch.result_type(*call.args[:2])
+    dtype = call.promoted_dtype
     if dtype != torch.int64 and not dtype.is_floating_point and not isinstance(b, Value | bool):
         limits = torch.iinfo(dtype)  # PyTorch wraps a number that is out of the tensor's range
         b = (b - limits.min) % 2**limits.bits + limits.min

@@ -154,7 +154,7 @@ def cholesky_inverse(call: Call, factor: Value | None, upper: bool = False) -> N
 
 @_precondition("lu_unpack", "linalg_lu_solve")
 def pivots(call: Call, lu: Value | None, pivots: Value | None, *rest: Any, **_: Any) -> None:
-    if call.name != "lu_unpack" or call.outputs[0].numel():
+    if call.name != "lu_unpack" or 0 not in call.shape:
         rows = call.args[0].shape[-2]
         _require_between(pivots, 1, rows, f"{call.name}: a pivot is not from 1 to {rows}.")
 

@@ -1,14 +1,15 @@
 """The table of lowerings, and what a lowering is told about its call."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
 from tremula.core.values import Graph, Value
 from tremula.torch import private
-from tremula.torch.dtypes import arithmetic_dtype
+from tremula.torch.dtypes import arithmetic_dtype, real_form
 from tremula.torch.private import OpOverload
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -54,6 +55,7 @@ def lowers(
     return register
 
 
+@functools.cache
 def functional_name(op: OpOverload) -> str:
     name = op.overloadpacket.__name__
     if name.startswith("__i") and private.schema(op).is_mutable:
@@ -73,6 +75,30 @@ def find_lowering(op: OpOverload) -> Lowering | None:
     return table_entry(_LOWERINGS, op)
 
 
+class Typed(Protocol):
+    """A fake tensor, or a view on a tape."""
+
+    @property
+    def shape(self) -> Sequence[int]: ...
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+
+def fitted(graph: Graph, value: Value | None, result: Typed) -> Value:
+    """What a lowering gave, in the result's type and shape. None stands for zeros."""
+    dtype, shape = real_form(result.dtype, result.shape)
+    value = graph.full((), 0, dtype) if value is None else value.to(dtype)
+    if value.shape == shape:
+        return value
+    return value.reshape(shape) if value.size == math.prod(shape) else value.broadcast_to(shape)
+
+
+@functools.cache
+def _dropped_options(op: OpOverload) -> set[str]:
+    return {*_IGNORED_OPTIONS, *(a.name for a in private.schema(op).arguments if a.is_out)}
+
+
 class Call:
     def __init__(
         self,
@@ -80,16 +106,16 @@ class Call:
         op: OpOverload,
         args: Sequence[Any],
         kwargs: dict[str, Any],
-        outputs: list[torch.Tensor],
-        assign: Callable[[torch.Tensor, Value], None],
+        outputs: Sequence[Typed],
+        assign: Callable[[Any, Value], None],
     ) -> None:
         self.graph = graph
         self.name = functional_name(op)
         self.in_place = op.overloadpacket.__name__ != self.name
-        self.args = args  # with fake tensors
+        self.args = args  # with `Typed` objects for tensors
         self.outputs = outputs
         self.assign = assign
-        dropped = {*_IGNORED_OPTIONS, *(a.name for a in private.schema(op).arguments if a.is_out)}
+        dropped = _dropped_options(op)
         self.options = {name: value for name, value in kwargs.items() if name not in dropped}
 
     @property
@@ -99,6 +125,18 @@ class Call:
     @property
     def dtype(self) -> torch.dtype:
         return self.outputs[0].dtype
+
+    @property
+    def promoted_dtype(self) -> torch.dtype:
+        """That in which the first two arguments meet."""
+        with private.unrecorded():
+            a, b = (
+                torch.empty([0] * len(x.shape), dtype=x.dtype, device="cpu")
+                if hasattr(x, "shape")
+                else x
+                for x in self.args[:2]
+            )
+            return torch.result_type(a, b)
 
     def operand(self, x: Value | float, dtype: torch.dtype | None = None) -> Value:
         """A tensor or number in `dtype`, by default that of the result's arithmetic."""
