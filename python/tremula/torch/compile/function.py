@@ -1,6 +1,5 @@
 """What `tremula.compile` returns: it sends each call to a program, a recording or PyTorch."""
 
-import bdb
 import dataclasses
 import functools
 import sys
@@ -54,7 +53,8 @@ _TOO_SMALL = Obstacle(
 def _is_a_debugger(tracer: Any) -> bool:
     """Then the user wants to step through the function. Tools that measure coverage do not."""
     owner = getattr(tracer, "__self__", tracer)
-    return isinstance(owner, bdb.Bdb) or "pydevd" in type(owner).__module__
+    debugger = getattr(sys.modules.get("bdb"), "Bdb", ())
+    return isinstance(owner, debugger) or "pydevd" in type(owner).__module__
 
 
 class CompiledFunction:

@@ -161,5 +161,6 @@ class Recording:
     def release(self) -> None:
         """Lets go of the call's objects now, since its parts refer to each other in circles."""
         self.tracker.release()
-        for part in (self.gradients, self.trace, self.stand_ins.arrays, self.numbers):
+        self.recorder.entries.clear()
+        for part in (self.gradients, self.trace, self.stand_ins.arrays, self.numbers, self.buffers):
             vars(part).clear()

@@ -9,7 +9,6 @@ import tremula._engine as _engine
 from tremula.core.function import Function
 from tremula.torch import private
 from tremula.torch.compile.autograd.graph import SPENT
-from tremula.torch.compile.autograd.join import Join
 from tremula.torch.compile.grad_reuse import reusable_grads, unshare_grads
 from tremula.torch.compile.outcome import Change, Outcome
 from tremula.torch.compile.outputs import Outputs
@@ -68,7 +67,11 @@ class Variant:
         self._leaves = [k for k, x in enumerate(new) if x.requires_grad and k not in joined]
         failures = dict(graph.failures) if graph else {}
         self._failing = [(k, failures.get(k, SPENT)) for k in self._leaves if new[k].has_history]
-        self._join = graph and Join(function, graph, outputs)
+        self._join = None
+        if graph:
+            from tremula.torch.compile.autograd.join import Join  # a whole step does without it
+
+            self._join = Join(function, graph, outputs)
 
         overwrites = tuple((x.old_view, new[x.tensor].view) for x in reused)
         request = overwrites, tuple(outputs.views)

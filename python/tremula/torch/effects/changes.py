@@ -58,7 +58,19 @@ def _cannot(verb: str, source: Source) -> Refusal:
     return Refusal(Kind.EFFECT, f"It {verb} {source}.")
 
 
+def _is_untouched(namespace: Namespace) -> bool:
+    items, before = namespace.items, namespace.before
+    return (
+        not (namespace.stored or namespace.stand_ins)
+        and dict.__len__(items) == len(before)
+        and all(map(operator.is_, dict.keys(items), before))
+        and all(map(operator.is_, dict.values(items), before.values()))
+    )
+
+
 def changed_keys(namespace: Namespace) -> list[Any]:
+    if _is_untouched(namespace):
+        return []
     now = dict(dict.items(namespace.items))
     keys = [*now, *(key for key in namespace.before if key not in now)]
     if namespace.is_global and not (namespace.is_whole or namespace.is_class):
@@ -69,6 +81,8 @@ def changed_keys(namespace: Namespace) -> list[Any]:
 
 
 def _writes_to_dict(namespace: Namespace, source: Source) -> list[Write]:
+    if _is_untouched(namespace):
+        return []
     keys, items = changed_keys(namespace), namespace.items
     if namespace.is_class:  # Python keeps caches there, and the tracker its hooks
         keys = [key for key in keys if key not in ("__slotnames__", "__annotations__", *HOOKS)]
@@ -87,7 +101,7 @@ def _writes_to_tensor(held: HeldTensor, buffers: Buffers, source: Source) -> lis
     if tensor.grad_fn is not held.grad_fn:
         cause = f"It writes to {source} in place, and autograd follows that."
         raise Refusal(Kind.AUTOGRAD, cause, "Write to a copy, or under torch.no_grad().")
-    if buffers.view_of(tensor) != held.view:
+    if (view := buffers.view_of(tensor)) is not held.view and view != held.view:
         writes.append(Write(_PROPERTY, held.node, "data", tensor.detach()))
     if tensor.requires_grad != held.requires_grad:
         writes.append(Write(_PROPERTY, held.node, "requires_grad", tensor.requires_grad))

@@ -1,5 +1,6 @@
 """Lets a number that is data meet a tensor as a Python scalar would."""
 
+import functools
 from typing import Any
 
 import torch
@@ -24,6 +25,19 @@ _TAKE_TENSORS = {
 FACTORS = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}
 
 
+def _result_type(first: Tensor, second: Any) -> torch.dtype:
+    """PyTorch's is an operator, which takes long under a dispatch mode."""
+    if type(second) in (int, float) and first.is_floating_point():
+        return first.dtype
+    with private.unrecorded():
+        return torch.result_type(first, second)
+
+
+@functools.cache
+def _promoted(first: torch.dtype, second: torch.dtype) -> torch.dtype:
+    return torch.promote_types(first, second)
+
+
 def name_of(function: Any) -> str:
     return getattr(function, "__name__", "").strip("_")
 
@@ -33,13 +47,13 @@ def with_factor_applied(function: Any, args: Any, kwargs: dict[str, Any], factor
     first, scaled, *rest = args
     if not isinstance(first, Tensor) or "out" in kwargs:
         return NotImplemented
-    dtype = torch.result_type(first, plain(scaled))
+    dtype = _result_type(first, plain(scaled))
     for other in rest:
-        dtype = torch.promote_types(dtype, torch.result_type(first, other))
+        dtype = _promoted(dtype, _result_type(first, other))
     if not (dtype.is_floating_point or dtype.is_complex):
         return NotImplemented
     if isinstance(scaled, Tensor):  # PyTorch scales it in a wide type too
-        scaled = scaled.to(torch.promote_types(dtype, torch.float32))
+        scaled = scaled.to(_promoted(dtype, torch.float32))
     others = {key: x for key, x in kwargs.items() if key != factor}
     result = function(first, scaled * kwargs[factor], *rest, **others)
     return result if result is first else result.to(dtype)
@@ -67,14 +81,15 @@ def _with_tensors(numbers: Numbers, function: Any, args: Any, kwargs: dict[str, 
     if name in ("full", "full_like", "new_full") and args and is_number(args[-1]):
         numbers.settle_type(number_of(args[-1]))
         return function(*args[:-1], plain(args[-1]), **kwargs).fill_(args[-1])
-    tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+    given = (*args, *kwargs.values())
+    tensors = [x for x in given if not is_number(x) and isinstance(x, Tensor)]
     if name not in _TAKE_TENSORS or not tensors:
         return NotImplemented
     like = tensors[0] if name in _FILLS else _deciding(tensors[name == "where" :] or tensors)
     is_real = like.is_floating_point() or like.is_complex()
     if ("pow" in name and not is_real) or (is_real and like.itemsize < 4 and not like.dim()):
         return NotImplemented  # their forms for scalars follow other rules
-    scalars = [x for x in (*args, *kwargs.values()) if is_number(x)]
+    scalars = list(filter(is_number, given))
     for scalar in scalars if not is_real else ():
         numbers.settle_type(number_of(scalar))
     if name in _RANGE_CHECKED and not all(_fits(x, _dtype(name, like, x, kwargs)) for x in scalars):
@@ -109,12 +124,12 @@ def _dtype(name: str, like: Tensor, scalar: Any, kwargs: dict[str, Any]) -> torc
     if name in _FILLS:
         return like.dtype
     is_true_division = name in _DIVISIONS and kwargs.get("rounding_mode") is None
-    return torch.result_type(like, 0.0 if is_true_division else plain(scalar))
+    return _result_type(like, 0.0 if is_true_division else plain(scalar))
 
 
 def _wide(like: Tensor, dtype: torch.dtype) -> torch.dtype:
     """Half types are multiplied with a scalar that keeps its precision."""
-    return torch.promote_types(dtype, torch.float32) if like.is_floating_point() else dtype
+    return _promoted(dtype, torch.float32) if like.is_floating_point() else dtype
 
 
 def _fits(scalar: Any, dtype: torch.dtype) -> bool:

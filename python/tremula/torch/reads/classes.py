@@ -28,6 +28,7 @@ class Classes:
     def __init__(self, snapshot: Snapshot, libraries: Libraries) -> None:
         self._snapshot, self._libraries = snapshot, libraries
         self._before: dict[int, tuple[type, dict[str, Any]]] = {}  # by id, without any hooks
+        self._members: dict[tuple[int, str], Any] = {}  # by the ids of those, and a name
         self._followed: dict[int, Namespace] = {}
         self.names: set[str] = set()  # in all the code that has run
         self._followed_names: set[str] = set()
@@ -41,10 +42,13 @@ class Classes:
         return (known[1] if known else vars(kind)).get(name, MISSING)
 
     def member(self, kind: type, name: str) -> Any:
-        for base in kind.__mro__:
-            if (member := self.own_member(base, name)) is not MISSING:
-                return member
-        return MISSING
+        if (key := (id(kind), name)) in self._members:
+            return self._members[key]
+        members = (self.own_member(base, name) for base in kind.__mro__)
+        member = next((member for member in members if member is not MISSING), MISSING)
+        if kind in self:  # which keeps its id taken
+            self._members[key] = member
+        return member
 
     def followed(self) -> dict[type, Namespace]:
         return {self._before[key][0]: namespace for key, namespace in self._followed.items()}
@@ -119,9 +123,11 @@ class Classes:
                 self._read_all(namespace)
 
     def _read_named(self, namespace: Namespace, names: Any, of_methods: Any) -> None:
-        for name, value in namespace.before.items():
-            is_named = name in names or (name in of_methods and _is_method(value))
-            if is_named and name not in _NEVER_READ:
+        members = namespace.before
+        for name in sorted(
+            ((members.keys() & names) | (members.keys() & of_methods)) - _NEVER_READ
+        ):
+            if name in names or _is_method(members[name]):
                 self._snapshot.read(namespace, name)
 
     def _read_all(self, namespace: Namespace) -> None:

@@ -38,6 +38,10 @@ _STATELESS = (
     *(torch.dtype, torch.layout, torch.memory_format, torch.finfo, torch.iinfo, *private.OPERATORS),
 )
 _STATELESS_MODULES = ("typing", "_abc", "datetime")
+# By their ids. Asking about a class takes long, and most objects have one of these.
+_COMMON_WITH_STATE = frozenset(
+    map(id, (int, float, str, tuple, list, dict, collections.OrderedDict, types.FunctionType))
+) | {id(torch.Tensor), id(torch.nn.Parameter)}
 
 # The objects that only wrap others, with the attributes that hold those.
 WRAPPERS: dict[type, tuple[str, ...]] = {
@@ -104,6 +108,10 @@ def is_bound_to_state(function: Any) -> bool:
 
 def is_stateless(value: Any) -> bool:
     kind = type(value)
+    if id(kind) in _COMMON_WITH_STATE:
+        return False
+    if value is None:
+        return True
     is_enum = "__entries" in vars(kind)  # pybind11's
     return (
         kind is object

@@ -100,7 +100,7 @@ class Modules:
             raise Refusal(Kind.OPERATOR, cause, "Give the wrapper a name of its own.")
         if not is_followed:
             self._read_for_library(items, name)
-            return _is_harmless(value)
+            return name == "__spec__" or _is_harmless(value)  # each import reads that
         if value is MISSING or _is_fixed(value) or kinds.is_stateless(value):
             self._libraries.read(items, name, owner)
             self._follow(value, Attribute(owner, name))

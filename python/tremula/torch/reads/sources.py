@@ -6,15 +6,17 @@ from dataclasses import dataclass
 from tremula.torch import private
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Argument:
+    """Nothing assigns to a source's fields, but frozen ones are slow to make."""
+
     key: int | str
 
     def __str__(self) -> str:
         return f"argument {self.key}"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Variable:
     """A global, a closure's variable, a module or a class. A frame's own globals have no name."""
 
@@ -24,7 +26,7 @@ class Variable:
         return self.name
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Attribute:
     base: "Source"
     name: str
@@ -33,7 +35,7 @@ class Attribute:
         return f"{self.base}.{self.name}".lstrip(".")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Item:
     base: "Source"
     key: int | str  # in a dict, a key that is no string has its place instead

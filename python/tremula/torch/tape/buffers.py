@@ -21,9 +21,10 @@ _QUESTIONS = private.storage_id, torch.Tensor.is_conj, torch.Tensor.is_neg, attr
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    return (
-        type(tensor) in _PLAIN_TENSORS
-        and tensor.is_cpu
+    if type(tensor) not in _PLAIN_TENSORS:
+        return False
+    return private.has_plain_keys(tensor) or (
+        tensor.is_cpu
         and tensor.layout == torch.strided
         and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
         and not (private.is_wrapped_by_func(tensor) or private.is_batched_gradient(tensor))

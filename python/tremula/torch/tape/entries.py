@@ -44,7 +44,9 @@ class Layout(NamedTuple):
     dtype: torch.dtype
 
 
-@dataclass(frozen=True, slots=True)
+# A call makes many thousands of buffers, views and operations, and frozen ones take five times as
+# long to make. Nothing assigns to their fields.
+@dataclass(slots=True)
 class Buffer:
     """One stretch of memory. Old ones and new ones are numbered apart."""
 
@@ -62,7 +64,7 @@ class Buffer:
 NO_BUFFER = Buffer(-1, 0)  # for empty views, and those that only describe a layout
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class View:
     buffer: Buffer
     shape: tuple[int, ...]
@@ -140,7 +142,7 @@ def operator_named(name: str) -> OpOverload:
     return operator.attrgetter(name)(torch.ops)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Operation:
     name: str  # as in "aten.add.Tensor"
     args: tuple[Any, ...]  # with views for tensors, and tuples for lists

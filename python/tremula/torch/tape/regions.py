@@ -21,7 +21,6 @@ from tremula.torch.tape.entries import (
     Scan,
     Tape,
     View,
-    map_views,
 )
 
 
@@ -51,7 +50,7 @@ class Regions:
         self._stretches = _overlapping(owners, buffers)
         self._starts = [stretch.start for stretch in self._stretches]
         self._by_start: dict[int, Region] = {}
-        self._resolved: dict[View, View] = {}
+        self._resolved: dict[int, tuple[View, View]] = {}  # by the id of the first
         # Numbered by their owners' places, so that addresses leave no trace.
         for stretch in sorted(self._stretches, key=lambda x: min(o.place for o in x.owners)):
             buffer = Buffer(len(self._by_start), stretch.end - stretch.start, is_old=True)
@@ -66,14 +65,24 @@ class Regions:
 
     def resolve(self, view: View, line: str = "") -> View:
         """As a finished tape has it."""
-        if view.is_empty:
+        if 0 in view.shape:
             return View(NO_BUFFER, view.shape, view.strides, 0, view.dtype)
         if not view.buffer.is_old:
             return view
-        if view not in self._resolved:
+        if id(view) not in self._resolved:
             stretch = self._stretch_of(view, line)
-            self._resolved[view] = self._moved(view, self._by_start[stretch.start].buffer, stretch)
-        return self._resolved[view]
+            moved = self._moved(view, self._by_start[stretch.start].buffer, stretch)
+            self._resolved[id(view)] = view, moved
+        return self._resolved[id(view)][1]
+
+    def _resolve_all(self, items: tuple[Any, ...], line: str) -> tuple[Any, ...]:
+        resolved = list(items)
+        for place, item in enumerate(items):
+            if type(item) is View:
+                resolved[place] = self.resolve(item, line)
+            elif type(item) is tuple:
+                resolved[place] = self._resolve_all(item, line)
+        return tuple(resolved)
 
     def _stretch_of(self, view: View, line: str) -> _Stretch:
         address = self._buffers.address_of(view)
@@ -98,27 +107,27 @@ class Regions:
     def _finished(self, entry: Entry) -> Entry:
         if isinstance(entry, Mark | Rewind):
             return entry
-        origin = entry.origin
-
-        def resolve(structure: Any) -> Any:
-            return map_views(lambda view: self.resolve(view, origin.line), structure)
-
+        origin, line, resolve = entry.origin, entry.origin.line, self._resolve_all
         match entry:
             case Operation():
-                parts = resolve((entry.args, entry.kwargs, entry.results, entry.written))
-                args, kwargs, results, written = parts
-                dtype, generator = entry.default_dtype, entry.generator
                 return Operation(
-                    entry.name, args, kwargs, results, written, dtype, generator, origin
+                    entry.name,
+                    resolve(entry.args, line),
+                    entry.kwargs and resolve(entry.kwargs, line),
+                    resolve(entry.results, line),
+                    entry.written and resolve(entry.written, line),
+                    entry.default_dtype,
+                    entry.generator,
+                    origin,
                 )
             case Assumption():
-                return Assumption(resolve(entry.view), entry.values, origin)
+                return Assumption(self.resolve(entry.view, line), entry.values, origin)
             case Finite():
-                return Finite(resolve(entry.views), origin)
+                return Finite(resolve(entry.views, line), origin)
             case Scan():
                 return dataclasses.replace(
                     entry,
-                    inputs=resolve(entry.inputs),
+                    inputs=resolve(entry.inputs, line),
                     body=self.tape(entry.body).entries,
-                    body_results=resolve(entry.body_results),
+                    body_results=resolve(entry.body_results, line),
                 )

@@ -17,7 +17,7 @@ SPENT = (
 )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Slot:
     """A tensor among a call's arguments or results."""
 
