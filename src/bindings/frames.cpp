@@ -67,6 +67,11 @@ class Events {
   void on_event(nb::handle frame, std::string_view event, nb::handle argument) {
     if (event == "c_return" || !is_on_) return;
     const nb::object alive = nb::find(this);  // since a handler may stop the recording
+    if (!is_paused() && ++count_ % kMany == 0 && !on_many.is_none()) {
+      const nb::object handler = on_many;  // since it may stop the recording
+      handler(kMany);
+    }
+    if (!is_on_) return;
     if (event == "c_call") {
       if (!is_paused()) on_built_in(frame, argument);
     } else {
@@ -80,7 +85,11 @@ class Events {
   void stop() {
     is_on_ = false;
     shown_.hide();
+    on_many = nb::none();
   }
+
+  static constexpr int64_t kMany = 16384;
+  nb::object on_many = nb::none();  // told each time that `kMany` more events have come
 
  private:
   /// The fields of Python's `_Code`.
@@ -146,6 +155,7 @@ class Events {
   nb::set opaque_;
   ShownNames shown_;
   bool is_on_ = true;
+  int64_t count_ = 0;
 };
 
 /// Finds the innermost running frame that passes a test. It tests each piece of code once.
@@ -188,7 +198,8 @@ void bind_frames(nb::module_& module) {
   nb::class_<Events>(module, "Events", "See src/bindings/frames.cpp.")
       .def(nb::init<Pause&, nb::handle>(), "pause"_a, "frames"_a)
       .def("__call__", &Events::on_event, "frame"_a, "event"_a, "argument"_a.none())
-      .def("stop", &Events::stop);
+      .def("stop", &Events::stop)
+      .def_rw("on_many", &Events::on_many);
   nb::class_<FrameSearch>(module, "FrameSearch", "See src/bindings/frames.cpp.")
       .def(nb::init<nb::callable>(), "test"_a)
       .def("find", &FrameSearch::find, nb::sig("def find(self) -> types.FrameType | None"));

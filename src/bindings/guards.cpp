@@ -33,23 +33,10 @@ enum class Check : uint8_t {
   Length,  // as Type, with `count` elements: the nodes added next. A dict has keys and values
   Size,    // a dict or a list with `count` items
   Tensor,  // as Type, with the layout that the example had
-  Sample,  // a tensor with the example's layout, and its values at a few places
 };
 
 constexpr size_t kNodesAhead = 24;
-
-/// A hash of a few cache lines, spread over the bytes.
-size_t sample(const std::byte* data, size_t bytes) {
-  constexpr size_t kPlaces = 4;
-  const size_t length = std::min<size_t>(bytes, 64);
-  size_t hash = 0;
-  for (size_t place = 0; place < (bytes > length ? kPlaces : 1); ++place) {
-    const auto* start = data + (bytes - length) * place / (kPlaces - 1);
-    hash =
-        31 * hash + std::hash<std::string_view>()({reinterpret_cast<const char*>(start), length});
-  }
-  return hash;
-}
+constexpr size_t kPinsAhead = 8;
 
 class Guard {
  public:
@@ -75,13 +62,6 @@ class Guard {
     expect(node, Check::Tensor, nb::borrow(example.type()), 0);
     reader_.read(example, nodes_[node].layout);
     found_tensors.entries.resize(nodes_.size());
-  }
-
-  /// `bytes` is how far the example's elements reach in the host's memory.
-  void expect_sample(size_t node, nb::handle example, size_t bytes) {
-    expect(node, Check::Sample, nb::none(), bytes);
-    const std::byte* data = reader_.read(example, nodes_[node].layout);
-    nodes_[node].hash = data ? sample(data, bytes) : 0;
   }
 
   /// Its object must be no other such node's.
@@ -112,6 +92,7 @@ class Guard {
     }
     if (!are_distinct(objects)) return nb::none();
     for (size_t n = 0; n < pins_.size(); ++n) {
+      if (n + kPinsAhead < pins_.size()) __builtin_prefetch(pins_[n + kPinsAhead].items.ptr());
       if (holds(pins_[n])) continue;
       failed_pin = n;
       return nb::none();
@@ -158,7 +139,6 @@ class Guard {
     size_t count = 0;
     size_t first_element = 0;
     Dims layout;
-    size_t hash = 0;
     const void* last_object = nullptr;  // may be dead
   };
 
@@ -202,10 +182,6 @@ class Guard {
       case Check::Type: return object.type().is(node.expected);
       case Check::Length: return object.type().is(node.expected) && unpack(n, objects);
       case Check::Size: return std::cmp_equal(nb::len(object), node.count);
-      case Check::Sample: {
-        const std::byte* data = reader_.read(object, layout_);
-        return layout_ == node.layout && (data ? sample(data, node.count) : 0) == node.hash;
-      }
       case Check::Tensor: break;
     }
     if (!object.type().is(node.expected)) return false;
@@ -335,7 +311,6 @@ void bind_guards(nb::module_& module) {
       .def("expect", &Guard::expect, "node"_a, "check"_a, "expected"_a.none() = nb::none(),
            "count"_a = 0)
       .def("expect_tensor", &Guard::expect_tensor)
-      .def("expect_sample", &Guard::expect_sample)
       .def("expect_distinct", &Guard::expect_distinct)
       .def("pin", &Guard::pin, "items"_a, "key"_a.none(), "value"_a.none())
       .def("match", &Guard::match, nb::sig("def match(self, arguments: object, /) -> list | None"))
