@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "ir/remarks.h"
-#include "ir/rewriter.h"
 #include "ir/text.h"
 #include "ir/verifier.h"
 #include "lower/lower.h"
@@ -32,28 +31,27 @@ bool is_staged(const Program& program) {
   return staged;
 }
 
-Program unchanged(const Program& program) { return Rewriter(program).run(); }
-
 constexpr std::array kPasses = {
-    Pass{"fold", fold},
+    Pass{"fold", [](auto& p, auto& o) { return std::optional(fold(p, o)); }},
     Pass{"crop", [](auto& p, auto&) { return crop(p); }},
     Pass{"update_rows", [](auto& p, auto&) { return update_rows(p); }},
     Pass{"tile_samples",
          [](auto& p, auto& o) {
-           return o.tile_samples && !is_staged(p) ? tile_samples(p, o.target) : unchanged(p);
+           return o.tile_samples && !is_staged(p) ? tile_samples(p, o.target) : std::nullopt;
          }},
     Pass{"split_strides", [](auto& p, auto& o) { return split_strides(p, o.target); }},
     Pass{"winograd",
-         [](auto& p, auto& o) { return o.winograd ? apply_winograd(p, o.target) : unchanged(p); }},
+         [](auto& p, auto& o) { return o.winograd ? apply_winograd(p, o.target) : std::nullopt; }},
     Pass{"pad_convolutions", [](auto& p, auto& o) { return pad_convolutions(p, o.target); }},
-    Pass{"simplify", [](auto& p, auto&) { return simplify(p); }},
+    Pass{"simplify", [](auto& p, auto&) { return std::optional(simplify(p)); }},
     Pass{"recompute", [](auto& p, auto& o) { return recompute(p, o.recompute); }},
     Pass{
         "tile_attention",
-        [](auto& p, auto& o) { return is_staged(p) ? unchanged(p) : tile_attention(p, o.target); }},
+        [](auto& p, auto& o) { return is_staged(p) ? std::nullopt : tile_attention(p, o.target); }},
     Pass{"split_reductions", [](auto& p, auto& o) { return split_reductions(p, o.target); }},
     Pass{"send_early", [](auto& p, auto&) { return send_early(p); }},
-    Pass{"choose_layouts", [](auto& p, auto& o) { return choose_layouts(p, o.target); }},
+    Pass{"choose_layouts",
+         [](auto& p, auto& o) { return std::optional(choose_layouts(p, o.target)); }},
 };
 
 /// Hands each stage's result and remarks to the options' `dump`, if there is one.
@@ -101,10 +99,16 @@ Program optimize(const Program& program, const CompileOptions& options) {
   Dumper dump(options);
   dump("input", [&] { return to_text(program); });
   std::optional<Program> current;
+  std::string_view last_change;
   for (const Pass& pass : kPasses) {
     options.report("optimize");
-    current = pass.run(current ? *current : program, options);
-    verify_after(pass.name, *current);
+    // Folding ends by simplifying, so only what came after it can need more of that.
+    const bool is_needless = pass.name == "simplify" && last_change == "fold";
+    if (auto next = is_needless ? std::nullopt : pass.run(current ? *current : program, options)) {
+      current = std::move(next);
+      verify_after(pass.name, *current);
+      last_change = pass.name;
+    }
     dump(pass.name, [&] { return to_text(*current); });
   }
   return std::move(*current);

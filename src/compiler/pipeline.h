@@ -35,7 +35,8 @@ struct CompileOptions {
 
 struct Pass {
   std::string_view name;
-  Program (*run)(const Program&, const CompileOptions&);
+  /// Empty if it changes nothing.
+  std::optional<Program> (*run)(const Program&, const CompileOptions&);
 };
 
 /// In the order in which `optimize` runs them. Those that the options turn off change nothing.

@@ -1,13 +1,14 @@
 #include "ir/rewriter.h"
 
 #include <algorithm>
+#include <memory_resource>
 #include <ranges>
 #include <unordered_set>
 
 namespace tremula {
 namespace {
 
-void sweep(Block& block, std::unordered_set<Value>& used) {
+void sweep(Block& block, std::pmr::unordered_set<Value>& used) {
   used.insert(block.results.begin(), block.results.end());
   for (auto& node : std::views::reverse(block.nodes)) {
     if (!used.contains(node.get()) && !has_effect(node.get())) {
@@ -23,14 +24,29 @@ void sweep(Block& block, std::unordered_set<Value>& used) {
 }  // namespace
 
 void remove_dead_nodes(Program& program) {
-  std::unordered_set<Value> used;
+  std::pmr::monotonic_buffer_resource memory;
+  std::pmr::unordered_set<Value> used(program.main.nodes.size(), &memory);
   sweep(program.main, used);
 }
 
 Program Rewriter::run() {
+  map_.reserve(source_.main.nodes.size());
   result_.main.results = rewrite_block(source_.main);
   remove_dead_nodes(result_);
   return std::move(result_);
+}
+
+bool Rewriter::would_change() {
+  is_probing_ = true;
+  probe(source_.main);
+  return has_changed_;
+}
+
+void Rewriter::probe(const Block& block) {
+  for (const auto& node : block.nodes) {
+    if (has_changed_) return;
+    if (rewrite(node.get()) != node.get()) has_changed_ = true;
+  }
 }
 
 std::vector<Value> Rewriter::rewrite_block(const Block& block) {
@@ -45,6 +61,10 @@ void Rewriter::visit(Value node) {
 }
 
 Value Rewriter::clone(Value node) {
+  if (is_probing_) {
+    if (node->body) probe(*node->body);
+    return node;
+  }
   if (node->op == Op::Result) return results_.at(node->operands[0])[node->attrs.id];
   if (node->op != Op::Loop && node->op != Op::HostCall) {
     return b_.like(*node, mapped(node->operands), node->shape());

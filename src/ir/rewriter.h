@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <unordered_map>
 
 #include "ir/builder.h"
@@ -21,6 +22,9 @@ class Rewriter {
 
   /// The new program, without the nodes that nothing uses.
   Program run();
+  /// Whether `rewrite` does more than clone some node. It copies no node to find out, and it uses
+  /// the rewriter up.
+  bool would_change();
 
  protected:
   /// Adds what stands for `node`, and returns it.
@@ -29,7 +33,7 @@ class Rewriter {
   virtual std::vector<Value> rewrite_block(const Block& block);
 
   Value clone(Value node);
-  Value mapped(Value old) const { return map_.at(old); }
+  Value mapped(Value old) const { return is_probing_ ? old : map_.at(old); }
   std::vector<Value> mapped(const std::vector<Value>& old) const;
   /// Rewrites one node and records the outcome.
   void visit(Value node);
@@ -41,7 +45,20 @@ class Rewriter {
   std::unordered_map<Value, Value> map_;
   /// What stands for the results of each old loop and host call.
   std::unordered_map<Value, std::vector<Value>> results_;
+
+ private:
+  void probe(const Block& block);
+
+  bool is_probing_ = false;  // each old node then stands for itself
+  bool has_changed_ = false;
 };
+
+/// Runs a rewriter that decides node by node. Empty if it would only copy the program.
+template <class Kind>
+std::optional<Program> rewrite_if_needed(const Program& program, const auto&... arguments) {
+  if (!Kind(program, arguments...).would_change()) return std::nullopt;
+  return Kind(program, arguments...).run();
+}
 
 void remove_dead_nodes(Program& program);
 

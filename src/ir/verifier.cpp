@@ -1,5 +1,6 @@
 #include "ir/verifier.h"
 
+#include <memory_resource>
 #include <unordered_set>
 
 #include "ir/ops.h"
@@ -13,6 +14,7 @@ class Verifier {
     std::unordered_set<std::string_view> names;
     for (const Variable& variable : program.variables)
       require(names.insert(variable.name).second, "variable ", variable.name, " is declared twice");
+    visible_.reserve(program.main.nodes.size());
     note_writers(program.main);
     check(program.main, nullptr);
   }
@@ -87,13 +89,15 @@ class Verifier {
       visible_.insert(node.get());
     }
     for (Value result : block.results) check_use(result, false);
+    if (!loop) return;
     for (const auto& node : block.nodes) visible_.erase(node.get());
     open_.erase(&block);
   }
 
   const Program& program_;
   std::vector<const Block*> writer_;
-  std::unordered_set<Value> visible_;
+  std::pmr::monotonic_buffer_resource memory_;
+  std::pmr::unordered_set<Value> visible_{&memory_};
   std::unordered_set<const Block*> open_;
 };
 

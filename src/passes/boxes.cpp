@@ -7,11 +7,9 @@
 namespace tremula {
 namespace {
 
-using Boxes = std::unordered_map<Value, Bounds>;
-
 /// Where an operand's nonzero elements show in the node.
-Bounds reach_of(const Node& node, size_t k, const Boxes& boxes) {
-  const Bounds& own = boxes.at(node.operands[k]);
+Bounds reach_of(const Node& node, size_t k, const NonzeroBoxes& boxes) {
+  const Bounds own = boxes.of(node.operands[k]);
   if (std::ranges::any_of(own, [](Interval range) { return !range.size(); }))
     return Bounds(node.rank());
   Bounds box = whole_box(&node);
@@ -30,7 +28,7 @@ Bounds reach_of(const Node& node, size_t k, const Boxes& boxes) {
   return box;
 }
 
-Bounds nonzero_box(Value node, const Boxes& boxes) {
+Bounds nonzero_box(Value node, const NonzeroBoxes& boxes) {
   if (is_splat(node, 0)) return Bounds(node->rank());
   auto of_operands_from = [&](size_t first) {
     Bounds box(node->rank());
@@ -55,6 +53,7 @@ Bounds nonzero_box(Value node, const Boxes& boxes) {
 
 Bounds whole_box(Value value) {
   Bounds box;
+  box.reserve(value->rank());
   for (int64_t extent : value->shape()) box.push_back({0, extent});
   return box;
 }
@@ -82,10 +81,19 @@ bool is_finite_constant(Value value) {
   return true;
 }
 
-std::unordered_map<Value, Bounds> nonzero_boxes(const Program& program) {
-  Boxes boxes;
-  walk(program.main, [&](Value node) { boxes[node] = nonzero_box(node, boxes); });
-  return boxes;
+NonzeroBoxes::NonzeroBoxes(const Program& program) {
+  auto is_partial = [&](Value operand) { return partial_.contains(operand); };
+  walk(program.main, [&](Value node) {
+    const bool makes_zeros = node->op == Op::Pad || is_splat(node, 0);
+    if (!makes_zeros && std::ranges::none_of(node->operands, is_partial)) return;
+    if (Bounds box = nonzero_box(node, *this); box != whole_box(node))
+      partial_[node] = std::move(box);
+  });
+}
+
+Bounds NonzeroBoxes::of(Value value) const {
+  const auto found = partial_.find(value);
+  return found == partial_.end() ? whole_box(value) : found->second;
 }
 
 }  // namespace tremula

@@ -34,6 +34,14 @@ int matching_axis(const Node& node, size_t k, int axis);
 bool is_finite_constant(Value value);
 
 /// For each value, a box outside which it is zero.
-std::unordered_map<Value, Bounds> nonzero_boxes(const Program& program);
+class NonzeroBoxes {
+ public:
+  explicit NonzeroBoxes(const Program& program);
+
+  Bounds of(Value value) const;
+
+ private:
+  std::unordered_map<Value, Bounds> partial_;  // most values have their whole box
+};
 
 }  // namespace tremula

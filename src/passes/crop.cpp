@@ -36,14 +36,17 @@ bool can_crop(const Node& node, int axis) {
 
 class Cropper : public Rewriter {
  public:
-  explicit Cropper(const Program& source) : Rewriter(source), nonzero_(nonzero_boxes(source)) {
+  explicit Cropper(const Program& source) : Rewriter(source), nonzero_(source) {
+    boxes_.reserve(source.main.nodes.size());
     choose_boxes(source.main);
   }
+
+  bool has_work() const { return saves_products_; }
 
  private:
   void use(Value value, const Bounds& box) {
     const auto [entry, is_new] = boxes_.try_emplace(value, box);
-    if (!is_new) entry->second = joined(entry->second, box);
+    if (!is_new) entry->second = joined(std::move(entry->second), box);
   }
 
   void choose_boxes(const Block& block) {
@@ -51,14 +54,20 @@ class Cropper : public Rewriter {
     for (const auto& owned : std::views::reverse(block.nodes)) {
       Value node = owned.get();
       if (node->body) choose_boxes(*node->body);
-      Bounds& box = boxes_.try_emplace(node, whole_box(node)).first->second;
+      if (!boxes_.contains(node)) boxes_[node] = whole_box(node);
+      Bounds& box = boxes_.at(node);
+      const Bounds nonzero = nonzero_.of(node);
       for (int a = 0; a < node->rank(); ++a) {
-        const Interval range = box[a].within(nonzero_.at(node)[a]);
+        const Interval range = box[a].within(nonzero[a]);
         const bool crops = is_worth_cropping(range, node->shape()[a]) && can_crop(*node, a);
         const Interval never_empty = range.size() ? range : Interval{0, 1};
         box[a] = crops ? never_empty : Interval{0, node->shape()[a]};
       }
-      std::vector<Bounds>& needed = needs_[node] = needs_of(*node, box);
+      if (node->op == Op::Elementwise) {  // the commonest, which needs its own box of each operand
+        for (Value operand : node->operands) use(operand, box);
+        continue;
+      }
+      const std::vector<Bounds> needed = needs_of(*node, box);
       for (size_t k = 0; k < needed.size(); ++k) {
         use(node->operands[k], needed[k]);
         saves_products_ |= node->op == Op::Contract && needed[k] != whole_box(node->operands[k]);
@@ -92,7 +101,7 @@ class Cropper : public Rewriter {
       Value factor = contraction.operands[k];
       for (int a = 0; a < factor->rank(); ++a) {
         const int64_t label = map.operands[k][a];
-        const Interval range = nonzero_.at(factor)[a];
+        const Interval range = nonzero_.of(factor)[a];
         const int other = position_of(map.operands[1 - k], label);
         if (label != AxisMap::kOpaque && !contains(map.result, label) && other >= 0 &&
             range.size() && is_worth_cropping(range, factor->shape()[a]) &&
@@ -119,10 +128,9 @@ class Cropper : public Rewriter {
   }
 
   Value rewrite(Value node) override {
-    if (!saves_products_) return clone(node);
     if (!is_pure(node)) return cropped_[node] = clone(node);
     const Bounds& box = boxes_.at(node);
-    const std::vector<Bounds>& needs = needs_.at(node);
+    const std::vector<Bounds> needs = needs_of(*node, box);
     std::vector<Value> operands = node->operands;
     for (size_t k = 0; k < needs.size(); ++k) operands[k] = part_of(operands[k], needs[k]);
     Attrs attrs = node->attrs;
@@ -136,16 +144,19 @@ class Cropper : public Rewriter {
     return part_of(node, whole_box(node));
   }
 
-  std::unordered_map<Value, Bounds> nonzero_;
+  NonzeroBoxes nonzero_;
   std::unordered_map<Value, Bounds>
       boxes_;  // what is used and, once that is known, what is computed
-  std::unordered_map<Value, std::vector<Bounds>> needs_;
   std::unordered_map<Value, Value> cropped_;
   bool saves_products_ = false;
 };
 
 }  // namespace
 
-Program crop(const Program& program) { return Cropper(program).run(); }
+std::optional<Program> crop(const Program& program) {
+  Cropper cropper(program);
+  if (!cropper.has_work()) return std::nullopt;
+  return cropper.run();
+}
 
 }  // namespace tremula

@@ -88,8 +88,8 @@ class ConvolutionPadder : public Rewriter {
 
 }  // namespace
 
-Program pad_convolutions(const Program& program, const Target& target) {
-  return ConvolutionPadder(program, target).run();
+std::optional<Program> pad_convolutions(const Program& program, const Target& target) {
+  return rewrite_if_needed<ConvolutionPadder>(program, target);
 }
 
 }  // namespace tremula

@@ -1,9 +1,12 @@
 #pragma once
 
+#include <optional>
+
 #include "ir/graph.h"
 #include "target/target.h"
 
 // Each pass gives a new program with the same results, up to the order of floating-point sums.
+// An empty result says that it found nothing to do, which saves copying the program.
 
 namespace tremula {
 
@@ -23,41 +26,41 @@ std::optional<Program> defer_work(const Program& program);
 Program fold_batches(const Program& program, int64_t budget_bytes);
 
 /// Leaves out the parts of products that nothing reads, or that are zero.
-Program crop(const Program& program);
+std::optional<Program> crop(const Program& program);
 
 /// Computes a table's update for just the rows that have a gradient, if it leaves the others as
 /// they are. So a learning rate that is not finite spoils only those rows.
-Program update_rows(const Program& program);
+std::optional<Program> update_rows(const Program& program);
 
 /// Where samples are independent and the weights fit in a core's cache, wraps the work in a
 /// parallel loop over tiles of samples.
-Program tile_samples(const Program& program, const Target& target);
+std::optional<Program> tile_samples(const Program& program, const Target& target);
 
 /// Trades products of wide float32 convolutions for transforms, where that is faster. It rounds
 /// differently.
-Program apply_winograd(const Program& program, const Target& target);
+std::optional<Program> apply_winograd(const Program& program, const Target& target);
 
 /// Makes a strided transposed convolution a plain one for each phase, where that is faster.
-Program split_strides(const Program& program, const Target& target);
+std::optional<Program> split_strides(const Program& program, const Target& target);
 
 /// Gives each core a part of a long sum or scatter that has few results.
-Program split_reductions(const Program& program, const Target& target);
+std::optional<Program> split_reductions(const Program& program, const Target& target);
 
 /// Pads a convolution's input in memory where that is faster than skipping taps.
-Program pad_convolutions(const Program& program, const Target& target);
+std::optional<Program> pad_convolutions(const Program& program, const Target& target);
 
 /// Makes the backward pass compute forward values again instead of keeping them: between the user's
 /// checkpoints if there are any, else if `automatic` between its own. `simplify` would undo it.
-Program recompute(const Program& program, bool automatic);
+std::optional<Program> recompute(const Program& program, bool automatic);
 
 /// Computes attention a tile of queries at a time, in linear memory. Keys that a constant mask
 /// hides are skipped, and with them any NaN that they hold. `simplify` would undo the
 /// recomputation.
-Program tile_attention(const Program& program, const Target& target);
+std::optional<Program> tile_attention(const Program& program, const Target& target);
 
 /// Moves each host call that returns nothing up to the contractions and effects that it needs. So
 /// gradients leave for other processes while the backward pass goes on.
-Program send_early(const Program& program);
+std::optional<Program> send_early(const Program& program);
 
 /// Sets each value's minor axis to suit the contractions, and adds copies where they disagree.
 /// It comes last: the other passes do not keep layouts.

@@ -134,7 +134,11 @@ class Recomputer : public Rewriter {
 
 }  // namespace
 
-Program recompute(const Program& program, bool automatic) {
+std::optional<Program> recompute(const Program& program, bool automatic) {
+  bool has_checkpoints = false;
+  walk(program.main,
+       [&](Value node) { has_checkpoints |= node->origin && node->origin->region > 0; });
+  if (!automatic && !has_checkpoints) return std::nullopt;
   return Recomputer(program, automatic).run();
 }
 

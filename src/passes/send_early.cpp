@@ -75,6 +75,11 @@ class Hoister : public Rewriter {
 
 }  // namespace
 
-Program send_early(const Program& program) { return Hoister(program).run(); }
+std::optional<Program> send_early(const Program& program) {
+  bool sends = false;
+  walk(program.main, [&](Value node) { sends |= is_send(node); });
+  if (!sends) return std::nullopt;
+  return Hoister(program).run();
+}
 
 }  // namespace tremula

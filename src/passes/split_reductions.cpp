@@ -194,8 +194,8 @@ class ReductionSplitter : public Rewriter {
 
 }  // namespace
 
-Program split_reductions(const Program& program, const Target& target) {
-  return ReductionSplitter(program, target).run();
+std::optional<Program> split_reductions(const Program& program, const Target& target) {
+  return rewrite_if_needed<ReductionSplitter>(program, target);
 }
 
 }  // namespace tremula

@@ -105,8 +105,8 @@ class StrideSplitter : public Rewriter {
 
 }  // namespace
 
-Program split_strides(const Program& program, const Target& target) {
-  return StrideSplitter(program, target).run();
+std::optional<Program> split_strides(const Program& program, const Target& target) {
+  return rewrite_if_needed<StrideSplitter>(program, target);
 }
 
 }  // namespace tremula

@@ -222,13 +222,13 @@ class AttentionTiler : public Rewriter {
 
 }  // namespace
 
-Program tile_attention(const Program& program, const Target& target) {
+std::optional<Program> tile_attention(const Program& program, const Target& target) {
   bool has_softmax = false;
   walk(program.main, [&](Value node) {
     has_softmax |= node->op == Op::Reduce && node->attrs.reducer == Reducer::Max &&
                    node->operands[0]->type.elements() >= target.l2_bytes / 16;
   });
-  if (!has_softmax) return Rewriter(program).run();
+  if (!has_softmax) return std::nullopt;
   const Program prepared = simplify_attention(program);
   Program tiled = AttentionTiler(prepared, target).run();
   // Most rows are needed only inside their loops.

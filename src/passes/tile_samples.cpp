@@ -230,7 +230,11 @@ Tiles choose_tiles(const Tiling& tiling, const Target& target) {
 
 class SampleTiler : public Rewriter {
  public:
-  SampleTiler(const Program& source, const Target& target) : Rewriter(source), target_(target) {}
+  SampleTiler(const Program& source, const Target& target) : Rewriter(source), target_(target) {
+    find_tiles(source.main);
+  }
+
+  bool has_work() const { return !tiled_.empty(); }
 
  private:
   struct Run {
@@ -239,11 +243,22 @@ class SampleTiler : public Rewriter {
     Value counter = nullptr;  // unless there is just one
   };
 
-  Values rewrite_block(const Block& block) override {
+  void find_tiles(const Block& block) {
     Tiling tiling = analyse(block, target_);
-    const Tiles tiles = choose_tiles(tiling, target_);
-    if (tiles.count == 0) return Rewriter::rewrite_block(block);
-    tiling_ = std::move(tiling);
+    if (const Tiles tiles = choose_tiles(tiling, target_); tiles.count > 0) {
+      tiled_[&block] = {std::move(tiling), tiles};
+      return;
+    }
+    for (const auto& node : block.nodes) {
+      if (node->body) find_tiles(*node->body);
+    }
+  }
+
+  Values rewrite_block(const Block& block) override {
+    const auto found = tiled_.find(&block);
+    if (found == tiled_.end()) return Rewriter::rewrite_block(block);
+    tiling_ = std::move(found->second.first);
+    const Tiles tiles = found->second.second;
 
     for (const auto& node : block.nodes) {
       if (tiling_.position(node.get()) == Position::Before) visit(node.get());
@@ -361,6 +376,7 @@ class SampleTiler : public Rewriter {
   }
 
   const Target& target_;
+  std::unordered_map<const Block*, std::pair<Tiling, Tiles>> tiled_;
   Tiling tiling_;
   Run run_;
   std::unordered_map<Value, Value> inside_;
@@ -369,8 +385,10 @@ class SampleTiler : public Rewriter {
 
 }  // namespace
 
-Program tile_samples(const Program& program, const Target& target) {
-  return SampleTiler(program, target).run();
+std::optional<Program> tile_samples(const Program& program, const Target& target) {
+  SampleTiler tiler(program, target);
+  if (!tiler.has_work()) return std::nullopt;
+  return tiler.run();
 }
 
 }  // namespace tremula

@@ -155,6 +155,8 @@ class RowUpdater : public Rewriter {
 
 }  // namespace
 
-Program update_rows(const Program& program) { return RowUpdater(program).run(); }
+std::optional<Program> update_rows(const Program& program) {
+  return rewrite_if_needed<RowUpdater>(program);
+}
 
 }  // namespace tremula

@@ -274,8 +274,8 @@ class WinogradRewriter : public Rewriter {
 
 }  // namespace
 
-Program apply_winograd(const Program& program, const Target& target) {
-  return WinogradRewriter(program, target).run();
+std::optional<Program> apply_winograd(const Program& program, const Target& target) {
+  return rewrite_if_needed<WinogradRewriter>(program, target);
 }
 
 }  // namespace tremula

@@ -26,7 +26,12 @@ int run(std::string_view stage, const char* path) {
   if (!file) throw UserError(cat("Cannot read ", path, "."));
   const Program program = parse(cat(file.rdbuf()));
   Remarks remarks;
-  std::cout << (stage == "plan" ? make_plan(program, {}).text() : to_text(pass->run(program, {})));
+  if (stage == "plan") {
+    std::cout << make_plan(program, {}).text();
+  } else {
+    const std::optional<Program> result = pass->run(program, {});
+    std::cout << to_text(result ? *result : program);
+  }
   std::cerr << remarks.take();
   return 0;
 }

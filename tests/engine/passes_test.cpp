@@ -66,8 +66,8 @@ TEST(FoldBatches, KeepsMemoryWithinItsBudget) {
 }
 
 TEST(TileSamples, TilesOnlyIndependentSamples) {
-  EXPECT_EQ(count_nodes(tile_samples(small_layer(64, false), kTwoCores), Op::Loop), 1);
-  EXPECT_EQ(count_nodes(tile_samples(small_layer(64, true), kTwoCores), Op::Loop), 0);
+  EXPECT_EQ(count_nodes(tile_samples(small_layer(64, false), kTwoCores).value(), Op::Loop), 1);
+  EXPECT_FALSE(tile_samples(small_layer(64, true), kTwoCores));
 }
 
 TEST(Fusion, PutsBiasAndActivationInTheContraction) {
