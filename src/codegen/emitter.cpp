@@ -12,6 +12,7 @@ namespace tremula {
 namespace {
 
 constexpr int64_t kMostStackBytes = 32 << 10;
+constexpr unsigned kPartBits = 128;
 
 }  // namespace
 
@@ -104,17 +105,39 @@ void Emitter::masked_store(Reg value, Reg address, llvm::Align align, Reg mask) 
   }
 }
 
+/// x86 shuffles cheaply only within parts of 128 bits, or whole parts. LLVM searches long for such
+/// a form of any other shuffle, so this transposes the small squares first, and then their grid.
 Regs Emitter::transposed(Regs rows) {
   const int lanes = lanes_of(rows[0]);
-  // Interleaving row i with row i + lanes/2, log2(lanes) times over, transposes.
+  const int side = std::min<int>(lanes, kPartBits / rows[0]->getType()->getScalarSizeInBits());
+  const int parts = lanes / side;
   std::vector<int> low(lanes);
   std::vector<int> high(lanes);
-  for (int i = 0; i < lanes; ++i) high[i] = (low[i] = i / 2 + i % 2 * lanes) + lanes / 2;
-  for (int width = lanes; width > 1; width /= 2) {
+  // In each square, interleaving row i with row i + side/2, log2(side) times over, transposes.
+  for (int i = 0; i < lanes; ++i) {
+    low[i] = i / side * side + i % side / 2 + i % 2 * lanes;
+    high[i] = low[i] + side / 2;
+  }
+  for (int width = side; width > 1; width /= 2) {
     Regs mixed;
+    for (int first = 0; first < lanes; first += side) {
+      for (int i = first; i < first + side / 2; ++i) {
+        mixed.push_back(CreateShuffleVector(rows[i], rows[i + side / 2], low));
+        mixed.push_back(CreateShuffleVector(rows[i], rows[i + side / 2], high));
+      }
+    }
+    rows = mixed;
+  }
+  // In the grid, so does parting the even squares of two neighbouring rows from the odd ones.
+  for (int i = 0; i < lanes; ++i) {
+    low[i] = i / side * 2 * side + i % side;
+    high[i] = low[i] + side;
+  }
+  for (int width = parts; width > 1; width /= 2) {
+    Regs mixed(lanes);
     for (int i = 0; i < lanes / 2; ++i) {
-      mixed.push_back(CreateShuffleVector(rows[i], rows[i + lanes / 2], low));
-      mixed.push_back(CreateShuffleVector(rows[i], rows[i + lanes / 2], high));
+      mixed[i] = CreateShuffleVector(rows[low[i]], rows[high[i]], low);
+      mixed[i + lanes / 2] = CreateShuffleVector(rows[low[i]], rows[high[i]], high);
     }
     rows = mixed;
   }

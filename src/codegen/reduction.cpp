@@ -268,23 +268,31 @@ Reg TileReduction::spill_address(const Sum& sum, Reg slot, Reg offset) {
   return e_.CreateGEP(element, e_.CreateGEP(element, sum.spill, slot), offset);
 }
 
-void TileReduction::spill(Regs values, Reg slot, int64_t offset, Reg resumes) {
+void TileReduction::spill(const Regs& values, const Dims& offsets, Reg slot, Reg resumes) {
   Regs addresses;
-  Regs earlier;
-  for (const Sum& sum : sums_) {
-    addresses.push_back(spill_address(sum, slot, e_.index(offset)));
-    if (!resumes) continue;
-    const DType dtype = arithmetic_type(sum.dtype);
-    llvm::Type* type = e_.memory_type(dtype, schedule_.reducing.count);
-    earlier.push_back(
-        e_.from_memory(e_.CreateAlignedLoad(type, addresses.back(), llvm::Align(1)), dtype));
+  for (int64_t offset : offsets) {
+    for (const Sum& sum : sums_) addresses.push_back(spill_address(sum, slot, e_.index(offset)));
   }
-  const Regs joined = resumes ? join(earlier, values) : values;
-  for (size_t s = 0; s < sums_.size(); ++s) {
-    Reg value = resumes ? e_.CreateSelect(resumes, joined[s], values[s]) : values[s];
-    e_.CreateAlignedStore(e_.to_memory(value, arithmetic_type(sums_[s].dtype)), addresses[s],
-                          llvm::Align(1));
-  }
+  auto dtype_of = [&](size_t v) { return arithmetic_type(sums_[v % sums_.size()].dtype); };
+  auto with_earlier = [&] {
+    Regs joined;
+    for (size_t first = 0; first < values.size(); first += sums_.size()) {
+      Regs earlier;
+      Regs own;
+      for (size_t v = first; v < first + sums_.size(); ++v) {
+        llvm::Type* type = e_.memory_type(dtype_of(v), schedule_.reducing.count);
+        Reg stored = e_.CreateAlignedLoad(type, addresses[v], llvm::Align(1));
+        earlier.push_back(e_.from_memory(stored, dtype_of(v)));
+        own.push_back(values[v]);
+      }
+      std::ranges::copy(join(earlier, own), std::back_inserter(joined));
+    }
+    return joined;
+  };
+  // One branch serves the whole tile, where a select would become one for each vector.
+  const Regs totals = resumes ? e_.branch(resumes, with_earlier, [&] { return values; }) : values;
+  for (size_t v = 0; v < totals.size(); ++v)
+    e_.CreateAlignedStore(e_.to_memory(totals[v], dtype_of(v)), addresses[v], llvm::Align(1));
 }
 
 void TileReduction::accumulate(const Regs& point, const Dims& sizes, Reg slot, Reg resumes) {
@@ -303,6 +311,12 @@ void TileReduction::accumulate(const Regs& point, const Dims& sizes, Reg slot, R
   partial = level(0, point, partial);
 
   std::map<int64_t, std::vector<Regs>> to_pack;  // by the offset of the packed vector
+  Regs spilled;
+  Dims places;
+  auto keep = [&](const Regs& values, int64_t at) {
+    spilled.insert(spilled.end(), values.begin(), values.end());
+    places.push_back(at);
+  };
   auto own = partial.begin();
   for (const Dims& offset : offsets_) {
     const Regs values(own, own + std::ssize(sums_));
@@ -310,14 +324,15 @@ void TileReduction::accumulate(const Regs& point, const Dims& sizes, Reg slot, R
     const int64_t at =
         std::inner_product(offset.begin(), offset.end(), spill_strides_.begin(), int64_t{0});
     if (!lanes_are_reduced_) {
-      spill(values, slot, at, resumes);
+      keep(values, at);
       continue;
     }
     std::vector<Regs>& vectors = to_pack[at / lanes * lanes];
     vectors.resize(std::max<size_t>(vectors.size(), at % lanes + 1), identities);
     vectors[at % lanes] = values;
   }
-  for (auto& [at, vectors] : to_pack) spill(across_lanes(std::move(vectors)), slot, at, resumes);
+  for (auto& [at, vectors] : to_pack) keep(across_lanes(std::move(vectors)), at);
+  spill(spilled, places, slot, resumes);
 }
 
 void TileReduction::bind_results(Evaluator& evaluator, Reg slot, const Regs& within) {

@@ -40,7 +40,8 @@ class TileReduction {
   Regs add_terms(const Regs& point, Regs partial, int64_t lanes_in_use);
   Regs join(const Regs& a, const Regs& b);
   Regs across_lanes(std::vector<Regs> vectors);
-  void spill(Regs values, Reg slot, int64_t offset, Reg resumes);
+  /// `values` has one for each sum at each of the offsets.
+  void spill(const Regs& values, const Dims& offsets, Reg slot, Reg resumes);
   Reg spill_address(const Sum& sum, Reg slot, Reg offset);
   std::vector<Dims> tile_offsets() const;
   std::vector<std::pair<int64_t, Dims>> terms_in_order() const;
