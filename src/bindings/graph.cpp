@@ -1,3 +1,4 @@
+#include <unordered_map>
 #include <unordered_set>
 
 #include "bindings/bindings.h"
@@ -19,6 +20,13 @@ struct Graph : Builder {
   explicit Graph(int64_t most_nodes, std::shared_ptr<Program> owned = std::make_shared<Program>())
       : Builder(*owned), program(std::move(owned)), most_nodes_(most_nodes) {}
 
+  /// As `declare`, whose search takes too long for a model's thousands of variables.
+  int64_t number_of(Variable variable) {
+    const auto [entry, is_new] = numbers_.emplace(variable.name, program->variables.size());
+    if (is_new) program->variables.push_back(std::move(variable));
+    return entry->second;
+  }
+
   std::shared_ptr<Program> program;
 
  private:
@@ -29,6 +37,7 @@ struct Graph : Builder {
 
   int64_t most_nodes_;
   int64_t count_ = 0;
+  std::unordered_map<std::string, int64_t> numbers_;  // of the variables, by name
 };
 
 Scalar to_scalar(nb::handle number, DType dtype) {
@@ -167,7 +176,7 @@ void bind_graph(nb::module_& module) {
           "input",
           [](Graph& g, const Type& type) { return g.outermost([&] { return g.input(type); }); },
           kBorrowed)
-      .def("declare", nb::overload_cast<Variable>(&Graph::declare))
+      .def("declare", &Graph::number_of)
       .def("read", &Graph::read, kBorrowed)
       .def("write", &Graph::write)
       .def(
