@@ -53,7 +53,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as cache:
             seconds.append(in_fresh_process(seconds_compiling, layers, cache))
         print(f"{layers:3} equal layers compile in {seconds[-1]:.2f} s")
-    print(f"{LAYERS[1] // LAYERS[0]} times the layers take {seconds[1] / seconds[0]:.1f} times as long")
+    print(f"The second takes {seconds[1] / seconds[0]:.1f} times as long as the first.")
 
 
 if __name__ == "__main__":

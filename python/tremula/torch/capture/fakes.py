@@ -43,6 +43,7 @@ class Capture:
         self.host_ops: list[HostOp] = []
         self.calls: collections.Counter[str] = collections.Counter()  # by operator
         self.fake_mode = private.FakeTensorMode(allow_non_fake_inputs=True)
+        self.fake_mode.cache_enabled = False  # `ShapeRules` asks it only for what is new
         self.storages = storages
         self.looks_at_data = 0  # counts them, since what follows one may not hold for other data
         self._stand_ins: dict[int, list[tuple[torch.Tensor, torch.Tensor]]] = {}  # by storage

@@ -13,6 +13,10 @@ from tremula.torch.private import FakeTensor, OpOverload, fake_tensor
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 _PLAIN = (int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout)
 _RESHAPES = torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default
+_PLAIN_VIEWS = (  # each takes one tensor
+    *("alias", "detach", "expand", "permute", "select", "slice", "split", "split_with_sizes"),
+    *("squeeze", "t", "transpose", "unbind", "unsqueeze", "view"),
+)
 _UNTAGGED_ACTIVATIONS = "hardswish_", "hardsigmoid_", "hardtanh_", "leaky_relu_"
 
 
@@ -53,9 +57,27 @@ def _changes_each_element(op: OpOverload) -> bool:
     return op.namespace == "aten" and name.endswith("_") and is_pointwise
 
 
+@functools.cache
+def _is_plain_view(op: OpOverload) -> bool:
+    is_named = op.namespace == "aten" and op.overloadpacket.__name__ in _PLAIN_VIEWS
+    return is_named and private.overload_name(op) != "dtype"
+
+
+def _is_only_geometry(x: Any) -> bool:
+    """Whether it is a fake tensor with no flag or value that a view would have to pass on."""
+    if type(x) is not FakeTensor or x.layout != torch.strided:
+        return False
+    return not (x.dtype.is_complex or x.is_neg()) and x.constant is None
+
+
+def _meta_view(x: torch.Tensor, view: _Result) -> torch.Tensor:
+    meta = torch.empty(0, dtype=view.dtype, device=_META)
+    return meta.set_(x.untyped_storage(), view.offset or 0, view.shape, view.strides)
+
+
 def _dense_view(x: Any, sizes: Any) -> _Result | None:
     """None, unless it plainly is one."""
-    if type(x) is not FakeTensor or x.dtype.is_complex or x.is_neg() or x.constant is not None:
+    if not _is_only_geometry(x):
         return None
     if not all(type(n) is int for n in sizes) or x.stride() != _dense_strides(x.shape):
         return None
@@ -143,11 +165,19 @@ class ShapeRules:
             return new_fake(self._mode, shape, _dense_strides(shape), result.dtype)
         if result.offset is None:
             return new_fake(self._mode, result.shape, result.strides, result.dtype)
-        meta = torch.empty(0, dtype=result.dtype, device=_META)
-        meta.set_(args[0].untyped_storage(), result.offset, result.shape, result.strides)
-        return FakeTensor(self._mode, meta, _CPU)
+        return FakeTensor(self._mode, _meta_view(args[0], result), _CPU)
+
+    def _views(self, op: OpOverload, x: Any, *rest: Any, **options: Any) -> Any:
+        """PyTorch's C++ finds them many times as fast as the fake mode's Python does."""
+        meta = _meta_view(x, _Result(x.shape, x.stride(), x.dtype, x.storage_offset()))
+        views = op(meta, *rest, **options)
+        if isinstance(views, torch.Tensor):
+            return FakeTensor(self._mode, views, _CPU)
+        return [FakeTensor(self._mode, view, _CPU) for view in views]
 
     def _ask(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        if _is_plain_view(op) and _is_only_geometry(args[0]):
+            return self._views(op, *args, **kwargs)
         # A shape error is raised to the user, so PyTorch need not log it as well.
         fake_log = logging.getLogger(fake_tensor.__name__)
         was_disabled, fake_log.disabled = fake_log.disabled, True

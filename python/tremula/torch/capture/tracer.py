@@ -23,6 +23,8 @@ from tremula.torch.private import OpOverload, concrete, fake_tensor, pytree
 aten = torch.ops.aten
 # Forward-mode autograd finds shapes on the first. `with x.device:` in PopTorch names the second.
 _PRETENDED_DEVICES = "meta", "ipu"
+_SEQUENCES = list, tuple
+_DEVICE_QUERY, _CPU = torch.ops.prim.device.default, torch.device("cpu")
 _SHIFTS = {  # whose own shape rules do not broadcast
     aten.__lshift__.Tensor: aten.bitwise_left_shift.Tensor,
     aten.__rshift__.Tensor: aten.bitwise_right_shift.Tensor,
@@ -33,7 +35,7 @@ def _map_tensors(change: Callable[[torch.Tensor], Any], structure: Any) -> Any:
     """Quicker than pytree, for the shapes that ATen's arguments have."""
     if isinstance(structure, torch.Tensor):
         return change(structure)
-    if isinstance(structure, list | tuple):
+    if isinstance(structure, _SEQUENCES):
         return [_map_tensors(change, item) for item in structure]
     if isinstance(structure, dict):
         return {key: _map_tensors(change, item) for key, item in structure.items()}
@@ -74,12 +76,12 @@ class Tracer(Capture, private.DispatchMode):
     def __torch_dispatch__(
         self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if op is torch.ops.prim.device.default:
-            return torch.device("cpu")
+        if op is _DEVICE_QUERY:
+            return _CPU
         if op.namespace == "profiler":
             return op(*args, **(kwargs or {}))
         if kwargs and getattr(kwargs.get("device"), "type", None) in _PRETENDED_DEVICES:
-            kwargs = kwargs | {"device": torch.device("cpu")}
+            kwargs = kwargs | {"device": _CPU}
         originals: dict[int, torch.Tensor] = {}
 
         def fake(tensor: torch.Tensor) -> torch.Tensor:
@@ -168,7 +170,7 @@ class Tracer(Capture, private.DispatchMode):
             result = self._infer_by_running(op, args, kwargs)
         result = self._unaliased(op, args, result)
         _map_tensors(require_dense, result)
-        outputs = pytree.tree_leaves(result)
+        outputs = [result] if isinstance(result, torch.Tensor) else pytree.tree_leaves(result)
         if result is None:
             outputs = written_arguments(op, args, kwargs)
         if self.checks_preconditions and self._depth == 0:

@@ -64,6 +64,22 @@ class Buffer:
 NO_BUFFER = Buffer(-1, 0)  # for empty views, and those that only describe a layout
 
 
+class _Extent(NamedTuple):
+    elements: int  # from the first to the last
+    is_dense: bool
+    order: tuple[int, ...]
+
+
+@functools.lru_cache(maxsize=4096)  # a model has many tensors, and few layouts
+def _extent(shape: tuple[int, ...], strides: tuple[int, ...]) -> _Extent:
+    last = sum((n - 1) * stride for n, stride in zip(shape, strides))
+    elements, geometry = 0 if 0 in shape else last + 1, Geometry(shape, strides, 0)
+    moving = geometry.moving_axes()
+    in_turn = iter(moving)
+    order = tuple(next(in_turn) if a in moving else a for a in range(len(shape)))
+    return _Extent(elements, geometry.covers(elements), order)
+
+
 @dataclass(slots=True, unsafe_hash=True)
 class View:
     buffer: Buffer
@@ -84,13 +100,12 @@ class View:
     @property
     def span(self) -> int:
         """In bytes, from its first element to the end of its last."""
-        last = sum((n - 1) * stride for n, stride in zip(self.shape, self.strides))
-        return 0 if self.is_empty else (last + 1) * self.dtype.itemsize
+        return _extent(self.shape, self.strides).elements * self.dtype.itemsize
 
     @property
     def is_dense(self) -> bool:
         """Whether it has each element of its span exactly once."""
-        return Geometry(self.shape, self.strides, 0).covers(self.span // self.dtype.itemsize)
+        return _extent(self.shape, self.strides).is_dense
 
     @property
     def as_real(self) -> "View":
@@ -103,9 +118,7 @@ class View:
     @property
     def memory_order(self) -> list[int]:
         """Its axes, by falling stride."""
-        moving = Geometry(self.shape, self.strides, 0).moving_axes()
-        in_turn = iter(moving)
-        return [next(in_turn) if a in moving else a for a in range(len(self.shape))]
+        return list(_extent(self.shape, self.strides).order)
 
 
 def whole(buffer: Buffer, dtype: torch.dtype) -> View:
@@ -119,8 +132,13 @@ def whole(buffer: Buffer, dtype: torch.dtype) -> View:
 def views_in(structure: Any) -> list[View]:
     if type(structure) is View:
         return [structure]
-    is_nested = isinstance(structure, list | tuple)
-    return [view for item in structure for view in views_in(item)] if is_nested else []
+    views = []
+    for item in structure if isinstance(structure, (list, tuple)) else ():
+        if type(item) is View:
+            views.append(item)
+        elif isinstance(item, (list, tuple)):
+            views += views_in(item)
+    return views
 
 
 def map_views(change: Callable[[View], Any], structure: Any) -> Any:

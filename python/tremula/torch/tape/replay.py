@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Iterable, Iterator, Sequence
@@ -135,7 +136,7 @@ class Replay:
     def bind(self, results: Iterable[View] = ()) -> None:
         """Makes an input or a variable of each region that the tape or the results use."""
         entries, region_of = self.tape.entries, self.tape.region_of
-        used = [*(view for entry in entries for view in entry.operands), *results]
+        used = itertools.chain((view for entry in entries for view in entry.operands), results)
         writes = (view for x in entries if isinstance(x, Operation) for view in x.written)
         written = {region_of(view) for view in writes if view.buffer.is_old}
         for region in dict.fromkeys(region_of(view) for view in used if view.buffer.is_old):

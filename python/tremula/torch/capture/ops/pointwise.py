@@ -263,6 +263,12 @@ def silu(x: Value) -> Value:
     return x * sigmoid(x)
 
 
+@formula("silu_backward")
+def silu_backward(grad: Value, x: Value) -> Value:
+    gate = sigmoid(x)
+    return grad * (gate * (x * (1 - gate) + 1))
+
+
 @formula("hypot", "prims::hypot")
 def hypot(a: Value, b: Value) -> Value:
     a, b = a.to(torch.float64), b.to(torch.float64)
