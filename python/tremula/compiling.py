@@ -16,6 +16,7 @@ def compile(function: Any = None, *, strict: bool = False) -> Any:
 
     Calling the result has the effect of calling `function`, up to rounding and the random stream.
     What cannot be compiled so runs in PyTorch with one warning or, if `strict`, is an error.
+    Beyond a first program it compiles only what its calls have paid for, unless it is `strict`.
     """
     if function is None:
         return functools.partial(compile, strict=strict)

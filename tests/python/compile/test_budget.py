@@ -196,6 +196,20 @@ def test_a_loop_that_depends_on_data_is_compiled_if_strict(log):
     assert "branches on the data many times" in log[0]
 
 
+def test_a_long_loop_without_tensors_is_observed_only_at_first(monkeypatch, log):
+    monkeypatch.setattr(meter, "_STEP_OPERATORS", 10)
+    f = tremula.compile(lambda x: x + sum(abs(k) for k in range(20_000)))
+    assert [f(torch.zeros((), dtype=torch.int64)) for _ in range(4)] == [199_990_000] * 4
+    assert "calls very many functions" in log[0]
+
+
+def test_an_obstacle_is_not_met_again_for_each_shape(counts, capsys):
+    f = tremula.compile(lambda x: print(end=""))
+    for length in [*range(1, 6)] * 10:
+        f(torch.ones(length))
+    assert counts["record"] == 2
+
+
 def test_a_long_call_earns_its_program(monkeypatch, counts):
     monkeypatch.setattr(meter, "_STEP_OPERATORS", 10)
     monkeypatch.setattr(Budget, "SHARE", 1)
@@ -218,7 +232,7 @@ def test_a_recording_may_stop_at_any_operator(monkeypatch):
             if next(numbers) == last:
                 raise meter.Refusal(meter.Kind.LENGTH, "It is long.")
 
-        monkeypatch.setattr(meter.Meter, "_count", count)
+        monkeypatch.setattr(meter.Meter, "_count_operator", count)
         assert run_twins(program, strict=False, tolerance=1e-6).compilations == 0
 
 

@@ -17,6 +17,8 @@ _FOR_AN_ELEMENT = 0.002
 _SAVED_OF_ELEMENTS = 0.1
 _TO_BUILD_A_NODE, _TO_CHECK_A_NODE = 35, 0.015  # of a guard
 _FOR_A_RECORDING, _FOR_A_COMPILATION, _FOR_A_LOAD = 5_000, 30_000, 3_000
+EVENTS_FOR_AN_OPERATOR = 400  # take as long to record
+_FOR_AN_EVENT = 0.05  # when it is not recorded
 _FOR_A_LAUNCH, _FOR_A_HOST_CALL, _FOR_A_MISS = 12, 30, 20
 
 
@@ -26,17 +28,19 @@ class Work:
 
     operators: int = 0  # that were recorded
     unseen_operators: int = 0  # that ran after an obstacle, or in a scan's further iterations
+    events: int = 0  # Python's calls and returns, rounded down to many thousands
     elements: int = 0  # of the operators' results
     nodes: int = 0  # of the guard
 
     @functools.cached_property
     def eager(self) -> float:
         operators = max(self.operators + self.unseen_operators, 1)
-        return _TO_RUN * operators + _FOR_AN_ELEMENT * self.elements
+        return _TO_RUN * operators + _FOR_AN_ELEMENT * self.elements + _FOR_AN_EVENT * self.events
 
     @property
     def recording(self) -> float:
-        return _FOR_A_RECORDING + _TO_RECORD * self.operators + _TO_BUILD_A_NODE * self.nodes
+        length = self.operators + self.events / EVENTS_FOR_AN_OPERATOR
+        return _FOR_A_RECORDING + _TO_RECORD * length + _TO_BUILD_A_NODE * self.nodes
 
     @property
     def trial(self) -> float:
@@ -50,7 +54,7 @@ class Work:
     def saving(self, host_calls: int) -> float:
         """Of a call that a program makes. It is negative if PyTorch would be faster."""
         saved: float = _SURELY_SAVED * (self.operators + self.unseen_operators)
-        saved += _SAVED_OF_ELEMENTS * _FOR_AN_ELEMENT * self.elements
+        saved += _SAVED_OF_ELEMENTS * _FOR_AN_ELEMENT * self.elements + _FOR_AN_EVENT * self.events
         return saved - _FOR_A_LAUNCH - _TO_CHECK_A_NODE * self.nodes - _FOR_A_HOST_CALL * host_calls
 
     @property

@@ -12,17 +12,18 @@ from tremula.torch.compile.outcome import Outcome, ReplacedGrad
 from tremula.torch.tape.entries import Region, View
 
 
-def _holders(grads: list[torch.Tensor]) -> list[tuple[int, ...]]:
-    """How many hold each in Python, hold it in C++, and hold its storage."""
-    return list(zip(map(sys.getrefcount, grads), *private.use_counts(grads)))
+def _holders(grads: list[torch.Tensor]) -> int:
+    """How many hold them in Python, hold them in C++, and hold their storages, all together."""
+    of_tensors, of_storages = private.use_counts(grads)
+    return sum(map(sys.getrefcount, grads)) + sum(of_tensors) + sum(of_storages)
 
 
 @functools.cache
-def _holders_of_an_unshared_grad() -> tuple[int, ...]:
+def _holders_of_an_unshared_grad() -> int:
     weight = torch.zeros(1, requires_grad=True)
     weight.grad = torch.zeros(1)
     objects: list[Any] = [weight.grad]
-    return _holders(list(objects))[0]
+    return _holders(list(objects))
 
 
 def _form(view: View) -> tuple[Any, ...]:
@@ -48,9 +49,9 @@ def reusable_grads(outcome: Outcome, used: set[Region]) -> list[ReplacedGrad]:
 
 def unshare_grads(objects: list[Any], places: list[tuple[int, int]]) -> None:
     """A gradient that the user has kept must stay as it is. Each pair is an owner and its grad."""
-    holders = _holders([objects[place] for _, place in places])
-    unshared = _holders_of_an_unshared_grad()
-    if holders.count(unshared) < len(holders):
-        for (owner, place), count in zip(places, holders):
-            if count != unshared:
-                objects[owner].grad = objects[place] = objects[place].clone()
+    unshared = _holders_of_an_unshared_grad()  # none has fewer
+    if _holders([objects[place] for _, place in places]) == unshared * len(places):
+        return
+    for owner, place in places:
+        if _holders([objects[place]]) != unshared:
+            objects[owner].grad = objects[place] = objects[place].clone()

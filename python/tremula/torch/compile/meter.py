@@ -19,21 +19,32 @@ class Meter:
     def __init__(self, recording: Recording, funds: float) -> None:
         """With the `funds`, it records more than one step."""
         self._recording = recording
-        self._operators, self._next_check = 0, costs.recordable_operators(funds)
+        self._operators = self._events = 0
+        self._next_check = costs.recordable_operators(funds)
         self._first_node = private.next_node_number()
-        recording.recorder.on_operator = self._count
+        recording.recorder.on_operator = self._count_operator
+        recording.tracker.frames.on_many_events = self._count_events
 
-    def _count(self) -> None:
+    def _count_operator(self) -> None:
         self._operators += 1
-        if self._operators < self._next_check:
+        self._check()
+
+    def _count_events(self, events: int) -> None:
+        self._events += events
+        with self._recording.recorder.noting():
+            self._check()
+
+    def _check(self) -> None:
+        length = self._operators + self._events / costs.EVENTS_FOR_AN_OPERATOR
+        if length < self._next_check:
             return
-        self._next_check = 1.1 * self._operators + 64  # a check takes longer as the tape grows
-        if what := self._beyond_a_step():
+        self._next_check = 1.1 * length + 64  # a check takes longer as the tape grows
+        if what := self._beyond_a_step(length):
             cause = f"It {what}, so recording it would take longer than its calls have earned."
             way_out = "Compile the body of its loop, or pass strict=True to compile it anyway."
             raise Refusal(Kind.LENGTH, cause, way_out, "")
 
-    def _beyond_a_step(self) -> str:
+    def _beyond_a_step(self, length: float) -> str:
         recording = self._recording
         weights = [
             held.view.buffer
@@ -45,8 +56,9 @@ class Meter:
         branches = sum(type(entry) is Assumption for entry in recording.recorder.entries)
         if branches > _STEP_BRANCHES + len(weights):
             return "branches on the data many times"
-        if self._operators > _STEP_OPERATORS + _OPERATORS_FOR_A_WEIGHT * len(weights):
-            return "runs many thousands of operators"
+        if length > _STEP_OPERATORS + _OPERATORS_FOR_A_WEIGHT * len(weights):
+            is_python = length > 2 * self._operators
+            return "calls very many functions" if is_python else "runs thousands of operators"
         return ""
 
     def work(self, has_backward: bool) -> costs.Work:
@@ -60,6 +72,7 @@ class Meter:
         return costs.Work(
             operators=self._operators,
             unseen_operators=unseen,
+            events=self._events,
             elements=costs.elements_of(entries) * (3 if has_backward else 1),
             nodes=len(recording.snapshot.nodes.sources),
         )

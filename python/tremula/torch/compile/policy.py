@@ -106,6 +106,7 @@ class Policy:
         # The recordings left to make in debt, by whether gradients are on, until there is a
         # program. A script may evaluate before it trains, which would not pay for training.
         self._credit = dict.fromkeys((False, True), _RECORDINGS_ON_CREDIT)
+        self._last_obstacle: Obstacle | None = None
         self.misses = 0  # in a row
 
     def history_of(self, arguments: Any) -> History:
@@ -161,10 +162,13 @@ class Policy:
         is_repeated = obstacle is not None and obstacle == history.last_obstacle
         history.repeated_obstacles = history.repeated_obstacles + 1 if is_repeated else 0
         history.last_obstacle, history.price = obstacle, 0
+        if obstacle and obstacle == self._last_obstacle:  # other shapes would meet it too
+            self._end_credit()
+        self._last_obstacle = obstacle
         if obstacle and obstacle.kind is Kind.LENGTH:
             # Autograd's count is rough, and an attempt that falls short is lost.
             operators = 2 * (work.operators + work.unseen_operators)
-            history.price = replace(work, operators=operators).recording
+            history.price = replace(work, operators=operators, events=4 * work.events).recording
             self._end_credit()
 
     # Programs.

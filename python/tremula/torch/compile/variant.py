@@ -59,9 +59,11 @@ class Variant:
             outcome.backward,
         )
         joined = dict(graph.results) if graph else {}
+        self._tensor_count = len(new)
         self._makers = [
-            None if k in needless_tensors or k in joined else outputs.maker(x.view)
+            (k, outputs.maker(x.view))
             for k, x in enumerate(new)
+            if k not in needless_tensors and k not in joined
         ]
         self._attributes = [(k, x.attributes) for k, x in enumerate(new) if x.attributes]
         self._leaves = [k for k, x in enumerate(new) if x.requires_grad and k not in joined]
@@ -95,7 +97,7 @@ class Variant:
         if self._reused:
             unshare_grads(objects, self._reused)
         objects += self._inputs
-        states = [(x, x.get_state()) for x in self.generators]
+        states = [(x, x.get_state()) for x in self.generators] if self.generators else ()
         launcher = self._launch.launcher
         runs, changes = launcher.finished_runs, iter(self._changes)
         try:
@@ -116,7 +118,9 @@ class Variant:
         self._function.latest = self._launch.program
         if self._modified:
             private.increment_versions([objects[place] for place in self._modified])
-        tensors: list[Any] = [make and make(objects) for make in self._makers]
+        tensors: list[Any] = [None] * self._tensor_count
+        for place, maker in self._makers:
+            tensors[place] = maker(objects)
         for place in self._leaves:
             tensors[place].requires_grad_()
         if self._failing or self._join:

@@ -132,11 +132,13 @@ class Frames:
         self.around: dict[str, Callable[[types.FrameType], AbstractContextManager[None]]] = {}
         self.on_stopped: Callable[[types.FrameType], None] = lambda _: None  # by a frame's event
         self.on_opaque: Callable[[], None] = lambda: None
+        self.on_many_events: Callable[[int], None] = lambda _: None  # told how many more
         # Tells whether such a call needs no more notice, from any code that is trusted alike.
         self.on_built_in: Callable[[types.FrameType, Any, Trust], bool] | None = None
 
     def __enter__(self) -> None:
         self._outer, self._events = sys.getprofile(), _engine.Events(self._pause, self)
+        self._events.on_many = self.on_many_events
         sys.setprofile(self._events)
 
     def __exit__(self, *_: object) -> None:
