@@ -19,6 +19,7 @@ import poptorch
 import tremula
 from call_sequences import check_sequence
 from tremula.torch.capture.origins import Origin
+from tremula.torch.compile.budget import Budget
 from tremula.torch.tape import cache
 from tremula.torch.tape import entries as tapes
 from tremula.torch.tape.digest import Digest
@@ -118,6 +119,21 @@ def test_a_second_run_compiles_nothing_and_has_the_same_bits_and_warnings(progra
     assert_same_run(run(program), cold)
     assert (replays, entries(), list(log)) == ([], files, warnings * 2)
     assert_same(cold[0], run(program, lambda function: function)[0])
+
+
+def test_programs_take_over_at_the_same_calls_from_a_warm_cache(monkeypatch):
+    """They round otherwise than PyTorch, so an earlier one would change a seeded run's bits."""
+
+    def facts():
+        function = tremula.compile(lambda x: x.sin().sum())
+        for size in [2, 3, 4, 5, 6] * 8:
+            function(torch.ones(size))
+        return tremula.inspect(function)
+
+    monkeypatch.setattr(Budget, "START", 100_000.0)
+    cold = facts()
+    assert 1 <= cold.compilations < 5
+    assert facts() == cold
 
 
 def test_another_process_finds_the_entries_and_loads_no_lowering():

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from tremula.torch.tape.entries import Entry, Operation, Scan
 
 # For one operator, with the Python and the autograd around it.
-_TO_RUN, _TO_RECORD, _TO_TRY, _TO_COMPILE, _TO_LOAD = 10, 300, 20, 600, 60
+_TO_RUN, _TO_RECORD, _TO_TRY, _TO_COMPILE = 10, 300, 20, 600
 _SURELY_SAVED = 6  # of running it. Bare operators take less than the average
 _FOR_AN_ELEMENT = 0.002
 _SAVED_OF_ELEMENTS = 0.1
 _TO_BUILD_A_NODE, _TO_CHECK_A_NODE = 35, 0.015  # of a guard
-_FOR_A_RECORDING, _FOR_A_COMPILATION, _FOR_A_LOAD = 5_000, 30_000, 3_000
+_FOR_A_RECORDING, _FOR_A_COMPILATION = 5_000, 30_000
 EVENTS_FOR_AN_OPERATOR = 400  # take as long to record
 _FOR_AN_EVENT = 0.05  # when it is not recorded
 _FOR_A_LAUNCH, _FOR_A_HOST_CALL, _FOR_A_MISS = 12, 30, 20
@@ -46,9 +46,9 @@ class Work:
     def trial(self) -> float:
         return _TO_TRY * self.operators
 
-    def compiling(self, is_cached: bool = False) -> float:
-        if is_cached:
-            return _FOR_A_LOAD + _TO_LOAD * self.operators
+    @property
+    def compiling(self) -> float:
+        """A cached program is charged the same, so that a run's bits do not depend on the cache."""
         return _FOR_A_COMPILATION + _TO_COMPILE * self.operators
 
     def saving(self, host_calls: int) -> float:

@@ -255,9 +255,7 @@ class CompiledFunction:
         case.outcome = None
         is_new = self._function.inspect().compilations > compilations
         self._policy.note_compilation(case.history, case.change, is_new)
-        self._policy.budget.spend(
-            case.work.compiling(bool(case.variant and case.variant.is_cached))
-        )
+        self._policy.budget.spend(case.work.compiling)
         if case.variant:
             case.saving = case.work.saving(case.variant.host_calls)
 

@@ -81,7 +81,7 @@ class Variant:
         self._launch = Launch(function, lowered, [], outputs.views, outcome.first_output)
         drawn = {draw.generator for draw in digest.draws}
         self.generators = [x for k, x in enumerate(outcome.generators) if k in drawn]
-        self.host_calls, self.is_cached = len(lowered.host_functions), lowered.is_cached
+        self.host_calls = len(lowered.host_functions)
 
     @property
     def programs(self) -> list[Program]:

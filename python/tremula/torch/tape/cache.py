@@ -33,7 +33,6 @@ class Lowered(NamedTuple):
     variables: list[Region]
     written: set[Region]
     host_functions: list[Any]
-    is_cached: bool = False
 
 
 def _source_files(folder: str = os.path.dirname(tremula.__file__)) -> list[tuple[str, int, int]]:
@@ -121,5 +120,4 @@ def _decode(digest: Digest, host: StoredHost, ir: bytes, text: bytes) -> Lowered
         [regions[number] for number in rest["variables"]],
         {regions[number] for number in rest["written"]},
         host.restore(rest["host"]),
-        is_cached=True,
     )
