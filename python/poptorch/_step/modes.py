@@ -6,7 +6,7 @@ executor, and leave it so. So a switch to another executor's modes is taken as m
 
 import itertools
 import weakref
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -49,6 +49,10 @@ class Modes:
         self._is_compiled, self._root_mode = False, module.training
         if not module.training:  # which shows what this executor is for
             self._adopt()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An executor that has not been compiled can be pickled."""
+        return Modes, (self._module, self._use.trains, self._warn)
 
     def _present(self) -> list[tuple[torch.nn.Module, _Layer]]:
         return [(x, _record_of(x)) for x in self._module.modules() if "training" in vars(x)]

@@ -149,6 +149,11 @@ def test_the_usual_loop_fetches_nothing(monkeypatch):
         assert trainer(*batch)[1] > trainer(*batch)[1]
 
 
+def test_a_new_inference_model_can_be_pickled():
+    model, batch = linear_model().eval(), linear_batch()
+    assert_close(pickle.loads(pickle.dumps(poptorch.inferenceModel(model)))(*batch), model(*batch))
+
+
 def test_inference_follows_its_trainer(trained):
     model, trainer, _ = trained
     inference, batch = poptorch.inferenceModel(model), linear_batch()

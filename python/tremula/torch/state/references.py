@@ -40,6 +40,9 @@ class References:
         for registry, name in named if len(named) <= _FEW else ():
             self._kept[id(registry), name] = registry, _count(registry, name)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_handed_out": {}, "_kept": {}}  # nobody holds a copy's weights
+
     def note_use(self, registry: Registry, name: str) -> None:
         """Before the layer gives it out."""
         self._handed_out.setdefault((id(registry), name), (registry, _count(registry, name)))
