@@ -17,8 +17,8 @@ namespace {
 
 namespace patterns = llvm::PatternMatch;
 
-// So many streams each advance a pointer, since Intel's cores split an instruction with an indexed
-// operand in two. More share an index, which saves their additions.
+// In a loop that keeps sums, so many streams each advance a pointer, since Intel's cores split a
+// multiply-add with an indexed operand in two. Elsewhere streams share an index, and its addition.
 constexpr size_t kMostPointers = 4;
 
 /// The addresses `base + sum of terms + slope * counter + some constant`, in bytes.
@@ -38,8 +38,9 @@ struct Address {
 
 class LoopReducer {
  public:
-  LoopReducer(llvm::Loop& loop, llvm::PHINode& counter, int64_t step)
-      : loop_(loop),
+  LoopReducer(const llvm::LoopInfo& loops, llvm::Loop& loop, llvm::PHINode& counter, int64_t step)
+      : loops_(loops),
+        loop_(loop),
         counter_(counter),
         step_(step),
         before_(loop.getLoopPreheader()->getTerminator()),
@@ -51,7 +52,8 @@ class LoopReducer {
         if (auto* address = llvm::dyn_cast<llvm::GetElementPtrInst>(&instruction)) note(*address);
       }
     }
-    const bool has_pointers = streams_.size() <= kMostPointers;
+    const bool keeps_sums = !llvm::hasSingleElement(loop_.getHeader()->phis());
+    const bool has_pointers = keeps_sums && streams_.size() <= kMostPointers;
     std::vector<llvm::Value*> currents;
     currents.reserve(streams_.size());
     for (const Stream& stream : streams_)
@@ -99,6 +101,10 @@ class LoopReducer {
       stream.terms.emplace_back(value, factor);
     } else if (match(value, m_Add(m_Value(x), m_Value(y)))) {
       return add(x, factor, stream, constant) && add(y, factor, stream, constant);
+    } else if (match(value, m_UDiv(m_Specific(&counter_), m_ConstantInt(number)))) {
+      const int64_t divisor = number->getSExtValue();
+      if (!match(begin(), m_Zero()) || step_ % divisor != 0 || factor % divisor != 0) return false;
+      stream.slope += factor / divisor;
     } else {
       return match(value, m_c_Mul(m_Value(x), m_ConstantInt(number))) &&
              add(x, factor * number->getSExtValue(), stream, constant);
@@ -106,16 +112,31 @@ class LoopReducer {
     return true;
   }
 
+  llvm::Value* begin() const { return counter_.getIncomingValueForBlock(before_->getParent()); }
+
   llvm::Value* times(llvm::Value* value, int64_t factor) {
     return factor == 1 ? value : b_.CreateMul(value, b_.getInt64(factor));
   }
 
+  /// Moves a new value out of as many enclosing loops as it can leave.
+  llvm::Value* hoisted(llvm::Value* value) const {
+    bool has_moved = false;
+    llvm::Loop* outer = loop_.getParentLoop();
+    while (outer && outer->makeLoopInvariant(value, has_moved)) outer = outer->getParentLoop();
+    return value;
+  }
+
   /// Where the stream would be if the counter were zero.
-  llvm::Value* start_of(const Stream& stream) {
+  llvm::Value* start_of(Stream stream) {
+    // The terms of outer loops come first, so that their sum can leave the inner ones.
+    std::ranges::stable_sort(stream.terms, {}, [&](const auto& term) {
+      auto* instruction = llvm::dyn_cast<llvm::Instruction>(term.first);
+      return instruction ? loops_.getLoopDepth(instruction->getParent()) : 0;
+    });
     b_.SetInsertPoint(before_);
     llvm::Value* start = stream.base;
     for (const auto& [value, factor] : stream.terms)
-      start = b_.CreatePtrAdd(start, times(value, factor));
+      start = hoisted(b_.CreatePtrAdd(start, times(value, factor)));
     return start;
   }
 
@@ -125,8 +146,7 @@ class LoopReducer {
       return from->getType()->isPointerTy() ? b_.CreatePtrAdd(from, by) : b_.CreateAdd(from, by);
     };
     b_.SetInsertPoint(before_);
-    llvm::Value* begin = counter_.getIncomingValueForBlock(before_->getParent());
-    llvm::Value* first = moved(start, times(begin, slope));
+    llvm::Value* first = moved(start, times(begin(), slope));
     b_.SetInsertPoint(&counter_);
     llvm::PHINode* current = b_.CreatePHI(start->getType(), 2);
     llvm::Instruction* branch = loop_.getLoopLatch()->getTerminator();
@@ -138,8 +158,10 @@ class LoopReducer {
 
   llvm::Value* indexed(const Stream& stream) {
     llvm::Value* start = start_of(stream);
-    llvm::Value*& offset = offsets_[stream.slope];
     const bool is_scale = stream.slope > 0 && 8 % stream.slope == 0;  // which addressing applies
+    if (!is_scale && std::ranges::count(streams_, stream.slope, &Stream::slope) == 1)
+      return advancing(start, stream.slope);
+    llvm::Value*& offset = offsets_[stream.slope];
     if (!offset && !is_scale) offset = advancing(b_.getInt64(0), stream.slope);
     b_.SetInsertPoint(loop_.getHeader()->getFirstInsertionPt());
     return b_.CreatePtrAdd(start, is_scale ? times(&counter_, stream.slope) : offset);
@@ -166,6 +188,7 @@ class LoopReducer {
     llvm::RecursivelyDeleteDeadPHINode(&counter_);
   }
 
+  const llvm::LoopInfo& loops_;
   llvm::Loop& loop_;
   llvm::PHINode& counter_;
   int64_t step_;
@@ -188,7 +211,7 @@ void reduce_strength(const llvm::LoopInfo& loops) {
           !match(phi.getIncomingValueForBlock(loop->getLoopLatch()),
                  m_Add(m_Specific(&phi), m_ConstantInt(step))))
         continue;
-      LoopReducer(*loop, phi, step->getSExtValue()).run();
+      LoopReducer(loops, *loop, phi, step->getSExtValue()).run();
       break;
     }
   }
