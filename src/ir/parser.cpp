@@ -144,7 +144,7 @@ class Parser {
     const size_t start = at_;
     auto into = [&](auto& record) {
       return [&](const char* name, auto member) {
-        if (accept(cat(name, '='))) get(record.*member);
+        if (peek() == *name && accept(std::string(name) + '=')) get(record.*member);
       };
     };
     for_each_attribute(into(node.attrs));

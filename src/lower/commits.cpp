@@ -6,9 +6,11 @@
 
 namespace tremula {
 
-bool Commits::reads_only_own_element(const Unit& unit, const Member& member) const {
+bool Commits::reads_only_own_element(const Unit& unit, const Member& member) {
   if (!unit.reads.contains(member.place.buffer)) return true;
-  const Kernel kernel = build_kernel(unit.group, storage_, [](int) { return true; });
+  const auto [entry, is_new] = kernels_.try_emplace(unit.number);
+  if (is_new) entry->second = build_kernel(unit.group, storage_, [](int) { return true; });
+  const Kernel& kernel = entry->second;
   const Index address = member.place.address(member.index);
   auto reads_buffer = [&](const Expr& expr) {
     return expr.kind == Expr::Kind::Load && expr.buffer == member.place.buffer;
@@ -40,6 +42,8 @@ void Commits::place() {
         member.source ? std::nullopt : fusion_.producer_to_join(member, leaves);
     if (unit && !graph.reaches(*unit, blockers) &&
         reads_only_own_element(graph.units[*unit], member)) {
+      // Only a copy of a stored value is sure to add no load to the kernel.
+      if (!storage_.stored.contains(view_source(member.value))) kernels_.erase(*unit);
       fusion_.join(*unit, member, leaves);
     } else {
       if (unit)

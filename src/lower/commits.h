@@ -17,11 +17,13 @@ class Commits {
   void place();
 
  private:
-  bool reads_only_own_element(const Unit& unit, const Member& member) const;
+  bool reads_only_own_element(const Unit& unit, const Member& member);
 
   Fusion& fusion_;
   const Storage& storage_;
   std::vector<std::pair<Member, bool>> pending_;
+  /// By unit. A weight and its optimizer's state are committed by the same one.
+  std::unordered_map<int, Kernel> kernels_;
 };
 
 }  // namespace tremula

@@ -12,6 +12,10 @@ namespace {
 
 bool is_state(Value node) { return node->op == Op::Read || node->op == Op::Carry; }
 
+bool may_overwrite(Value node) {
+  return changes_part(node) && (changes_part(node->operands[0]) || is_state(node->operands[0]));
+}
+
 class BlockAnalysis {
  public:
   BlockAnalysis(const Block& block, const std::map<int64_t, int>& reads, InPlace& found)
@@ -37,9 +41,8 @@ class BlockAnalysis {
   }
 
   void consider(Value node) {
-    if (!changes_part(node)) return;
+    if (!may_overwrite(node) || !needs_.contains(node->operands[0])) return;
     Value old = node->operands[0];
-    if (!needs_.contains(old) || !(changes_part(old) || is_state(old))) return;
     const std::vector<Value>& users = users_.at(old);
     if (outlives_.contains(old) || users.back() != node || std::ranges::count(users, node) > 1)
       return remark(node, "not in place: its operand is needed afterwards");
@@ -93,7 +96,7 @@ class BlockAnalysis {
 };
 
 void analyse_nest(const Block& block, const std::map<int64_t, int>& reads, InPlace& found) {
-  if (std::ranges::any_of(block.nodes, [](auto& node) { return changes_part(node.get()); }))
+  if (std::ranges::any_of(block.nodes, [](auto& node) { return may_overwrite(node.get()); }))
     const BlockAnalysis analysis(block, reads, found);
   for (const auto& node : block.nodes) {
     // The stages of a pipeline have their own order.

@@ -80,6 +80,7 @@ struct Facts {
 class Chooser {
  public:
   Chooser(const Program& program, const std::unordered_set<Value>& required) : required_(required) {
+    facts_.reserve(program.main.nodes.size());
     count_uses(program.main);
     walk(program.main, [&](Value node) { measure(node); });
     decide(program.main, nullptr);

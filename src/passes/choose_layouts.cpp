@@ -3,7 +3,6 @@
 // to decide the rest (channels or samples in the lanes), each of its options is tried.
 
 #include <algorithm>
-#include <deque>
 #include <map>
 #include <queue>
 #include <set>
@@ -51,6 +50,7 @@ int operand_axis(const Node& node, size_t k, int axis) {
     case Op::Update:
     case Op::Pad: return node.attrs.steps[axis] == 1 ? axis : kNone;
     case Op::Repair: return k == 2 ? axis : kNone;
+    case Op::Elementwise:
     case Op::Piece:
     case Op::Concat: return axis;
     default: break;
@@ -82,6 +82,7 @@ class LayoutGraph {
         program_(program),
         variables_(program.variables.size(), kNone),
         is_fixed_(fixed_variables(program)) {
+    numbers.reserve(program.main.nodes.size());
     add(program.main, 1, nullptr);
   }
 
@@ -197,10 +198,10 @@ class Assignment {
 
   Assignment(const LayoutGraph& graph, const Choices& choices, const std::vector<int>& by_weight,
              std::optional<ContractionCosts::Choice> first, bool shuns_pixels = false)
-      : graph_(&graph) {
+      : graph_(&graph), rank_(graph.tensors.size()) {
     for (const auto& tensor : graph.tensors)
       minor.push_back(tensor.fixed ? last_real_axis(tensor.node->shape()) : kNone);
-    for (int c : by_weight) rank_[c] = static_cast<int>(rank_.size());
+    for (int place = 0; place < std::ssize(by_weight); ++place) rank_[by_weight[place]] = place;
     for (int start : by_weight) {
       // Neighbours of what is decided go next, so that layouts grow from one place.
       for (frontier_.push(rank_[start]); !frontier_.empty();) {
@@ -294,19 +295,22 @@ class Assignment {
 
   void spread(Site start) {
     minor[start.tensor] = start.axis;
-    for (std::deque queue = {start}; !queue.empty(); queue.pop_front()) {
-      const auto& tensor = graph_->tensors[queue.front().tensor];
-      for (int c : tensor.contractions) frontier_.push(rank_.at(c));
+    reached_ = {start};
+    for (size_t next = 0; next < reached_.size(); ++next) {
+      const Site site = reached_[next];
+      const auto& tensor = graph_->tensors[site.tensor];
+      for (int c : tensor.contractions) frontier_.push(rank_[c]);
       for (const auto& [axis, other] : tensor.links) {
-        if (axis != queue.front().axis || minor[other.tensor] != kNone) continue;
+        if (axis != site.axis || minor[other.tensor] != kNone) continue;
         minor[other.tensor] = other.axis;
-        queue.push_back(other);
+        reached_.push_back(other);
       }
     }
   }
 
   const LayoutGraph* graph_;
-  std::unordered_map<int, int> rank_;
+  std::vector<int> rank_;      // of each tensor that is a contraction
+  std::vector<Site> reached_;  // by `spread`, which keeps the memory from call to call
   std::priority_queue<int, std::vector<int>, std::greater<>> frontier_;
 };
 
@@ -336,7 +340,10 @@ class LayoutWriter : public Rewriter {
  public:
   LayoutWriter(const Program& source, const Target& target)
       : Rewriter(source), graph_(source, target), assignment_(best_assignment(graph_, target)) {
-    for (const auto& node : source.main.nodes) outermost_.insert(node.get());
+    walk(source.main, [&](Value node) {
+      if (!node->body) return;
+      for (const auto& inner : node->body->nodes) in_loops_.insert(inner.get());
+    });
     for (int c : graph_.contractions) {
       const Node& node = *graph_.tensors[c].node;
       for (int k = 0; k < 2; ++k) {
@@ -354,11 +361,10 @@ class LayoutWriter : public Rewriter {
  private:
   Value rewrite(Value node) override {
     if (!has_value(node)) return clone(node);
-    const bool is_invariant = is_view(node) && std::ranges::all_of(node->operands, [&](Value x) {
-                                return outermost_.contains(x);
-                              });
-    if (!is_invariant || outermost_.contains(node)) return with_copies(node);
-    outermost_.insert(node);
+    auto is_in_loop = [&](Value x) { return in_loops_.contains(x); };
+    if (!is_in_loop(node) || !is_view(node) || std::ranges::any_of(node->operands, is_in_loop))
+      return with_copies(node);
+    in_loops_.erase(node);
     return b_.outermost([&] { return with_copies(node); });
   }
 
@@ -437,13 +443,13 @@ class LayoutWriter : public Rewriter {
     }
     Attrs attrs = node->attrs;
     attrs.minor = assignment_.minor[tensor];
-    return b_.add(node->op, node->type, operands, attrs);
+    return b_.add(node->op, node->type, std::move(operands), std::move(attrs));
   }
 
   LayoutGraph graph_;
   Assignment assignment_;
   std::set<std::pair<Value, int>> copied_;  // contractions and their operands
-  std::unordered_set<Value> outermost_;     // in no loop, or a view that need not be
+  std::unordered_set<Value> in_loops_;      // but for the views that have left them
   std::unordered_map<Value, std::map<int, Value>> copies_;
 };
 

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <memory_resource>
 #include <set>
 
 #include "ir/ops.h"
@@ -20,6 +21,8 @@ bool exact_in(DType from, DType to) {
 class UniqueBuilder : public Builder {
  public:
   using Builder::Builder;
+
+  void reserve(size_t nodes) { known_.reserve(nodes); }
 
   void forget(const Block& closed) {
     for (const auto& node : closed.nodes) {
@@ -56,17 +59,20 @@ class UniqueBuilder : public Builder {
     return known_.emplace(key, Builder::append(std::move(node)))->second;
   }
 
-  std::unordered_multimap<size_t, Value> known_;
+  std::pmr::monotonic_buffer_resource memory_;
+  std::pmr::unordered_multimap<size_t, Value> known_{&memory_};
 };
 
 class Simplifier : public Rewriter {
  public:
-  explicit Simplifier(const Program& source) : Rewriter(source, make_builder<UniqueBuilder>) {}
+  explicit Simplifier(const Program& source) : Rewriter(source, make_builder<UniqueBuilder>) {
+    static_cast<UniqueBuilder&>(b_).reserve(source.main.nodes.size());
+  }
 
  private:
   Values rewrite_block(const Block& block) override {
     Values results = Rewriter::rewrite_block(block);
-    static_cast<UniqueBuilder&>(b_).forget(b_.block());
+    if (&block != &source_.main) static_cast<UniqueBuilder&>(b_).forget(b_.block());
     return results;
   }
 

@@ -70,6 +70,26 @@ TEST(TileSamples, TilesOnlyIndependentSamples) {
   EXPECT_FALSE(tile_samples(small_layer(64, true), kTwoCores));
 }
 
+TEST(Passes, CopyNoProgramThatTheyLeaveAsItIs) {
+  const Program program = accumulating(3, true);
+  const CompileOptions options{.target = kTwoCores};
+  std::vector<std::string_view> copying;
+  for (const Pass& pass : all_passes()) {
+    if (pass.run(program, options)) copying.push_back(pass.name);
+  }
+  EXPECT_EQ(copying, (std::vector<std::string_view>{"fold", "simplify", "choose_layouts"}));
+}
+
+TEST(Passes, FindWorkThatLiesOnlyInALoop) {
+  Program program;
+  Builder b(program);
+  Value x = b.input({DType::F32, {3, 1 << 20}});
+  program.main.results = b.loop(3, {}, {Yield::Sum}, [&](Value counter, const Values&) {
+    return Values{b.reduce(b.piece(x, counter), {0, 1})};
+  });
+  EXPECT_EQ(count_nodes(split_reductions(program, kTwoCores).value(), Op::Reduce), 2);
+}
+
 TEST(Fusion, PutsBiasAndActivationInTheContraction) {
   Program program;
   Builder b(program);
