@@ -31,7 +31,6 @@ __all__ = ["NormBase", "decomposition_table", "fake_tensor", "pytree"]
 OpOverload = torch._ops.OpOverload
 FakeTensor = fake_tensor.FakeTensor
 assert_async = torch._assert_async
-safe_softmax = torch.ops.aten._safe_softmax
 make_subclass = torch.Tensor._make_subclass
 without_function_hooks = torch._C.DisableTorchFunction
 without_subclass_hooks = torch._C.DisableTorchFunctionSubclass

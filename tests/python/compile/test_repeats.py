@@ -161,3 +161,21 @@ def test_a_copied_check_follows_the_assumptions_and_has_its_own_line(tapes):
     assert ["another path" in x for x in checks] == [False, False, True, False]
     assert f"test_repeats.py:{line + 1}" in checks[1]
     assert f"test_repeats.py:{line + 3}" in checks[3]
+
+
+def test_ordinary_layers_need_no_fake_tensors(monkeypatch):
+    """Their imports take seconds."""
+    model = nn.Sequential(
+        nn.TransformerEncoderLayer(8, 2, 16, 0, nn.SiLU()),
+        *(nn.ELU(), nn.LeakyReLU(), nn.ReLU6(), nn.Softplus(), nn.Mish(), nn.GELU()),
+    )
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step(x):
+        optimizer.zero_grad()
+        nn.functional.mse_loss(model(x).tril(), x / x.std()).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+
+    monkeypatch.setattr(Operations, "_trace", lambda _, entry: pytest.fail(entry.name))
+    record(step, torch.randn(3, 2, 8))

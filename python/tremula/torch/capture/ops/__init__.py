@@ -1,6 +1,7 @@
 """Lowerings of ATen operators to the IR. To add one, write a function under `@lowers` here."""
 
 from tremula.torch.capture.ops import (  # noqa: F401 (importing a family registers it)
+    activations,
     attention,
     composites,
     contractions,

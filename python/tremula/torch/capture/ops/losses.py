@@ -3,9 +3,23 @@
 import torch
 
 from tremula.core.values import Value, where
+from tremula.torch.capture.ops.pointwise import formula
 from tremula.torch.capture.ops.registry import Call, lowers
 
 NO_REDUCTION, MEAN, SUM = range(3)
+
+
+@formula("mse_loss")
+def squared_error(x: Value, target: Value, reduction: int = MEAN) -> Value:
+    losses = (difference := x - target) * difference
+    if reduction == NO_REDUCTION:
+        return losses
+    return losses.mean() if reduction == MEAN else losses.sum()
+
+
+@formula("mse_loss_backward")
+def squared_error_backward(grad: Value, x: Value, target: Value, reduction: int) -> Value:
+    return (x - target) * (2 / x.size if reduction == MEAN else 2) * grad
 
 
 def _chosen(call: Call, x: Value, target: Value) -> tuple[Value, int]:

@@ -15,7 +15,6 @@ from tremula.torch.private import concrete
 
 _ZERO_DIVISION = "ZeroDivisionError: an integer is divided by zero. Clamp or mask the divisor."
 _ROOT_HALF = math.sqrt(0.5)
-_GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 
 def _saturated(x: Value, dtype: torch.dtype) -> Value:
@@ -258,59 +257,11 @@ def sigmoid(x: Value) -> Value:
     return 1 / (1 + (-x).map("exp"))
 
 
-@formula("silu")
-def silu(x: Value) -> Value:
-    return x * sigmoid(x)
-
-
-@formula("silu_backward")
-def silu_backward(grad: Value, x: Value) -> Value:
-    gate = sigmoid(x)
-    return grad * (gate * (x * (1 - gate) + 1))
-
-
 @formula("hypot", "prims::hypot")
 def hypot(a: Value, b: Value) -> Value:
     a, b = a.to(torch.float64), b.to(torch.float64)
     is_infinite = a.map("abs").eq(math.inf) | b.map("abs").eq(math.inf)  # even beside NaN
     return where(is_infinite, math.inf, (a * a + b * b).map("sqrt"))
-
-
-@formula("hardsigmoid")
-def hardsigmoid(x: Value) -> Value:
-    """It multiplies, since a division would take longer than all the rest."""
-    return apply("min", apply("max", x + 3, 0), 6) * (1 / 6)
-
-
-@formula("hardswish")
-def hardswish(x: Value) -> Value:
-    return x * hardsigmoid(x)
-
-
-@formula("hardswish_backward")
-def hardswish_backward(grad: Value, x: Value) -> Value:
-    return where(x <= -3, 0, where(x >= 3, grad, grad * (x * (1 / 3) + 0.5)))
-
-
-def _gelu_gate(x: Value, approximate: str) -> Value:
-    if approximate == "tanh":
-        return (_GELU_SCALE * (x + _GELU_CUBIC * x * x * x)).map("tanh")
-    return (x * _ROOT_HALF).map("erf")
-
-
-@formula("gelu")
-def gelu(x: Value, approximate: str = "none") -> Value:
-    return 0.5 * x * (1 + _gelu_gate(x, approximate))
-
-
-@formula("gelu_backward")
-def gelu_backward(grad: Value, x: Value, approximate: str = "none") -> Value:
-    gate = _gelu_gate(x, approximate)
-    if approximate == "tanh":
-        slope = (1 - gate * gate) * (_GELU_SCALE * (1 + 3 * _GELU_CUBIC * x * x))
-    else:
-        slope = (-0.5 * x * x).map("exp") * _GELU_SCALE
-    return grad * (0.5 * (1 + gate + x * slope))
 
 
 # What only selects among its operands is exact, so it stays in their type.

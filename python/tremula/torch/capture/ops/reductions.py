@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from tremula.core.values import Value, where
+from tremula.torch.capture.ops.pointwise import formula
 from tremula.torch.capture.ops.registry import Call, lowers
 
 _SHORT = 128  # terms, over which float32's rounding errors stay small
@@ -90,6 +91,21 @@ def variance(
     return [squares.at_least(0) / max(freedom, 0), average]
 
 
+@lowers("std.correction")
+def deviation(call: Call, x: Value, dims: Dims = None, **options: Any) -> Value:
+    return variance(call, x, dims, **options)[0].map("sqrt")
+
+
+@formula("linalg_vector_norm")
+def norm(x: Value, order: float = 2, dims: Dims = None, keepdim: bool = False) -> Value:
+    axes = axes_of(x, dims)
+    if order not in (1, 2):
+        return NotImplemented
+    if order == 1 or not x.rank or all(x.shape[axis] == 1 for axis in axes):
+        return x.map("abs").sum(axes)
+    return (x * x).sum(axes).map("sqrt")
+
+
 @lowers("cumsum", "cumprod")
 def running(call: Call, x: Value, dim: int) -> Value:
     if not x.rank:
@@ -141,16 +157,20 @@ def median(call: Call, x: Value, dim: int | None = None, keepdim: bool = False) 
     return [part.gather(dim, middle) for part in _sorted(x, dim, False)]
 
 
-@lowers("_softmax", "_safe_softmax")
-def softmax(call: Call, x: Value, dim: int, *_: Any) -> Value:
-    x = call.operand(x)
+def safe_softmax(x: Value, dim: int) -> Value:
     peak = x.reduce("max", [dim], keep=True)
-    if call.name == "_softmax":
-        weights = (x - peak).map("exp")
-        return weights * (1 / weights.sum([dim], keep=True))
     masked = peak.eq(-math.inf)  # such a row gives zeros
     weights = (x - where(masked, 0, peak)).map("exp")
     return weights * where(masked, 0, 1 / weights.sum([dim], keep=True))
+
+
+@lowers("_softmax", "_safe_softmax")
+def softmax(call: Call, x: Value, dim: int, *_: Any) -> Value:
+    x = call.operand(x)
+    if call.name == "_safe_softmax":
+        return safe_softmax(x, dim)
+    weights = (x - x.reduce("max", [dim], keep=True)).map("exp")
+    return weights * (1 / weights.sum([dim], keep=True))
 
 
 @lowers("_log_softmax")

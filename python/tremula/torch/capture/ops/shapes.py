@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from tremula.core.values import Value, concat
+from tremula.core.values import Value, concat, where
 from tremula.torch.capture.ops.registry import Call, lowers
 
 aten = torch.ops.aten
@@ -46,6 +46,13 @@ def flip(call: Call, x: Value, dims: list[int]) -> Value:
     for dim in dims if x.rank else ():
         x = x.narrow(dim, x.shape[dim] - 1, x.shape[dim], -1)
     return x
+
+
+@lowers("tril", "triu")
+def triangle(call: Call, x: Value, diagonal: int = 0) -> Value:
+    rows, columns = (call.graph.positions(x.shape[-2:], axis) for axis in (0, 1))
+    above = columns - rows
+    return where(above <= diagonal if call.name == "tril" else above >= diagonal, x, 0)
 
 
 @lowers("repeat")
