@@ -151,7 +151,7 @@ def test_another_process_finds_the_entries_and_loads_no_lowering():
     assert (warm, entries()) == (cold.replace("True", "False"), files)
 
 
-# Each value of an ingredient is a different program. The first two kinds are on the tape.
+# The ingredients of the key, each with its values: those on the tape, and those around it.
 WORK = {
     "gain": [2.0, 3.0, 2, 0.0, -0.0],
     "table": [(1.0, 2.0, 3.0), (1.0, 2.0, 4.0), (1.0, 3.0, 2.0)],
@@ -251,6 +251,8 @@ def changed(value):
             if field.name != "data":  # a constant's checksum stands for it
                 for other in changed(getattr(value, field.name)):
                     yield dataclasses.replace(value, **{field.name: other})
+    elif isinstance(value, tapes.Owner):  # its place is only for the launch
+        yield from (tapes.Owner(value.place, *rest) for rest in changed(value[1:]))
     elif isinstance(value, tuple):
         make = getattr(type(value), "_make", tuple)
         for k, item in enumerate(value):
@@ -296,6 +298,14 @@ def test_code_that_has_moved_keeps_its_program_and_shows_its_new_lines(replays):
             lookup(table, places)
         assert {kernel.line for kernel in profile.kernels} - {""} == {f"{file}:{line + 1}"}
     assert (len(replays), len(entries())) == (0, 3)
+
+
+def test_a_function_that_reads_more_of_pythons_state_keeps_its_program(replays):
+    weight = torch.randn(3)
+    for settings in {"w": weight}, {"names": ["a", "b"], "sizes": [[1], [2]], "w": weight}:
+        program = applying(lambda x, settings=settings: x * [*settings.values()][-1])
+        assert_same(run(program)[0], run(program, lambda function: function)[0])
+    assert len(replays) == 1
 
 
 @pytest.mark.engine_only

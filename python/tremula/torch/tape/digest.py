@@ -27,6 +27,7 @@ class Digest:
     """It visits each entry once, and notes on the way what a program's cache needs to know.
 
     Source lines count only by which of them are equal, so code may move within or between files.
+    Owners' places do not count: they shift with what else Python reads, and no replay uses them.
     """
 
     def __init__(self, tape: Tape) -> None:
@@ -42,7 +43,8 @@ class Digest:
             self._add(self._data(entry))
         self.used_regions = {tape.regions[x.number] for x in self._buffers if x.is_old}
         for region in tape.regions:
-            self._add(self._data(region))
+            owners = tuple((owner.view, owner.is_input) for owner in region.owners)
+            self._add(self._data((region.buffer, owners)))
         self.lines = list(dict.fromkeys(["", *(origin.line for origin in self._origins)]))
         numbers = {line: k for k, line in enumerate(self.lines)}
         self._add([(numbers[line], *rest) for line, *rest in self._origins])
