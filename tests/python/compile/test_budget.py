@@ -241,4 +241,31 @@ def test_a_program_that_is_slower_than_pytorch_is_dropped(log):
     f = tremula.compile(lambda x: x + tables[0][0])
     assert [f(torch.ones(())) for _ in range(20)] == [1.5] * 20
     assert tremula.inspect(f).eager_calls >= 19
-    assert "saves less than its guard" in log[0]
+    assert "save less time than its checks" in log[0]
+
+
+def test_a_layer_that_is_too_small_for_an_autograd_node_is_dropped(log):
+    def program(wrap):
+        layer = wrap(nn.Linear(4, 3))
+        for _ in range(8):
+            layer(batch()[0]).sum().backward()
+            yield layer
+
+    assert run_twins(program, strict=False).eager_calls == 7
+    assert "save less time" in log[0]
+
+
+def test_calls_that_wait_for_the_budget_raise_no_false_alarm(log):
+    model = network()
+    optimizer = torch.optim.Adam(model.parameters())
+
+    @tremula.compile
+    def step(x, number):
+        model(x).square().mean().backward()
+        if number % 4 == 3:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    for number in range(60):
+        step(batch()[0], number)
+    assert (tremula.inspect(step).compilations, log) == (1, [])

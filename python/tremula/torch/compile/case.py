@@ -49,7 +49,7 @@ class Case:
             result = recording.call(function, *arguments, finish)
             self._keep(recording)
         finally:
-            self.work = meter.work(has_backward=bool(self.outcome and self.outcome.backward))
+            self.work = meter.work(self.outcome.backward if self.outcome else None)
             recording.release()
         return result
 

@@ -19,7 +19,8 @@ _TO_BUILD_A_NODE, _TO_CHECK_A_NODE = 35, 0.015  # of a guard
 _FOR_A_RECORDING, _FOR_A_COMPILATION = 5_000, 30_000
 EVENTS_FOR_AN_OPERATOR = 400  # take as long to record
 _FOR_AN_EVENT = 0.05  # when it is not recorded
-_FOR_A_LAUNCH, _FOR_A_HOST_CALL, _FOR_A_MISS = 12, 30, 20
+_FOR_A_LAUNCH, _FOR_A_MISS, _FOR_A_DRAW = 12, 20, 20
+_FOR_A_FALLBACK, _FOR_A_STRETCH = 120, 160  # the latter for its autograd node and backward launch
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Work:
     events: int = 0  # Python's calls and returns, rounded down to many thousands
     elements: int = 0  # of the operators' results
     nodes: int = 0  # of the guard
+    stretches: int = 0  # of its result's backward pass
 
     @functools.cached_property
     def eager(self) -> float:
@@ -51,11 +53,12 @@ class Work:
         """A cached program is charged the same, so that a run's bits do not depend on the cache."""
         return _FOR_A_COMPILATION + _TO_COMPILE * self.operators
 
-    def saving(self, host_calls: int) -> float:
+    def saving(self, fallbacks: int, draws: int) -> float:
         """Of a call that a program makes. It is negative if PyTorch would be faster."""
         saved: float = _SURELY_SAVED * (self.operators + self.unseen_operators)
         saved += _SAVED_OF_ELEMENTS * _FOR_AN_ELEMENT * self.elements + _FOR_AN_EVENT * self.events
-        return saved - _FOR_A_LAUNCH - _TO_CHECK_A_NODE * self.nodes - _FOR_A_HOST_CALL * host_calls
+        added = _FOR_A_LAUNCH + _TO_CHECK_A_NODE * self.nodes + _FOR_A_STRETCH * self.stretches
+        return saved - added - _FOR_A_FALLBACK * fallbacks - _FOR_A_DRAW * draws
 
     @property
     def break_even(self) -> int:

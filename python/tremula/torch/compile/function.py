@@ -44,7 +44,7 @@ _ACCUMULATOR_HOOKS = Obstacle(
 )
 _TOO_SMALL = Obstacle(
     Kind.OPERATOR,
-    "Its program saves less than its guard and its operators in PyTorch cost.",
+    "Its program would save less time than its checks and its fallbacks take.",
     "Compile a function that does more.",
     "",
 )
@@ -148,7 +148,7 @@ class CompiledFunction:
 
     def _note_use(self, case: Case) -> None:
         self._compiled_calls += 1
-        case.history.unused_recordings = self._policy.misses = 0
+        case.history.unused_recordings = case.history.differences = self._policy.misses = 0
         budget = self._policy.budget
         budget.earn(case.work.eager, case.saving)
         if not budget.covers() and case.saving < -budget.SHARE * case.work.eager:
@@ -215,6 +215,7 @@ class CompiledFunction:
         assert case.outcome
         case.recurrences += 1
         case.history.plain_calls += 1
+        case.history.differences = 0
         policy = self._policy
         if not policy.is_worth_compiling(case.history, case.work, case.change, case.recurrences):
             return _IN_PYTORCH
@@ -257,7 +258,7 @@ class CompiledFunction:
         self._policy.note_compilation(case.history, case.change, is_new)
         self._policy.budget.spend(case.work.compiling)
         if case.variant:
-            case.saving = case.work.saving(case.variant.host_calls)
+            case.saving = case.work.saving(case.variant.fallbacks, case.variant.draws)
 
     def _drop_unused_programs(self) -> None:
         used = {p for case in self._cases if case.variant for p in case.variant.programs}

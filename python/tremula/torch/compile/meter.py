@@ -4,6 +4,7 @@ import torch
 
 from tremula.torch import private
 from tremula.torch.compile import costs
+from tremula.torch.compile.autograd.graph import Graph, Stretch
 from tremula.torch.compile.recording import Recording
 from tremula.torch.obstacles import Kind, Refusal
 from tremula.torch.tape.entries import Assumption
@@ -61,8 +62,8 @@ class Meter:
             return "calls very many functions" if is_python else "runs thousands of operators"
         return ""
 
-    def work(self, has_backward: bool) -> costs.Work:
-        """Once the call is over. `has_backward` says that its result has a backward pass."""
+    def work(self, backward: Graph | None) -> costs.Work:
+        """Once the call is over. `backward` is its result's backward pass."""
         recording = self._recording
         entries = recording.recorder.entries
         unseen = costs.repeated_operators(entries)
@@ -73,6 +74,7 @@ class Meter:
             operators=self._operators,
             unseen_operators=unseen,
             events=self._events,
-            elements=costs.elements_of(entries) * (3 if has_backward else 1),
+            elements=costs.elements_of(entries) * (3 if backward else 1),
             nodes=len(recording.snapshot.nodes.sources),
+            stretches=sum(isinstance(x, Stretch) for x in backward.steps) if backward else 0,
         )

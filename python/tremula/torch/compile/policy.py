@@ -66,7 +66,7 @@ class History:
     repeated_obstacles: int = 0  # recordings in a row that met that of the one before
     futile_changes: int = 0  # the same, for those that were made for one change
     last_change: Source | None = None  # that the last recording was made for
-    differences: list[Source | None] = field(default_factory=list)
+    differences: int = 0  # calls in a row that differed from the last recording by that again
     compiled_changes: collections.Counter[Source] = field(default_factory=collections.Counter)
     numbers: dict[Source, set[Any]] = field(default_factory=dict)  # the values seen at each
     logs: set[Source] = field(default_factory=set)  # lists that have been seen to grow
@@ -77,15 +77,15 @@ class History:
         if len(seen) <= most:
             seen.add(value)
             if len(seen) > most:  # it starts afresh, as data
-                self.differences, self.last_change = [], None
+                self.differences, self.last_change = 0, None
         return len(seen) > most
 
     def keeps_differing(self, change: Source | None) -> bool:
         """Told what kept the last recording from being used."""
-        self.differences = [*self.differences[-3:], change] if self.unused_recordings else []
-        if change is None:
-            return False
-        is_constant = self.differences.count(change) == 4 and change == self.last_change
+        is_same = bool(self.unused_recordings) and change == self.last_change
+        self.differences = self.differences + 1 if is_same else 0
+        # Calls that were not recorded prove less, since they may be like each other.
+        is_constant = self.differences >= (3 if self.futile_changes >= 2 else 8)
         return is_constant or self.unused_recordings >= _FREE_RECORDINGS
 
     def is_futile(self, change: Source | None) -> bool:

@@ -81,7 +81,8 @@ class Variant:
         self._launch = Launch(function, lowered, [], outputs.views, outcome.first_output)
         drawn = {draw.generator for draw in digest.draws}
         self.generators = [x for k, x in enumerate(outcome.generators) if k in drawn]
-        self.host_calls = len(lowered.host_functions)
+        self.fallbacks = sum(each.is_fallback for each in lowered.host_functions)
+        self.draws = len(digest.draws)
 
     @property
     def programs(self) -> list[Program]:
