@@ -367,19 +367,6 @@ tensor_reader = _engine.TensorReader(
 )
 
 
-def _keys_of_plain_tensors() -> int:
-    with concrete(), torch.inference_mode(False):
-        return torch._C._dispatch_keys(torch.empty(0, device="cpu")).raw_repr()
-
-
-_PLAIN_KEYS = _keys_of_plain_tensors()
-
-
-def has_plain_keys(tensor: torch.Tensor) -> bool:
-    """Whether the dispatcher takes it for a dense one on the CPU, with no flag and no wrapper."""
-    return torch._C._dispatch_keys(tensor).raw_repr() == _PLAIN_KEYS
-
-
 is_known_zero = torch.Tensor._is_zerotensor  # it has no memory
 
 

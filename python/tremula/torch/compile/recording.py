@@ -139,18 +139,33 @@ class Recording:
     def _run_backward(
         self, is_trial: bool, run: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
-        roots, _, keeps_graph, *_ = args
+        roots, _, keeps_graph, *rest = args
+        inputs = rest[1] if len(rest) > 1 else kwargs.get("inputs")
         if threading.get_ident() != self._thread:
             return run(*args, **kwargs)
+        nodes: set[Any] = set()
+        spends_all = not (inputs or keeps_graph)
         with contextlib.ExitStack() as stack:
             self._modes.backward_passes += 1
             stack.callback(self._end_backward, handles := [])
             if not (is_trial or self.obstacles.first):
                 with self.snapshot.noting():
-                    handles += self.gradients.before_backward(roots, keeps_graph)
+                    nodes = self.gradients.before_backward(roots)
+                    if inputs and not keeps_graph:  # only the nodes that lead to those will run
+                        handles += self.gradients.spend_as_they_run(nodes)
             if not self.obstacles.first:
                 stack.enter_context(self._rewrites)  # PyTorch has set it aside, but hooks need it
-            return run(*args, **kwargs)
+            try:
+                result = run(*args, **kwargs)
+            except Exception:
+                if nodes and spends_all:  # an unknown part of them has run
+                    with self._pause:
+                        cause = "A backward pass raised an exception, and the function went on."
+                        self.obstacles.add(Kind.ODD_DATA, cause, "Test for that case instead.")
+                raise
+        if spends_all:
+            self.gradients.spend(nodes)
+        return result
 
     def _end_backward(self, handles: list[Any]) -> None:
         self._modes.backward_passes -= 1

@@ -1,7 +1,7 @@
 """Changes PyTorch's functions in a recorded call, where operators alone do not tell enough."""
 
 import functools
-from types import FunctionType
+from types import FunctionType, MethodWrapperType
 from typing import Any
 
 import torch
@@ -112,7 +112,9 @@ class Rewrites(TorchFunctionMode):
             is_traced = is_seen and not is_own_work and self._trace.is_tracing()
         if is_traced:
             return self._trace.call(function, args, kwargs, self._run, self._pause)
-        return self._run(function, args, kwargs) if is_seen else function(*args, **kwargs)
+        if is_seen and not (type(function) is MethodWrapperType and len(args) == 1):
+            return self._run(function, args, kwargs)
+        return function(*args, **kwargs)  # no rule concerns reading a property
 
     def _run(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         entries = self._recorder.entries

@@ -116,7 +116,7 @@ class Trace:
             self._made[id(result)] = weakref.ref(result), Made(self._count)
             self._count += 1
             return None if result.is_nested else (result.shape, result.dtype)
-        if issubclass(type(result), tuple | list):
+        if issubclass(type(result), (tuple, list)):
             return Group(tuple, tuple(map(self._answer, result)))
         return (
             type(result) if is_container(result) and not is_number(result) else self.token(result)

@@ -7,6 +7,7 @@ import torch
 
 import tremula._engine as _engine
 from tremula.core.function import Function
+from tremula.core.progress import CompileProgress
 from tremula.torch import private
 from tremula.torch.compile.autograd.graph import SPENT
 from tremula.torch.compile.grad_reuse import reusable_grads, unshare_grads
@@ -33,7 +34,8 @@ def _replay(
 
     replay = Replay(tape, generators)
     replay.bind()
-    replay.play(tape.entries)
+    with CompileProgress(show_bar=True) as progress:
+        replay.play(tape.entries, progress)
     written = replay.commit()
     for old, new in overwrites:
         written.add(region := tape.region_of(old))

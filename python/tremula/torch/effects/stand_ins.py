@@ -69,9 +69,10 @@ class StandIns:
 
     def _optimizer_of(self, source: Source) -> bool | None:
         """None if it lies in no optimizer."""
-        links = (x for x in chain(source) if isinstance(x, Attribute))
-        link = next((x for x in links if x.name in ("param_groups", "state")), None)
-        return self._in_optimizers.get(link) if link else None
+        for link in chain(source):
+            if type(link) is Attribute and link.name in ("param_groups", "state"):
+                return self._in_optimizers.get(link)
+        return None
 
     def _stand_in_for(self, node: int, value: Any) -> Any:
         kind, nodes = type(value), self._tracker.snapshot.nodes

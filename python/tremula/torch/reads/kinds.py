@@ -110,8 +110,6 @@ def is_stateless(value: Any) -> bool:
     kind = type(value)
     if id(kind) in _COMMON_WITH_STATE:
         return False
-    if value is None:
-        return True
     is_enum = "__entries" in vars(kind)  # pybind11's
     return (
         kind is object

@@ -29,6 +29,7 @@ from tremula.torch.tape.buffers import Buffers
 
 _MOST_ARRAY_BYTES = 16 << 20
 _MOST_CACHED_RESULTS = 256
+_UNIQUE = type, types.ModuleType, torch.Generator
 
 
 def _held_ids(value: Any) -> tuple[int, ...]:
@@ -102,12 +103,18 @@ class Snapshot:
         kind = disguises.real_type(value)
         if replaceable and (stand_in := self.stand_in_for(node, value)) is not None:
             return stand_in
-        if kinds.is_stateless(value):
+        if value is None or kind is bool:  # the commonest come first
+            self.nodes.expect(node, Check.Is, value)
+        elif kind is str:
+            self.nodes.expect(node, Check.Equal, value)
+        elif kind is collections.OrderedDict or kind is dict:
+            self._reach_mutable(node, value)
+        elif kinds.is_stateless(value):
             self.nodes.expect(node, Check.Is, value)
             self._reach_stateless(node, value)
         elif issubclass(kind, kinds.VALUES):
             self._reach_value(node, value)
-        elif issubclass(kind, type | types.ModuleType | torch.Generator):
+        elif issubclass(kind, _UNIQUE):
             self.nodes.expect(node, Check.Is, value)
             self._reach_unique(node, value)
         elif issubclass(kind, tuple) and (kind is not tuple or not self._is_watched(node, value)):
@@ -178,7 +185,7 @@ class Snapshot:
             self.tensors.add(node, value)
         elif self._is_watched(node, value):
             self.watched.add(node, value)
-        elif issubclass(kind, dict | list):
+        elif issubclass(kind, (dict, list)):
             self._read_container(node, value)
         elif base in kinds.WRAPPERS:
             for name in kinds.WRAPPERS[base]:
@@ -332,6 +339,9 @@ class Snapshot:
             return
         node, keys = namespace.node, list(namespace.before)
         namespace.is_whole, source = True, self.nodes.sources[node]
+        if not keys:  # as most of a layer's hooks
+            self.nodes.expect(node, Check.Length, type(namespace.items), 0)
+            return
 
         def source_of(place: int, key: Any) -> Source:
             if type(key) is not str:

@@ -52,7 +52,7 @@ Source = Argument | Variable | Attribute | Item
 def chain(source: Source) -> Iterator[Source]:
     """The source, its base, and so on."""
     yield source
-    while isinstance(source, Attribute | Item):
+    while isinstance(source, (Attribute, Item)):
         yield (source := source.base)
 
 

@@ -122,11 +122,12 @@ class HeldTensors:
     def read_write_rules(self) -> None:
         """An inference tensor counts no versions, and may be written only in inference mode."""
         for held in self:
-            is_written = self._buffers.writes[held.view.buffer]
+            if not self._buffers.writes[held.view.buffer]:
+                continue
             # Training's own tensors are many, and no call replaces them in inference mode.
             links = chain(self._nodes.sources[held.node])
             is_trained = isinstance(held.tensor, torch.nn.Parameter) or any(
                 isinstance(x, Attribute) and x.name in ("state", "param_groups") for x in links
             )
-            if is_written and (held.tensor.is_inference() or not is_trained):
+            if held.tensor.is_inference() or not is_trained:
                 self.read_method(held, "is_inference")

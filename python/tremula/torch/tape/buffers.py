@@ -21,10 +21,9 @@ _QUESTIONS = private.storage_id, torch.Tensor.is_conj, torch.Tensor.is_neg, attr
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    if type(tensor) not in _PLAIN_TENSORS:
-        return False
-    return private.has_plain_keys(tensor) or (
-        tensor.is_cpu
+    return (
+        type(tensor) in _PLAIN_TENSORS
+        and tensor.is_cpu
         and tensor.layout == torch.strided
         and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
         and not (private.is_wrapped_by_func(tensor) or private.is_batched_gradient(tensor))
@@ -58,7 +57,7 @@ class Buffers:
         self._known = _engine.KnownViews(
             private.tensor_reader, _PLAIN_TENSORS, PLAIN_ARGUMENTS, _QUESTIONS
         )
-        self.known_operands = self._known.operands
+        self.known_view, self.known_operands = self._known.find, self._known.operands
         self._new_numbers = itertools.count()
         self._addresses: list[int] = []  # of the old ones
         self.writes = collections.Counter[Buffer]()

@@ -55,6 +55,7 @@ class Recorder(private.DispatchMode):
         self.uses_offsets = False  # of tensors that are older than the call, in their storages
         self.obstacles, self._pause = obstacles, pause
         self._buffers, self.view_of = buffers, buffers.view_of
+        self.known_view = buffers.known_view
         self._origins = Origins(layers, lambda: (0, 0))
         self._uncounted = itertools.count(-2, -1)
         self._sparse = SparseRows(self._write_count)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 import tremula._engine as _engine
+from tremula.core.progress import CompileProgress
 from tremula.core.values import Value
 from tremula.errors import Error
 from tremula.torch.capture import control
@@ -147,8 +148,10 @@ class Replay:
                 value = value.pad_axis(0, 0, -(-shape[0] // row) * row) if row < shape[0] else value
             self._initial[region] = self._memory.bind(region.buffer, value)
 
-    def play(self, entries: Sequence[Entry]) -> None:
+    def play(self, entries: Sequence[Entry], progress: CompileProgress | None = None) -> None:
         for place, entry in enumerate(entries):
+            if progress and place % 64 == 0:
+                progress("capture", place / len(entries))
             self._position = entries, place
             if not isinstance(entry, Mark | Rewind):
                 self._origins.origin = entry.origin

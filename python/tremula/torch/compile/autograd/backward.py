@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from tremula.core.function import Function
+from tremula.core.progress import CompileProgress
 from tremula.torch.compile.autograd.functions import Gradients
 from tremula.torch.compile.autograd.graph import Stretch
 from tremula.torch.compile.program import Launch, Program
@@ -123,7 +124,8 @@ def _play(replay: "Replay", seeds: Sequence[View], absent_seeds: Sequence[View])
     zeros = [view for view in absent_seeds if view.buffer not in live]
     skipped = {view.buffer for view in zeros}
     if not skipped:
-        replay.play(replay.tape.entries)
+        with CompileProgress(show_bar=True) as progress:
+            replay.play(replay.tape.entries, progress)
         return
     _define_as_zeros(replay, zeros)
     for entry in replay.tape.entries:

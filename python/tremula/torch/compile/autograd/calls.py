@@ -16,6 +16,7 @@ from tremula.torch.tape.operators import traits_of
 from tremula.torch.tape.recorder import Recorder
 
 aten = torch.ops.aten
+_SEQUENCES = list, tuple
 
 
 class Made(NamedTuple):
@@ -32,9 +33,13 @@ def without_flags(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _requires_grad(structure: Any) -> bool:
-    if isinstance(structure, list | tuple):
-        return any(map(_requires_grad, structure))
-    return isinstance(structure, torch.Tensor) and structure.requires_grad
+    for item in structure:
+        if isinstance(item, torch.Tensor):
+            if item.requires_grad:
+                return True
+        elif isinstance(item, _SEQUENCES) and _requires_grad(item):
+            return True
+    return False
 
 
 class Calls:
@@ -60,13 +65,17 @@ class Calls:
         )
 
     def slot(self, tensor: torch.Tensor) -> Slot:
+        if (view := self._recorder.known_view(tensor)) is not None:  # so it has no flag
+            return Slot(view, tensor.requires_grad)
         view = self._recorder.view_of(without_flags(tensor))
         return Slot(view, tensor.requires_grad, tensor.is_conj(), tensor.is_neg())
 
     def _as_data(self, value: Any) -> Any:
+        if type(value) is int:  # `isinstance` is slow to say that something is no tensor
+            return value
         if isinstance(value, torch.Tensor):
             return self.slot(value)
-        if isinstance(value, list | tuple):
+        if isinstance(value, _SEQUENCES):
             return tuple([self._as_data(item) for item in value])
         return None if isinstance(value, torch.Generator) else value
 
@@ -113,7 +122,9 @@ class Calls:
         if not resolves and not _requires_grad((*args, *kwargs.values())):
             return None
         try:
-            call = OperatorCall(traits_of(op).name, *self._as_data((args, tuple(kwargs.items()))))
+            call = OperatorCall(
+                traits_of(op).name, self._as_data(args), self._as_data([*kwargs.items()])
+            )
         except Refusal:  # a sparse tensor matters only if its node outlives the call
             return None
         if previous and previous.name == "aten.clone.default" and previous.args == call.args[:1]:
@@ -121,10 +132,10 @@ class Calls:
         return call
 
     def _after(self, call: OperatorCall, args: Any, result: Any, origin: Origin | None) -> None:
-        tensors = list(result) if isinstance(result, list | tuple) else [result]
+        tensors = list(result) if isinstance(result, _SEQUENCES) else [result]
         try:
             if not args or result is not args[0]:
-                call = call._replace(result=self._as_data(result), original=None)
+                call = OperatorCall(call.name, call.args, call.kwargs, self._as_data(result))
             elif (base := private.view_base(result)) is not None:
                 call, tensors = call._replace(base=self.slot(base)), [base]
         except Refusal:

@@ -10,7 +10,7 @@ from torch.autograd.graph import Node
 from tremula.torch import private
 from tremula.torch.compile.autograd.calls import Calls
 from tremula.torch.compile.autograd.graph import Graph
-from tremula.torch.compile.autograd.nodes import Edge, edge_of, leaf_of, walk
+from tremula.torch.compile.autograd.nodes import Edge, edge_of, leaf_of
 from tremula.torch.compile.autograd.outliving import Outliving
 from tremula.torch.obstacles import Kind, Refusal
 from tremula.torch.reads.tensors import HeldTensors
@@ -41,21 +41,32 @@ class Gradients:
             return False
         return self._recorder.view_of(leaf).buffer.is_old
 
-    def before_backward(self, roots: Sequence[Any], keeps_graph: bool) -> list[Any]:
-        """Of the call's own. Gives the handles of hooks to remove afterwards."""
+    def before_backward(self, roots: Sequence[Any]) -> set[Node]:
+        """Of the call's own. Gives the nodes that lie between the roots and the leaves."""
         self._tensors.before_backward()
-        is_end = functools.partial(self._is_end, self._held_edges())
-        starts = [edge_of(x) for x in roots if not isinstance(x, torch.Tensor) or x.grad_fn]
-        nodes = walk(starts, is_end)
-        for edge in filter(is_end, [*starts, *(x for edges in nodes.values() for x in edges)]):
-            if (leaf := leaf_of(edge[0])) is None or self._is_unreached(leaf):
+        held, nodes = self._held_edges(), set[Node]()
+        pending = [edge_of(x) for x in roots if not isinstance(x, torch.Tensor) or x.grad_fn]
+        while pending:
+            node, _ = edge = pending.pop()
+            if node is None or (node in nodes and edge not in held):
+                continue
+            if not self._is_end(held, edge):
+                nodes.add(node)
+                pending += node.next_functions  # type: ignore[arg-type]
+            elif (leaf := leaf_of(node)) is None or self._is_unreached(leaf):
                 raise Refusal(
                     Kind.AUTOGRAD,
                     "Its backward pass goes on into a graph from before the call. Detach that "
                     "tensor, or compute it inside the function.",
                 )
-        if keeps_graph:
-            return []
+        return nodes
+
+    def spend(self, nodes: set[Node]) -> None:
+        """They have all run."""
+        self._spent |= nodes
+
+    def spend_as_they_run(self, nodes: set[Node]) -> list[Any]:
+        """Gives the handles of hooks to remove afterwards."""
         return [node.register_hook(lambda *_, node=node: self._spent.add(node)) for node in nodes]
 
     def backward_of(
