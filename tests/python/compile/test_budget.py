@@ -135,6 +135,13 @@ def test_a_program_is_used_again_after_many_misses():
     assert tremula.inspect(step).eager_calls == before
 
 
+def test_calls_that_skip_the_guards_count_towards_a_program():
+    step = tremula.compile(training_step(network()))
+    for samples in [6] * 500 + [*range(10, 110)] + [5] * 300:
+        step(*batch(samples))
+    assert tremula.inspect(step).compilations == 2
+
+
 def test_sizes_that_seldom_recur_are_never_recorded(counts):
     f = tremula.compile(lambda x: x.tanh().sum())
     for length in [*range(1, 40)] * 10:

@@ -19,7 +19,8 @@ _TO_BUILD_A_NODE, _TO_CHECK_A_NODE = 35, 0.015  # of a guard
 _FOR_A_RECORDING, _FOR_A_COMPILATION = 5_000, 30_000
 EVENTS_FOR_AN_OPERATOR = 400  # take as long to record
 _FOR_AN_EVENT = 0.05  # when it is not recorded
-_FOR_A_LAUNCH, _FOR_A_MISS, _FOR_A_DRAW = 12, 20, 20
+_FOR_A_LAUNCH, _FOR_A_DRAW = 12, 20
+_FOR_A_MISS = 100  # most of it because the plain call has emptied the processor's caches
 _FOR_A_FALLBACK, _FOR_A_STRETCH = 120, 160  # the latter for its autograd node and backward launch
 
 

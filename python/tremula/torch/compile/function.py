@@ -170,7 +170,7 @@ class CompiledFunction:
 
     def _without_a_program(self, arguments: Arguments, settings: Any, has_program: bool) -> Any:
         history = self._policy.history_of(arguments)
-        history.plain_calls += 1
+        history.plain_calls += self._policy.count(history)
         if not locks.compiling.acquire(blocking=False):
             return _IN_PYTORCH
         try:
@@ -213,10 +213,11 @@ class CompiledFunction:
     def _try(self, case: Case, objects: list[Any], arguments: Arguments) -> Any:
         """Makes the plain call that it must foretell, and compiles it if it does."""
         assert case.outcome
-        case.recurrences += 1
-        case.history.plain_calls += 1
-        case.history.differences = 0
         policy = self._policy
+        calls = policy.count(case)
+        case.recurrences += calls
+        case.history.plain_calls += calls
+        case.history.differences = 0
         if not policy.is_worth_compiling(case.history, case.work, case.change, case.recurrences):
             return _IN_PYTORCH
         self._plain_calls += 1

@@ -28,9 +28,9 @@ _FREE_COMPILATIONS = 10  # for one signature; each further one must first be ear
 _FREE_CHANGES = 2  # the same, for the changes of one value
 _FREE_RECORDINGS = 6  # in a row that no later call matched; then they grow rare
 _RECORDINGS_ON_CREDIT = 6  # towards a first program
-_BACK_OFF = 16  # each recording that fares as the last did makes the next wait so much longer
+_BACK_OFF = 32  # each recording that fares as the last did makes the next wait so much longer
 _FREE_MISSES = 8  # in a row; then calls may skip the guards
-_SHARE_FOR_MISSES = Budget.SHARE / 4
+_SHARE_FOR_MISSES = Budget.SHARE / 8
 
 
 def signature_of(value: Any, depth: int = _DEPTH + 1) -> Hashable:
@@ -108,6 +108,8 @@ class Policy:
         self._credit = dict.fromkeys((False, True), _RECORDINGS_ON_CREDIT)
         self._last_obstacle: Obstacle | None = None
         self.misses = 0  # in a row
+        self._last_counted: object = None
+        self._pause = 0  # that followed that call
 
     def history_of(self, arguments: Any) -> History:
         signature = signature_of(arguments)
@@ -195,6 +197,12 @@ class Policy:
 
     # Calls in PyTorch.
 
+    def count(self, kind: object) -> int:
+        """The calls that one of this `kind` stands for: a pause between two was likely the same."""
+        calls = 1 + self._pause if kind is self._last_counted else 1
+        self._last_counted, self._pause = kind, 0
+        return calls
+
     def note_miss(self, guards: Sequence[Work]) -> int:
         """Gives how many of the next calls should go straight to PyTorch."""
         if self.budget.is_unlimited or self._last is None:
@@ -203,7 +211,7 @@ class Policy:
         self.misses += 1
         # The pauses grow slowly, and vary so as not to keep step with a cycle of the caller's.
         longest = int(2 * cost / (_SHARE_FOR_MISSES * eager))
-        pause = max(self.misses - _FREE_MISSES, 0) % (longest + 1)
-        self.budget.earn((1 + pause) * eager)
+        self._pause = max(self.misses - _FREE_MISSES, 0) % (longest + 1)
+        self.budget.earn((1 + self._pause) * eager)
         self.budget.spend(cost)
-        return pause
+        return self._pause
