@@ -31,6 +31,26 @@ class KnownViews {
     if (Dims key; describe(tensor, key)) views_[std::move(key)] = std::move(view);
   }
 
+  /// A new one is `make(tensor, is_new, shape, strides, answers)`. None for a tensor that has no
+  /// plain memory on the CPU, or no elements.
+  nb::object find_or_make(nb::handle tensor, bool is_new, nb::handle make) {
+    Dims key;
+    nb::list answers;
+    if (!describe(tensor, key, &answers) || key[0] != kOnTheCpu) return nb::none();
+    if (const auto found = views_.find(key); found != views_.end()) return found->second;
+    nb::list shape;
+    nb::list strides;
+    const size_t end_of_axes = key.size() - questions_.size() - 1;
+    for (size_t place = kFirstAxis; place < end_of_axes; place += 2) {
+      if (key[place] == 0) return nb::none();
+      shape.append(key[place]);
+      strides.append(key[place + 1]);
+    }
+    nb::object view = make(tensor, is_new, nb::tuple(shape), nb::tuple(strides), answers);
+    views_[std::move(key)] = view;
+    return view;
+  }
+
   nb::object find(nb::handle tensor) const {
     Dims key;
     const auto found = describe(tensor, key) ? views_.find(key) : views_.end();
@@ -48,6 +68,10 @@ class KnownViews {
   }
 
  private:
+  // A key has the reader's layout, then the address, and then the answers.
+  static constexpr int64_t kOnTheCpu = 1;  // DLPack's kDLCPU
+  static constexpr size_t kFirstAxis = 2;
+
   struct Hash {
     size_t operator()(const Dims& key) const {
       const auto* bytes = reinterpret_cast<const char*>(key.data());
@@ -56,7 +80,7 @@ class KnownViews {
   };
 
   /// False if it has no plain memory.
-  bool describe(nb::handle tensor, Dims& key) const {
+  bool describe(nb::handle tensor, Dims& key, nb::list* answers = nullptr) const {
     if (!has_type_among(tensor, tensor_types_)) return false;
     key.reserve(16);
     const std::byte* data = reader_.read(tensor, key);
@@ -64,6 +88,7 @@ class KnownViews {
     key.push_back(reinterpret_cast<intptr_t>(data));
     for (const nb::handle question : questions_) {
       const nb::object answer = question(tensor);
+      if (answers) answers->append(answer);
       key.push_back(PyLong_CheckExact(answer.ptr()) ? nb::cast<int64_t>(answer)
                                                     : reinterpret_cast<intptr_t>(answer.ptr()));
     }
@@ -103,6 +128,9 @@ void bind_known_views(nb::module_& module) {
       .def(nb::init<TensorReader, nb::tuple, nb::tuple, nb::tuple>(), "reader"_a, "tensor_types"_a,
            "plain_types"_a, "questions"_a)
       .def("add", &KnownViews::add)
+      .def("find_or_make", &KnownViews::find_or_make,
+           nb::sig("def find_or_make(self, tensor: object, is_new: bool, make: object, /) -> "
+                   "typing.Any"))
       .def("find", &KnownViews::find, nb::sig("def find(self, tensor: object, /) -> typing.Any"))
       .def("operands", &KnownViews::operands,
            nb::sig("def operands(self, args: tuple, kwargs: dict, /) -> typing.Any"));
