@@ -356,9 +356,12 @@ increment_versions = torch._C._increment_version
 
 
 def _describe(tensor: torch.Tensor) -> tuple[int, ...]:
-    if tensor.layout != torch.strided or tensor.is_nested or is_wrapped_by_func(tensor):
+    """As `TensorReader` lays it out: the address, the device, the type, and then each axis."""
+    is_wrapped = is_wrapped_by_func(tensor) or is_batched_gradient(tensor)
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or is_wrapped:
         return (0,)
-    return tensor.data_ptr(), tensor.is_cpu, id(tensor.dtype), *tensor.shape, *tensor.stride()
+    axes = itertools.chain(*zip(tensor.shape, tensor.stride()))
+    return tensor.data_ptr(), tensor.is_cpu, id(tensor.dtype), *axes
 
 
 # Older releases lack DLPack's quick way in.

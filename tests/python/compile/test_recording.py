@@ -16,6 +16,8 @@ import pytest
 import torch
 
 import tremula
+import tremula._engine as _engine
+from tremula.torch import private
 from tremula.torch.compile.recording import Recording
 from tremula.torch.obstacles import Refusal
 from tremula.torch.reads.bytecode import instructions_of, names_in
@@ -55,7 +57,14 @@ def outer(log):
     assert names.only_called == {"float", "isinstance"}
 
 
-def test_a_known_view_stands_only_for_its_own_elements():
+@pytest.fixture(params=["DLPack", "Python"])
+def reader(request, monkeypatch):
+    """Older releases of PyTorch have only the second."""
+    if request.param == "Python":
+        monkeypatch.setattr(private, "tensor_reader", _engine.TensorReader(None, private._describe))
+
+
+def test_a_known_view_stands_only_for_its_own_elements(reader):
     base, buffers = torch.zeros(4, 4), Buffers()
     column = base[:, :1]
     for _ in range(2):
@@ -66,12 +75,18 @@ def test_a_known_view_stands_only_for_its_own_elements():
                 assert (view.shape, view.strides, view.offset, view.dtype) == form
 
 
-def test_a_known_view_hides_no_flag_and_no_resizing():
+def test_a_known_view_hides_no_flag_and_no_resizing(reader):
     x, buffers = torch.zeros(4, dtype=torch.complex64), Buffers()
     first = x[:2]
     buffers.view_of(x), buffers.view_of(first)
     with pytest.raises(Refusal, match="not plain"):
         buffers.view_of(x.conj())
+    for odd in (torch.ones(2, device="meta"), torch.eye(2).to_sparse(), torch.eye(2).to_mkldnn()):
+        with pytest.raises(Refusal):
+            buffers.view_of(odd)
+    for transform in (torch.vmap, torch.func.grad, torch.func.functionalize):
+        with pytest.raises(Refusal, match="not plain"):
+            transform(buffers.view_of)(torch.ones(2))
     x.resize_(4000)
     with pytest.raises(Refusal, match="resizes"):
         buffers.view_of(first)

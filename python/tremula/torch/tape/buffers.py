@@ -3,6 +3,7 @@
 import collections
 import itertools
 from operator import attrgetter
+from typing import Any
 
 import torch
 
@@ -73,9 +74,26 @@ class Buffers:
 
     def view_of(self, tensor: torch.Tensor, is_new: bool = False) -> View:
         """A storage that has not been seen is older than the call, unless it `is_new`."""
-        if (view := self._known.find(tensor)) is not None:
-            return view
-        layout, storage = _layout(tensor), tensor.untyped_storage()
+        # A storage that is resized gets a new address, so that none of its views is known.
+        view: View | None = self._known.find_or_make(tensor, is_new, self._view_from_parts)
+        return view or self._new_view(tensor, is_new, _layout(tensor))
+
+    def _view_from_parts(
+        self,
+        tensor: torch.Tensor,
+        is_new: bool,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        answers: list[Any],
+    ) -> View:
+        _, is_conj, is_neg, dtype = answers
+        if is_conj or is_neg:
+            raise _not_plain(tensor)
+        layout = Layout(shape, strides, int(tensor.storage_offset()), dtype)
+        return self._new_view(tensor, is_new, layout)
+
+    def _new_view(self, tensor: torch.Tensor, is_new: bool, layout: Layout) -> View:
+        storage = tensor.untyped_storage()
         key, nbytes = self._storages.id_of(storage), storage.nbytes()
         buffer = self._by_storage.get(key)
         if is_new and (buffer is None or buffer.nbytes == 0):
@@ -85,10 +103,7 @@ class Buffers:
             self._addresses.append(storage.data_ptr())
         if buffer.nbytes != nbytes:
             raise Refusal(Kind.TENSOR, "It resizes a tensor in place.", "Make a new one instead.")
-        view = View(buffer, *layout)
-        if 0 not in view.shape:  # a storage that is resized gives the others a new address
-            self._known.add(tensor, view)
-        return view
+        return View(buffer, *layout)
 
     def add_constant(self, tensor: torch.Tensor) -> None:
         """A tensor that was made from Python's data."""
