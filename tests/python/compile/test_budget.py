@@ -64,6 +64,16 @@ def test_a_debt_is_repaid_by_a_share_of_the_work_and_by_savings():
     assert unlimited.covers(1e30)
 
 
+def test_a_write_to_a_few_rows_earns_no_more_for_a_larger_table():
+    def eager_estimate(rows):
+        table = torch.zeros(rows, 4)
+        f = tremula.compile(lambda k, x: table.index_add_(0, k, x)[0, 0].item(), strict=True)
+        f(torch.arange(2), torch.ones(2, 4))
+        return f._cases[0].work.eager
+
+    assert eager_estimate(10) == eager_estimate(100_000)
+
+
 def test_a_step_is_recorded_once_and_compiled_on_credit(counts, log):
     def program(wrap):
         step = wrap(training_step(model := network()))

@@ -79,10 +79,17 @@ def elements_of(entries: Sequence[Entry]) -> int:
     elements = 0
     for entry in entries:
         if isinstance(entry, Operation):
-            elements += sum(math.prod(x.shape) for x in entry.results if x)
+            elements += _made_by(entry)
         elif isinstance(entry, Scan):
             elements += _iterations(entry) * elements_of(entry.body)
     return elements
+
+
+def _made_by(operation: Operation) -> int:
+    views = operation.results
+    if operation.written and any(part in operation.name for part in ("index", "scatter")):
+        views = tuple(operation.operands[1:])  # it leaves most of a table or a cache alone
+    return sum(math.prod(x.shape) for x in views if x)
 
 
 def repeated_operators(entries: Sequence[Entry]) -> int:
