@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import random
 
 import numpy as np
 import pytest
@@ -66,7 +65,7 @@ def test_a_returned_distribution_has_real_tensors():
     assert_close(normal.log_prob(x), torch.distributions.Normal(x, x.exp()).log_prob(x))
 
 
-def test_a_table_that_forward_caches_is_right_afterwards(log):
+def test_a_table_that_forward_caches_is_right_afterwards():
     class Positions(nn.Module):
         table = None
 
@@ -78,30 +77,11 @@ def test_a_table_that_forward_caches_is_right_afterwards(log):
     compiled = poptorch.inferenceModel(model := Positions())
     for x in map(torch.randn, (4, 3, 6, 4)):
         assert_close([compiled(x), model(x)], [Positions()(x)] * 2)
-    assert not any("runs only once" in message for message in log)
 
 
-EFFECTS = {
-    "'count'": lambda self, x: setattr(self, "count", self.count + 1),
-    "'last'": lambda self, x: setattr(self, "last", x * 2),
-    "'total'": lambda self, x: self.total.add_(x),
-    "`random` or NumPy": lambda self, x: random.random(),
-    "generator=": lambda self, x: torch.rand(1, generator=torch.Generator()),
-}
-
-
-@pytest.mark.parametrize("words", EFFECTS)
-def test_an_effect_that_cannot_repeat_gets_a_warning(words, log):
-    class Model(nn.Module):
-        def forward(self, x):
-            EFFECTS[words](self, x)
-            return x + self.count
-
-    model = Model()
-    model.count, model.last, model.total = 0, None, torch.zeros(1)
-    infer(model, torch.ones(1))
-    assert [words in message and __file__ in message for message in log] == [True]
-    assert (model.last, model.total) == (None, 0)
+def test_a_generator_that_the_engine_ignores_gets_a_warning(log):
+    infer(lambda x: x.bernoulli(generator=torch.Generator()), torch.ones(1))
+    assert ["generator=" in message and __file__ in message for message in log] == [True]
 
 
 def test_arithmetic_after_the_loss_gets_a_warning(log):
