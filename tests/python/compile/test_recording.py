@@ -3,6 +3,7 @@
 import argparse
 import dis
 import fcntl
+import gc
 import os
 import pty
 import struct
@@ -124,6 +125,14 @@ def test_a_backward_pass_that_raises_leaves_the_rest_of_the_graph_usable():
     for _ in range(5):
         (gradient,) = torch.autograd.grad(compiled(torch.full((3,), 2.0)).sum(), weight)
         assert gradient.tolist() == [8, 8, 8]
+
+
+def test_the_collector_gets_its_settings_back():
+    settings, step = gc.get_threshold(), tremula.compile(lambda x: x.exp(), strict=True)
+    for _ in range(5):
+        step(torch.ones(3))
+        assert (gc.get_threshold(), gc.isenabled()) == (settings, True)
+    assert tremula.inspect(step).compilations == 1
 
 
 STEP = """

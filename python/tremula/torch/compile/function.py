@@ -19,6 +19,7 @@ from tremula.torch import private
 from tremula.torch.capture.active import active
 from tremula.torch.compile.budget import Budget
 from tremula.torch.compile.case import Arguments, Case
+from tremula.torch.compile.collector import collecting_only_new_objects
 from tremula.torch.compile.policy import Policy
 from tremula.torch.compile.prediction import Trial, Verdict
 from tremula.torch.compile.program import Program
@@ -223,9 +224,11 @@ class CompiledFunction:
         self._plain_calls += 1
         policy.budget.spend(case.work.trial)
         trial = Trial(case.outcome.prediction, objects)
-        result = trial.call(self._plain, *arguments)
+        with collecting_only_new_objects():
+            result = trial.call(self._plain, *arguments)
+            if trial.verdict is Verdict.CONFIRMED:
+                self._compile(case)
         if trial.verdict is Verdict.CONFIRMED:
-            self._compile(case)
             self._refuse(case.obstacle, has_run=True)
         elif trial.verdict is Verdict.OTHER_PATH:
             self._note_wrong_path(case)
