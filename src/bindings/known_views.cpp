@@ -27,10 +27,6 @@ class KnownViews {
         plain_types_(std::move(plain_types)),
         questions_(std::move(questions)) {}
 
-  void add(nb::handle tensor, nb::object view) {
-    if (Dims key; describe(tensor, key)) views_[std::move(key)] = std::move(view);
-  }
-
   /// A new one is `make(tensor, is_new, shape, strides, answers)`. None for a tensor that has no
   /// plain memory on the CPU, or no elements.
   nb::object find_or_make(nb::handle tensor, bool is_new, nb::handle make) {
@@ -127,7 +123,6 @@ void bind_known_views(nb::module_& module) {
   nb::class_<KnownViews>(module, "KnownViews", "See src/bindings/known_views.cpp.")
       .def(nb::init<TensorReader, nb::tuple, nb::tuple, nb::tuple>(), "reader"_a, "tensor_types"_a,
            "plain_types"_a, "questions"_a)
-      .def("add", &KnownViews::add)
       .def("find_or_make", &KnownViews::find_or_make,
            nb::sig("def find_or_make(self, tensor: object, is_new: bool, make: object, /) -> "
                    "typing.Any"))
