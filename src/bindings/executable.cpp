@@ -94,22 +94,21 @@ void bind_executable(nb::module_& module) {
           "__init__",
           [](Executable* self, const std::shared_ptr<Program>& program,
              const std::shared_ptr<State>& state, const std::shared_ptr<KernelLibrary>& library,
-             bool interpret, bool winograd, bool recompute, int most_threads, nb::handle cache,
+             bool interpret, bool winograd, bool recompute, int most_threads,
+             const std::string& cache,
              const std::function<void(std::string_view, double)>& progress,
              const std::string& schedules, const decltype(CompileOptions::dump)& dump) {
-            CompileOptions options{
-                .winograd = winograd,
-                .recompute = recompute,
-                .cache_directory = cache_directory(nb::cast<std::string>(
-                    nb::isinstance<nb::tuple>(cache) ? nb::object(cache[0]) : nb::borrow(cache))),
-                .library = library,
-                .schedules = parse_schedules(schedules),
-                .dump = dump,
-                .interpret = interpret,
-                .progress = [&](std::string_view phase, double done) {
-                  check_signals();
-                  progress(phase, done);
-                }};
+            CompileOptions options{.winograd = winograd,
+                                   .recompute = recompute,
+                                   .cache_directory = cache_directory(cache),
+                                   .library = library,
+                                   .schedules = parse_schedules(schedules),
+                                   .dump = dump,
+                                   .interpret = interpret,
+                                   .progress = [&](std::string_view phase, double done) {
+                                     check_signals();
+                                     progress(phase, done);
+                                   }};
             if (most_threads > 0)
               options.target.threads = std::min(options.target.threads, most_threads);
             const nb::gil_scoped_release released;

@@ -151,8 +151,9 @@ void bind_graph(nb::module_& module) {
       .def("set_origin",
            [](Graph& g, std::string line, std::string layer, int stage, int ipu, int region,
               bool backward) {
-             g.origin = std::make_shared<Origin>(
-                 Origin{std::move(line), std::move(layer), stage, ipu, region, backward});
+             Origin origin{std::move(line), std::move(layer), stage, ipu, region, backward};
+             if (!g.origin || *g.origin != origin)
+               g.origin = std::make_shared<Origin>(std::move(origin));
            })
       .def("finish",
            [](Graph& g, std::vector<Value> results) {

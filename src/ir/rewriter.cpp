@@ -1,21 +1,19 @@
 #include "ir/rewriter.h"
 
 #include <algorithm>
-#include <memory_resource>
 #include <ranges>
-#include <unordered_set>
 
 namespace tremula {
 namespace {
 
-void sweep(Block& block, std::pmr::unordered_set<Value>& used) {
-  used.insert(block.results.begin(), block.results.end());
+void sweep(Block& block, ValueSet& used) {
+  for (Value result : block.results) used.insert(result);
   for (auto& node : std::views::reverse(block.nodes)) {
     if (!used.contains(node.get()) && !has_effect(node.get())) {
       node.reset();
       continue;
     }
-    used.insert(node->operands.begin(), node->operands.end());
+    for (Value operand : node->operands) used.insert(operand);
     if (node->body) sweep(*node->body, used);
   }
   std::erase(block.nodes, nullptr);
@@ -24,8 +22,7 @@ void sweep(Block& block, std::pmr::unordered_set<Value>& used) {
 }  // namespace
 
 void remove_dead_nodes(Program& program) {
-  std::pmr::monotonic_buffer_resource memory;
-  std::pmr::unordered_set<Value> used(program.main.nodes.size(), &memory);
+  ValueSet used(program.main.nodes.size());
   sweep(program.main, used);
 }
 

@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "ir/builder.h"
+#include "ir/value_map.h"
 
 namespace tremula {
 
@@ -42,7 +43,7 @@ class Rewriter {
   Program result_;
   std::unique_ptr<Builder> builder_;
   Builder& b_ = *builder_;
-  std::unordered_map<Value, Value> map_;
+  ValueMap<Value> map_;
   /// What stands for the results of each old loop and host call.
   std::unordered_map<Value, std::vector<Value>> results_;
 

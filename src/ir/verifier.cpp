@@ -1,9 +1,9 @@
 #include "ir/verifier.h"
 
-#include <memory_resource>
 #include <unordered_set>
 
 #include "ir/ops.h"
+#include "ir/value_map.h"
 
 namespace tremula {
 namespace {
@@ -37,7 +37,8 @@ class Verifier {
   }
 
   void check_use(Value value, bool of_result) const {
-    require(visible_.contains(value), "a value is used before its definition or outside its block");
+    require(visible_.contains(value) && visible_.at(value),
+            "a value is used before its definition or outside its block");
     const bool gives_several = value->op == Op::Loop || value->op == Op::HostCall;
     require(of_result ? gives_several : has_value(value), name_of(*value),
             " is misused as an operand");
@@ -86,18 +87,17 @@ class Verifier {
       if (node->body) check(*node->body, node.get());
       verify(*node);
       check_surroundings(*node, loop);
-      visible_.insert(node.get());
+      visible_[node.get()] = true;
     }
     for (Value result : block.results) check_use(result, false);
     if (!loop) return;
-    for (const auto& node : block.nodes) visible_.erase(node.get());
+    for (const auto& node : block.nodes) visible_[node.get()] = false;
     open_.erase(&block);
   }
 
   const Program& program_;
   std::vector<const Block*> writer_;
-  std::pmr::monotonic_buffer_resource memory_;
-  std::pmr::unordered_set<Value> visible_{&memory_};
+  ValueMap<bool> visible_;
   std::unordered_set<const Block*> open_;
 };
 

@@ -70,11 +70,11 @@ Fusion::Leaves Fusion::leaves_of(const Member& member) const {
   // A scatter finds its first operand in its own buffer.
   if (member.defines && member.value->op == Op::Scatter) pending.erase(pending.begin());
   const int64_t full_size = pending.empty() ? 0 : pending.back()->type.elements();
-  std::unordered_set<Value> seen;
+  ValueSet seen;
   while (!pending.empty()) {
     Value value = pending.back();
     pending.pop_back();
-    if (!seen.insert(value).second) continue;
+    if (!seen.insert(value)) continue;
     if (!storage_.stored.contains(value)) {
       pending.insert(pending.end(), value->operands.begin(), value->operands.end());
       if (value->op == Op::Elementwise) leaves.cost += definition(value->attrs.fn).cost;

@@ -3,6 +3,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "ir/value_map.h"
 #include "plan/plan.h"
 
 namespace tremula {
@@ -18,7 +19,7 @@ struct Place {
 
 /// What lowering knows of the values so far.
 struct Storage {
-  std::unordered_set<Value> stored;
+  ValueSet stored;
   std::unordered_map<Value, Place> places;
   std::unordered_map<Value, Index> counters;
 };

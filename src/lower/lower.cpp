@@ -6,6 +6,7 @@
 #include "ir/ops.h"
 #include "lower/commits.h"
 #include "lower/in_place.h"
+#include "lower/kernel_memo.h"
 #include "lower/segments.h"
 #include "lower/stored.h"
 
@@ -179,6 +180,7 @@ class Lowering {
   LoweredBlock lower_block(const Block& block, const Frame& frame) {
     Fusion fusion(storage_);
     for (bool is_late : {false, true}) {
+      if (is_late && in_place_.late.empty()) break;
       for (const auto& node : block.nodes) {
         fusion.segment = frame.segments ? frame.segments->of(node.get()) : 0;
         if (in_place_.late.contains(node.get()) == is_late) lower_node(node.get(), frame, fusion);
@@ -411,15 +413,20 @@ class Lowering {
   }
 
   Command kernel_command(const Group& group, const std::set<int>& read, const Frame& frame) {
-    Kernel kernel =
-        build_kernel(group, storage_, [&](int buffer) { return read.contains(buffer); });
+    auto is_read = [&](int buffer) { return read.contains(buffer); };
+    auto [kernel, buffers] = kernels_.get(group, is_read, [&] {
+      BoundKernel made{build_kernel(group, storage_, is_read)};
+      if (made.kernel.stores.empty()) return made;
+      normalize(made.kernel, minor_axis(group), target_.lanes());
+      localize_buffers(made.kernel, made.buffers);
+      return made;
+    });
     if (kernel.stores.empty()) return {};
-    normalize(kernel, minor_axis(group), target_.lanes());
     Value first = group.front().value;
     Command command{.name = cat(group.front().defines ? name_of(*first) : "copy", ' ', first->type),
                     .origin = first->origin};
     if (group.front().defines && first->op == Op::Contract) command.flops = flops_of(*first);
-    localize_buffers(kernel, command.buffers);
+    command.buffers = std::move(buffers);
 
     command.number = std::ssize(plan_.kernels);
     plan_.kernels.push_back({std::move(kernel), {.threads = frame.threads}});
@@ -430,6 +437,7 @@ class Lowering {
   InPlace in_place_;
   Plan plan_;
   Storage storage_;
+  KernelMemo kernels_{storage_};
   Block made_;
   std::unordered_set<Value> contracted_;
   std::map<std::pair<Value, size_t>, Value> results_;  // null if unused

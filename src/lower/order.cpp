@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <ranges>
 
 #include "lower/units.h"
 
@@ -19,8 +20,9 @@ int64_t memory_gain(const UnitGraph& graph, const std::vector<Buffer>& buffers, 
   for (int buffer : graph.units[unit].reads) {
     if (buffers[buffer].kind != Buffer::Kind::Temporary || !graph.writers.contains(buffer))
       continue;
-    const bool is_last =
-        std::ranges::all_of(graph.readers.at(buffer), [&](int u) { return u == unit || done[u]; });
+    // Units run roughly in order, so one that has yet to run is soonest found from the end.
+    const bool is_last = std::ranges::all_of(std::views::reverse(graph.readers.at(buffer)),
+                                             [&](int u) { return u == unit || done[u]; });
     // A small result is worth its room, if it brings the end of a large operand nearer.
     gain += buffers[buffer].bytes() / (is_last ? 1 : 16);
   }
@@ -80,6 +82,7 @@ std::vector<Unit> in_order(UnitGraph graph, const std::vector<Buffer>& buffers) 
     }
   }
   std::vector<Unit> ordered;
+  ordered.reserve(order.size());
   for (int unit : order) ordered.push_back(std::move(units[unit]));
   return ordered;
 }

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <ranges>
-#include <unordered_map>
 
 #include "ir/ops.h"
 
@@ -86,7 +85,7 @@ class Chooser {
     decide(program.main, nullptr);
   }
 
-  std::unordered_set<Value> stored;
+  ValueSet stored;
 
  private:
   void count_uses(const Block& block) {
@@ -164,13 +163,12 @@ class Chooser {
   }
 
   const std::unordered_set<Value>& required_;
-  std::unordered_map<Value, Facts> facts_;
+  ValueMap<Facts> facts_;  // `count_uses` adds all nodes, so no entry moves after it
 };
 
 }  // namespace
 
-std::unordered_set<Value> choose_stored(const Program& program,
-                                        const std::unordered_set<Value>& required) {
+ValueSet choose_stored(const Program& program, const std::unordered_set<Value>& required) {
   return Chooser(program, required).stored;
 }
 

@@ -2,13 +2,12 @@
 
 #include <unordered_set>
 
-#include "ir/graph.h"
+#include "ir/value_map.h"
 
 namespace tremula {
 
 /// The values that get a buffer. All others are recomputed inside each kernel that uses them,
 /// unless they are `required`.
-std::unordered_set<Value> choose_stored(const Program& program,
-                                        const std::unordered_set<Value>& required);
+ValueSet choose_stored(const Program& program, const std::unordered_set<Value>& required);
 
 }  // namespace tremula

@@ -73,6 +73,7 @@ class LayoutGraph {
     Value node;
     double runs;  // how often it is computed in a call
     bool fixed;
+    int last_axis;                            // that is longer than one
     std::vector<std::pair<int, Site>> links;  // if this axis is minor here, that one is there
     std::vector<int> contractions;            // that read or make it
   };
@@ -83,6 +84,7 @@ class LayoutGraph {
         variables_(program.variables.size(), kNone),
         is_fixed_(fixed_variables(program)) {
     numbers.reserve(program.main.nodes.size());
+    tensors.reserve(program.main.nodes.size());
     add(program.main, 1, nullptr);
   }
 
@@ -95,7 +97,7 @@ class LayoutGraph {
 
   const Target& target;
   std::vector<Tensor> tensors;
-  std::unordered_map<Value, int> numbers;
+  ValueMap<int> numbers;
   std::vector<int> contractions;
 
  private:
@@ -152,7 +154,7 @@ class LayoutGraph {
     const bool runs_once = node->op == Op::Read
                                ? is_fixed_[node->attrs.id]
                                : is_pure(node) && std::ranges::all_of(node->operands, is_once);
-    tensors.push_back({node, runs_once ? 0 : runs, fixed});
+    tensors.push_back({node, runs_once ? 0 : runs, fixed, last_real_axis(node->shape())});
 
     if (is_chooser(*node)) {
       contractions.push_back(number);
@@ -199,8 +201,9 @@ class Assignment {
   Assignment(const LayoutGraph& graph, const Choices& choices, const std::vector<int>& by_weight,
              std::optional<ContractionCosts::Choice> first, bool shuns_pixels = false)
       : graph_(&graph), rank_(graph.tensors.size()) {
+    minor.reserve(graph.tensors.size());
     for (const auto& tensor : graph.tensors)
-      minor.push_back(tensor.fixed ? last_real_axis(tensor.node->shape()) : kNone);
+      minor.push_back(tensor.fixed ? tensor.last_axis : kNone);
     for (int place = 0; place < std::ssize(by_weight); ++place) rank_[by_weight[place]] = place;
     for (int start : by_weight) {
       // Neighbours of what is decided go next, so that layouts grow from one place.
@@ -219,7 +222,7 @@ class Assignment {
     for (int c : by_weight) settle_broadcast_variables(*graph.tensors[c].node);
     // What no contraction reached follows its inputs.
     for (int t = 0; t < std::ssize(minor); ++t) {
-      if (minor[t] == kNone) minor[t] = last_real_axis(graph.tensors[t].node->shape());
+      if (minor[t] == kNone) minor[t] = graph.tensors[t].last_axis;
       spread({t, minor[t]});
     }
   }

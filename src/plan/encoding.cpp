@@ -3,9 +3,11 @@
 
 #include "plan/encoding.h"
 
+#include <memory_resource>
 #include <unordered_map>
 
 #include "ir/error.h"
+#include "ir/value_map.h"
 
 namespace tremula {
 namespace {
@@ -164,14 +166,18 @@ void transfer(auto& io, Is<Plan> auto& plan) {
 /// A whole number takes seven bits to a byte. What pointers share is written once, then numbered.
 class Encoder {
  public:
-  explicit Encoder(const EncodedProgram& known = {})
-      : result_{.lines = known.lines, .shared = known.shared} {
+  explicit Encoder(const EncodedProgram& known = {}, size_t nodes = 0)
+      : result_{.lines = known.lines, .shared = known.shared}, nodes_(nodes) {
+    shared_.reserve(known.shared.size() + nodes / 4);
     for (const std::string& line : known.lines) lines_.emplace(line, lines_.size());
     for (const auto& object : known.shared) shared_.emplace(object.get(), shared_.size() + 1);
   }
 
   void operator()(const auto&... fields) { (put(fields), ...); }
-  void define(Value node) { nodes_.emplace(node, nodes_.size()); }
+  void define(Value node) {
+    const size_t number = nodes_.size();
+    nodes_[node] = number;
+  }
   void line(const std::string& text) {
     const auto [entry, is_new] = lines_.try_emplace(text, lines_.size());
     if (is_new) result_.lines.push_back(text);
@@ -238,8 +244,9 @@ class Encoder {
 
   EncodedProgram result_;
   std::unordered_map<std::string, size_t> lines_;
-  std::unordered_map<const void*, size_t> shared_;  // 0 is for null
-  std::unordered_map<Value, size_t> nodes_;
+  std::pmr::monotonic_buffer_resource memory_;
+  std::pmr::unordered_map<const void*, size_t> shared_{&memory_};  // 0 is for null
+  ValueMap<size_t> nodes_;
 };
 
 class Decoder {
@@ -341,7 +348,7 @@ class Decoder {
 }  // namespace
 
 EncodedProgram encode(const Program& program) {
-  Encoder encoder;
+  Encoder encoder({}, program.main.nodes.size());
   encoder(program);
   return encoder.finish();
 }

@@ -322,8 +322,8 @@ class Replicator : public Rewriter {
 
   int64_t count_;
   Divergence divergence_;
-  std::unordered_map<Value, Value> stacks_;  // of all replicas' values, on a new axis 0
-  Value replica_ = nullptr;                  // while they take turns
+  ValueMap<Value> stacks_;   // of all replicas' values, on a new axis 0
+  Value replica_ = nullptr;  // while they take turns
 };
 
 }  // namespace
