@@ -27,7 +27,7 @@ def counts(monkeypatch):
 
     def counting(name, method):
         def counted(*args):
-            counts[name] += 1
+            counts[name] += args[-1] is not None  # a glance at the first call has no funds
             return method(*args)
 
         return counted
@@ -84,10 +84,18 @@ def test_a_step_is_recorded_once_and_compiled_on_credit(counts, log):
     assert (counts["record"], facts.compilations, facts.eager_calls, log) == (1, 1, 3, [])
 
 
+@pytest.mark.parametrize(("operators", "eager_calls"), [(8, 2), (100, 3)])
+def test_only_a_short_first_call_is_recorded(operators, eager_calls, log):
+    function = tremula.compile(lambda x: sum(x * k for k in range(operators // 2)))
+    for _ in range(5):
+        function(torch.ones(2))
+    assert (tremula.inspect(function).eager_calls, log) == (eager_calls, [])
+
+
 def test_a_counter_is_found_on_credit():
     f = tremula.compile(lambda x, number: x * number)
     assert [f(torch.ones(()), k) for k in range(12)] == list(range(12))
-    assert tremula.inspect(f).eager_calls == 5
+    assert tremula.inspect(f).eager_calls == 4
 
 
 def test_the_first_programs_savings_pay_for_the_second():

@@ -34,12 +34,17 @@ class Case:
         self.accumulators = Accumulators(())
         self.recurrences = self.undecided_trials = 0
 
-    def record(self, function: Any, arguments: Arguments, is_graph: bool, funds: float) -> Any:
-        """Makes the call, and gives its result. Past one step, it records while `funds` last."""
+    def record(
+        self, function: Any, arguments: Arguments, is_graph: bool, funds: float | None
+    ) -> Any:
+        """Makes the call, and gives its result. Past one step, it records while `funds` last.
+        With none, it records only a small function."""
         recording = Recording(self.history.varies, gates_leaves=is_graph)
         recording.snapshot.logs = self.history.logs
         self._grown: list[Source] = []
-        meter = Meter(recording, funds)
+        meter = Meter(recording, funds or 0)
+        if funds is None:
+            meter.allow_only_a_glance()
 
         def finish(result: Any) -> None:
             self._grown = note_growth(recording.snapshot)

@@ -183,9 +183,20 @@ class CompiledFunction:
                 self._refuse(last.obstacle_from(change))
             if not self._policy.can_pay_to_record(history, change) or not can_see_frames():
                 return _IN_PYTORCH
-            return self._record(Case(settings, history, change), arguments)
+            record = self._glance if self._policy.is_first_call(history) else self._record
+            return record(Case(settings, history, change), arguments)
         finally:
             locks.compiling.release()
+
+    def _glance(self, case: Case, arguments: Arguments) -> Any:
+        """Unless it records the whole call, it counts as a plain one."""
+        self._plain_calls += 1
+        result = case.record(self._plain, arguments, self._is_graph, None)
+        if not case.obstacle:
+            self._policy.begin_recording(case.history, None)
+            self._policy.end_recording(case.history, case.work, None)
+            self._cases.insert(0, case)
+        return result
 
     def _record(self, case: Case, arguments: Arguments) -> Any:
         self._plain_calls += 1

@@ -13,6 +13,7 @@ from tremula.torch.tape.entries import Assumption
 _STEP_OPERATORS, _OPERATORS_FOR_A_WEIGHT = 8000, 100
 _STEP_BRANCHES = 32  # on data, and one more for each weight
 _STEP_UPDATES = 16  # of one weight
+_GLANCE_OPERATORS = 32
 _OPERATORS_FOR_A_NODE = 3  # of autograd's graph, with those of the backward pass
 
 
@@ -21,10 +22,24 @@ class Meter:
         """With the `funds`, it records more than one step."""
         self._recording = recording
         self._operators = self._events = 0
+        self._is_glance = False
         self._next_check = costs.recordable_operators(funds)
         self._first_node = private.next_node_number()
         recording.recorder.on_operator = self._count_operator
         recording.tracker.frames.on_many_events = self._count_events
+
+    def allow_only_a_glance(self) -> None:
+        """For a first call. It may be the only one, and an optimizer's makes state."""
+        tracker = self._recording.tracker
+        on_object = tracker.on_object
+
+        def refuse_optimizers(value: object) -> None:
+            if issubclass(type(value), torch.optim.Optimizer):
+                raise Refusal(Kind.LENGTH, "It is a first step of training.")
+            on_object(value)
+
+        tracker.on_object = refuse_optimizers
+        self._is_glance, self._next_check = True, _GLANCE_OPERATORS
 
     def _count_operator(self) -> None:
         self._operators += 1
@@ -46,6 +61,8 @@ class Meter:
             raise Refusal(Kind.LENGTH, cause, way_out, "")
 
     def _beyond_a_step(self, length: float) -> str:
+        if self._is_glance:
+            return "is more than a small function"
         recording = self._recording
         weights = [
             held.view.buffer

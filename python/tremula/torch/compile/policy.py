@@ -136,12 +136,17 @@ class Policy:
         wait = (1 + has_program) * 4 ** max(history.unused_recordings - _FREE_RECORDINGS + 1, 0)
         return history.misses >= wait and self._is_common(history)
 
+    def is_first_call(self, history: History) -> bool:
+        """That of the whole function, which is recorded only if it is short."""
+        is_first = history.plain_calls == 1 and len(self._histories) == 1 and self._last is None
+        return is_first and not self.budget.is_unlimited
+
     def can_pay_to_record(self, history: History, change: Source | None) -> bool:
         """`change` is what differs from the last recording."""
         if self.budget.is_unlimited:
             return True
         if history.plain_calls == 1:  # it may be the only one, and often makes state
-            return False
+            return self.is_first_call(history)
         futile = history.futile_changes + 1 if history.is_futile(change) else 0
         repetitions = max(history.repeated_obstacles, futile)
         if history.misses < _BACK_OFF**repetitions:
