@@ -207,6 +207,13 @@ class Value:
         # For the indices of a max pooling: the winner's place in its window, which is cheaper.
         self.taps: Value | None = None
 
+    def with_node(self, node: _engine.Node) -> Value:
+        """For a node of the same type. It is quicker than asking the engine for that type."""
+        new = object.__new__(Value)
+        new.graph, new.node, new.taps = self.graph, node, None
+        new.shape, new.dtype, new.rank = self.shape, self.dtype, self.rank
+        return new
+
     __add__ = __radd__ = _binary("add")
     __mul__ = __rmul__ = _binary("mul")
     __and__ = __rand__ = _binary("and")

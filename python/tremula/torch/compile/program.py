@@ -1,6 +1,5 @@
 """A compiled tape, and the call that runs it on the user's tensors."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,7 @@ from tremula.core.function import CompileSettings, Function
 from tremula.core.progress import CompileProgress
 from tremula.torch import private, threads
 from tremula.torch.failures import explaining_failures
-from tremula.torch.tape.cache import Lowered
+from tremula.torch.tape.cache import Lowered, fingerprint_of
 from tremula.torch.tape.entries import Region, View
 
 
@@ -24,11 +23,11 @@ class Program:
     fallback_ops: list[str]
 
 
-def _program_for(function: Function[Program], ir: _engine.Program, host: list[Any]) -> Program:
+def _program_for(function: Function[Program], lowered: Lowered) -> Program:
     """Calls that differ only in Python's state often have the same one."""
     settings = CompileSettings(most_threads=torch.get_num_threads())
-    encoded, lines = _engine.encode_program(ir)
-    key = settings, hashlib.sha256(encoded).digest(), tuple(lines)
+    ir, host = lowered.ir, lowered.host_functions
+    key = settings, lowered.fingerprint or fingerprint_of(*_engine.encode_program(ir))
     if key not in function.programs:
         with locks.compiling, CompileProgress(show_bar=True) as progress, explaining_failures():
             executable = function.compile(ir, settings, progress)
@@ -56,7 +55,7 @@ class Launch:
     ) -> None:
         """The program's inputs are the replay's regions, followed by the `given` views."""
         host = list(lowered.host_functions)
-        self.program = _program_for(function, lowered.ir, host)
+        self.program = _program_for(function, lowered)
         self._call_host = (lambda n, *addresses: host[n](*addresses)) if host else None
         self._outputs = [(view.shape, view.strides, view.dtype) for view in outputs]
         own = [

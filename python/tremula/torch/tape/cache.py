@@ -3,6 +3,7 @@
 An entry has the IR, and JSON for the rest. The engine keeps the IR's plan and machine code itself.
 """
 
+import hashlib
 import json
 import os
 import sys
@@ -24,6 +25,8 @@ from tremula.torch.tape.stored_host import StoredHost, UnstorableError
 # What other operators mean is up to code that may change unseen, as a fake implementation may.
 _OWN_OPERATORS = "aten.", "prims."
 
+Fingerprint = tuple[bytes, tuple[str, ...]]
+
 
 class Lowered(NamedTuple):
     """All that is kept of a replay."""
@@ -33,6 +36,12 @@ class Lowered(NamedTuple):
     variables: list[Region]
     written: set[Region]
     host_functions: list[Any]
+    fingerprint: Fingerprint | None = None  # if the cache had to encode the IR anyway
+
+
+def fingerprint_of(encoded: bytes, lines: Sequence[str]) -> Fingerprint:
+    """It is equal for equal IR. The arguments are what `encode_program` gives."""
+    return hashlib.sha256(encoded).digest(), tuple(lines)
 
 
 def _source_files(folder: str = os.path.dirname(tremula.__file__)) -> list[tuple[str, int, int]]:
@@ -90,8 +99,10 @@ def lowered(
     if parts := entry.load():
         return _decode(digest, host, *parts)
     result = replay(digest.tape, generators, *request)
+    ir, lines = _engine.encode_program(result.ir)
+    result = result._replace(fingerprint=fingerprint_of(ir, lines))
     try:
-        parts = _encode(digest, host, result)
+        parts = [ir, _encode_rest(host, result, lines)]
     except UnstorableError as error:
         logger.debug(f"A program is not cached, because of {error}.")
         return result
@@ -100,8 +111,7 @@ def lowered(
     return result
 
 
-def _encode(digest: Digest, host: StoredHost, result: Lowered) -> list[bytes]:
-    ir, lines = _engine.encode_program(result.ir)
+def _encode_rest(host: StoredHost, result: Lowered, lines: list[str]) -> bytes:
     rest = {
         "lines": [host.number_of_line(line) for line in lines],
         "inputs": [region.buffer.number for region in result.inputs],
@@ -109,15 +119,17 @@ def _encode(digest: Digest, host: StoredHost, result: Lowered) -> list[bytes]:
         "written": sorted(region.buffer.number for region in result.written),
         "host": host.describe(result.host_functions),
     }
-    return [ir, json.dumps(rest).encode()]
+    return json.dumps(rest).encode()
 
 
 def _decode(digest: Digest, host: StoredHost, ir: bytes, text: bytes) -> Lowered:
     rest, regions = json.loads(text), digest.tape.regions
+    lines = [digest.lines[number] for number in rest["lines"]]
     return Lowered(
-        _engine.decode_program(ir, [digest.lines[number] for number in rest["lines"]]),
+        _engine.decode_program(ir, lines),
         [regions[number] for number in rest["inputs"]],
         [regions[number] for number in rest["variables"]],
         {regions[number] for number in rest["written"]},
         host.restore(rest["host"]),
+        fingerprint_of(ir, lines),
     )

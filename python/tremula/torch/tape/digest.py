@@ -20,6 +20,14 @@ class _Names(dict[Any, bytes]):
         return self.setdefault(value, repr(value).encode())
 
 
+class _Layouts(dict[tuple[Any, ...], bytes]):
+    """A model has many views and few layouts, so each layout is spelled out once."""
+
+    def __missing__(self, layout: tuple[Any, ...]) -> bytes:
+        shape, strides, offset, dtype = layout
+        return self.setdefault(layout, repr((tuple(shape), tuple(strides), offset, dtype)).encode())
+
+
 _names = _Names()
 
 
@@ -38,13 +46,14 @@ class Digest:
         self._buffers: list[Buffer] = []
         self._buffer_numbers: dict[int, int] = {}  # by id
         self._origins: dict[Origin, int] = {}
+        self._layouts = _Layouts()
         # Holding all entries' data at once would set off full collections of garbage.
         for entry in tape.entries:
             self._add(self._data(entry))
         self.used_regions = {tape.regions[x.number] for x in self._buffers if x.is_old}
         for region in tape.regions:
-            owners = tuple((owner.view, owner.is_input) for owner in region.owners)
-            self._add(self._data((region.buffer, owners)))
+            owners = tuple([(owner.view, owner.is_input) for owner in region.owners])
+            self._add((self._buffer(region.buffer), self._items(owners)))
         self.lines = list(dict.fromkeys(["", *(origin.line for origin in self._origins)]))
         numbers = {line: k for k, line in enumerate(self.lines)}
         self._add([(numbers[line], *rest) for line, *rest in self._origins])
@@ -60,15 +69,10 @@ class Digest:
     def _data(self, x: Any) -> Any:
         """What marshal can write. Tuples stay tuples, and records become lists."""
         kind = type(x)
-        if kind is View:
-            number = self._buffer_numbers.get(id(x.buffer))
-            if number is None:
-                number = self._buffer_numbers[id(x.buffer)] = len(self._buffers)
-                self._buffers.append(x.buffer)
-                self._add(self._buffer(x.buffer))
-            return [number, tuple(x.shape), tuple(x.strides), x.offset, _names[x.dtype]]
         if kind is tuple:
-            return tuple([item if type(item) in _PLAIN else self._data(item) for item in x])
+            return self._items(x)
+        if kind is View:
+            return self._items((x,))[0]
         if kind is Operation:
             return self._operation(x)
         if kind in _PLAIN:
@@ -82,11 +86,27 @@ class Digest:
         fields = x if isinstance(x, tuple) else [getattr(x, f.name) for f in dataclasses.fields(x)]
         return [kind.__name__, *map(self._data, fields)]
 
+    def _items(self, items: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Views are most of a tape, so this loop handles them without a further call."""
+        data: list[Any] = []
+        for x in items:
+            kind = type(x)
+            if kind is View:
+                number = self._buffer_numbers.get(id(x.buffer))
+                if number is None:
+                    number = self._add_buffer(x.buffer)
+                data.append([number, self._layouts[x.shape, x.strides, x.offset, x.dtype]])
+            elif kind in _PLAIN:
+                data.append(x)
+            else:
+                data.append(self._items(x) if kind is tuple else self._data(x))
+        return tuple(data)
+
     def _operation(self, x: Operation) -> list[Any]:
         self.operators.add(x.name)
         if x.generator is not None:
             self.draws.append(x)
-        data = self._data
+        data = self._items
         return [
             x.name,
             data(x.args),
@@ -98,7 +118,13 @@ class Digest:
             self._origins.setdefault(x.origin, len(self._origins)),
         ]
 
+    def _add_buffer(self, x: Buffer) -> int:
+        number = self._buffer_numbers[id(x)] = len(self._buffers)
+        self._buffers.append(x)
+        self._add(self._buffer(x))
+        return number
+
     def _buffer(self, x: Buffer) -> tuple[Any, ...]:
-        layout = x.first_layout and (*x.first_layout[:-1], _names[x.first_layout.dtype])
+        layout = x.first_layout and self._layouts[x.first_layout]
         constant = x.constant and self._data(x.constant)
         return x.number, x.nbytes, x.is_old, layout, constant, x.is_borrowed

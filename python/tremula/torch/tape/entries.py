@@ -68,6 +68,7 @@ class _Extent(NamedTuple):
     elements: int  # from the first to the last
     is_dense: bool
     order: tuple[int, ...]
+    shape_in_memory: tuple[int, ...]
 
 
 @functools.lru_cache(maxsize=4096)  # a model has many tensors, and few layouts
@@ -77,7 +78,7 @@ def _extent(shape: tuple[int, ...], strides: tuple[int, ...]) -> _Extent:
     moving = geometry.moving_axes()
     in_turn = iter(moving)
     order = tuple(next(in_turn) if a in moving else a for a in range(len(shape)))
-    return _Extent(elements, geometry.covers(elements), order)
+    return _Extent(elements, geometry.covers(elements), order, tuple(shape[a] for a in order))
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -177,7 +178,7 @@ class Operation:
 
     @property
     def operands(self) -> list[View]:
-        return views_in((self.args, self.kwargs))
+        return views_in(self.args) + views_in(self.kwargs) if self.kwargs else views_in(self.args)
 
 
 @dataclass(frozen=True, slots=True)
@@ -280,7 +281,12 @@ class Region:
     def whole_owner(self) -> Owner | None:
         """The first tensor that has each of its elements."""
         size = self.buffer.nbytes
-        return next((x for x in self.owners if x.view.is_dense and x.view.span == size), None)
+        for owner in self.owners:
+            view = owner.view
+            extent = _extent(view.shape, view.strides)
+            if extent.is_dense and extent.elements * view.dtype.itemsize == size:
+                return owner
+        return None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -288,7 +294,7 @@ class Region:
         if (owner := self.whole_owner) is None:
             return (self.buffer.nbytes // self.dtype.itemsize,)
         view = owner.view.as_real
-        return tuple(view.shape[a] for a in view.memory_order)
+        return _extent(view.shape, view.strides).shape_in_memory
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,19 +3,20 @@
 from typing import Any, NamedTuple
 
 import tremula._engine as _engine
-from tremula.core.values import Graph, Value
+from tremula.core.values import Graph
 from tremula.torch.capture.aliasing import Contents
-from tremula.torch.capture.geometry import Geometry
 from tremula.torch.tape.entries import Buffer, Operation, View
 from tremula.torch.tape.memory import Memory, key_of
 from tremula.torch.tape.operations import Operations
+
+_INEXACT = float, complex
 
 
 class _Write(NamedTuple):
     """Places count the operation's buffers, in the order in which it names them."""
 
     place: int
-    geometry: Geometry
+    contents: Contents  # that it got the first time
     source: int | None  # the place whose very value it gets, as from `clone`
 
 
@@ -25,17 +26,26 @@ class _Lowered(NamedTuple):
     writes: list[_Write]
 
 
-def _describe(structure: tuple[Any, ...], places: dict[Buffer, int], words: list[Any]) -> None:
-    """Adds words that are equal only for arguments that lower alike, and numbers the buffers."""
+def _describe(
+    structure: tuple[Any, ...], places: dict[int, int], buffers: list[Buffer], words: list[Any]
+) -> None:
+    """Adds words that are equal only for arguments that lower alike, and lists the buffers.
+
+    `places` has their places in that list, by their keys.
+    """
     for x in structure:
         kind = type(x)
         if kind is View:
-            place = places.setdefault(x.buffer, len(places))
-            words += (place, x.buffer.nbytes, x.shape, x.strides, x.offset, x.dtype)
+            buffer = x.buffer
+            place = places.setdefault(key_of(buffer), len(buffers))
+            if place == len(buffers):
+                buffers.append(buffer)
+            words += (place, buffer.nbytes, x.shape, x.strides, x.offset, x.dtype)
         elif kind is tuple:
             words += (kind, len(x))
-            _describe(x, places, words)
-        elif isinstance(x, float | complex):
+            if x:
+                _describe(x, places, buffers, words)
+        elif isinstance(x, _INEXACT):
             words += (kind, repr(x))  # which tells 0.0 from -0.0
         else:
             words += (kind, x)
@@ -49,13 +59,15 @@ class Repeats:
         self._known: dict[tuple[Any, ...], _Lowered] = {}
 
     def add(self, entry: Operation, may_copy_checks: bool) -> None:
-        places: dict[Buffer, int] = {}
+        places: dict[int, int] = {}
+        buffers: list[Buffer] = []
         words: list[Any] = [entry.name, entry.default_dtype]
-        _describe((entry.args, entry.kwargs, entry.results), places, words)
-        buffers = list(places)
-        before = [self._memory.contents_of(buffer) for buffer in buffers]
+        _describe((entry.args, entry.kwargs, entry.results), places, buffers, words)
+        before = list(map(self._memory.storages.contents_at, places))
         operands = []
-        for contents in before:
+        for place, contents in enumerate(before):
+            if contents is None and buffers[place].constant:  # which gets its value at first use
+                contents = before[place] = self._memory.contents_of(buffers[place])
             words.append(contents and contents.geometry)
             if contents and contents.value.taps is None:
                 operands.append(contents.value.node)
@@ -65,7 +77,7 @@ class Repeats:
         key = (signature, *words)
         known = self._known.get(key)
         if known and (may_copy_checks or not known.has_checks):
-            return self._copy(known, buffers, before, operands)
+            return self._copy(known, list(places), before, operands)
 
         start, counts = self._graph.engine.position, self._counts()
         self._operations.add(entry)
@@ -91,7 +103,7 @@ class Repeats:
                 continue
             if contents.value.taps is not None:
                 return None
-            writes.append(_Write(place, contents.geometry, sources.get(id(contents.value))))
+            writes.append(_Write(place, contents, sources.get(id(contents.value))))
             results.append(contents.value.node)
         fragment = self._graph.engine.fragment(start, operands, results)
         return _Lowered(fragment, fragment.has_checks, writes) if fragment else None
@@ -99,11 +111,11 @@ class Repeats:
     def _copy(
         self,
         known: _Lowered,
-        buffers: list[Buffer],
+        keys: list[int],
         before: list[Any],
         operands: list[_engine.Node],
     ) -> None:
         nodes = self._graph.engine.copy(known.fragment, operands)
-        for (place, geometry, source), node in zip(known.writes, nodes):
-            value = Value(self._graph, node) if source is None else before[source].value
-            self._memory.storages.put(key_of(buffers[place]), Contents(value, geometry))
+        for (place, (first, geometry), source), node in zip(known.writes, nodes):
+            value = first.with_node(node) if source is None else before[source].value
+            self._memory.storages.put(keys[place], Contents(value, geometry))

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import functools
-import itertools
 import math
 import operator
 from collections.abc import Iterable, Iterator, Sequence
@@ -136,16 +135,18 @@ class Replay:
 
     def bind(self, results: Iterable[View] = ()) -> None:
         """Makes an input or a variable of each region that the tape or the results use."""
-        entries, region_of = self.tape.entries, self.tape.region_of
-        used = itertools.chain((view for entry in entries for view in entry.operands), results)
+        entries = self.tape.entries
+        used = [*(view for entry in entries for view in entry.operands), *results]
         writes = (view for x in entries if isinstance(x, Operation) for view in x.written)
-        written = {region_of(view) for view in writes if view.buffer.is_old}
-        for region in dict.fromkeys(region_of(view) for view in used if view.buffer.is_old):
+        written = {view.buffer.number for view in writes if view.buffer.is_old}
+        for number in dict.fromkeys([view.buffer.number for view in used if view.buffer.is_old]):
+            region = self.tape.regions[number]
             shape = region.shape
-            value = self.source_of(region, region in written)
+            value = self.source_of(region, number in written)
             if len(shape) == 1:  # so that a strided slice with a short last row is still a slice
                 row = max(s for _, view, _ in region.owners for s in (1, *view.as_real.strides))
-                value = value.pad_axis(0, 0, -(-shape[0] // row) * row) if row < shape[0] else value
+                if row < shape[0] and shape[0] % row:
+                    value = value.pad_axis(0, 0, -(-shape[0] // row) * row)
             self._initial[region] = self._memory.bind(region.buffer, value)
 
     def play(self, entries: Sequence[Entry], progress: CompileProgress | None = None) -> None:
