@@ -1,5 +1,7 @@
 """Operations that repeat are lowered once. The IR must be what lowering each of them gives."""
 
+import gc
+
 import pytest
 import torch
 from torch import nn
@@ -179,3 +181,30 @@ def test_ordinary_layers_need_no_fake_tensors(monkeypatch):
 
     monkeypatch.setattr(Operations, "_trace", lambda _, entry: pytest.fail(entry.name))
     record(step, torch.randn(3, 2, 8))
+
+
+def test_kernels_that_differ_in_one_detail_stay_apart():
+    def step(a, b, c, d, e, f):
+        full = torch.ones_like(a)
+        return (
+            *(1 / torch.where(x > 0, x, zero) for x, zero in ((a, 0.0), (b, -0.0))),
+            *(c.sum(0), d.amax(0), e.sum(1)),
+            *(a[:2] - b[:2], c[2:] - d[:2], e[:2] - e[:2], f.t() * full, f * d),
+        )
+
+    inputs = torch.randn(6, 4, 4, generator=torch.Generator().manual_seed(0))
+    inputs = [x.clone() for x in inputs]
+    compiled = tremula.compile(step, strict=True)
+    for _ in range(5):
+        torch.testing.assert_close(compiled(*inputs), step(*inputs))
+    assert tremula.inspect(compiled).compilations == 1
+
+
+@pytest.mark.parametrize("collects", [True, False])
+def test_the_collector_is_left_as_it_was_if_compiling_fails(collects):
+    (gc.enable if collects else gc.disable)()
+    try:
+        record(torch.exp, torch.ones(3))
+        assert gc.isenabled() == collects
+    finally:
+        gc.enable()

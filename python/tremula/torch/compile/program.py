@@ -1,6 +1,8 @@
 """A compiled tape, and the call that runs it on the user's tensors."""
 
-from collections.abc import Sequence
+import contextlib
+import gc
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +23,19 @@ class Program:
     executable: _engine.Executable
     host_names: list[str]
     fallback_ops: list[str]
+
+
+@contextlib.contextmanager
+def without_collections() -> Iterator[None]:
+    """A replay's many objects would set off a full collection, which can outlast the replay."""
+    with locks.compiling:  # since a recording on another thread also saves and restores the switch
+        collects = gc.isenabled()
+        try:
+            gc.disable()
+            yield
+        finally:
+            if collects:
+                gc.enable()
 
 
 def _program_for(function: Function[Program], lowered: Lowered) -> Program:

@@ -13,7 +13,7 @@ from tremula.torch.compile.autograd.graph import SPENT
 from tremula.torch.compile.grad_reuse import reusable_grads, unshare_grads
 from tremula.torch.compile.outcome import Change, Outcome
 from tremula.torch.compile.outputs import Outputs
-from tremula.torch.compile.program import Launch, Program
+from tremula.torch.compile.program import Launch, Program, without_collections
 from tremula.torch.obstacles import Obstacle
 from tremula.torch.tape import cache
 from tremula.torch.tape.digest import Digest
@@ -45,6 +45,7 @@ def _replay(
 
 
 class Variant:
+    @without_collections()
     def __init__(self, function: Function[Program], outcome: Outcome) -> None:
         """Raises Refusal, if the tape cannot be compiled."""
         tape, new = outcome.tape, outcome.tensors
