@@ -34,6 +34,7 @@ _FUNCTION_PARTS = "__defaults__", "__kwdefaults__"
 class First(NamedTuple):
     place: Place
     value: Any  # before the capture
+    last: Any  # as `forward` left it, while the capture's own patches were still there
     is_read: bool  # before it was assigned
 
 
@@ -131,7 +132,7 @@ class Reads:
     def _collect(self) -> None:
         for found in (self._attributes(), self._globals(), self._members(), self._slots()):
             for place, first in found:
-                self.firsts[place.key] = First(place, first, True)
+                self.firsts[place.key] = First(place, first, place.get(), True)
                 if not self._scope.is_log(first, place.source):
                     self.places.append(place)
         self._collect_contents()
@@ -173,7 +174,7 @@ class Reads:
             yield from self._entries(items, namespace, base, names)
             added = items.keys() - namespace.before.keys()
             for place, first in self._entries(items, namespace, base, namespace.stored | added):
-                self.firsts.setdefault(place.key, First(place, first, False))
+                self.firsts.setdefault(place.key, First(place, first, place.get(), False))
             if namespace.is_whole and kind is not types.FunctionType:
                 # No hook sees the reads of a SimpleNamespace, so the names in the code must do.
                 is_unhooked = kind is types.SimpleNamespace

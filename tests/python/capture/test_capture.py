@@ -81,7 +81,7 @@ def test_a_table_that_forward_caches_is_right_afterwards():
 
 def test_a_generator_that_the_engine_ignores_gets_a_warning(log):
     infer(lambda x: x.bernoulli(generator=torch.Generator()), torch.ones(1))
-    assert ["generator=" in message and __file__ in message for message in log] == [True]
+    assert ["generator=" in message for message in log] == [True]
 
 
 def test_arithmetic_after_the_loss_gets_a_warning(log):

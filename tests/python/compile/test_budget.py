@@ -173,7 +173,7 @@ def test_a_size_that_keeps_changing_unseen_is_given_up(counts, log):
     for length in range(1, 200):
         state.x = torch.ones(length)
         f()
-    assert counts["record"] == 2
+    assert counts["record"] == 1  # after the first call's
     assert "which is different in each call" in log[0]
 
 

@@ -44,13 +44,14 @@ class Edit(NamedTuple):
 class Change(NamedTuple):
     place: Place
     before: Any
+    last: Any
     is_read: bool  # before it was assigned
     edits: list[Edit]
     old: list[Any]  # all that the place led to, containers included
     new: list[Any]  # the leaves that it did not lead to
 
     def undo(self) -> None:
-        if self.place.get() is not self.before:
+        if self.last is not self.before:
             self.place.set(self.before)
         for edit in self.edits:
             journal.refill(edit.container, edit.before)
@@ -73,7 +74,7 @@ def _is_pytorchs_own(place: Place) -> bool:
 
 def find(reads: Reads, is_involved: Callable[[Any], bool]) -> Iterator[Change]:
     """A place also counts if it leads to an object that `is_involved`."""
-    for place, before, is_read in reads.firsts.values():
+    for place, before, last, is_read in reads.firsts.values():
         if _is_pytorchs_own(place):
             continue
         nodes = list(
@@ -85,12 +86,12 @@ def find(reads: Reads, is_involved: Callable[[Any], bool]) -> Iterator[Change]:
             if items is not None and not trees.are_identical(items, trees.entries(value) or [])
         ]
         old = [value for _, value, _ in nodes]
-        is_assigned = place.get() is not before or (not is_read and type(before) in trees.PLAIN)
+        is_assigned = last is not before or (not is_read and type(before) in trees.PLAIN)
         if edits or is_assigned or any(map(is_involved, old)):
             known = set(map(id, old))
-            leaves = (x for _, x, items in walk((place.key,), place.get()) if items is None)
+            leaves = (x for _, x, items in walk((place.key,), last) if items is None)
             new = [x for x in leaves if id(x) not in known and x is not MISSING]
-            yield Change(place, before, is_read, edits, old, new)
+            yield Change(place, before, last, is_read, edits, old, new)
 
 
 class Judge:
@@ -125,14 +126,14 @@ class Judge:
             return True
         if computed and not (change.is_read and all(map(self._is_fixed, computed))):
             return True
-        present = {id(x) for _, x, _ in walk((None,), change.place.get())}
+        present = {id(x) for _, x, _ in walk((None,), change.last)}
         replaced = [x for x in change.old if id(x) in self.used and id(x) not in present]
         replaced = [x for x in replaced if self._reads.has_reached(x) and change.is_read]
         return any(not self._is_cast(x, self._new_tensors(change)) for x in replaced)
 
     def _only_logs(self, change: Change) -> bool:
         """Outside the module, and with nothing in it that changes."""
-        is_appended = change.place.get() is change.before and all(map(Edit.is_append, change.edits))
+        is_appended = change.last is change.before and all(map(Edit.is_append, change.edits))
         return bool(change.edits) and is_appended and not self._reads.is_layers(change.place)
 
     def _has_new_object(self, change: Change) -> bool:

@@ -142,7 +142,7 @@ class ScriptWriter:
         has_effects = script.assignments or script.refills or script.appends or script.overwritten
         script.is_steady = not (has_effects or self._followed.generators or script.arrays)
         for change in stored:
-            script.assignments.append((change.place, self._template(change.place.get(), None)))
+            script.assignments.append((change.place, self._template(change.last, None)))
 
     def _add_writes(self) -> None:
         script = self.script
