@@ -20,7 +20,7 @@ struct FrameAttributes {
 /// Names that have another value in a frame's globals, while that frame runs.
 class ShownNames {
  public:
-  void show(nb::dict globals, const nb::dict& shadows) {
+  void show(const nb::dict& globals, const nb::dict& shadows) {
     globals_ = globals;
     for (const auto [name, shadow] : shadows) {
       const nb::handle original = PyDict_GetItem(globals.ptr(), name.ptr());
@@ -111,7 +111,7 @@ class Events {
   }
 
   void leave(nb::handle frame, nb::handle result) {
-    if (on_return_.size() != 0 && on_return_.contains(frame)) on_return_.attr("pop")(frame)(result);
+    if (!on_return_.empty() && on_return_.contains(frame)) on_return_.attr("pop")(frame)(result);
   }
 
   /// The frame starts, or goes on after a call.
@@ -121,7 +121,7 @@ class Events {
       frames_.attr("on_call")(frame, known);
       known = find_code(frame);
     }
-    if (opaque_.size() != 0 && !is_paused()) {
+    if (!opaque_.empty() && !is_paused()) {
       const nb::object code = frame.attr(names_.code);
       if (opaque_.contains(id_of(code))) frames_.attr("on_opaque_code")();
     }
