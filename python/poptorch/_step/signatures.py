@@ -34,8 +34,9 @@ def _details(mapping: MutableMapping[Any, Any], names: Collection[str]) -> tuple
 
 def signature_of(arguments: Any, tensors: list[torch.Tensor], attributes: Collection[str]) -> Any:
     """Collects the tensors. `attributes` are those of mappings that `forward` reads."""
+    mappings: list[Any] = []
     try:
-        signature = structures.flatten(arguments, tensors, None, mappings := list[Any]())
+        signature = structures.flatten(arguments, tensors, None, mappings)
     except RecursionError:
         raise Error("An argument is nested too deeply, or holds itself. Flatten it.") from None
     return (signature, *(_details(x, attributes) for x in mappings)) if mappings else signature
