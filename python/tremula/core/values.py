@@ -14,6 +14,8 @@ DType = Any
 Shape = Sequence[int]
 Operand = Union["Value", float]
 
+SIZE_MESSAGE = "A size differs from the recorded one."
+
 _Kind = _engine.DType
 # Longer float32 sums are made in float64. A kernel sums in blocks, but only along one axis.
 _MOST_TERMS, _MOST_TERMS_IN_A_ROW = 1 << 20, 1 << 16
@@ -60,6 +62,10 @@ class Graph:
 
     def check(self, x: Value, limit: int, message: str) -> None:
         self.engine.check(x.node, limit, message)
+
+    def assume_size(self, count: Value, size: int) -> None:
+        """The nodes that follow may have `size` in their shapes, in place of `count`."""
+        self.check(count - size, 1, SIZE_MESSAGE)
 
     def host_call(
         self, function: int, name: str, operands: list[_engine.Node], results: list[_engine.Type]

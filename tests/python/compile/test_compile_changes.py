@@ -218,7 +218,7 @@ def refused():
         "draws NumPy's random": lambda x: x * own.random(),
         "numbers, a range_iterator": lambda x: x * next(numbers),
         "tensor's numpy": lambda x: x * x.numpy().max(),
-        "depends on the data": lambda x: x[x > 0].sum(),
+        "depends on the data": lambda x: torch.linalg.lstsq(x[:, None], x[:, None])[1].sum(),
         "more than arithmetic": lambda x: f"{x.sum().item():.2f}",
         "uses a computed number": lambda x: json.dumps({"loss": round(x.sum().item(), 2)}),
         "computed number for more": lambda x: str(x),

@@ -62,7 +62,7 @@ def test_each_difference_from_eager_has_its_row():
 
 def test_both_front_ends_raise_the_exported_error():
     assert poptorch.Error is tremula.Error
-    step = tremula.compile(lambda x: x[x > 0], strict=True)
+    step = tremula.compile(lambda x: x * x.numpy().max(), strict=True)
     with pytest.raises(tremula.Error) as caught:
         for _ in range(8):
             step(torch.randn(16))

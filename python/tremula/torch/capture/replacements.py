@@ -7,10 +7,14 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tremula.torch import private
+from tremula.torch.capture.active import active
 
 
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     """Stands in for F.one_hot, whose C++ reads the least and the largest class as numbers."""
+    is_recorded = active.tracer is None  # so that its values are known
+    if num_classes == -1 and is_recorded and tensor.dtype == torch.int64 and tensor.numel():
+        num_classes = len(tensor.flatten().bincount())  # a size, where `max` would give a number
     if num_classes <= 0 or tensor.dtype != torch.int64:
         return NotImplemented
     private.assert_async(

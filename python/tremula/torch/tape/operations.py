@@ -81,17 +81,22 @@ class Operations:
     def _lower(self, entry: Operation) -> bool:
         """False if the operator has no lowering that takes these operands."""
         op = entry.op
-        lowering = ops.find_lowering(op)
+        outputs: Any = entry.results if private.schema(op).returns else entry.written
+        if (lowering := ops.find_recorded_lowering(op)) and self._run(lowering, entry, outputs):
+            return True
+        lowering, results = ops.find_lowering(op), views_in(outputs)
         if lowering is None or _may_depend_on_data(entry):
             return False
-        outputs: Any = entry.results if private.schema(op).returns else entry.written
-        operands, results = entry.operands, views_in(outputs)
-        has_complex = any(view.dtype.is_complex for view in operands + results)
+        if results and all(view.is_empty for view in results):
+            return False
+        return self._run(lowering, entry, outputs)
+
+    def _run(self, lowering: ops.Lowering, entry: Operation, outputs: Any) -> bool:
+        op, operands = entry.op, entry.operands
+        has_complex = any(view.dtype.is_complex for view in operands + views_in(outputs))
         if has_complex and not lowering.takes_complex:
             return False
         if not lowering.takes_empty and any(view.is_empty for view in operands):
-            return False
-        if results and all(view.is_empty for view in results):
             return False
         call = ops.Call(self._graph, op, entry.args, dict(entry.kwargs), outputs, self._assign)
 

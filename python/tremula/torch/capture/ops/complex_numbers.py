@@ -55,6 +55,7 @@ def _joined(real: Tensor, imaginary: Tensor) -> Tensor:
     *("neg", "sum", "mean", "cumsum", "cat", "stack", "flip", "roll", "repeat", "tril", "triu"),
     *("slice_backward", "select_backward", "index", "index_select", "gather", "embedding"),
     *("index_put", "_index_put_impl", "index_copy", "scatter_add", "scatter.src", "where.self"),
+    *("masked_scatter", "masked_scatter_backward"),
 )
 def _linear(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """It treats both parts alike."""

@@ -146,25 +146,7 @@ def mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, Tenso
     return values.gather(-1, best), places.gather(-1, best)
 
 
-# Writing through masks and flat indices.
-
-
-@decomposes("masked_scatter")
-def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
-    x, mask = torch.broadcast_tensors(x, mask)
-    private.assert_async(
-        mask.sum() <= source.numel(),
-        "The mask selects more elements than there are values to write.",
-    )
-    taken = (mask.flatten().cumsum(0) - 1).clamp(0, max(source.numel() - 1, 0))
-    return source.flatten()[taken].view(x.shape).where(mask, x) if source.numel() else x.clone()
-
-
-@decomposes("masked_scatter_backward")
-def masked_scatter_backward(gradient: Tensor, mask: Tensor, shape: list[int]) -> Tensor:
-    return pull_back(
-        lambda source: masked_scatter(gradient, mask, source), gradient, gradient.new_zeros(shape)
-    )
+# Writing through indices and strides.
 
 
 @decomposes("put")

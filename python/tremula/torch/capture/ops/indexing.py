@@ -190,15 +190,30 @@ def index_put(
         axis, mask = given[0]
         mask = mask.to(torch.bool).reshape([*mask.shape, *[1] * (x.rank - axis - mask.rank)])
         return where(mask, values.reshape(()), x)
+    return put(x, indices, values, accumulate)
+
+
+def put(
+    x: Value,
+    indices: list[Value | None],
+    values: Value,
+    accumulate: bool,
+    is_used: Value | None = None,
+) -> Value:
+    """At integer indices, of which only those count where `is_used` holds."""
     selection = _AdvancedIndex(x, indices)
     values = values.reshape(values.shape[max(values.rank - len(selection.selection_shape), 0) :])
     reducer = "replace"
     if accumulate:
         reducer = "max" if x.dtype == torch.bool else "sum"
     updates = values.broadcast_to(selection.selection_shape)
-    return selection.restore(
-        _scatter_slices(selection.merged, selection.axis, selection.index, updates, reducer)
-    )
+    merged, axis, index = selection.merged, selection.axis, selection.index
+    if is_used is None:
+        return selection.restore(_scatter_slices(merged, axis, index, updates, reducer))
+    spare = merged.shape[axis]
+    merged, index = merged.pad_axis(axis, 0, spare + 1), where(is_used, index, spare)
+    written = _scatter_slices(merged, axis, index, updates, reducer)
+    return selection.restore(written.narrow(axis, 0, spare))
 
 
 @lowers("searchsorted")

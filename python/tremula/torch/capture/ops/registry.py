@@ -35,6 +35,7 @@ class Lowering(NamedTuple):
 
 
 _LOWERINGS: dict[str, Lowering] = {}
+_OF_RECORDED_CALLS: dict[str, Lowering] = {}
 
 
 def lowers(
@@ -50,6 +51,20 @@ def lowers(
 
     def register(function: Function) -> Function:
         _LOWERINGS.update(dict.fromkeys(names, Lowering(function, takes_empty, takes_complex)))
+        return function
+
+    return register
+
+
+def lowers_recorded(*names: str, takes_complex: bool = False) -> Callable[[Function], Function]:
+    """As `lowers`, for an operator whose shapes depend on data, and so only a real call can tell.
+
+    The lowering states them with `assume_size`. It runs even if all results are empty, and then
+    gives no values. An empty operand arrives as None.
+    """
+
+    def register(function: Function) -> Function:
+        _OF_RECORDED_CALLS.update(dict.fromkeys(names, Lowering(function, True, takes_complex)))
         return function
 
     return register
@@ -73,6 +88,11 @@ def table_entry(table: dict[str, Entry], op: OpOverload) -> Entry | None:
 @functools.cache
 def find_lowering(op: OpOverload) -> Lowering | None:
     return table_entry(_LOWERINGS, op)
+
+
+@functools.cache
+def find_recorded_lowering(op: OpOverload) -> Lowering | None:
+    return table_entry(_OF_RECORDED_CALLS, op)
 
 
 class Typed(Protocol):
