@@ -35,6 +35,7 @@ using HostFunction =
 HostFunctions with_addresses(const HostFunction& host);
 
 void bind_errors(nb::module_& module);
+void bind_alignment(nb::module_& module);
 void bind_graph(nb::module_& module);
 void bind_step(nb::module_& module);
 void bind_executable(nb::module_& module);

@@ -90,9 +90,13 @@ void bind_types(nb::module_& module) {
 
   nb::class_<Subscript>(module, "Subscript")
       .def(nb::init<int64_t, int64_t, int64_t, int64_t, int64_t, int64_t>(), "label"_a,
-           "tap"_a = -1, "stride"_a = 1, "dilation"_a = 1, "padding"_a = 0, "indices"_a = 0);
+           "tap"_a = -1, "stride"_a = 1, "dilation"_a = 1, "padding"_a = 0, "indices"_a = 0)
+      .def_ro("label", &Subscript::label)
+      .def_ro("tap", &Subscript::tap)
+      .def_ro("indices", &Subscript::indices);
 
   nb::enum_<Yield>(module, "Yield")
+      .value("Carry", Yield::Carry)
       .value("Stack", Yield::Stack)
       .value("Sum", Yield::Sum)
       .value("Last", Yield::Last);
@@ -146,7 +150,7 @@ void bind_graph(nb::module_& module) {
   bind_types(module);
   constexpr auto kBorrowed = nb::rv_policy::reference;
   module.attr("MAX_NODES") = kMaxNodes;
-  nb::class_<Graph>(module, "Graph", "Builds a program. See src/ir/builder.h.")
+  nb::class_<Graph, Builder>(module, "Graph", "Builds a program. See src/ir/builder.h.")
       .def(nb::init<int64_t>())
       .def("set_origin",
            [](Graph& g, std::string line, std::string layer, int stage, int ipu, int region,
@@ -264,6 +268,14 @@ void bind_graph(nb::module_& module) {
           kBorrowed)
       .def("argsort", &Graph::argsort, kBorrowed)
       .def("contract", &Graph::contract, kBorrowed)
+      .def("bound", &Graph::bound, kBorrowed)
+      .def(
+          "unbound",
+          [](Graph& g, Value x, int axis, nb::handle fill) {
+            return g.unbound(x, axis, to_scalar(fill, x->dtype()));
+          },
+          kBorrowed)
+      .def("regroup", &Graph::regroup, kBorrowed)
       .def("derive_key", &Graph::derive_key, kBorrowed)
       .def("random_bits", &Graph::random_bits, kBorrowed)
       .def("check",

@@ -21,6 +21,7 @@ enum class Load : uint8_t {
   Item,       // source[key] of a dict, or `missing`
   Attribute,  // source.key, past any hook of its class, or `missing`
   Call,       // key(source), or `missing` if that raises
+  Apply,      // key[0](the objects of the earlier nodes key[1:]), or `missing` if that raises
   Element,    // put in place by its container's Length check
 };
 
@@ -62,6 +63,11 @@ class Guard {
     expect(node, Check::Tensor, nb::borrow(example.type()), 0);
     reader_.read(example, nodes_[node].layout);
     found_tensors.entries.resize(nodes_.size());
+  }
+
+  /// From now on, just these nodes' tensors may have other sizes and strides than their examples.
+  void allow_other_sizes(const std::set<size_t>& nodes) {
+    for (size_t n = 0; n < nodes_.size(); ++n) nodes_[n].allows_other_sizes = nodes.contains(n);
   }
 
   /// Its object must be no other such node's.
@@ -139,6 +145,7 @@ class Guard {
     size_t count = 0;
     size_t first_element = 0;
     Dims layout;
+    bool allows_other_sizes = false;
     const void* last_object = nullptr;  // may be dead
   };
 
@@ -162,8 +169,13 @@ class Guard {
       found = nb::borrow(PyDict_GetItemWithError(source, key));
     } else if (node.load == Load::Attribute) {
       found = nb::steal(PyObject_GenericGetAttr(source, key));
-    } else {
+    } else if (node.load == Load::Call) {
       found = nb::steal(PyObject_CallFunctionObjArgs(key, source, nullptr));
+    } else {
+      nb::list operands;
+      for (size_t k = 1; k < nb::len(node.key); ++k)
+        operands.append(at(objects, nb::cast<size_t>(node.key[k])));
+      found = nb::steal(PyObject_CallObject(PyTuple_GetItem(key, 0), nb::tuple(operands).ptr()));
     }
     if (found.is_valid()) return found;
     if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) throw nb::python_error();
@@ -186,7 +198,10 @@ class Guard {
     }
     if (!object.type().is(node.expected)) return false;
     found_tensors.entries[n] = {object.ptr(), reader_.read(object, layout_)};
-    return layout_ == node.layout;
+    if (!node.allows_other_sizes) return layout_ == node.layout;
+    // A layout starts with the device and the type.
+    return layout_.size() == node.layout.size() && layout_.size() >= 2 &&
+           layout_[0] == node.layout[0] && layout_[1] == node.layout[1];
   }
 
   static bool are_equal(nb::handle a, nb::handle b) {
@@ -294,6 +309,7 @@ void bind_guards(nb::module_& module) {
       .value("Item", Load::Item)
       .value("Attribute", Load::Attribute)
       .value("Call", Load::Call)
+      .value("Apply", Load::Apply)
       .value("Element", Load::Element);
   nb::enum_<Check>(module, "Check")
       .value("Is", Check::Is)
@@ -311,6 +327,7 @@ void bind_guards(nb::module_& module) {
       .def("expect", &Guard::expect, "node"_a, "check"_a, "expected"_a.none() = nb::none(),
            "count"_a = 0)
       .def("expect_tensor", &Guard::expect_tensor)
+      .def("allow_other_sizes", &Guard::allow_other_sizes)
       .def("expect_distinct", &Guard::expect_distinct)
       .def("pin", &Guard::pin, "items"_a, "key"_a.none(), "value"_a.none())
       .def("match", &Guard::match, nb::sig("def match(self, arguments: object, /) -> list | None"))

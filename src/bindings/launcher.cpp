@@ -1,10 +1,12 @@
 // Runs an executable on the memory of tensors that a guard has checked.
 
 #include <algorithm>
+#include <cstring>
 
 #include "bindings/tensors.h"
 #include "compiler/executable.h"
 #include "ir/error.h"
+#include "runtime/memory.h"
 #include "runtime/pool.h"
 
 namespace tremula {
@@ -16,6 +18,14 @@ struct Region {
   std::vector<std::pair<size_t, int64_t>> tensors;
   int64_t bytes = 0;
   bool is_written = false;
+  /// Its size varies up to `bytes`, so the program gets a copy with room for that many.
+  bool is_padded = false;
+};
+
+struct PaddedCopy {
+  size_t region;
+  int64_t capacity;
+  Memory memory;
 };
 
 class Launcher {
@@ -32,8 +42,21 @@ class Launcher {
     require(regions_.size() == program.inputs.size() + program.main.results.size() +
                                    std::ranges::count_if(program.variables, &Variable::is_bound),
             "the regions are not the program's");
+    for (size_t r = 0; r < regions_.size(); ++r) {
+      if (regions_[r].is_padded)
+        copies_.push_back({r, regions_[r].bytes, Memory(regions_[r].bytes)});
+    }
     team_.parallel = std::bit_cast<decltype(team_.parallel)>(open_mp.first);
     team_.thread_number = std::bit_cast<decltype(team_.thread_number)>(open_mp.second);
+  }
+
+  /// The bytes of each padded region, in the runs that follow.
+  void set_sizes(const Dims& bytes) {
+    require(bytes.size() == copies_.size(), "each padded region needs a size");
+    for (size_t k = 0; k < copies_.size(); ++k) {
+      require(bytes[k] >= 0 && bytes[k] <= copies_[k].capacity, "a region exceeds its bound");
+      regions_[copies_[k].region].bytes = bytes[k];
+    }
   }
 
   /// False, with nothing done, if the tensors overlap in another way than the regions say.
@@ -41,11 +64,20 @@ class Launcher {
            const FoundTensors* found) {
     if (!locate(tensors, found) || writes_overlap()) return false;
     const size_t inputs = addresses_.size() - executable_->program().main.results.size();
-    const std::span<void* const> all = addresses_;
     team_.threads = open_mp_threads;
     const Callbacks callbacks{with_addresses(host), check_signals, team_};
     const nb::gil_scoped_release released;
+    given_ = addresses_;
+    for (const PaddedCopy& copy : copies_) {
+      given_[copy.region] = copy.memory.data();
+      std::memcpy(copy.memory.data(), addresses_[copy.region], regions_[copy.region].bytes);
+    }
+    const std::span<void* const> all = given_;
     executable_->run(all.first(inputs), all.subspan(inputs), callbacks);
+    for (const PaddedCopy& copy : copies_) {
+      const Region& region = regions_[copy.region];
+      if (region.is_written) std::memcpy(addresses_[copy.region], copy.memory.data(), region.bytes);
+    }
     ++finished_runs;
     return true;
   }
@@ -89,7 +121,9 @@ class Launcher {
   std::shared_ptr<Executable> executable_;
   TensorReader reader_;
   std::vector<Region> regions_;
+  std::vector<PaddedCopy> copies_;
   std::vector<void*> addresses_;
+  std::vector<void*> given_;  // to the program: those addresses, or the copies'
   Dims by_address_;
   Dims layout_;
   OpenMpTeam team_;
@@ -100,12 +134,13 @@ class Launcher {
 void bind_launcher(nb::module_& module) {
   using namespace nb::literals;
   nb::class_<Region>(module, "Region", "See src/bindings/launcher.cpp.")
-      .def(nb::init<std::vector<std::pair<size_t, int64_t>>, int64_t, bool>(), "tensors"_a,
-           "bytes"_a, "is_written"_a);
+      .def(nb::init<std::vector<std::pair<size_t, int64_t>>, int64_t, bool, bool>(), "tensors"_a,
+           "bytes"_a, "is_written"_a, "is_padded"_a = false);
   nb::class_<Launcher>(module, "Launcher", "Callers take turns.")
       .def(nb::init<std::shared_ptr<Executable>, const TensorReader&, std::vector<Region>,
                     std::pair<uintptr_t, uintptr_t>>(),
            "executable"_a, "reader"_a, "regions"_a, "open_mp"_a)
+      .def("set_sizes", &Launcher::set_sizes)
       .def("run", &Launcher::run, "tensors"_a, "host"_a.none(), "open_mp_threads"_a,
            "found"_a.none() = nb::none())
       .def_ro("finished_runs", &Launcher::finished_runs);

@@ -22,6 +22,7 @@ NB_MODULE(_engine, module) {  // NOLINT(performance-unnecessary-value-param)
   nb::set_leak_warnings(false);  // executors commonly live until the interpreter exits
   tremula::bind_errors(module);
   module.def("is_forked", tremula::is_forked, "Whether this process is a forked child.");
+  tremula::bind_alignment(module);
   tremula::bind_graph(module);
   tremula::bind_step(module);
   tremula::bind_executable(module);
