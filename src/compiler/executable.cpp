@@ -6,6 +6,7 @@
 #include "compiler/memory_need.h"
 #include "compiler/planner.h"
 #include "ir/verifier.h"
+#include "passes/passes.h"
 
 namespace tremula {
 
@@ -21,6 +22,7 @@ Executable::Executable(std::shared_ptr<const Program> program, std::shared_ptr<S
                .prologue = options.prologue} {
   verify(*program_);
   if (options.interpret) {
+    masked_ = mask_padding(*program_);
     for (const Variable& variable : program_->variables) {
       if (!variable.is_bound) state_->arrange(variable, row_major_strides(variable.type.shape));
     }
@@ -74,7 +76,8 @@ void Executable::run_interpreter(std::span<void* const> inputs, std::span<void* 
     }
   };
   try {
-    const std::vector<Tensor> results = interpret(*program_, arguments, variables, host);
+    const std::vector<Tensor> results =
+        interpret(masked_ ? *masked_ : *program_, arguments, variables, host);
     for (size_t i = 0; i < results.size(); ++i)
       std::memcpy(outputs[i], results[i].data(), results[i].type().bytes());
   } catch (...) {

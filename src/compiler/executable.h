@@ -36,6 +36,7 @@ class Executable {
   std::shared_ptr<const Program> program_;
   std::shared_ptr<State> state_;
   CompileOptions options_;
+  std::optional<Program> masked_;  // what the interpreter runs, if sizes vary
   Plan plan_;
   std::unique_ptr<MachineCode> code_;
   std::unique_ptr<Runner> runner_;

@@ -32,6 +32,7 @@ bool is_staged(const Program& program) {
 }
 
 constexpr std::array kPasses = {
+    Pass{"mask_padding", [](auto& p, auto&) { return mask_padding(p); }},
     Pass{"fold", [](auto& p, auto& o) { return std::optional(fold(p, o)); }},
     Pass{"crop", [](auto& p, auto&) { return crop(p); }},
     Pass{"update_rows", [](auto& p, auto&) { return update_rows(p); }},
@@ -75,7 +76,8 @@ class Dumper {
 std::span<const Pass> all_passes() { return kPasses; }
 
 Program tidy(const Program& program) {
-  Program current = simplify(program);
+  const std::optional<Program> masked = mask_padding(program);
+  Program current = simplify(masked ? *masked : program);
   while (true) {
     std::optional<Program> next = untangle_loops(current);
     if (!next) next = defer_work(current);
@@ -109,7 +111,7 @@ Program optimize(const Program& program, const CompileOptions& options) {
       verify_after(pass.name, *current);
       last_change = pass.name;
     }
-    dump(pass.name, [&] { return to_text(*current); });
+    dump(pass.name, [&] { return to_text(current ? *current : program); });
   }
   return std::move(*current);
 }

@@ -210,6 +210,19 @@ Value Builder::repair(Value lhs, Value rhs, std::vector<Subscripts> subscripts, 
   return add(Op::Repair, fast->type, {lhs, rhs, fast}, {.subscripts = std::move(subscripts)});
 }
 
+Value Builder::bound(Value x, Value length, int axis) {
+  return add(Op::Bound, x->type, {x, length}, {.axes = {axis}});
+}
+
+Value Builder::unbound(Value x, int axis, Scalar fill) {
+  return add(Op::Unbound, x->type, {x}, {.axes = {axis}, .scalar = fill});
+}
+
+Value Builder::regroup(Value x, std::vector<Value> lengths, Dims shape) {
+  lengths.insert(lengths.begin(), x);
+  return add(Op::Regroup, {x->dtype(), std::move(shape)}, std::move(lengths));
+}
+
 Value Builder::derive_key(Value key, Value stream) {
   // SplitMix64, by Steele, Lea and Flood.
   auto constant = [&](uint64_t n) {

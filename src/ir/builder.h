@@ -59,6 +59,11 @@ class Builder {
   /// `fast` where it is finite, and elsewhere the contraction that it stands for.
   Value repair(Value lhs, Value rhs, std::vector<Subscripts> subscripts, Value fast);
 
+  /// For sizes that vary: see ops_sizes.cpp. A length is an i64 scalar.
+  Value bound(Value x, Value length, int axis);
+  Value unbound(Value x, int axis, Scalar fill = {});
+  Value regroup(Value x, std::vector<Value> lengths, Dims shape);
+
   /// The key of one of the independent random streams under `key`. Both are i64.
   Value derive_key(Value key, Value stream);
   /// An i32 of random bits for each element, which depends on the key and its position alone.

@@ -17,6 +17,7 @@ enum class Op : uint8_t {
   Reshape, Transpose, Broadcast, Slice, Window, Piece, Pad,        // views
   Elementwise, Concat, Update, Gather, Scatter, Reduce, Contract, Repair, Scan, ArgSort,
   AllGather,
+  Bound, Unbound, Regroup,                                         // sizes that vary
   Loop, Write, Check, Exit, HostCall,                              // control and effects
 };
 // clang-format on

@@ -63,6 +63,7 @@ UserError check_failure(const std::string& message, const std::string& where, in
 std::span<const OpDef> view_ops();
 std::span<const OpDef> compute_ops();
 std::span<const OpDef> control_ops();
+std::span<const OpDef> size_ops();
 bool distinct_axes(const Dims& axes, int rank);
 /// Every operand has the result's labels, and the axes in `attrs.axes` are opaque.
 AxisMap aligned_axes(const Node& node);

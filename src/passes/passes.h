@@ -10,6 +10,10 @@
 
 namespace tremula {
 
+/// Replaces `bound`, `unbound` and `regroup` by masks and gathers, so that no padding shows. It
+/// comes first: the other passes and the interpreter know only static shapes.
+std::optional<Program> mask_padding(const Program& program);
+
 /// Merges equal nodes, folds scalar constants, drops no-ops and computes before broadcasting.
 Program simplify(const Program& program);
 
