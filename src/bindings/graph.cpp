@@ -86,7 +86,8 @@ void bind_types(nb::module_& module) {
            "is_bound"_a)
       .def_ro("name", &Variable::name)
       .def_ro("type", &Variable::type)
-      .def_ro("role", &Variable::role);
+      .def_ro("role", &Variable::role)
+      .def_ro("is_bound", &Variable::is_bound);
 
   nb::class_<Subscript>(module, "Subscript")
       .def(nb::init<int64_t, int64_t, int64_t, int64_t, int64_t, int64_t>(), "label"_a,
@@ -213,8 +214,11 @@ void bind_graph(nb::module_& module) {
       .def(
           "pad",
           [](Graph& g, Value x, Dims offsets, Dims steps, Dims shape, nb::handle fill) {
-            return g.pad(x, std::move(offsets), std::move(steps), std::move(shape),
-                         to_scalar(fill, x->dtype()));
+            // Even one that adds nothing is kept for `simplify`, since at other sizes it may add.
+            return g.add(Op::Pad, {x->dtype(), std::move(shape)}, {x},
+                         {.offsets = std::move(offsets),
+                          .steps = std::move(steps),
+                          .scalar = to_scalar(fill, x->dtype())});
           },
           kBorrowed)
       .def("window", &Graph::window, kBorrowed)
