@@ -6,7 +6,7 @@ from types import FrameType
 from tremula.environment import is_set
 
 _PACKAGES = {
-    *("tremula", "poptorch", "popdist", "torch", "contextlib"),
+    *("tremula", "poptorch", "popdist", "torch", "numpy", "contextlib"),
     *("lightning", "pytorch_lightning", "lightning_graphcore", "tremula_hooks"),
     *("tensorflow", "keras", "tf_keras", "ipu_sparse_ops"),
 }

@@ -11,7 +11,7 @@ from tremula.torch.tape.entries import Assumption
 
 # One step of a model is recorded on credit, and its size grows with the number of its weights.
 _STEP_OPERATORS, _OPERATORS_FOR_A_WEIGHT = 8000, 100
-_STEP_BRANCHES = 32  # on data, and one more for each weight
+_STEP_BRANCHES, _BRANCHES_FOR_A_WEIGHT = 32, 8  # on data, as distributions check their arguments
 _STEP_UPDATES = 16  # of one weight
 _GLANCE_OPERATORS = 32
 _OPERATORS_FOR_A_NODE = 3  # of autograd's graph, with those of the backward pass
@@ -72,7 +72,7 @@ class Meter:
         if any(recording.buffers.writes[x] > _STEP_UPDATES for x in weights):
             return "updates its weights many times"
         branches = sum(type(entry) is Assumption for entry in recording.recorder.entries)
-        if branches > _STEP_BRANCHES + len(weights):
+        if branches > _STEP_BRANCHES + _BRANCHES_FOR_A_WEIGHT * len(weights):
             return "branches on the data many times"
         if length > _STEP_OPERATORS + _OPERATORS_FOR_A_WEIGHT * len(weights):
             is_python = length > 2 * self._operators

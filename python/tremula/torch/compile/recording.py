@@ -107,7 +107,7 @@ class Recording:
                     sum_up(result)
         finally:
             self._stop_observing()
-            result = restore_originals(self.snapshot, self.stand_ins.arrays, result)
+            result = restore_originals(self.snapshot, result)
         return result
 
     def _start(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -128,6 +128,7 @@ class Arrays:
         nodes.expect(node, Check.Type, np.ndarray)
         nodes.expect(nodes.call(node, _form), Check.Equal, _form(array))
         self.originals[id(view)], self._stand_ins[id(array)] = (view, array), view
+        self._snapshot.replace(array, view)
         _arrays[id(view)] = _Array(self, node, array)
         disguises.disguise(view, _STAND_IN)
         return view

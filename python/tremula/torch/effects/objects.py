@@ -1,7 +1,10 @@
 """Takes containers and plain objects apart, past any hooks of their classes."""
 
 import collections
+import functools
+import gc
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -54,6 +57,44 @@ def parts_of(value: Any) -> list[Part]:
             if is_slot and (held := slot_value(value, name)) is not MISSING:
                 parts.append(Part(object.__setattr__, name, held))
     return parts
+
+
+class _Gone:
+    """What a dead reference was made for."""
+
+
+def _weak(make: Callable[[Any], Any], target: Any) -> Any:
+    return make(_Gone() if target is None else target)
+
+
+def _partial(function: Any, args: Any, keywords: Any, attributes: Any) -> Any:
+    made: Any = functools.partial(id)
+    made.__setstate__((function, args, keywords, attributes))
+    return made
+
+
+def _has_no_callback(reference: Any) -> bool:
+    return not gc.get_referents(reference)
+
+
+def recipe_of(value: Any) -> tuple[Callable[..., Any], tuple[Any, ...]] | None:
+    """For an object that gets its parts as it is made: a function that makes it, and those."""
+    kind = type(value)
+    if kind is weakref.ref and _has_no_callback(value):
+        return functools.partial(_weak, weakref.ref), (value(),)
+    if kind in weakref.ProxyTypes and _has_no_callback(value):
+        return functools.partial(_weak, weakref.proxy), (kinds.referent_of(value),)
+    if kind is functools.partial:
+        return _partial, (value.func, value.args, value.keywords, vars(value))
+    if kind is types.MethodType:
+        return kind, (value.__func__, value.__self__)
+    if kind is slice:
+        return kind, (value.start, value.stop, value.step)
+    if kind is collections.deque:
+        return kind, (tuple(value), value.maxlen)
+    if kind in (set, frozenset) and all(type(item) in (str, int) for item in value):
+        return kind, (tuple(value),)
+    return None
 
 
 def tuple_like(kind: type, items: list[Any]) -> Any:

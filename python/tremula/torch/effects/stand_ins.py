@@ -14,6 +14,7 @@ from tremula._engine import Check
 from tremula.torch.effects import arithmetic, arrays, numbers, scalars
 from tremula.torch.effects.arrays import Arrays
 from tremula.torch.effects.numbers import Numbers
+from tremula.torch.effects.pickles import follow_pickling
 from tremula.torch.obstacles import Pause
 from tremula.torch.reads import kinds, trust
 from tremula.torch.reads.shadows import Shadows, shadow_class
@@ -41,6 +42,7 @@ class StandIns:
         self._in_optimizers: dict[Source, bool] = {}
         tracker.snapshot.stand_in_for, tracker.on_opaque = self._stand_in_for, self._pin_all
         self._add_shadows()
+        follow_pickling(tracker, self.numbers.is_recording_here)
 
     def call_torch(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return scalars.call_torch(self.numbers, function, args, kwargs)

@@ -12,7 +12,7 @@ import torch
 from tremula.torch import private
 from tremula.torch.effects.formulas import FormulaBuilder, Formulas, Number
 from tremula.torch.effects.numbers import is_number, number_of
-from tremula.torch.effects.objects import is_container, parts_of, tuple_like
+from tremula.torch.effects.objects import is_container, parts_of, recipe_of, tuple_like
 from tremula.torch.obstacles import Kind, Refusal
 from tremula.torch.reads import kinds
 from tremula.torch.reads.tracker import Tracker
@@ -54,6 +54,7 @@ def _cannot_make(name: str) -> Refusal:
 class Templates:
     def __init__(self, tracker: Tracker, buffers: Buffers) -> None:
         self._nodes, self._classes, self._buffers = tracker.snapshot.nodes, tracker.classes, buffers
+        self._replaced, self._identities = tracker.snapshot.replaced, tracker.snapshot.identities
         self.tensors: list[MadeTensor] = []
         self._places: dict[int, int] = {}  # in that list, by id
         self._of_objects: dict[int, Template] = {}
@@ -77,11 +78,17 @@ class Templates:
         if is_number(value):
             return self._of_number(number_of(value))
         if _is_constant(value):
+            self._identities.note_lasting(value)
             return lambda *_: value
         if (node := self._nodes.node_of(value)) is not None:
             return lambda objects, *_: objects[node]
         if kind is torch.Tensor:
             return self._of_tensor(value)
+        if id(value) in self._replaced:
+            original = self._replaced[id(value)][1]
+            return lambda *_: original
+        if recipe := recipe_of(value):
+            return self._of_objects.get(id(value)) or self._of_recipe(value, *recipe)
         if _is_importable(value) if callable(value) else kind is types.ModuleType:
             return lambda *_: value
         if kind not in self._classes and not _is_importable(kind):
@@ -125,6 +132,19 @@ class Templates:
             return tensors[place]
 
         return with_grad
+
+    def _of_recipe(self, value: Any, new: Callable[..., Any], given: tuple[Any, ...]) -> Template:
+        number = len(self._of_objects)
+        parts: list[Template] = []
+
+        def make(objects: list[Any], tensors: list[torch.Tensor], made: dict[int, Any]) -> Any:
+            if number not in made:  # one of its parts may hold it, and make it first
+                made.setdefault(number, new(*[part(objects, tensors, made) for part in parts]))
+            return made[number]
+
+        self._of_objects[id(value)] = make
+        parts += map(self.of, given)
+        return make
 
     def _of_object(self, value: Any) -> Template:
         kind: type = type(value)

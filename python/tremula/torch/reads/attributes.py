@@ -12,7 +12,7 @@ import torch
 import tremula._engine as _engine
 from tremula.torch import private
 from tremula.torch.obstacles import Kind, Pause, Refusal
-from tremula.torch.reads import trust
+from tremula.torch.reads import callers, trust
 from tremula.torch.reads.classes import Classes
 from tremula.torch.reads.guards import MISSING
 from tremula.torch.reads.modules import Modules
@@ -194,7 +194,9 @@ class Attributes:
             return
         reader = _reader()
         is_followed = trust.of_code(reader.f_code, reader.f_globals) in trust.FOLLOWED
-        if self._modules.read_attribute(module, name, is_followed):
+        if module is sys and callers.is_plain_request(reader.f_code, name):
+            self._modules.read_attribute(module, name, is_followed=False)  # its call will be seen
+        elif self._modules.read_attribute(module, name, is_followed):
             self._seen[id(module)].add(name)
 
     def _on_read(self, owner: Any, name: str) -> None:

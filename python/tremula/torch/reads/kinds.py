@@ -62,12 +62,29 @@ def _value_of_variable(variable: contextvars.ContextVar[Any]) -> tuple[Any, ...]
         return ()
 
 
+class _Catcher:
+    def __add__(self, other: Any) -> Any:
+        return other
+
+
+_CATCHER = _Catcher()
+
+
+def referent_of(proxy: Any) -> Any:
+    """None if it is gone. Adding two proxies adds their objects, and runs no code of this one's."""
+    try:
+        return weakref.proxy(_CATCHER) + proxy
+    except ReferenceError:
+        return None
+
+
 # For the objects that can only be asked what they hold.
 PROBES: dict[type, Callable[[Any], Any]] = {
     **dict.fromkeys((set, frozenset), tuple),
     collections.deque: lambda queue: (queue.maxlen, *queue),
     types.MappingProxyType: lambda mapping: tuple(mapping.items()),
     weakref.ref: lambda reference: (reference(),),
+    **dict.fromkeys(weakref.ProxyTypes, lambda proxy: (referent_of(proxy),)),
     contextvars.ContextVar: _value_of_variable,
     type(threading.Lock()): operator.methodcaller("locked"),
     type(threading.RLock()): operator.methodcaller("_is_owned"),

@@ -41,6 +41,12 @@ def _is_harmless(value: Any) -> bool:
     return value is not MISSING and (type(value) is types.FunctionType or kinds.is_stateless(value))
 
 
+def _has_plain_test(value: Any) -> bool:
+    """Whether it is a class of which `isinstance` asks nothing but its identity."""
+    is_class = issubclass(type(value), type)
+    return is_class and type(value).__instancecheck__ is type.__instancecheck__
+
+
 class Modules:
     def __init__(
         self, snapshot: Snapshot, libraries: Libraries, watch: Callable[[Any], None]
@@ -57,6 +63,8 @@ class Modules:
             if value is MISSING:
                 snapshot.read(namespace, name)
                 self._read_built_in(frame.f_builtins, name, is_called)
+            elif name in names.only_tested and _has_plain_test(value):
+                snapshot.pin(namespace, name)
             elif _is_fixed(value) and not (type(value) is types.BuiltinFunctionType and is_called):
                 snapshot.pin(namespace, name)
                 self._follow(value, Variable(name))

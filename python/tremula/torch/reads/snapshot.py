@@ -22,6 +22,7 @@ from tremula.torch.obstacles import Kind, Obstacles, OwnWork, Pause, Refusal
 from tremula.torch.reads import disguises, kinds, trust, watched
 from tremula.torch.reads.guards import MISSING, GuardBuilder
 from tremula.torch.reads.holders import Items, Namespace, Probe, Slot, slot_value
+from tremula.torch.reads.identities import Identities
 from tremula.torch.reads.scope import Scope
 from tremula.torch.reads.sources import Argument, Attribute, Item, Source, Variable
 from tremula.torch.reads.tensors import HeldTensors
@@ -50,8 +51,9 @@ class Snapshot:
         self._obstacles, self._pause, self.scope = obstacles, pause, scope
         self.nodes = GuardBuilder()
         self.tensors = HeldTensors(self.nodes, buffers, self.reach)
+        self.identities = Identities(self.nodes)
         self.watched = watched.WatchedContainers(
-            self.nodes, self.noting, self.reach, self._read_watched
+            self.nodes, self.noting, self.reach, self._read_watched, self.identities.note_lasting
         )
         self.namespaces: dict[int, Namespace] = {}  # by the dict's id
         self.slots: dict[tuple[int, str], Slot] = {}
@@ -63,6 +65,8 @@ class Snapshot:
         # Lists at these sources, or under these names, are likely to be only appended to.
         self.logs: set[Source] = set()
         self.appended_names: set[str] = set()
+        self.replaced: dict[int, tuple[Any, Any]] = {}  # by id: a stand-in, and its original
+        self.has_replaced_objects = False  # besides the libraries' functions
         # Told of each instance, class, module, function and generator, whose use must be watched.
         self.on_reach: Callable[[Any], None] = lambda _: None
         # Gives what stands in for a node's number or array, which it then guards, or else None.
@@ -70,6 +74,15 @@ class Snapshot:
 
     def noting(self) -> OwnWork:
         return OwnWork(self._obstacles, self._pause)
+
+    def replace(self, original: Any, stand_in: Any) -> None:
+        self.replaced[id(stand_in)] = stand_in, original
+        self.has_replaced_objects = True
+
+    def original(self, value: Any) -> Any:
+        """What the plain call would have in its place."""
+        pair = self.replaced.get(id(value))
+        return pair[1] if pair else self.tensors.original(value)
 
     def root(self, value: Any, source: Source) -> None:
         if self.nodes.node_of(value) is None:
@@ -101,6 +114,8 @@ class Snapshot:
 
     def _reach(self, node: int, value: Any, replaceable: bool) -> Any:
         kind = disguises.real_type(value)
+        if kind is int:
+            self.identities.note_lasting(value)
         if replaceable and (stand_in := self.stand_in_for(node, value)) is not None:
             return stand_in
         if value is None or kind is bool:  # the commonest come first

@@ -13,12 +13,12 @@ from typing import Any
 
 import torch
 
-from tremula._engine import Check
 from tremula.torch import private
 from tremula.torch.obstacles import Kind, Obstacles, Pause, Refusal
-from tremula.torch.reads import built_ins, kinds, trust
+from tremula.torch.reads import built_ins, flow, kinds, trust
 from tremula.torch.reads.attributes import Attributes
 from tremula.torch.reads.built_ins import Verdict
+from tremula.torch.reads.callers import Callers
 from tremula.torch.reads.classes import Classes
 from tremula.torch.reads.frames import Frames
 from tremula.torch.reads.libraries import Libraries
@@ -64,6 +64,7 @@ class Tracker:
             self.frames.on_opaque, self.frames.on_built_in = self._on_opaque, self._on_built_in
         for function in (id, hash):
             self.frames.shadows.add_for_users(function, self._pinning_identity(function))
+        self._callers = Callers()
         self._saved_random_state = self._has_stopped = False
         self.added_hooks = False  # to autograd's nodes
         # Told of each instance and generator that is reached.
@@ -79,6 +80,13 @@ class Tracker:
         for hooks in private.GLOBAL_HOOKS:
             self.snapshot.root(hooks, Variable("the global hooks"))
         return given
+
+    def replace_function(self, module: Any, name: str, real: Any, stand_in: Any) -> None:
+        """For the call, whether it finds the function in its module or has imported it."""
+        self.snapshot.replaced[id(stand_in)] = stand_in, real
+        self.frames.shadows.add_for_users(real, stand_in)
+        if vars(module)[name] is real:
+            self.patches.replace(module, name, stand_in)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -96,7 +104,9 @@ class Tracker:
     def finish(self) -> None:
         """Completes the guard."""
         self.stop()
+        self._callers.finish(self.classes.names)
         self.snapshot.tensors.read_write_rules()
+        self.snapshot.identities.finish()
         self.snapshot.rule_out_filled_caches()
         self._libraries.finish(self.classes.names, self.frames.has_run)
 
@@ -167,7 +177,8 @@ class Tracker:
             elif verdict is Verdict.OPAQUE:
                 self._on_opaque()
             elif verdict is Verdict.FOR_LIBRARIES:
-                if level is Trust.USER or _is_for_users_code(frame):
+                is_users = level is Trust.USER or _is_for_users_code(frame)
+                if is_users and not (function is sys._getframe and self._callers.allow(frame)):
                     raise _cannot_repeat(function)
             elif verdict is Verdict.UNKNOWN:
                 raise _cannot_repeat(function)
@@ -176,15 +187,13 @@ class Tracker:
         return is_pure
 
     def _pinning_identity(self, function: Callable[[Any], int]) -> Callable[[Any], int]:
-        """A guard lets an object pass for another of the same form, unless its identity is used."""
-
         def pinning(value: Any, /) -> int:
             if self._pause.depth or threading.get_ident() != self._thread or self._has_stopped:
                 return function(value)
-            nodes, original = self.snapshot.nodes, self.snapshot.tensors.original(value)
-            if (node := nodes.node_of(original)) is not None:
-                with self.snapshot.noting():
-                    nodes.expect(nodes.call(node, id), Check.Equal, id(original))
+            original, caller = self.snapshot.original(value), sys._getframe(1)
+            with self.snapshot.noting():
+                is_key = function is id and flow.is_only_a_key(caller)
+                self.snapshot.identities.add(original, is_key)
             return function(original)
 
         return pinning

@@ -81,7 +81,9 @@ class WatchedContainers:
         noting: Callable[[], AbstractContextManager[None]],
         reach: Callable[[int, Any], Any],
         read_whole: Callable[[Watch], None],
+        on_key: Callable[[Any], None],
     ) -> None:
+        self._on_key = on_key
         self._nodes, self._noting, self._reach, self._read_whole = nodes, noting, reach, read_whole
         self._thread = threading.get_ident()
         self.watches: dict[int, Watch] = {}  # by the container's id, until it is read whole
@@ -137,6 +139,7 @@ class WatchedContainers:
         if disguises.real_type(key) not in (int, str):
             return False
         key = key if type(key) is str else operator.index(key)
+        self._on_key(key)
         if watch.kind in _DICTS and name in ("__getitem__", "__contains__", "get"):
             value = dict.get(watch.container, key, MISSING)
             load, how = Load.Item, key
