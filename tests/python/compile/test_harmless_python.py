@@ -84,7 +84,7 @@ def test_a_proxy_is_followed_until_its_object_is_gone():
 
 def test_new_wrappers_hold_the_values_of_their_own_call():
     def program(wrap):
-        box, layer = types.SimpleNamespace(), nn.Linear(4, 2)
+        box, layer = nn.Identity(), nn.Linear(4, 2)
         queue_of = lambda x: collections.deque([x], maxlen=3)  # noqa: E731
 
         @wrap
