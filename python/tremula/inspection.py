@@ -1,8 +1,18 @@
 """What became of a model."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+
+@dataclass(frozen=True)
+class VaryingSize:
+    name: str
+    """The axis of a tensor that it is read from, or the line that computes it."""
+    bounds: list[int]
+    """Those that programs were compiled for."""
+    padding: float
+    """The share of padding along it, over all compiled calls."""
 
 
 @dataclass(frozen=True)
@@ -17,6 +27,10 @@ class Inspection:
     """The arena that the programs share, plus any copy of weights, buffers and optimizer state."""
     eager_calls: int = 0
     """How many calls of a `tremula.compile` function ran in PyTorch."""
+    varying_sizes: list[VaryingSize] = field(default_factory=list)
+    """The sizes that programs take as data. Those that follow from these are left out."""
+    pinned_sizes: list[str] = field(default_factory=list)
+    """The lines that needed a varying size as a plain number, so that each value has a program."""
 
 
 # Each gives the executor behind another package's object, or None.

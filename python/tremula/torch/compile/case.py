@@ -2,20 +2,26 @@
 
 from typing import Any
 
+from tremula.core.function import Function
+from tremula.inspection import VaryingSize
 from tremula.torch.compile.accumulators import Accumulators
+from tremula.torch.compile.budget import Budget
 from tremula.torch.compile.costs import Work
 from tremula.torch.compile.meter import Meter
 from tremula.torch.compile.outcome import Outcome
 from tremula.torch.compile.policy import History
+from tremula.torch.compile.prediction import Prediction
+from tremula.torch.compile.program import Program
 from tremula.torch.compile.recording import Recording
 from tremula.torch.compile.summary import sum_up
-from tremula.torch.compile.variant import Variant
+from tremula.torch.compile.variant import ExactVariant, Variant
 from tremula.torch.effects.changes import note_growth
 from tremula.torch.effects.conditions import Conditions
 from tremula.torch.obstacles import Kind, Obstacle
 from tremula.torch.reads.guards import Guard
 from tremula.torch.reads.sources import Source
 from tremula.torch.tape.entries import Assumption
+from tremula.torch.tape.shape_rules import takes_size_from_data
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -39,7 +45,7 @@ class Case:
     ) -> Any:
         """Makes the call, and gives its result. Past one step, it records while `funds` last.
         With none, it records only a small function."""
-        recording = Recording(self.history.varies, gates_leaves=is_graph)
+        recording = Recording(self.history.varies, is_graph, self.history.is_for_samples)
         recording.snapshot.logs = self.history.logs
         self._grown: list[Source] = []
         meter = Meter(recording, funds or 0)
@@ -64,6 +70,8 @@ class Case:
         self._conditions = Conditions(recording.numbers)
         self.branches = [x.origin.line for x in entries if isinstance(x, Assumption)]
         self.depends_on_data = bool(self.branches)  # other data might not lead to the obstacle
+        self.takes_sizes_from_data = any(map(takes_size_from_data, entries))
+        self._tensor_nodes = [held.node for held in recording.snapshot.tensors]
         if self.obstacle:
             self.depends_on_data |= self.obstacle.kind is Kind.ODD_DATA
             self.outcome = None
@@ -73,6 +81,36 @@ class Case:
     def match(self, arguments: Arguments) -> list[Any] | None:
         objects = self.guard.match(arguments)
         return objects if objects is not None and self._conditions.hold(objects) else None
+
+    def prediction(self) -> Prediction:
+        """For the call that it has just matched."""
+        assert self.outcome
+        return self.outcome.prediction
+
+    def compile(self, function: Function[Program], budget: Budget, is_on_credit: bool) -> None:
+        """Raises Refusal, if that cannot be done."""
+        assert self.outcome
+        budget.spend(self.work.compiling)
+        self.variant = ExactVariant(function, self.outcome)
+        self.saving = self.work.saving(self.variant.fallbacks, self.variant.draws)
+
+    def is_ready(self, budget: Budget) -> bool:
+        """Whether its variant should make the call that it has just matched."""
+        return True
+
+    def varying_sizes(self) -> list[VaryingSize]:
+        return []
+
+    def differs_in_sizes(self, arguments: Arguments) -> bool:
+        """Whether nothing but tensors' sizes, or a pinned int, keep it from matching."""
+        self.guard.allow_other_sizes(self._tensor_nodes)
+        objects = self.guard.match(arguments)
+        self.guard.allow_other_sizes(())
+        if objects is None:
+            return False
+        if self._conditions.hold(objects):
+            return self.guard.match(arguments) is None
+        return self._conditions.failed_by_an_int
 
     def what_differs(self, arguments: Arguments) -> Source | None:
         """In a call that it does not stand for."""

@@ -12,8 +12,12 @@ from tremula.torch.tape.entries import Entry, Operation, Scan
 
 # For one operator, with the Python and the autograd around it.
 _TO_RUN, _TO_RECORD, _TO_TRY, _TO_COMPILE = 10, 300, 20, 600
+_TO_LOWER = 150  # which is a part of compiling it
 _SURELY_SAVED = 6  # of running it. Bare operators take less than the average
 _FOR_AN_ELEMENT = 0.002
+_FOR_A_TERM = 0.000025
+# By the place of the left factor.
+_PRODUCTS = {"aten.mm.default": 0, "aten.bmm.default": 0, "aten.addmm.default": 1}
 _SAVED_OF_ELEMENTS = 0.1
 _TO_BUILD_A_NODE, _TO_CHECK_A_NODE = 35, 0.015  # of a guard
 _FOR_A_RECORDING, _FOR_A_COMPILATION = 5_000, 30_000
@@ -32,6 +36,7 @@ class Work:
     unseen_operators: int = 0  # that ran after an obstacle, or in a scan's further iterations
     events: int = 0  # Python's calls and returns, rounded down to many thousands
     elements: int = 0  # of the operators' results
+    products: float = 0  # the time of its matrix products, which no program saves
     nodes: int = 0  # of the guard
     stretches: int = 0  # of its result's backward pass
 
@@ -39,6 +44,15 @@ class Work:
     def eager(self) -> float:
         operators = max(self.operators + self.unseen_operators, 1)
         return _TO_RUN * operators + _FOR_AN_ELEMENT * self.elements + _FOR_AN_EVENT * self.events
+
+    @property
+    def overhead(self) -> float:
+        """The part of a plain call that does not grow with its sizes."""
+        return self.eager - _FOR_AN_ELEMENT * self.elements
+
+    @property
+    def lowering(self) -> float:
+        return _TO_LOWER * self.operators
 
     @property
     def recording(self) -> float:
@@ -83,6 +97,15 @@ def elements_of(entries: Sequence[Entry]) -> int:
         elif isinstance(entry, Scan):
             elements += _iterations(entry) * elements_of(entry.body)
     return elements
+
+
+def products_of(entries: Sequence[Entry]) -> float:
+    terms = 0
+    for entry in entries:
+        if isinstance(entry, Operation) and entry.name in _PRODUCTS and entry.results[0]:
+            left = entry.args[_PRODUCTS[entry.name]]
+            terms += math.prod(entry.results[0].shape) * left.shape[-1]
+    return _FOR_A_TERM * terms
 
 
 def _made_by(operation: Operation) -> int:

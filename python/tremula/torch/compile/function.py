@@ -1,11 +1,12 @@
 """What `tremula.compile` returns: it sends each call to a program, a recording or PyTorch."""
 
+import contextlib
 import dataclasses
 import functools
 import sys
 import types
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -22,12 +23,16 @@ from tremula.torch.compile.case import Arguments, Case
 from tremula.torch.compile.collector import collecting_only_new_objects
 from tremula.torch.compile.policy import Policy
 from tremula.torch.compile.prediction import Trial, Verdict
-from tremula.torch.compile.program import Program
+from tremula.torch.compile.program import Program, without_collections
 from tremula.torch.compile.variant import FAILED, OTHER_MEMORY, Variant
 from tremula.torch.obstacles import Kind, Obstacle, obstacle_of
 from tremula.torch.reads.frames import can_see_frames
 from tremula.torch.reads.guards import Guard
 
+if TYPE_CHECKING:
+    from tremula.torch.compile.sizes.sampler import Sampler
+
+_FIXED = object()  # in place of a result: the call is to be treated as one with fixed sizes
 _IN_PYTORCH = object()  # in place of a result: the call is still to be made
 _MOST_CASES = 32
 _MOST_WRONG_PATHS = 8  # after so many, a quarter of the calls must not take one
@@ -58,6 +63,12 @@ def _is_a_debugger(tracer: Any) -> bool:
     return isinstance(owner, debugger) or "pydevd" in type(owner).__module__
 
 
+@contextlib.contextmanager
+def _as_for_compiling() -> Iterator[None]:
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        yield
+
+
 class CompiledFunction:
     def __init__(self, function: Callable[..., Any], strict: bool, is_graph: bool = False) -> None:
         """`is_graph` is for Dynamo's graphs, whose arguments are all that they use."""
@@ -66,6 +77,7 @@ class CompiledFunction:
         self._function: Function[Program] = Function(Store(devices.engine_state))
         self._policy = Policy(is_unlimited=strict)
         self._cases: list[Case] = []  # the last used first
+        self._sampler: Sampler | None = None
         self._given_up: Obstacle | None = None
         self._has_warned = self._is_busy = False
         self._compiled_calls = self._plain_calls = self._wrong_paths = 0
@@ -113,7 +125,7 @@ class CompiledFunction:
     def _dispatch(self, arguments: Arguments) -> Any:
         settings = private.ambient_settings()
         waiting: tuple[Case, list[Any]] | None = None
-        obstacle, failed = None, None
+        obstacle, failed, is_deferred = None, None, False
         for case in self._cases:
             objects = case.match(arguments) if case.settings == settings else None
             if objects is None:
@@ -126,6 +138,8 @@ class CompiledFunction:
                 waiting = waiting or (case, objects)
             elif case.variant.obstacle:
                 obstacle = case.variant.obstacle
+            elif not self._is_ready(case):
+                is_deferred = True
             elif (result := self._run(case.variant, objects, case.guard)) is FAILED:
                 failed = case  # PyTorch will say why, or the function will deal with it
                 self._policy.budget.spend(case.work.eager - case.saving)
@@ -139,7 +153,17 @@ class CompiledFunction:
         if obstacle := self._given_up or obstacle:
             self._refuse(obstacle)
             return _IN_PYTORCH
+        if is_deferred:
+            return _IN_PYTORCH
         return self._without_a_program(arguments, settings, has_program=failed is not None)
+
+    def _is_ready(self, case: Case) -> bool:
+        try:
+            return case.is_ready(self._policy.budget)
+        except Exception as error:  # it was compiling for new bounds
+            case.variant, case.obstacle = None, obstacle_of(error)
+            self._refuse(case.obstacle)
+            return False
 
     def _run(self, variant: Variant, objects: list[Any], guard: Guard) -> Any:
         if not private.is_profiling():
@@ -160,8 +184,13 @@ class CompiledFunction:
             self._cases.insert(0, case)
 
     def _note_wrong_path(self, case: Case) -> None:
+        if case.takes_sizes_from_data and not (self._sampler and self._sampler.obstacle):
+            self._policy.changes_of_size += 1
+            return
         self._wrong_paths += 1
-        if self._wrong_paths > max(_MOST_WRONG_PATHS, self._compiled_calls // 4):
+        # A branch on a size needs a few samples for each of its sides.
+        most = _MOST_WRONG_PATHS * (4 if case.history.is_for_samples else 1)
+        if self._wrong_paths > max(most, self._compiled_calls // 4):
             self._given_up = Obstacle(
                 Kind.DATA,
                 "Python branches on the data, or takes a size from it, and that keeps changing.",
@@ -175,9 +204,15 @@ class CompiledFunction:
         if not locks.compiling.acquire(blocking=False):
             return _IN_PYTORCH
         try:
+            if (
+                self._policy.sizes_vary
+                and (result := self._sample(arguments, settings)) is not _FIXED
+            ):
+                return result
             if not self._policy.is_due(history, has_program):
                 return _IN_PYTORCH
             last = next((case for case in self._cases if case.history is history), None)
+            self._policy.changes_of_size += bool(last and last.differs_in_sizes(arguments))
             change = last.what_differs(arguments) if last else None
             if last and history.keeps_differing(change) and change:
                 self._refuse(last.obstacle_from(change))
@@ -187,6 +222,44 @@ class CompiledFunction:
             return record(Case(settings, history, change), arguments)
         finally:
             locks.compiling.release()
+
+    def _sample(self, arguments: Arguments, settings: Any) -> Any:
+        """Records the call as a sample of varying sizes, which may complete a family."""
+        # Few functions need these.
+        from tremula.torch.compile.sizes.sampler import Sampler
+        from tremula.torch.compile.sizes.variant import FamilyCase
+
+        sampler = self._sampler = self._sampler or Sampler()
+        policy = self._policy
+        if sampler.obstacle:
+            if policy.signatures > _MOST_CASES // 2 and not self.strict:
+                self._refuse(sampler.obstacle)
+            return _FIXED
+        sampler.missed += 1
+        served = self._compiled_calls - sampler.calls_before
+        if not policy.can_pay_to_sample(served, sampler.missed, sampler.work):
+            return _FIXED if policy.changes_of_size <= 1 else _IN_PYTORCH
+        if (peers := sampler.peers_of(arguments, settings)) is None or not can_see_frames():
+            return _FIXED
+        self._plain_calls += 1
+        case = Case(settings, sampler.history, None)
+        try:
+            result = case.record(self._plain, arguments, self._is_graph, policy.budget.balance)
+        finally:
+            policy.end_recording(sampler.history, case.work, case.obstacle)
+        policy.budget.spend(case.work.lowering)
+        with _as_for_compiling(), without_collections():
+            family = sampler.add(case, peers)
+        if family:
+            sampler.missed, sampler.calls_before = 0, self._compiled_calls
+            self._keep(FamilyCase(case, family))
+        return result
+
+    def _keep(self, case: Case) -> None:
+        self._cases.insert(0, case)
+        if len(self._cases) > _MOST_CASES:
+            self._cases.pop().history.plain_calls = 0  # it has to earn its place again
+        self._drop_unused_programs()
 
     def _glance(self, case: Case, arguments: Arguments) -> Any:
         """Unless it records the whole call, it counts as a plain one."""
@@ -215,10 +288,7 @@ class CompiledFunction:
         if obstacle and (history.plain_calls == 1 or case.depends_on_data):
             self._refuse(obstacle if follows_an_obstacle else None, has_run=True)
             return result
-        self._cases.insert(0, case)
-        if len(self._cases) > _MOST_CASES:
-            self._cases.pop().history.plain_calls = 0  # it has to earn its place again
-        self._drop_unused_programs()
+        self._keep(case)
         self._refuse(obstacle, has_run=True)
         return result
 
@@ -234,7 +304,7 @@ class CompiledFunction:
             return _IN_PYTORCH
         self._plain_calls += 1
         policy.budget.spend(case.work.trial)
-        trial = Trial(case.outcome.prediction, objects)
+        trial = Trial(case.prediction(), objects)
         with collecting_only_new_objects():
             result = trial.call(self._plain, *arguments)
             if trial.verdict is Verdict.CONFIRMED:
@@ -264,16 +334,13 @@ class CompiledFunction:
         assert case.outcome
         compilations = self._function.inspect().compilations
         try:
-            with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
-                case.variant = Variant(self._function, case.outcome)
+            with _as_for_compiling():
+                case.compile(self._function, self._policy.budget, self._policy.is_on_credit)
         except Exception as error:
             case.obstacle = obstacle_of(error)
         case.outcome = None
         is_new = self._function.inspect().compilations > compilations
         self._policy.note_compilation(case.history, case.change, is_new)
-        self._policy.budget.spend(case.work.compiling)
-        if case.variant:
-            case.saving = case.work.saving(case.variant.fallbacks, case.variant.draws)
 
     def _drop_unused_programs(self) -> None:
         used = {p for case in self._cases if case.variant for p in case.variant.programs}
@@ -309,7 +376,12 @@ class CompiledFunction:
         logger.warning(located(message, line))
 
     def _inspect(self) -> Inspection:
-        return dataclasses.replace(self._function.inspect(), eager_calls=self._plain_calls)
+        return dataclasses.replace(
+            self._function.inspect(),
+            eager_calls=self._plain_calls,
+            varying_sizes=[size for case in self._cases for size in case.varying_sizes()],
+            pinned_sizes=list(self._sampler.pinned_lines) if self._sampler else [],
+        )
 
     def _programs(self, caller: str) -> Function[Any]:
         return self._function

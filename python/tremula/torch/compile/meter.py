@@ -72,7 +72,8 @@ class Meter:
         if any(recording.buffers.writes[x] > _STEP_UPDATES for x in weights):
             return "updates its weights many times"
         branches = sum(type(entry) is Assumption for entry in recording.recorder.entries)
-        if branches > _STEP_BRANCHES + _BRANCHES_FOR_A_WEIGHT * len(weights):
+        is_sample = recording.recorder.shapings is not None  # which also has branches on sizes
+        if not is_sample and branches > _STEP_BRANCHES + _BRANCHES_FOR_A_WEIGHT * len(weights):
             return "branches on the data many times"
         if length > _STEP_OPERATORS + _OPERATORS_FOR_A_WEIGHT * len(weights):
             is_python = length > 2 * self._operators
@@ -92,6 +93,7 @@ class Meter:
             unseen_operators=unseen,
             events=self._events,
             elements=costs.elements_of(entries) * (3 if backward else 1),
+            products=costs.products_of(entries) * (3 if backward else 1),
             nodes=len(recording.snapshot.nodes.sources),
             stretches=sum(isinstance(x, Stretch) for x in backward.steps) if backward else 0,
         )

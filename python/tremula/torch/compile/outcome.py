@@ -10,6 +10,7 @@ from tremula.torch.compile.autograd.graph import Graph
 from tremula.torch.compile.prediction import Prediction
 from tremula.torch.effects.templates import Template
 from tremula.torch.tape.entries import Tape, View
+from tremula.torch.tape.shape_rules import Shaping
 
 
 class NewTensor(NamedTuple):
@@ -54,6 +55,7 @@ class Outcome:
     backward: Graph | None
     leaves: tuple[int, ...]  # the nodes of the tensors that its own backward passes may reach
     prediction: Prediction
+    shapings: tuple[Shaping, ...]  # if it is a sample of varying sizes
 
     @property
     def first_output(self) -> int:

@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from tremula.torch.obstacles import Kind, Refusal
-from tremula.torch.tape.entries import Buffer, Tape, View, made_by, whole
+from tremula.torch.tape.entries import NO_BUFFER, Buffer, Tape, View, made_by, whole
 
 Maker = Callable[[list[Any]], torch.Tensor]  # gets a program's list of objects
 
@@ -21,8 +21,32 @@ def tensor_on(base: torch.Tensor, view: View, offset: int) -> torch.Tensor:
     return base.as_strided(shape, strides, base.storage_offset() + offset).view(dtype).detach()
 
 
-def _view_maker(view: View, place: int, offset: int) -> Maker:
-    return lambda objects: tensor_on(objects[place], view, offset)
+# Makers are plain data, so that those for other sizes can be worked out.
+class _Whole(NamedTuple):
+    place: int
+
+    def __call__(self, objects: list[Any]) -> torch.Tensor:
+        return objects[self.place]
+
+
+class _Part(NamedTuple):
+    place: int
+    view: View
+    offset: int
+
+    def __call__(self, objects: list[Any]) -> torch.Tensor:
+        return tensor_on(objects[self.place], self.view, self.offset)
+
+
+class _Empty(NamedTuple):
+    view: View
+
+    def __call__(self, _: list[Any]) -> torch.Tensor:
+        return torch.empty(self.view.shape, dtype=self.view.dtype)
+
+
+def form_of(view: View) -> View:
+    return View(NO_BUFFER, view.shape, view.strides, 0, view.dtype)
 
 
 class Outputs:
@@ -55,12 +79,12 @@ class Outputs:
 
     def maker(self, view: View) -> Maker:
         if view.is_empty:
-            return lambda _: torch.empty(view.shape, dtype=view.dtype)
+            return _Empty(view)
         if view.buffer.is_old:
             place, base, _ = self._tape.region_of(view).owners[0]
-            return _view_maker(view, place, (view.start - base.start) // view.dtype.itemsize)
+            return _Part(place, form_of(view), (view.start - base.start) // view.dtype.itemsize)
         is_first = view.buffer not in self._by_buffer
         place, base = self.add(view)
         if is_first and view == base:
-            return lambda objects: objects[place]
-        return _view_maker(view, place, view.offset)
+            return _Whole(place)
+        return _Part(place, form_of(view), view.offset)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tremula.core.sizes.fitting import FEWEST_SAMPLES
 from tremula.torch.compile import costs
 from tremula.torch.compile.budget import Budget
 from tremula.torch.compile.costs import Work
@@ -22,6 +23,9 @@ from tremula.torch.reads.sources import Source
 from tremula.torch.tape.buffers import is_plain
 
 _FEW_SIGNATURES = 6  # up to here, each is compiled as soon as it recurs
+_FIXED_SIGNATURES, _FIXED_CHANGES = 4, 1  # beyond these, the sizes vary
+_RARE_MISSES = 8  # a family that misses one call in so many is good enough for a while
+_LEAST_GAIN = 0.15  # of a call's time. Below it, padding is likely to eat what a program saves
 _MOST_SIGNATURES = 4096
 _DEPTH = 3
 _FREE_COMPILATIONS = 10  # for one signature; each further one must first be earned
@@ -56,6 +60,7 @@ def signature_of(value: Any, depth: int = _DEPTH + 1) -> Hashable:
 class History:
     """Of the calls with one signature."""
 
+    is_for_samples: bool = False  # of varying sizes, whatever their signatures
     plain_calls: int = 0
     misses: int = 0  # since the last recording
     unused_recordings: int = 0  # in a row
@@ -73,7 +78,8 @@ class History:
 
     def varies(self, source: Source, value: Any) -> bool:
         """An integer is often a size or a mode, so it has to change twice."""
-        seen, most = self.numbers.setdefault(source, set()), 2 if type(value) is int else 1
+        seen = self.numbers.setdefault(source, set())
+        most = 2 if type(value) is int and not self.is_for_samples else 1
         if len(seen) <= most:
             seen.add(value)
             if len(seen) > most:  # it starts afresh, as data
@@ -108,6 +114,7 @@ class Policy:
         self._credit = dict.fromkeys((False, True), _RECORDINGS_ON_CREDIT)
         self._last_obstacle: Obstacle | None = None
         self.misses = 0  # in a row
+        self.changes_of_size = 0  # that kept a recording from standing for a call of its signature
         self._last_counted: object = None
         self._pause = 0  # that followed that call
 
@@ -120,7 +127,7 @@ class Policy:
         return self._histories[signature]
 
     def _is_common(self, history: History) -> bool:
-        if len(self._histories) <= _FEW_SIGNATURES:
+        if len(self._histories) <= _FEW_SIGNATURES or history.is_for_samples:
             return True
         return history.plain_calls >= (self._last or Work()).break_even
 
@@ -178,6 +185,33 @@ class Policy:
             history.price = replace(work, operators=operators, events=4 * work.events).recording
             self._end_credit()
 
+    # Samples of varying sizes.
+
+    @property
+    def signatures(self) -> int:
+        return len(self._histories)
+
+    @property
+    def sizes_vary(self) -> bool:
+        return self.signatures > _FIXED_SIGNATURES or self.changes_of_size > _FIXED_CHANGES
+
+    def can_pay_to_sample(self, served: int, missed: int, work: Work | None) -> bool:
+        """Of the calls since the last family was made, it has `served` some and `missed` others.
+        `work` is the last sample's."""
+        if work is None or self.budget.is_unlimited:
+            return self.is_on_credit or self.budget.covers()
+        if missed < served // _RARE_MISSES and missed < work.break_even:
+            return False
+        is_promising = work.saving(0, 0) > _LEAST_GAIN * (work.eager + work.products)
+        if is_promising and self.is_on_credit:
+            return True
+        return self.budget.covers(0 if is_promising else FEWEST_SAMPLES * work.recording)
+
+    @property
+    def is_on_credit(self) -> bool:
+        """Whether the function has yet to get its first program."""
+        return torch.is_grad_enabled() in self._credit
+
     # Programs.
 
     def is_worth_compiling(
@@ -189,9 +223,8 @@ class Policy:
             is_restless |= history.compiled_changes[change] >= _FREE_CHANGES
         if not (recurrences >= work.break_even if is_restless else self._is_common(history)):
             return False
-        is_first = torch.is_grad_enabled() in self._credit
         # The program's own recording and trials do not count against it.
-        return is_first or self.budget.covers(-work.recording - 2 * work.trial)
+        return self.is_on_credit or self.budget.covers(-work.recording - 2 * work.trial)
 
     def note_compilation(self, history: History, change: Source | None, is_new: bool) -> None:
         """`is_new` is false if the function had the same program already."""

@@ -20,7 +20,7 @@ from tremula.torch import private
 from tremula.torch.capture import control
 from tremula.torch.capture.active import active
 from tremula.torch.compile.modes import hidden_from_fast_paths, intended_call
-from tremula.torch.compile.trace import ANY_TENSOR, Call, Data, Group, Made, Old, Trace
+from tremula.torch.compile.trace import ANY_TENSOR, Call, Data, Form, Group, Made, Old, Trace
 from tremula.torch.effects.changes import Place
 from tremula.torch.effects.formulas import Formulas, are_same
 from tremula.torch.effects.templates import Template
@@ -188,6 +188,9 @@ class Trial:
         if kind is Made:
             is_any = wanted is ANY_TENSOR or seen is ANY_TENSOR
             return type(seen) in (Made, Old) and (is_any or seen == wanted)
+        if kind is Form and type(seen) is Form:
+            extents = itertools.zip_longest(wanted.shape, seen.shape, fillvalue=-1)
+            return wanted.dtype == seen.dtype and all(a in (b, None) for a, b in extents)
         if kind is Group:
             is_alike = type(seen) is Group and seen.kind is wanted.kind
             is_alike = is_alike and len(seen.items) == len(wanted.items)

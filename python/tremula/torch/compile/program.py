@@ -14,7 +14,7 @@ from tremula.core.function import CompileSettings, Function
 from tremula.core.progress import CompileProgress
 from tremula.torch import private, threads
 from tremula.torch.failures import explaining_failures
-from tremula.torch.tape.cache import Lowered, fingerprint_of
+from tremula.torch.tape.cache import Fingerprint, Lowered, fingerprint_of
 from tremula.torch.tape.entries import Region, View
 
 
@@ -38,11 +38,15 @@ def without_collections() -> Iterator[None]:
                 gc.enable()
 
 
-def _program_for(function: Function[Program], lowered: Lowered) -> Program:
+def program_for(
+    function: Function[Program],
+    ir: _engine.Program,
+    host: Sequence[Any],
+    fingerprint: Fingerprint | None = None,
+) -> Program:
     """Calls that differ only in Python's state often have the same one."""
     settings = CompileSettings(most_threads=torch.get_num_threads())
-    ir, host = lowered.ir, lowered.host_functions
-    key = settings, lowered.fingerprint or fingerprint_of(*_engine.encode_program(ir))
+    key = settings, fingerprint or fingerprint_of(*_engine.encode_program(ir))
     if key not in function.programs:
         with locks.compiling, CompileProgress(show_bar=True) as progress, explaining_failures():
             executable = function.compile(ir, settings, progress)
@@ -70,7 +74,7 @@ class Launch:
     ) -> None:
         """The program's inputs are the replay's regions, followed by the `given` views."""
         host = list(lowered.host_functions)
-        self.program = _program_for(function, lowered)
+        self.program = program_for(function, lowered.ir, host, lowered.fingerprint)
         self._call_host = (lambda n, *addresses: host[n](*addresses)) if host else None
         self._outputs = [(view.shape, view.strides, view.dtype) for view in outputs]
         own = [

@@ -31,15 +31,20 @@ class Recording:
     """`call` has the effect and the result of the plain call, whatever becomes of the recording."""
 
     def __init__(
-        self, varies: Callable[[Source, Any], bool] = lambda *_: False, gates_leaves: bool = False
+        self,
+        varies: Callable[[Source, Any], bool] = lambda *_: False,
+        gates_leaves: bool = False,
+        is_sample: bool = False,
     ) -> None:
+        """`is_sample` is for one of several calls from which varying sizes are worked out."""
         self.obstacles, self._pause, self.buffers = Obstacles(), Pause(), Buffers()
         self._pause.depth = 1
         self._layers: dict[int, str] = {}
         self.recorder = Recorder(self.buffers, self.obstacles, self._pause, self._layers)
+        self.recorder.shapings = [] if is_sample else None
         self.tracker = Tracker(self.obstacles, self._pause, self.buffers)
         self.snapshot = self.tracker.snapshot
-        self.stand_ins = StandIns(self.tracker, self.recorder, self._pause, varies)
+        self.stand_ins = StandIns(self.tracker, self.recorder, self._pause, varies, is_sample)
         self.numbers = self.stand_ins.numbers
         self.gradients = Gradients(self.snapshot.tensors, self.recorder)
         self.formulas: FormulaBuilder = FormulaBuilder(self._predicted_leaf)
@@ -99,6 +104,8 @@ class Recording:
                 with self._pause:
                     self.on_result(result)
             self.recorder.generators.finish()
+            if self.stand_ins.sizes:
+                self.stand_ins.sizes.close()
             if private.ambient_settings() != settings:
                 cause = "It leaves one of PyTorch's global settings changed."
                 self.obstacles.add(Kind.EFFECT, cause, line="")

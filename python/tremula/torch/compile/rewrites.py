@@ -1,6 +1,7 @@
 """Changes PyTorch's functions in a recorded call, where operators alone do not tell enough."""
 
 import functools
+import sys
 from types import FunctionType, MethodWrapperType
 from typing import Any
 
@@ -16,12 +17,14 @@ from tremula.torch.capture.replacements import CHECKED, embedding_bag
 from tremula.torch.capture.segments import TORCH_SCATTER
 from tremula.torch.compile.modes import intended_call
 from tremula.torch.compile.trace import Trace
+from tremula.torch.effects import sizes
 from tremula.torch.effects.arrays import exposed, is_array, tensor_of
 from tremula.torch.effects.numbers import has_numbers, is_number, number_of, plain
 from tremula.torch.effects.scalars import FACTORS, name_of, with_factor_applied
 from tremula.torch.effects.stand_ins import StandIns
 from tremula.torch.fallback import tensors_in
 from tremula.torch.obstacles import Kind, Pause
+from tremula.torch.reads import trust
 from tremula.torch.reads.attributes import UNSEEN_USES, unseen_use
 from tremula.torch.reads.watched import WatchedContainers
 from tremula.torch.tape.buffers import is_plain
@@ -67,6 +70,17 @@ def _is_special(function: Any) -> bool:
     )
 
 
+def _is_size_read(function: Any) -> bool:
+    """For a mode's handler. Tremula's own autograd Functions get real sizes."""
+    if not sizes.reads_sizes(function):
+        return False
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_globals.get("__name__") in ("torch.overrides", "torch._tensor"):
+        frame = frame.f_back
+    is_own = trust.of_code(frame.f_code, frame.f_globals) is trust.Trust.OWN
+    return not is_own or frame.f_code is sizes.length.__code__
+
+
 def _is_replaceable() -> bool:
     """The replacements are autograd Functions, which all of these would treat in their own way."""
     return not (
@@ -97,6 +111,7 @@ class Rewrites(TorchFunctionMode):
         super().__init__()
         self._recorder, self._stand_ins, self._numbers = recorder, stand_ins, stand_ins.numbers
         self._watched, self._trace, self._pause = watched, trace, pause
+        self._sizes = stand_ins.sizes
         self._are_special: dict[Any, bool] = {}  # by function
 
     def __torch_function__(
@@ -110,15 +125,26 @@ class Rewrites(TorchFunctionMode):
                 with self._recorder.noting():
                     self._watched.read_within((args, tuple(kwargs.values())))
             is_traced = is_seen and not is_own_work and self._trace.is_tracing()
+            gives_sizes = self._sizes and is_seen and not is_own_work and _is_size_read(function)
+        run = self._read_sizes if gives_sizes else self._run
         if is_traced:
-            return self._trace.call(function, args, kwargs, self._run, self._pause)
+            return self._trace.call(function, args, kwargs, run, self._pause)
+        if gives_sizes:
+            return run(function, args, kwargs)
         if is_seen and not (type(function) is MethodWrapperType and len(args) == 1):
             return self._run(function, args, kwargs)
         return function(*args, **kwargs)  # no rule concerns reading a property
 
+    def _read_sizes(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        assert self._sizes
+        with self._pause:
+            return self._sizes.read(function, args, kwargs)
+
     def _run(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         entries = self._recorder.entries
         with self._pause:
+            if self._sizes and function not in _FROM_DATA:
+                args, kwargs = self._sizes.for_pytorch(function, args, kwargs)
             result = self._rewritten(function, args, kwargs)
             count = len(entries)
         if result is not NotImplemented:

@@ -39,7 +39,7 @@ def sum_up(recording: Recording, result: Any) -> Outcome:
             recorder.view_of(recording.numbers.as_tensor(x)) for x in recording.numbers.inputs
         )
         owners += [Owner(*pair) for pair in enumerate(inputs, len(snapshot.nodes.sources))]
-        return Regions(owners, recording.buffers)
+        return Regions(owners, recording.buffers, is_sample=recorder.shapings is not None)
 
     new = [x.tensor for x in templates.tensors]
     trial = functools.partial(recording.watching, is_trial=True)
@@ -58,6 +58,7 @@ def sum_up(recording: Recording, result: Any) -> Outcome:
         backward=backward,
         leaves=tuple(x.node for x in tensors if tensors.follows_autograd and x.grad_fn is None),
         prediction=prediction,
+        shapings=tuple(recorder.shapings or ()),
     )
     templates.tensors.clear()  # a reference cycle would keep them and their graphs alive
     return outcome

@@ -49,6 +49,13 @@ class Group(NamedTuple):
     items: tuple[Any, ...]
 
 
+class Form(NamedTuple):
+    """Of a tensor. In a prediction, an extent is None where any will do."""
+
+    shape: tuple[int | None, ...]
+    dtype: torch.dtype
+
+
 class Call(NamedTuple):
     function: Any
     arguments: Any
@@ -115,7 +122,7 @@ class Trace:
         if issubclass(type(result), Tensor):
             self._made[id(result)] = weakref.ref(result), Made(self._count)
             self._count += 1
-            return None if result.is_nested else (result.shape, result.dtype)
+            return None if result.is_nested else Form(tuple(result.shape), result.dtype)
         if issubclass(type(result), (tuple, list)):
             return Group(tuple, tuple(map(self._answer, result)))
         return (
@@ -138,7 +145,7 @@ class Trace:
             return made if reference and reference() is value else ANY_TENSOR
         if issubclass(kind, np.ndarray):
             return np.ndarray
-        if issubclass(kind, kinds.VALUES):
+        if issubclass(kind, kinds.VALUES) and not issubclass(kind, tuple):  # a shape has stand-ins
             return Group(kind, (value,))
         if kind is slice:
             return Group(kind, tuple(map(self.token, (value.start, value.stop, value.step))))

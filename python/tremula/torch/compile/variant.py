@@ -1,91 +1,62 @@
 """One recorded call, compiled to stand for all that pass its guard."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
 import tremula._engine as _engine
 from tremula.core.function import Function
-from tremula.core.progress import CompileProgress
 from tremula.torch import private
 from tremula.torch.compile.autograd.graph import SPENT
-from tremula.torch.compile.grad_reuse import reusable_grads, unshare_grads
+from tremula.torch.compile.forward import Forward
+from tremula.torch.compile.grad_reuse import unshare_grads
 from tremula.torch.compile.outcome import Change, Outcome
-from tremula.torch.compile.outputs import Outputs
+from tremula.torch.compile.outputs import Maker
 from tremula.torch.compile.program import Launch, Program, without_collections
 from tremula.torch.obstacles import Obstacle
-from tremula.torch.tape import cache
-from tremula.torch.tape.digest import Digest
-from tremula.torch.tape.entries import Tape, View
+
+if TYPE_CHECKING:
+    from tremula.torch.compile.autograd.join import Join
 
 # What a call gives in place of a result, when it has done nothing.
 OTHER_MEMORY, FAILED = object(), object()
 
 
-def _replay(
-    tape: Tape,
-    generators: Sequence[torch.Generator],
-    overwrites: Sequence[tuple[View, View]],
-    outputs: Sequence[View],
-) -> cache.Lowered:
-    """Each of the `overwrites` is an old gradient, and the new one that takes its memory."""
-    from tremula.torch.tape.replay import Replay  # a run from the cache does without it
+class AnyLaunch(Protocol):
+    program: Program
+    launcher: _engine.Launcher
 
-    replay = Replay(tape, generators)
-    replay.bind()
-    with CompileProgress(show_bar=True) as progress:
-        replay.play(tape.entries, progress)
-    written = replay.commit()
-    for old, new in overwrites:
-        written.add(region := tape.region_of(old))
-        replay.overwrite(region, new)
-    ir = replay.finish([replay.in_memory_order(view) for view in outputs])
-    return cache.Lowered(ir, replay.inputs, replay.variables, written, replay.host_functions)
+    def __call__(self, objects: list[Any], found: _engine.FoundTensors | None = None) -> bool: ...
 
 
 class Variant:
-    @without_collections()
-    def __init__(self, function: Function[Program], outcome: Outcome) -> None:
-        """Raises Refusal, if the tape cannot be compiled."""
-        tape, new = outcome.tape, outcome.tensors
-        self._function, self._result = function, outcome.result
+    """A subclass gives it its launch."""
+
+    _launch: AnyLaunch
+
+    def __init__(
+        self, function: Function[Program], forward: Forward, join: "Join | None" = None
+    ) -> None:
+        outcome, new = forward.outcome, forward.outcome.tensors
+        self._function, self._result, self._join = function, outcome.result, join
         self._inputs, self._modified = outcome.inputs, outcome.modified
-        digest = Digest(tape)
-        reused = reusable_grads(outcome, digest.used_regions)
-        self._reused = [(outcome.changes[x.change].node, x.old_node) for x in reused]
-        needless_changes, needless_tensors = {x.change for x in reused}, {x.tensor for x in reused}
-        self._changes = [x for k, x in enumerate(outcome.changes) if k not in needless_changes]
-
-        outputs, graph = (
-            Outputs(tape, range(outcome.node_count, outcome.first_output)),
-            outcome.backward,
-        )
-        joined = dict(graph.results) if graph else {}
-        self._tensor_count = len(new)
-        self._makers = [
-            (k, outputs.maker(x.view))
-            for k, x in enumerate(new)
-            if k not in needless_tensors and k not in joined
-        ]
+        self._reused = [(outcome.changes[x.change].node, x.old_node) for x in forward.reused]
+        needless = {x.change for x in forward.reused}
+        self._changes = [x for k, x in enumerate(outcome.changes) if k not in needless]
+        self._tensor_count, self._makers = len(new), forward.makers
         self._attributes = [(k, x.attributes) for k, x in enumerate(new) if x.attributes]
-        self._leaves = [k for k, x in enumerate(new) if x.requires_grad and k not in joined]
-        failures = dict(graph.failures) if graph else {}
+        self._leaves = [k for k, x in enumerate(new) if x.requires_grad and k not in forward.joined]
+        failures = dict(outcome.backward.failures) if outcome.backward else {}
         self._failing = [(k, failures.get(k, SPENT)) for k in self._leaves if new[k].has_history]
-        self._join = None
-        if graph:
-            from tremula.torch.compile.autograd.join import Join  # a whole step does without it
-
-            self._join = Join(function, graph, outputs)
-
-        overwrites = tuple((x.old_view, new[x.tensor].view) for x in reused)
-        request = overwrites, tuple(outputs.views)
-        lowered = cache.lowered(digest, outcome.generators, _replay, request)
-        self._launch = Launch(function, lowered, [], outputs.views, outcome.first_output)
-        drawn = {draw.generator for draw in digest.draws}
+        drawn = {draw.generator for draw in forward.digest.draws}
         self.generators = [x for k, x in enumerate(outcome.generators) if k in drawn]
-        self.fallbacks = sum(each.is_fallback for each in lowered.host_functions)
-        self.draws = len(digest.draws)
+        self.fallbacks = sum(each.is_fallback for each in forward.lowered.host_functions)
+        self.draws = len(forward.digest.draws)
+
+    def _current_makers(self) -> Sequence[tuple[int, Maker]]:
+        """Of the call that has just run."""
+        return self._makers
 
     @property
     def programs(self) -> list[Program]:
@@ -123,7 +94,7 @@ class Variant:
         if self._modified:
             private.increment_versions([objects[place] for place in self._modified])
         tensors: list[Any] = [None] * self._tensor_count
-        for place, maker in self._makers:
+        for place, maker in self._current_makers():
             tensors[place] = maker(objects)
         for place in self._leaves:
             tensors[place].requires_grad_()
@@ -139,3 +110,17 @@ class Variant:
         for make, node, key, value in changes:
             make(objects[node], key(objects, tensors, made), value(objects, tensors, made))
         return self._result(objects, tensors, made)
+
+
+class ExactVariant(Variant):
+    @without_collections()
+    def __init__(self, function: Function[Program], outcome: Outcome) -> None:
+        """Raises Refusal, if the tape cannot be compiled."""
+        forward, join = Forward(outcome), None
+        if outcome.backward:
+            from tremula.torch.compile.autograd.join import Join  # a whole step does without it
+
+            join = Join(function, outcome.backward, forward.outputs)
+        super().__init__(function, forward, join)
+        outputs = forward.outputs.views
+        self._launch = Launch(function, forward.lowered, [], outputs, outcome.first_output)

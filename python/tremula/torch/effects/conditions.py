@@ -35,6 +35,7 @@ class Conditions:
         self._formulas = builder.formulas
         self._last: list[Any] | None = None
         self.failed_node: int | None = None
+        self.failed_by_an_int = False  # that was pinned, as a size would be
 
     def hold(self, objects: list[Any]) -> bool:
         """If so, `tensors` now have this call's values."""
@@ -42,13 +43,14 @@ class Conditions:
         if self._last is not None and all(map(operator.is_, given, self._last)):
             return True
         self._last, self.failed_node = None, next(iter(self._nodes), None)
+        self.failed_by_an_int = False
         try:
             values = self._formulas.evaluate(objects)
         except (ArithmeticError, ValueError, TypeError):  # which the plain call will raise
             return False
         for slot, wanted, node in self._values:
             if not are_same(values[slot], wanted):
-                self.failed_node = node
+                self.failed_node, self.failed_by_an_int = node, type(wanted) is int
                 return False
         if not all(type(values[k]) is kind or is_mixed for k, kind, is_mixed in self._types):
             return False

@@ -4,11 +4,12 @@ In a recorded call each has a stand-in, whose arithmetic is followed here. A com
 that cannot be followed, pins it: later calls must have the same value.
 """
 
+import contextlib
 import math
 import operator
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -52,6 +53,19 @@ def pinned(value: Any) -> Any:
     owner, number = _numbers[id(value)]
     owner.pin(number)
     return number.value
+
+
+@contextlib.contextmanager
+def undisguised(values: Iterable[Any]) -> Iterator[None]:
+    """For C code that keeps ints without reading them."""
+    stand_ins = list(filter(is_number, values))
+    for stand_in in stand_ins:
+        _engine.set_type(stand_in, int)
+    try:
+        yield
+    finally:
+        for stand_in in stand_ins:
+            _engine.set_type(stand_in, _STAND_IN)
 
 
 def apply(function: Function, *operands: Any) -> Any:
@@ -203,6 +217,10 @@ class Numbers:
                 tensor = tensor.detach().reshape(())
             number.tensor = tensor.to(DTYPES[type(value)], copy=True)
             return self._stand_in(number)
+
+    def computed(self, tensor: torch.Tensor, value: int) -> Any:
+        """Stands in for a scalar that nothing writes to."""
+        return self._stand_in(Number(value, is_computed=True, tensor=tensor))
 
     def _stand_in(self, number: Number) -> Any:
         if not self.may_disguise():

@@ -7,7 +7,7 @@ import torch
 
 from tremula.torch import private
 from tremula.torch.effects.arithmetic import ARITHMETIC, COMPARISONS
-from tremula.torch.effects.numbers import Numbers, call_with_pinned, is_number, number_of, plain
+from tremula.torch.effects.numbers import Numbers, is_number, number_of, plain
 
 Tensor = torch.Tensor
 
@@ -59,15 +59,8 @@ def with_factor_applied(function: Any, args: Any, kwargs: dict[str, Any], factor
     return result if result is first else result.to(dtype)
 
 
-def call_torch(numbers: Numbers, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """With a stand-in among the arguments. It is pinned, unless it can become a tensor."""
-    result = _with_tensors(numbers, function, args, kwargs)
-    if result is not NotImplemented:
-        return result
-    return call_with_pinned(function, args, kwargs)
-
-
-def _with_tensors(numbers: Numbers, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def with_tensors(numbers: Numbers, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Calls it with tensors for the stand-ins among its arguments, or gives NotImplemented."""
     name = name_of(function)
     # A checkpoint may run this again with the real number. And with a tensor for their factor,
     # `lerp` and `alpha` would save it, and so allow only one backward pass.

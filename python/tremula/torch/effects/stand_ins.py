@@ -15,6 +15,7 @@ from tremula.torch.effects import arithmetic, arrays, numbers, scalars
 from tremula.torch.effects.arrays import Arrays
 from tremula.torch.effects.numbers import Numbers
 from tremula.torch.effects.pickles import follow_pickling
+from tremula.torch.effects.sizes import Sizes
 from tremula.torch.obstacles import Pause
 from tremula.torch.reads import kinds, trust
 from tremula.torch.reads.shadows import Shadows, shadow_class
@@ -32,6 +33,7 @@ class StandIns:
         recorder: Recorder,
         pause: Pause,
         varies: Callable[[Source, Any], bool],
+        follows_sizes: bool = False,
     ) -> None:
         """`varies` says whether the number or array at a source has been seen to change."""
         self._tracker, self._pause, self._varies = tracker, pause, varies
@@ -43,9 +45,17 @@ class StandIns:
         tracker.snapshot.stand_in_for, tracker.on_opaque = self._stand_in_for, self._pin_all
         self._add_shadows()
         follow_pickling(tracker, self.numbers.is_recording_here)
+        self.sizes = Sizes(self.numbers, tracker, recorder, pause) if follows_sizes else None
 
     def call_torch(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        return scalars.call_torch(self.numbers, function, args, kwargs)
+        """With a stand-in among the arguments. It is pinned, unless it is a tensor or a size."""
+        result = scalars.with_tensors(self.numbers, function, args, kwargs)
+        if result is not NotImplemented:
+            return result
+        if self.sizes:
+            with self._pause:
+                args, kwargs = self.sizes.passed(args, kwargs)
+        return numbers.call_with_pinned(function, args, kwargs)
 
     def add_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         """Its numbers are data from the start."""
@@ -62,6 +72,8 @@ class StandIns:
         return self.numbers.item(tensor, is_optimizers=is_step)
 
     def close(self) -> None:
+        if self.sizes:
+            self.sizes.close()
         self.numbers.close()
         self.arrays.close()
 

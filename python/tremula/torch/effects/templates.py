@@ -11,7 +11,7 @@ import torch
 
 from tremula.torch import private
 from tremula.torch.effects.formulas import FormulaBuilder, Formulas, Number
-from tremula.torch.effects.numbers import is_number, number_of
+from tremula.torch.effects.numbers import has_numbers, is_number, number_of
 from tremula.torch.effects.objects import is_container, parts_of, recipe_of, tuple_like
 from tremula.torch.obstacles import Kind, Refusal
 from tremula.torch.reads import kinds
@@ -43,6 +43,8 @@ def _is_importable(value: Any) -> bool:
 def _is_constant(value: Any) -> bool:
     if type(value) is types.BuiltinFunctionType:
         return value.__self__ is None or _is_importable(value)
+    if issubclass(type(value), tuple) and has_numbers(value):  # as a shape may
+        return False
     return kinds.is_stateless(value) or issubclass(type(value), kinds.VALUES)
 
 

@@ -28,6 +28,10 @@ class Guard:
         """It must not be kept, since it holds the checks where the collector does not see."""
         return self._checks.found_tensors
 
+    def allow_other_sizes(self, nodes: Iterable[int]) -> None:
+        """From now on, just these nodes' tensors may have other sizes and strides."""
+        self._checks.allow_other_sizes(set(nodes))
+
     @property
     def failed_source(self) -> Source:
         pin = self._checks.failed_pin

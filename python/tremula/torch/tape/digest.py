@@ -50,6 +50,7 @@ class Digest:
         # Holding all entries' data at once would set off full collections of garbage.
         for entry in tape.entries:
             self._add(self._data(entry))
+        self._add(tape.is_sample)
         self.used_regions = {tape.regions[x.number] for x in self._buffers if x.is_old}
         for region in tape.regions:
             owners = tuple([(owner.view, owner.is_input) for owner in region.owners])

@@ -27,8 +27,10 @@ from tremula.torch.tape.entries import (
     map_views,
     views_in,
 )
+from tremula.torch.tape.shape_rules import takes_size_from_data
 
 _MOST_BYTES_AHEAD = 8 << 20  # numbers that are drawn early take memory until they are used
+_MOST_DRAWS_AHEAD = 8
 _AS_FILLS = {
     "aten.rand": torch.ops.aten.uniform_.default,
     "aten.randn": torch.ops.aten.normal_.default,
@@ -139,22 +141,24 @@ def plan(draw: Operation, generators: Sequence[torch.Generator]) -> Draw:
 
 
 def next_draws(
-    entries: Iterable[Entry], generators: Sequence[torch.Generator], is_due: bool
+    entries: Iterable[Entry], generators: Sequence[torch.Generator], is_due: bool, is_sample: bool
 ) -> list[Draw]:
     """The first draw if it `is_due`, and the next ones that need no operands and so can come early.
 
     Kernels are neither fused nor tiled across a call to the host, so fewer calls are quicker.
+    In a sample of varying sizes, the choice must not depend on those, nor need one early.
     """
     draws: list[Draw] = []
     size = 0
     for entry in entries:
-        if isinstance(entry, Mark | Rewind | Scan):
+        if isinstance(entry, Mark | Rewind | Scan) or (is_sample and takes_size_from_data(entry)):
             break
         if isinstance(entry, Operation) and entry.generator is not None:
             draw = plan(entry, generators)
             size += sum(math.prod(view.shape) * view.dtype.itemsize for view in draw.results)
             is_early = bool(draws) or not is_due
-            if is_early and (draw.operands or size > _MOST_BYTES_AHEAD):
+            is_much = len(draws) >= _MOST_DRAWS_AHEAD if is_sample else size > _MOST_BYTES_AHEAD
+            if is_early and (draw.operands or is_much):
                 break
             draws.append(draw)
     return draws

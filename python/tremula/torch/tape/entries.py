@@ -188,6 +188,7 @@ class Assumption:
     view: View
     values: Constant
     origin: Origin = field(repr=False, compare=False)
+    is_size: bool = False  # it only went to operators, so it may differ where their integers do
 
     @property
     def operands(self) -> list[View]:
@@ -301,6 +302,7 @@ class Region:
 class Tape:
     entries: tuple[Entry, ...]
     regions: tuple[Region, ...]  # by their buffers' numbers
+    is_sample: bool = False  # of varying sizes, so its IR should have the same form at all of them
 
     def region_of(self, view: View) -> Region:
         assert view.buffer.is_old

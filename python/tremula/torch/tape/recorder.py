@@ -28,6 +28,7 @@ from tremula.torch.tape.entries import (
 )
 from tremula.torch.tape.generators import Generators
 from tremula.torch.tape.operators import Traits, traits_of
+from tremula.torch.tape.shape_rules import RULES, Shaping, shaping_of
 from tremula.torch.tape.sparse import SparseRows, is_sparse_rows
 
 aten = torch.ops.aten
@@ -51,6 +52,7 @@ class Recorder(private.DispatchMode):
     ) -> None:
         super().__init__()
         self.entries: list[Entry] = []
+        self.shapings: list[Shaping] | None = None  # they are noted only in a sample of sizes
         self.generators = Generators(self.entries, obstacles)
         self.uses_offsets = False  # of tensors that are older than the call, in their storages
         self.obstacles, self._pause = obstacles, pause
@@ -99,7 +101,7 @@ class Recorder(private.DispatchMode):
     def noting(self) -> OwnWork:
         return OwnWork(self.obstacles, self._pause)
 
-    def assume(self, tensor: torch.Tensor) -> None:
+    def assume(self, tensor: torch.Tensor, is_size: bool = False) -> None:
         """That its values are the same in later calls."""
         with self.noting():
             if tensor.is_floating_point() or tensor.numel() > _MOST_ASSUMED_ELEMENTS:
@@ -110,7 +112,7 @@ class Recorder(private.DispatchMode):
                 )
             view = self.view_of(tensor)
             if not view.is_empty:
-                self.entries.append(Assumption(view, Constant.of(tensor), self._origin()))
+                self.entries.append(Assumption(view, Constant.of(tensor), self._origin(), is_size))
 
     def assume_finite(self, scalars: Sequence[torch.Tensor]) -> None:
         with self.noting():
@@ -220,6 +222,8 @@ class Recorder(private.DispatchMode):
         if traits.is_metadata:
             return
         results = self._results(traits, result)
+        if self.shapings is not None and traits.name in RULES:
+            self.shapings.append(shaping_of(traits.name, args, results, self._origin().line))
         if traits.uses_offsets and views[0].buffer.is_old:
             self.uses_offsets = True
         written = tuple(views_in(traits.written(args, kwargs))) if traits.may_write else ()

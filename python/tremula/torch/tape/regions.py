@@ -45,8 +45,8 @@ def _overlapping(owners: Iterable[Owner], buffers: Buffers) -> list[_Stretch]:
 
 
 class Regions:
-    def __init__(self, owners: Iterable[Owner], buffers: Buffers) -> None:
-        self._buffers = buffers
+    def __init__(self, owners: Iterable[Owner], buffers: Buffers, is_sample: bool = False) -> None:
+        self._buffers, self._is_sample = buffers, is_sample
         self._stretches = _overlapping(owners, buffers)
         self._starts = [stretch.start for stretch in self._stretches]
         self._by_start: dict[int, Region] = {}
@@ -102,7 +102,7 @@ class Regions:
     def tape(self, entries: Sequence[Entry]) -> Tape:
         needed = {entry.mark for entry in entries if isinstance(entry, Rewind)}
         kept = (x for x in entries if not isinstance(x, Mark) or x in needed)
-        return Tape(tuple(map(self._finished, kept)), self.all)
+        return Tape(tuple(map(self._finished, kept)), self.all, self._is_sample)
 
     def _finished(self, entry: Entry) -> Entry:
         if isinstance(entry, Mark | Rewind):
@@ -121,7 +121,7 @@ class Regions:
                     origin,
                 )
             case Assumption():
-                return Assumption(self.resolve(entry.view, line), entry.values, origin)
+                return dataclasses.replace(entry, view=self.resolve(entry.view, line))
             case Finite():
                 return Finite(resolve(entry.views, line), origin)
             case Scan():

@@ -177,6 +177,9 @@ class Replay:
             else:
                 with _default_dtype(entry.default_dtype):
                     run(entry)
+        elif isinstance(entry, Assumption) and entry.is_size:
+            self.graph.engine.set_origin(*entry.origin)
+            self.graph.assume_size(self.value_of(entry.view), int(entry.values.tensor()))
         elif isinstance(entry, Assumption):
             value = self.value_of(entry.view)
             differs = value.ne(self._memory.literal(entry.values))
@@ -230,7 +233,7 @@ class Replay:
     def _draw_ahead(self, is_due: bool) -> None:
         entries, place = self._position
         rest = (entries[later] for later in range(place, len(entries)))
-        planned = draws.next_draws(rest, self._generators, is_due)
+        planned = draws.next_draws(rest, self._generators, is_due, self.tape.is_sample)
         if not planned:
             return
         operands = [self.in_memory_order(view) for view in planned[0].operands]

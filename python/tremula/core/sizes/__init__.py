@@ -1,0 +1,1 @@
+"""Sizes that vary: from a program at a few exact sizes to one that serves all up to its bounds."""

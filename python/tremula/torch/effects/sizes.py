@@ -1,0 +1,179 @@
+"""In a call that is recorded as a sample of varying sizes, each size that Python reads is data.
+
+It is a number that the program computes, so arithmetic on it is followed, a comparison becomes an
+assumption, and any other use pins it. Where it goes back into PyTorch it needs no pin, since the
+operator's integers are fitted to formulas.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Iterable
+from types import FunctionType, MethodWrapperType
+from typing import Any
+
+import torch
+
+from tremula.torch.effects.formulas import Number
+from tremula.torch.effects.numbers import Numbers, is_number, number_of, pinned, undisguised
+from tremula.torch.obstacles import Pause
+from tremula.torch.reads import disguises, trust
+from tremula.torch.reads.tracker import Tracker
+from tremula.torch.tape.recorder import Recorder
+
+Tensor = torch.Tensor
+_SIZE = torch.Size
+
+_GETTERS = Tensor.shape, Tensor.nbytes
+_READS = {
+    *(Tensor.size, Tensor.numel, Tensor.nelement, torch.numel, Tensor.__len__),
+    *(Tensor.stride, Tensor.storage_offset),
+}
+
+
+def reads_sizes(function: Any) -> bool:
+    if type(function) is MethodWrapperType:
+        return any(function.__self__ is getter for getter in _GETTERS)
+    return function in _READS
+
+
+def length(value: Any, /) -> Any:
+    """A shadow of `len`, which insists on a real int."""
+    is_tensor = issubclass(type(value), Tensor) and type(value).__len__ is Tensor.__len__
+    return Tensor.__len__(value) if is_tensor else len(value)
+
+
+class _Shape(tuple[Any, ...]):
+    """The disguise of a `torch.Size` with stand-ins, which its own methods would pin."""
+
+    __slots__ = ()
+    __class__ = property(lambda _: _SIZE)  # type: ignore[assignment]
+
+    def __getitem__(self, index: Any) -> Any:
+        found = tuple.__getitem__(self, index)
+        return _shape_of(found) if type(index) is slice else found
+
+    def __add__(self, other: Any) -> Any:
+        return _shape_of((*self, *other)) if isinstance(other, tuple) else NotImplemented
+
+    def __radd__(self, other: Any) -> Any:
+        return _shape_of((*other, *self)) if isinstance(other, tuple) else NotImplemented
+
+    def __mul__(self, times: Any) -> Any:
+        return _shape_of((*self,) * times)
+
+    __rmul__ = __mul__
+
+    def numel(self) -> Any:
+        return math.prod(self)
+
+    def __repr__(self) -> str:
+        return repr(_SIZE(map(pinned, self)))
+
+    def __reduce_ex__(self, _: Any) -> Any:
+        return _SIZE, (tuple(map(pinned, self)),)
+
+
+_Shape.__name__ = "Size"  # for Python's messages
+_shapes: list[torch.Size] = []  # that are disguised
+
+
+def _shape_of(items: Iterable[Any] = (), /) -> Any:
+    items = [x if is_number(x) and type(number_of(x).value) is int else pinned(x) for x in items]
+    with undisguised(items):
+        shape = _SIZE(items)
+    if any(map(is_number, items)):
+        _shapes.append(shape)
+        disguises.disguise(shape, _Shape)
+    return shape
+
+
+class _PosesAsSize(type):
+    def __call__(cls, *args: Any) -> Any:
+        return _shape_of(*args)
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, _SIZE)
+
+    def __subclasscheck__(cls, kind: type) -> bool:
+        return issubclass(kind, _SIZE)
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is _SIZE
+
+    def __hash__(cls) -> int:
+        return hash(_SIZE)
+
+
+class Sizes:
+    def __init__(
+        self, numbers: Numbers, tracker: Tracker, recorder: Recorder, pause: Pause
+    ) -> None:
+        self._numbers, self._recorder, self._pause = numbers, recorder, pause
+        self._stated: set[Number] = set()  # those whose values the tape shows
+        tracker.frames.shadows.add_for_arithmetic(len, length)
+        tracker.patches.replace(torch, "Size", _PosesAsSize("Size", (), {}))
+
+    def close(self) -> None:
+        while _shapes:
+            disguises.reveal(_shapes.pop())
+
+    def read(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """Calls a function that `reads_sizes`."""
+        answer = function(*args[:1], *map(pinned, args[1:]), **kwargs)
+        if isinstance(args[0], torch.nn.Parameter) or not self._numbers.is_recording_here():
+            return answer
+        if type(answer) is int:
+            return self._stand_in(answer)
+        items = tuple(map(self._stand_in, answer))
+        return _shape_of(items) if type(answer) is _SIZE else items
+
+    def _stand_in(self, size: int) -> Any:
+        """An axis of none or one is so in all calls that its program serves."""
+        if size < 2:
+            return size
+        stand_in = self._numbers.computed(torch.full((), size, device="cpu"), size)
+        if is_number(stand_in):
+            self._stated.add(number_of(stand_in))
+        return stand_in
+
+    def for_pytorch(self, function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        """The arguments with real ints, but for those that may yet meet a tensor as scalars."""
+        is_python = type(function) is FunctionType
+        if is_python and trust.has_users_code(function):
+            return args, kwargs
+        if function in (Tensor.__getitem__, Tensor.__setitem__):
+            return (args[0], self.as_ints(args[1]), *args[2:]), kwargs
+        return self.passed(args, kwargs, keeps_scalars=not is_python)
+
+    def passed(
+        self, args: Any, kwargs: dict[str, Any], keeps_scalars: bool = False
+    ) -> tuple[Any, Any]:
+        def given(value: Any) -> Any:
+            return value if keeps_scalars and is_number(value) else self.as_ints(value)
+
+        return tuple(map(given, args)), {name: given(x) for name, x in kwargs.items()}
+
+    def as_ints(self, value: Any) -> Any:
+        kind = disguises.real_type(value)
+        if is_number(value):
+            return self._as_int(value)
+        if kind is slice:
+            return slice(*map(self.as_ints, (value.start, value.stop, value.step)))
+        if kind not in (tuple, list, _SIZE):
+            return value
+        items = list(map(self.as_ints, value))
+        return (
+            value
+            if all(map(operator.is_, items, value)) and type(value) is not _Shape
+            else kind(items)
+        )
+
+    def _as_int(self, stand_in: Any) -> Any:
+        number = number_of(stand_in)
+        if type(number.value) is not int or not self._numbers.is_recording_here():
+            return stand_in
+        if not number.is_pinned and number not in self._stated:
+            self._stated.add(number)
+            self._numbers.settle_type(number)
+            self._recorder.assume(self._numbers.as_tensor(number), is_size=True)
+        return number.value
