@@ -65,7 +65,14 @@ class Events {
         opaque_(frames.attr("opaque")) {}
 
   void on_event(nb::handle frame, std::string_view event, nb::handle argument) {
-    if (event == "c_return" || !is_on_) return;
+    if (!is_on_) return;
+    if (event == "c_call") {
+      built_ins_.emplace_back(frame.ptr(), nb::borrow(argument));
+    } else if (event.starts_with("c_") && !built_ins_.empty() &&
+               built_ins_.back().first == frame.ptr()) {
+      built_ins_.pop_back();
+    }
+    if (event == "c_return") return;
     const nb::object alive = nb::find(this);  // since a handler may stop the recording
     if (!is_paused() && ++count_ % kMany == 0 && !on_many.is_none()) {
       const nb::object handler = on_many;  // since it may stop the recording
@@ -82,8 +89,15 @@ class Events {
     }
   }
 
+  /// The built-in function that is running, if this frame has called it itself. Else None.
+  nb::object built_in_called_by(nb::handle frame) const {
+    const bool is_running = !built_ins_.empty() && built_ins_.back().first == frame.ptr();
+    return is_running ? built_ins_.back().second : nb::none();
+  }
+
   void stop() {
     is_on_ = false;
+    built_ins_.clear();
     shown_.hide();
     on_many = nb::none();
   }
@@ -154,6 +168,8 @@ class Events {
   nb::dict on_return_;
   nb::set opaque_;
   ShownNames shown_;
+  // Those that are running, after their callers' frames. The first is only compared.
+  std::vector<std::pair<PyObject*, nb::object>> built_ins_;
   bool is_on_ = true;
   int64_t count_ = 0;
 };
@@ -198,6 +214,7 @@ void bind_frames(nb::module_& module) {
   nb::class_<Events>(module, "Events", "See src/bindings/frames.cpp.")
       .def(nb::init<Pause&, nb::handle>(), "pause"_a, "frames"_a)
       .def("__call__", &Events::on_event, "frame"_a, "event"_a, "argument"_a.none())
+      .def("built_in_called_by", &Events::built_in_called_by)
       .def("stop", &Events::stop)
       .def_rw("on_many", &Events::on_many);
   nb::class_<FrameSearch>(module, "FrameSearch", "See src/bindings/frames.cpp.")
