@@ -45,6 +45,40 @@ TEST(Simplify, MergesEqualNodesAndDropsNoOps) {
     yield (%2))")));
 }
 
+TEST(Simplify, SettlesWhatDependsOnlyOnSizes) {
+  const Program simple = simplify(parse(R"(input f32[]
+    input f32[3]
+    %0 = input f32[] ()
+    %1 = constant f32[] () scalar=8
+    %2 = constant f32[] () scalar=6
+    %3 = div f32[] (%0, %1)
+    %4 = div f32[] (%0, %2)
+    %5 = input f32[3] () id=1
+    %6 = pad f32[3] (%5) offsets=[0] steps=[1]
+    %7 = constant i64[] () scalar=4
+    %8 = check f32[] (%7) limit=5
+    %9 = check f32[] (%7) limit=4
+    yield (%3, %4, %6))"));
+  EXPECT_TRUE(simple.main.results[0]->is(Fn::Mul));
+  EXPECT_TRUE(is_splat(simple.main.results[0]->operands[1], 0.125));
+  EXPECT_TRUE(simple.main.results[1]->is(Fn::Div));
+  EXPECT_EQ(count_nodes(simple, Op::Pad), 0);
+  EXPECT_EQ(count_nodes(simple, Op::Check), 1);
+}
+
+TEST(WidenSums, LeavesSumsThatKernelsMakeInBlocks) {
+  auto is_widened = [](const Dims& shape) {
+    Program program;
+    Builder b(program);
+    program.main.results = {b.reduce(b.input({DType::F32, shape}), sequence(std::ssize(shape)))};
+    return widen_sums(program).has_value();
+  };
+  EXPECT_FALSE(is_widened({1, 1 << 20}));
+  EXPECT_FALSE(is_widened({1000, 1000}));
+  EXPECT_TRUE(is_widened({1 << 21}));
+  EXPECT_TRUE(is_widened({1 << 17, 2}));
+}
+
 TEST(FoldBatches, RemovesTheAccumulationLoopEvenIfSamplesMix) {
   for (bool centred : {false, true}) {
     const Program folded = fold_batches(accumulating(6, centred), 1 << 20);

@@ -15,20 +15,6 @@ std::vector<void*> addresses(Tensors& tensors) {
   return pointers;
 }
 
-void require_equal(const Tensor& got, const Tensor& wanted, double tolerance, size_t number) {
-  if (got == wanted) return;
-  const std::vector<double> a = elements_of(got);
-  const std::vector<double> b = elements_of(wanted);
-  require(a.size() == b.size(), "result ", number, " is ", got.type(), ", not ", wanted.type());
-  for (int64_t i = 0; i < std::ssize(a); ++i) {
-    const bool close =
-        a[i] == b[i] || (std::isnan(a[i]) && std::isnan(b[i])) ||
-        (std::isfinite(b[i]) && std::abs(a[i] - b[i]) <= tolerance * (1 + std::abs(b[i])));
-    require(close && got.get(i).integer == wanted.get(i).integer, "element ", i, " of result ",
-            number, ", ", got.type(), ", is ", a[i], ", not ", b[i]);
-  }
-}
-
 /// The variables after a call and, unless a check fails, its outputs and host functions' operands.
 Tensors observe(Executable& executable, State& state, const Tensors& inputs) {
   std::map<int64_t, Value> calls;
@@ -92,6 +78,20 @@ std::vector<double> elements_of(const Tensor& tensor) {
     elements[i] = convert(tensor.get(i), tensor.type().dtype, DType::F64).real;
   }
   return elements;
+}
+
+void require_equal(const Tensor& got, const Tensor& wanted, double tolerance, size_t number) {
+  if (got == wanted) return;
+  const std::vector<double> a = elements_of(got);
+  const std::vector<double> b = elements_of(wanted);
+  require(a.size() == b.size(), "result ", number, " is ", got.type(), ", not ", wanted.type());
+  for (int64_t i = 0; i < std::ssize(a); ++i) {
+    const bool close =
+        a[i] == b[i] || (std::isnan(a[i]) && std::isnan(b[i])) ||
+        (std::isfinite(b[i]) && std::abs(a[i] - b[i]) <= tolerance * (1 + std::abs(b[i])));
+    require(close && got.get(i).integer == wanted.get(i).integer, "element ", i, " of result ",
+            number, ", ", got.type(), ", is ", a[i], ", not ", b[i]);
+  }
 }
 
 std::shared_ptr<const Program> borrowed(const Program& program) {

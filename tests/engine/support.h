@@ -21,6 +21,9 @@ Tensor small_numbers(const Type& type, std::mt19937& random);
 Tensor tensor_of(DType dtype, const std::vector<double>& elements);
 std::vector<double> elements_of(const Tensor& tensor);
 
+/// Throws InternalError, which names the result by its `number`.
+void require_equal(const Tensor& got, const Tensor& wanted, double tolerance, size_t number);
+
 /// A pointer that does not own the program.
 std::shared_ptr<const Program> borrowed(const Program& program);
 

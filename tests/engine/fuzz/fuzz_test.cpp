@@ -14,9 +14,11 @@
 
 #include "../support.h"
 #include "codegen/cache_entry.h"
+#include "exact_sizes.h"
 #include "export/archive.h"
 #include "ir/ops.h"
 #include "ir/text.h"
+#include "random_bounds.h"
 #include "random_options.h"
 #include "random_program.h"
 #include "shrink.h"
@@ -88,6 +90,25 @@ TEST(Fuzz, CompiledProgramsEqualInterpretedOnes) {
                   << to_text(options) << '\n'
                   << to_text(program);
     fails(program, options, false);
+  }
+}
+
+TEST(Fuzz, PaddingNeverShows) {
+  for (unsigned seed : cases(400)) {
+    Choices choices(seed);
+    const Program program =
+        with_random_bounds(random_program(choices, Palette::Tiny), choices, false);
+    EXPECT_NO_THROW(check_against_exact_sizes(parse(to_text(program)))) << "case " << seed;
+  }
+}
+
+TEST(Fuzz, PaddingNeverShowsInCompiledCode) {
+  for (unsigned seed : cases(30)) {
+    Choices choices(seed);
+    const CompileOptions options = random_options(choices);
+    const Program program = with_random_bounds(random_program(choices), choices, true);
+    EXPECT_NO_THROW(check_against_exact_sizes(program)) << "case " << seed;
+    EXPECT_NO_THROW(check_against_interpreter(program, options)) << "case " << seed;
   }
 }
 

@@ -223,7 +223,7 @@ class RandomOps : public ValuePool {
   Value contract(Value x, const std::vector<Subscripts>& subscripts, const Dims& other,
                  const Dims& result, const Values& indices = {}) {
     const int64_t work = x->type.elements() * std::min(product(other), product(result));
-    if (std::max(product(other), product(result)) > kMostElements || work > 400 * kMostElements)
+    if (std::max(product(other), product(result)) > most_elements() || work > 400 * most_elements())
       return x;
     DType type = c_.one_in(3) ? dtype() : DType::F32;
     if (type == DType::Bool || (portable_ && !is_float(type))) type = DType::F32;
@@ -255,6 +255,7 @@ class RandomOps : public ValuePool {
     for (int a = 0; a < x->rank(); ++a) {
       subscripts[0].push_back({a});
       const int64_t use = c_.between(0, 4);
+      if (tiny_ && c_.one_in(6)) continue;  // `x` alone is summed along it
       if (use <= 2) subscripts[1].push_back({a});
       if (use >= 2) subscripts[2].push_back({a});
     }

@@ -17,8 +17,8 @@ class Generator : RandomOps {
     kinds_.resize(c_.among({2, 4, 8, 26}));
     program_.main.results = in_block(true, [&] {
       pool_.push_back(fresh(shape(), dtype()));
-      grow(7);
-      Values results = {pool_.back()};
+      grow(tiny_ ? 20 : 7);
+      Values results = tiny_ ? pool_ : Values{pool_.back()};
       c_.repeat(1, [&] { results.push_back(any()); });
       for (Value& result : results) result = portable_ ? b_.convert(result, DType::F32) : result;
       return results;
@@ -66,7 +66,7 @@ class Generator : RandomOps {
       Value made = derive(any());
       if (made->rank() == 0) made = b_.reshape(made, {1});
       if (portable_) made = exact_.within(made, DType::F32, {100, true});
-      if (made->type.elements() <= kMostElements) pool_.push_back(made);
+      if (made->type.elements() <= most_elements()) pool_.push_back(made);
     });
   }
 
@@ -163,7 +163,7 @@ class Generator : RandomOps {
     int64_t iterations = c_.between(2, 8);
     while (x->shape()[0] % iterations) --iterations;
     if (iterations == 1) {
-      if (x->type.elements() > kMostElements / 3) return x;
+      if (x->type.elements() > most_elements() / 3) return x;
       iterations = c_.between(2, 3);
       Values parts = {x};
       while (std::ssize(parts) < iterations) parts.push_back(shaped(x->shape(), x->dtype()));

@@ -9,6 +9,8 @@ enum class Palette : uint8_t {
   Everything,
   /// What another compiler must agree on: small whole numbers, f32 inputs and no calls or checks.
   Portable,
+  /// Many ops on tiny tensors, all of which are results: for tests that only interpret.
+  Tiny,
 };
 
 /// A program of random ops, shapes and types, with loops, variables and effects. If its inputs are

@@ -12,16 +12,22 @@ namespace tremula {
 /// The values that a random program has so far, and new inputs and constants.
 class ValuePool {
  protected:
-  static constexpr int64_t kMostElements = 6000;
   static constexpr double kInf = std::numeric_limits<double>::infinity();
 
   ValuePool(Program& program, Choices& choices, Palette palette)
-      : b_(program), c_(choices), portable_(palette == Palette::Portable) {}
+      : b_(program),
+        c_(choices),
+        portable_(palette == Palette::Portable),
+        tiny_(palette == Palette::Tiny) {}
 
   using Range = ExactValues::Range;
 
   bool wild(int64_t rarity) { return !portable_ && c_.one_in(rarity); }
-  int64_t extent() { return c_.among({1, 2, 2, 3, 3, 4, 4, 5, 7, 8, 12, 16, 17, 33, 64, 131}); }
+  int64_t most_elements() const { return tiny_ ? 300 : 6000; }
+  int64_t extent() {
+    if (tiny_) return c_.among({1, 2, 3, 4, 4, 6, 8});
+    return c_.among({1, 2, 2, 3, 3, 4, 4, 5, 7, 8, 12, 16, 17, 33, 64, 131});
+  }
   int axis_of(Value x) { return static_cast<int>(c_.between(0, x->rank() - 1)); }
   DType dtype() { return c_.one_in(2) ? static_cast<DType>(c_.between(0, 9)) : DType::F32; }
   DType index_type() { return c_.among({DType::I32, DType::I64, DType::U8, DType::I16}); }
@@ -38,7 +44,7 @@ class ValuePool {
   Dims shape() {
     Dims dims;
     for (int64_t rank = c_.between(1, 5); rank > 0; --rank) {
-      if (const int64_t n = extent(); n * product(dims) <= kMostElements / 3) dims.push_back(n);
+      if (const int64_t n = extent(); n * product(dims) <= most_elements() / 3) dims.push_back(n);
     }
     return dims;
   }
@@ -95,6 +101,7 @@ class ValuePool {
   Builder b_;
   Choices& c_;
   bool portable_;
+  bool tiny_;
   ExactValues exact_{b_, c_};
   Values pool_;  // what later nodes may use; none is 0-d
   int weights_ = 0;
