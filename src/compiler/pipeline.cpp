@@ -88,7 +88,8 @@ Program tidy(const Program& program) {
 }
 
 Program fold(const Program& program, const CompileOptions& options) {
-  Program current = tidy(program);
+  const std::optional<Program> widened = widen_sums(program);
+  Program current = tidy(widened ? *widened : program);
   for (int level = loop_depth(current.main); level > 0; --level) {
     options.report("optimize");
     current = simplify(fold_batches(current, options.fold_budget_bytes));

@@ -14,6 +14,9 @@ namespace tremula {
 /// comes first: the other passes and the interpreter know only static shapes.
 std::optional<Program> mask_padding(const Program& program);
 
+/// Makes long float32 sums in float64.
+std::optional<Program> widen_sums(const Program& program);
+
 /// Merges equal nodes, folds scalar constants, drops no-ops and computes before broadcasting.
 Program simplify(const Program& program);
 

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 #include <set>
 
 #include "ir/merging_rewriter.h"
@@ -10,6 +11,12 @@ namespace tremula {
 namespace {
 
 using Values = std::vector<Value>;
+
+/// Whether it is a power of two whose reciprocal is a normal number in any arithmetic type.
+bool has_exact_reciprocal(double number) {
+  int exponent = 0;
+  return std::abs(std::frexp(number, &exponent)) == 0.5 && std::abs(exponent) < 126;
+}
 
 bool exact_in(DType from, DType to) {
   if (from == DType::Bool) return true;
@@ -35,6 +42,7 @@ class Simplifier : public MergingRewriter {
       case Op::Transpose: return transpose(x, attrs.axes);
       case Op::Broadcast: return b_.broadcast(x, node->shape(), attrs.axes);
       case Op::Slice: return slice(x, attrs.offsets, attrs.steps, node->shape());
+      case Op::Pad: return b_.pad(x, attrs.offsets, attrs.steps, node->shape(), attrs.scalar);
       case Op::Elementwise: return elementwise(attrs.fn, operands, node->type);
       default: return clone(node);
     }
@@ -43,7 +51,9 @@ class Simplifier : public MergingRewriter {
   Value check(const Node& node) {
     Value x = mapped(node.operands[0]);
     while (x->op == Op::Broadcast || x->op == Op::Reshape) x = x->operands[0];
-    return b_.like(node, {x}, {});
+    const int64_t value = x->attrs.scalar.integer;
+    const bool passes = x == splat_of(x) && value >= 0 && value < node.attrs.limit;
+    return passes ? nullptr : b_.like(node, {x}, {});
   }
 
   Value reshape(Value x, const Dims& shape) {
@@ -105,6 +115,11 @@ class Simplifier : public MergingRewriter {
       for (Value operand : operands) scalars.push_back(splat_of(operand)->attrs.scalar);
       const Scalar evaluated = evaluate(fn, scalars, operands.back()->dtype(), type.dtype);
       return b_.broadcast(b_.scalar(type.dtype, evaluated), type.shape, {});
+    }
+    if (Value divisor = fn == Fn::Div ? splat_of(operands[1]) : nullptr;
+        divisor && has_exact_reciprocal(divisor->attrs.scalar.real)) {
+      Value factor = b_.full(type, 1 / divisor->attrs.scalar.real);
+      return elementwise(Fn::Mul, {operands[0], factor}, type);
     }
     if (Value smaller = before_broadcast(fn, operands, type)) return smaller;
     if (fn == Fn::Add && is_small_addend(operands[1], operands[0]))
