@@ -370,6 +370,7 @@ tensor_reader = _engine.TensorReader(
 )
 
 
+EXTENDED_SHAPE = "_extended_shape"  # of a distribution
 is_known_zero = torch.Tensor._is_zerotensor  # it has no memory
 
 

@@ -1,5 +1,6 @@
 """One recorded call, and what has become of it."""
 
+from collections.abc import Hashable
 from typing import Any
 
 from tremula.core.function import Function
@@ -101,16 +102,19 @@ class Case:
     def varying_sizes(self) -> list[VaryingSize]:
         return []
 
-    def differs_in_sizes(self, arguments: Arguments) -> bool:
-        """Whether nothing but tensors' sizes, or a pinned int, keep it from matching."""
+    def other_sizes(self, arguments: Arguments) -> Hashable:
+        """Those of a call that differs only in tensors' sizes or a pinned int. Else None."""
         self.guard.allow_other_sizes(self._tensor_nodes)
         objects = self.guard.match(arguments)
         self.guard.allow_other_sizes(())
         if objects is None:
-            return False
-        if self._conditions.hold(objects):
-            return self.guard.match(arguments) is None
-        return self._conditions.failed_by_an_int
+            return None
+        conditions = self._conditions
+        if not conditions.hold(objects):
+            is_int = conditions.failed_by_an_int and conditions.failed_node is not None
+            return (objects[conditions.failed_node or 0],) if is_int else None
+        is_match = self.guard.match(arguments) is not None
+        return None if is_match else tuple(objects[node].shape for node in self._tensor_nodes)
 
     def what_differs(self, arguments: Arguments) -> Source | None:
         """In a call that it does not stand for."""

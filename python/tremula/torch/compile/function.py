@@ -185,7 +185,7 @@ class CompiledFunction:
 
     def _note_wrong_path(self, case: Case) -> None:
         if case.takes_sizes_from_data and not (self._sampler and self._sampler.obstacle):
-            self._policy.changes_of_size += 1
+            self._policy.wrong_sizes += 1
             return
         self._wrong_paths += 1
         # A branch on a size needs a few samples for each of its sides.
@@ -212,7 +212,8 @@ class CompiledFunction:
             if not self._policy.is_due(history, has_program):
                 return _IN_PYTORCH
             last = next((case for case in self._cases if case.history is history), None)
-            self._policy.changes_of_size += bool(last and last.differs_in_sizes(arguments))
+            if last and self._policy.are_new_sizes(last.other_sizes(arguments)):
+                return _IN_PYTORCH
             change = last.what_differs(arguments) if last else None
             if last and history.keeps_differing(change) and change:
                 self._refuse(last.obstacle_from(change))
@@ -232,13 +233,13 @@ class CompiledFunction:
         sampler = self._sampler = self._sampler or Sampler()
         policy = self._policy
         if sampler.obstacle:
-            if policy.signatures > _MOST_CASES // 2 and not self.strict:
+            if policy.sets_of_sizes > _MOST_CASES // 2 and not self.strict:
                 self._refuse(sampler.obstacle)
             return _FIXED
         sampler.missed += 1
         served = self._compiled_calls - sampler.calls_before
         if not policy.can_pay_to_sample(served, sampler.missed, sampler.work):
-            return _FIXED if policy.changes_of_size <= 1 else _IN_PYTORCH
+            return _IN_PYTORCH if policy.wrong_sizes else _FIXED
         if (peers := sampler.peers_of(arguments, settings)) is None or not can_see_frames():
             return _FIXED
         self._plain_calls += 1

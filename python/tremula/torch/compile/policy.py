@@ -23,7 +23,7 @@ from tremula.torch.reads.sources import Source
 from tremula.torch.tape.buffers import is_plain
 
 _FEW_SIGNATURES = 6  # up to here, each is compiled as soon as it recurs
-_FIXED_SIGNATURES, _FIXED_CHANGES = 4, 1  # beyond these, the sizes vary
+_FIXED_SETS = 4  # of sizes; with more, they vary
 _RARE_MISSES = 8  # a family that misses one call in so many is good enough for a while
 _LEAST_GAIN = 0.15  # of a call's time. Below it, padding is likely to eat what a program saves
 _MOST_SIGNATURES = 4096
@@ -114,7 +114,8 @@ class Policy:
         self._credit = dict.fromkeys((False, True), _RECORDINGS_ON_CREDIT)
         self._last_obstacle: Obstacle | None = None
         self.misses = 0  # in a row
-        self.changes_of_size = 0  # that kept a recording from standing for a call of its signature
+        self._hidden_sizes: set[int] = set()  # hashes of those that no signature shows
+        self.wrong_sizes = 0  # calls whose data gave other sizes than a recording's
         self._last_counted: object = None
         self._pause = 0  # that followed that call
 
@@ -188,12 +189,21 @@ class Policy:
     # Samples of varying sizes.
 
     @property
-    def signatures(self) -> int:
-        return len(self._histories)
+    def sets_of_sizes(self) -> int:
+        return len(self._histories) + len(self._hidden_sizes)
 
     @property
     def sizes_vary(self) -> bool:
-        return self.signatures > _FIXED_SIGNATURES or self.changes_of_size > _FIXED_CHANGES
+        return self.sets_of_sizes > _FIXED_SETS or self.wrong_sizes > 1
+
+    def are_new_sizes(self, sizes: Hashable) -> bool:
+        """Notes those that kept a recording from matching. They may never come again."""
+        if sizes is None or hash(sizes) in self._hidden_sizes:
+            return False
+        if len(self._hidden_sizes) > _MOST_SIGNATURES:
+            self._hidden_sizes.pop()
+        self._hidden_sizes.add(hash(sizes))
+        return not self.budget.is_unlimited
 
     def can_pay_to_sample(self, served: int, missed: int, work: Work | None) -> bool:
         """Of the calls since the last family was made, it has `served` some and `missed` others.

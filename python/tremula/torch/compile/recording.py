@@ -135,7 +135,7 @@ class Recording:
                 with self.tracker.watching():
                     yield
                 if not (is_trial or self.obstacles.first):
-                    self.numbers.finish()
+                    self.stand_ins.finish()
         finally:
             active.recorded_scan = None
 

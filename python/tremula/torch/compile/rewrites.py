@@ -99,6 +99,10 @@ def _leaves(data: Any) -> list[Any]:
     return [x for item in data for x in _leaves(item)] if isinstance(data, list | tuple) else [data]
 
 
+def _with_plain_leaves(data: Any) -> Any:
+    return list(map(_with_plain_leaves, data)) if isinstance(data, list | tuple) else plain(data)
+
+
 class Rewrites(TorchFunctionMode):
     def __init__(
         self,
@@ -226,6 +230,8 @@ class Rewrites(TorchFunctionMode):
 
     def _replaced(self, function: Any, replacement: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """If it raises, PyTorch's own function runs, so that the user gets its exception."""
+        if self._sizes:
+            args, kwargs = self._sizes.passed(args, kwargs)
         with self._recorder.obstacles.catching():
             return replacement(*args, **kwargs)
         with private.without_dispatch_modes():  # some skip their checks under one
@@ -265,7 +271,7 @@ class Rewrites(TorchFunctionMode):
         if kwargs.get("dtype") is None:
             for number in map(number_of, filter(is_number, leaves)):
                 self._numbers.settle_type(number)
-        args[place] = private.pytree.tree_map(plain, data)
+        args[place] = _with_plain_leaves(data)
         with private.unrecorded():
             like = function(*args, **kwargs)
         parts = [self._numbers.as_tensor(number_of(x)) if is_number(x) else x for x in leaves]

@@ -9,6 +9,7 @@ import math
 import operator
 import sys
 import threading
+import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -22,10 +23,16 @@ from tremula.torch.effects.arithmetic import DTYPES, EXACT_INTEGERS, ON_TENSORS
 from tremula.torch.effects.formulas import Number, in_order, value_of
 from tremula.torch.obstacles import Kind, Pause
 from tremula.torch.reads import disguises, trust
+from tremula.torch.reads.frames import UNSEEN
 from tremula.torch.tape.recorder import Recorder
 
 Function = Callable[..., Any]
 
+_TAKE_SIZES_ONE_BY_ONE = {
+    *("zeros", "ones", "empty", "rand", "randn", "new", "new_zeros", "new_ones", "new_empty"),
+    *("view", "reshape", "expand", "repeat", "tile", "broadcast_to", "sum_to_size", "resize_"),
+    *("permute", "flip", "count_nonzero"),
+}
 _OVERFLOWS_FROM_INT64 = 2.0 ** (1024 - 63)  # as a factor
 _numbers: dict[int, tuple["Numbers", Number]] = {}  # by the stand-in's id
 
@@ -105,6 +112,8 @@ def _class_of(self: Any) -> type:
 
 
 def _attribute(self: Any, name: str) -> Any:
+    if name == "__torch_function__":  # its hook has just declined
+        raise AttributeError(name)
     getattr(number_of(self).value, name)  # a name that it lacks pins nothing
     if name == "item":
         return lambda: apply(float, self)
@@ -132,6 +141,28 @@ def _torch_function(_: type, function: Any, __: Any, args: Any = (), kwargs: Any
     return _numbers[id(first)][0].call_torch(function, args, kwargs or {})
 
 
+class _TorchHook:
+    """PyTorch takes whatever has the hook for a whole list of sizes, so `ones(n, 3)` would fail."""
+
+    def __get__(self, stand_in: Any, kind: type) -> Any:
+        if stand_in is not None and type(plain(stand_in)) is int:
+            owner, number = _numbers[id(stand_in)]
+            callee = owner.callee_of(sys._getframe(1))
+            if callee is UNSEEN:  # it may be either kind of function, and all take a real int
+                owner.pin(number)
+                owner.reveal(number)
+            if callee is UNSEEN or getattr(callee, "__name__", "") in _TAKE_SIZES_ONE_BY_ONE:
+                raise AttributeError("__torch_function__")
+        return types.MethodType(_torch_function, kind)
+
+
+def _index(self: Any) -> int:
+    owner, number = _numbers[id(self)]
+    if not owner.may_be_parsing(number, sys._getframe(1)):
+        owner.pin(number)
+    return operator.index(number.value)
+
+
 def _call_numpy(self: Any, function: Function, args: Any, kwargs: Any) -> Any:
     call = _numbers[id(self)][0].call_numpy if is_number(self) else call_with_pinned
     return call(function, args, kwargs)
@@ -146,7 +177,7 @@ def _members() -> dict[str, Any]:
         members[f"__r{name}__"] = _operator(function, reflected=True)
     for name in (*arithmetic.COMPARISONS, "neg", "pos", "abs", "invert"):
         members[f"__{name}__"] = _operator(getattr(operator, name))
-    for function in (float, int, operator.index, repr, str, format, hash):
+    for function in (float, int, repr, str, format, hash):
         members[f"__{function.__name__}__"] = _pinning(function)
     return members | {
         "__pow__": lambda self, x, modulus=None: (
@@ -166,7 +197,8 @@ def _members() -> dict[str, Any]:
             self, getattr(ufunc, method), args, kwargs
         ),
         "__array_function__": lambda self, function, _, *given: _call_numpy(self, function, *given),
-        "__torch_function__": classmethod(_torch_function),
+        "__torch_function__": _TorchHook(),
+        "__index__": _index,
     }
 
 
@@ -193,6 +225,9 @@ class Numbers:
         self.call_torch: Callable[[Any, Any, dict[str, Any]], Any] = call_with_pinned
         self.call_numpy: Callable[[Any, Any, dict[str, Any]], Any] = call_with_pinned
         self.may_disguise: Callable[[], bool] = lambda: True
+        self.callee_of: Callable[[types.FrameType], Any] = lambda _: None  # as in `Frames`
+        # Whether the frame's use of the number as an index may be PyTorch's test of its type.
+        self.may_be_parsing: Callable[[Number, types.FrameType], bool] = lambda *_: False
 
     def is_recording_here(self) -> bool:
         """Other threads may meet a stand-in or a shadow too."""

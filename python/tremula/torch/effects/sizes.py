@@ -7,12 +7,15 @@ operator's integers are fitted to formulas.
 
 import math
 import operator
+import threading
 from collections.abc import Callable, Iterable
-from types import FunctionType, MethodWrapperType
+from types import FrameType, FunctionType, MethodWrapperType
 from typing import Any
 
 import torch
+from torch.distributions import Distribution
 
+from tremula.torch import private
 from tremula.torch.effects.formulas import Number
 from tremula.torch.effects.numbers import Numbers, is_number, number_of, pinned, undisguised
 from tremula.torch.obstacles import Pause
@@ -43,7 +46,7 @@ def length(value: Any, /) -> Any:
 
 
 class _Shape(tuple[Any, ...]):
-    """The disguise of a `torch.Size` with stand-ins, which its own methods would pin."""
+    """The disguise of a `torch.Size`, whose own methods would pin its stand-ins."""
 
     __slots__ = ()
     __class__ = property(lambda _: _SIZE)  # type: ignore[assignment]
@@ -74,16 +77,23 @@ class _Shape(tuple[Any, ...]):
 
 
 _Shape.__name__ = "Size"  # for Python's messages
-_shapes: list[torch.Size] = []  # that are disguised
+
+
+class _Disguised(threading.local):
+    shapes: list[torch.Size] | None = None  # while this thread records a sample
+
+
+_disguised = _Disguised()
 
 
 def _shape_of(items: Iterable[Any] = (), /) -> Any:
+    if _disguised.shapes is None:
+        return _SIZE(items)
     items = [x if is_number(x) and type(number_of(x).value) is int else pinned(x) for x in items]
     with undisguised(items):
         shape = _SIZE(items)
-    if any(map(is_number, items)):
-        _shapes.append(shape)
-        disguises.disguise(shape, _Shape)
+    _disguised.shapes.append(shape)  # even with no stand-in, since one may be added to it
+    disguises.disguise(shape, _Shape)
     return shape
 
 
@@ -104,24 +114,53 @@ class _PosesAsSize(type):
         return hash(_SIZE)
 
 
+_EXTENDED_SHAPE = getattr(Distribution, private.EXTENDED_SHAPE)
+
+
+def _extended_shape(distribution: Distribution, sample_shape: Iterable[Any] = ()) -> Any:
+    """Its default is a real `torch.Size`, whose `+` would pin the batch's shape."""
+    return _EXTENDED_SHAPE(distribution, _shape_of(sample_shape))
+
+
 class Sizes:
     def __init__(
         self, numbers: Numbers, tracker: Tracker, recorder: Recorder, pause: Pause
     ) -> None:
         self._numbers, self._recorder, self._pause = numbers, recorder, pause
         self._stated: set[Number] = set()  # those whose values the tape shows
+        self._parsed: list[tuple[Number, str]] = []  # each with its function's name
+        numbers.may_be_parsing = self._note_parsing
         tracker.frames.shadows.add_for_arithmetic(len, length)
-        tracker.patches.replace(torch, "Size", _PosesAsSize("Size", (), {}))
+        self._patches, self._shapes = tracker.patches, list[torch.Size]()
+        _disguised.shapes = self._shapes
+        self._patches.replace(torch, "Size", _PosesAsSize("Size", (), {}))
+        self._patches.replace(Distribution, private.EXTENDED_SHAPE, _extended_shape)
+
+    def _note_parsing(self, number: Number, frame: FrameType) -> bool:
+        """PyTorch tries `__index__` before a mode gets the call. If none does, it is pinned."""
+        callee = self._numbers.callee_of(frame)
+        owner, module = getattr(callee, "__self__", None), getattr(callee, "__module__", None)
+        is_pytorchs = issubclass(type(owner), Tensor) or str(module).startswith("torch")
+        if is_pytorchs:
+            self._parsed.append((number, callee.__name__))
+        return is_pytorchs
+
+    def finish(self) -> None:
+        """While operators are still recorded."""
+        for number, _ in self._parsed:
+            self._numbers.pin(number)
 
     def close(self) -> None:
-        while _shapes:
-            disguises.reveal(_shapes.pop())
+        _disguised.shapes = None
+        self._patches.replace(torch, "Size", _SIZE)
+        while self._shapes:
+            disguises.reveal(self._shapes.pop())
 
     def read(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Calls a function that `reads_sizes`."""
         answer = function(*args[:1], *map(pinned, args[1:]), **kwargs)
         if isinstance(args[0], torch.nn.Parameter) or not self._numbers.is_recording_here():
-            return answer
+            return _shape_of(answer) if type(answer) is _SIZE else answer
         if type(answer) is int:
             return self._stand_in(answer)
         items = tuple(map(self._stand_in, answer))
@@ -138,6 +177,9 @@ class Sizes:
 
     def for_pytorch(self, function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
         """The arguments with real ints, but for those that may yet meet a tensor as scalars."""
+        if self._parsed:
+            name = getattr(function, "__name__", "")
+            self._parsed = [pair for pair in self._parsed if pair[1] != name]
         is_python = type(function) is FunctionType
         if is_python and trust.has_users_code(function):
             return args, kwargs

@@ -39,7 +39,7 @@ class StandIns:
         self._tracker, self._pause, self._varies = tracker, pause, varies
         self.numbers, self.arrays = Numbers(recorder, pause), Arrays(tracker.snapshot)
         self.numbers.may_disguise = lambda: not tracker.frames.is_in_opaque_code()
-        self.numbers.call_torch = self.call_torch
+        self.numbers.call_torch, self.numbers.callee_of = self.call_torch, self._callee_of
         # The sources of their groups and state, and whether each optimizer is PyTorch's own.
         self._in_optimizers: dict[Source, bool] = {}
         tracker.snapshot.stand_in_for, tracker.on_opaque = self._stand_in_for, self._pin_all
@@ -57,6 +57,9 @@ class StandIns:
                 args, kwargs = self.sizes.passed(args, kwargs)
         return numbers.call_with_pinned(function, args, kwargs)
 
+    def _callee_of(self, frame: types.FrameType) -> Any:
+        return None if self._pause.depth else self._tracker.frames.callee_of(frame)
+
     def add_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         """Its numbers are data from the start."""
         source = self._tracker.snapshot.nodes.source_of(optimizer)
@@ -70,6 +73,12 @@ class StandIns:
             is_step = isinstance(source, Item) and source.key == "step"
             is_step = is_step and bool(self._optimizer_of(source))
         return self.numbers.item(tensor, is_optimizers=is_step)
+
+    def finish(self) -> None:
+        """While operators are still recorded."""
+        if self.sizes:
+            self.sizes.finish()
+        self.numbers.finish()
 
     def close(self) -> None:
         if self.sizes:

@@ -2,11 +2,13 @@
 
 import contextlib
 import cProfile
+import dis
 import functools
 import importlib._bootstrap
 import inspect
 import os
 import sys
+import threading
 import types
 import warnings
 from collections.abc import Callable, Iterator
@@ -48,6 +50,7 @@ _REFUSED = {
 }
 # Besides the user's, their code computes with numbers that may be data.
 _COMPUTES = ("torch.optim", "torch.nn.utils", "torch.nn.modules", "torch.distributions")
+UNSEEN = object()
 _ALL_CODE = 0  # in place of an id
 _FUNCTION_PARTS = {"__defaults__", "__kwdefaults__", "__closure__"}
 _HOOKED_BY_CLASSES = "__init__", "__post_init__", "__setattr__", "__getattribute__"
@@ -125,6 +128,7 @@ class Frames:
         self._named_parts: set[str] = set()
         self._harmless_calls: dict[Trust, set[Any]] = {}
         self._events: _engine.Events | None = None
+        self._thread = threading.get_ident()
         # For where no frame can be seen: each function that is reached counts as running.
         self.assumes_all_run = False
         self._assumed: list[types.FunctionType] = []
@@ -169,6 +173,15 @@ class Frames:
         if not self.opaque:
             return False
         return _ALL_CODE in self.opaque or id(_running_frame().f_code) in self.opaque
+
+    def callee_of(self, frame: types.FrameType) -> Any:
+        """The built-in function that the frame is in, or None. UNSEEN, if it is calling something
+        else that is written in C, such as a class or a partial."""
+        if self._events is None or threading.get_ident() != self._thread:
+            return None
+        built_in = self._events.built_in_called_by(frame)
+        is_call = "CALL" in dis.opname[frame.f_code.co_code[frame.f_lasti]]
+        return UNSEEN if built_in is None and is_call else built_in
 
     def has_run(self, code: types.CodeType) -> bool:
         return id(code) in self._ran
