@@ -155,8 +155,8 @@ def _seen_by(seed, wrap):
                 h.sin().sum().backward()
             seen.append(frozen((n, m, h, shape, model)))
         except (RuntimeError, IndexError, ValueError, ZeroDivisionError) as error:
-            seen.append([n, m, type(error)])
-        if all(p.grad.isfinite().all() for p in model.parameters() if p.grad is not None):
+            seen.append([n, m, type(error), str(error)])
+        if nn.utils.clip_grad_norm_(model.parameters(), 1).isfinite():
             optimizer.step()
         optimizer.zero_grad()
     return seen, call, f"{form} of {[LAYERS.index(layer) for layer in layers]}: "

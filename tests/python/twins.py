@@ -52,7 +52,7 @@ def assert_same(got, wanted, tolerance=1e-4, where=""):
             msg=lambda text: f"{where}: {text}",
         )
     else:
-        assert got == wanted, where
+        assert got == wanted, f"{where}: {got} is not {wanted}"
 
 
 def run_twins(program, strict=True, tolerance=1e-4):

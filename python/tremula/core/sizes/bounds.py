@@ -13,7 +13,7 @@ from tremula.core.sizes.varying import VaryingProgram
 P = TypeVar("P")
 
 _PICOSECONDS = 1e6  # in a microsecond
-_ROOM = 8, 4, 2, 1.5, 1.25  # factors beyond the sizes seen, the most generous first
+_ROOM = 8, 4, 2, 1.5, 1.25, 1.1  # factors beyond the sizes seen, the most generous first
 _CHEAP_SHARE = 0.1  # of a call's time
 
 

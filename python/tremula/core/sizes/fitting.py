@@ -23,6 +23,9 @@ _EXPONENTS = -1, 1, -0.5, 0.5, -2
 class Misfit(Error):
     """The samples differ in a way that no formula describes."""
 
+    def __init__(self, message: str, location: str | None = "") -> None:
+        super().__init__(message, location)
+
 
 class Symbol(NamedTuple):
     series: Series

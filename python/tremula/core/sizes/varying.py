@@ -20,8 +20,8 @@ _ROUNDING = {
     _engine.DType.f16: 2.0**-10,
     _engine.DType.bf16: 2.0**-7,
 }
-# In picoseconds, for an element that is computed and for a term of a product. Only ratios matter.
-_FOR_AN_ELEMENT, _FOR_A_TERM = 150, 25
+# In picoseconds: for an element of a kernel's own, one that is fused, and a term of a product.
+_FOR_AN_ELEMENT, _FOR_A_FUSED_ELEMENT, _FOR_A_TERM = 150, 30, 25
 _FREE = "reshape", "transpose", "broadcast", "slice", "window", "piece", "iota", "constant", "read"
 
 
@@ -179,6 +179,8 @@ class VaryingProgram:
             self._add_work(_FOR_A_TERM, tuple(extents.values()))
         elif node.op in ("reduce", "scatter"):
             self._add_work(_FOR_AN_ELEMENT, node.operands[-1].shape)
+        elif node.op == "elementwise":
+            self._add_work(_FOR_A_FUSED_ELEMENT, node.shape)
         elif node.op not in _FREE:
             self._add_work(_FOR_AN_ELEMENT, node.shape)
 

@@ -224,6 +224,8 @@ class Rules:
     def _apply(self, row: Sequence[Shaping], fit: Callable[..., Size | None]) -> bool:
         last = row[-1]
         try:
+            if RULES[last.name] is _split:
+                self._note_chunks(row)
             args = self._fitted([x.args for x in row], fit)
             extents = RULES[last.name](Asker(self._at_most, len(last.results)), *args)
             for axis, size in extents.items():
@@ -233,6 +235,16 @@ class Rules:
         except Misfit as error:
             raise Misfit(error.message, last.line) from None
         return True
+
+    def _note_chunks(self, row: Sequence[Shaping]) -> None:
+        """`chunk` reaches the tape as a split, with a size that it has worked out."""
+        dim, count = (*row[-1].args, 0)[2], len(row[-1].results)
+        sizes = tuple(x.args[1] for x in row)
+        whole = self._fitter.find([x.args[0][dim] for x in row])
+        if isinstance(whole, Formula) and self._fitter.find(sizes) is None:
+            size = _steps(whole, count)
+            if isinstance(size, Formula) and self._fitter.series_of(size) == sizes:
+                self._fitter.state(sizes, size)
 
     def _fitted(self, values: Sequence[Any], fit: Callable[..., Size | None]) -> Any:
         if type(values[-1]) is tuple:

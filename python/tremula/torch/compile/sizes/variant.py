@@ -17,6 +17,8 @@ from tremula.torch.compile.sizes.family import Family
 from tremula.torch.compile.sizes.launch import PaddedLaunch
 from tremula.torch.compile.variant import Variant
 
+_PROGRAMS_ON_CREDIT = 2  # since a few samples seldom show how large the sizes get
+
 
 class FamilyVariant(Variant):
     _launch: PaddedLaunch
@@ -63,7 +65,7 @@ class FamilyCase(Case):
         self.family: Family = family
         self.takes_sizes_from_data = False  # it has nothing to gain from becoming a family
         self._symbols: tuple[int, ...] = ()  # of the call that it last matched
-        self._is_on_credit = False
+        self._credit = 0  # the programs that it may still make in debt
 
     def match(self, arguments: Arguments) -> list[Any] | None:
         self.guard.allow_other_sizes(self.family.nodes)
@@ -81,14 +83,14 @@ class FamilyCase(Case):
         """Its programs come as `is_ready` finds them due."""
         self.variant = FamilyVariant(function, self.family, self.work.overhead)
         self._full_saving = self.work.saving(self.variant.fallbacks, self.variant.draws)
-        self.saving, self._is_on_credit = self._full_saving, is_on_credit
+        self.saving, self._credit = self._full_saving, _PROGRAMS_ON_CREDIT * is_on_credit
 
     def is_ready(self, budget: Budget) -> bool:
         assert self.variant
         saving = math.inf if budget.is_unlimited else self._full_saving
         bounds = self.variant.ladder.next_bounds(self._symbols, saving, self.work.compiling)
-        if bounds is not None and (self._is_on_credit or budget.covers()):
-            self._is_on_credit = False
+        if bounds is not None and (self._credit > 0 or budget.covers()):
+            self._credit -= 1
             budget.spend(self.work.compiling)
             self.variant.compile(bounds)
         waste = self.variant.prepare(self._symbols)
