@@ -12,7 +12,7 @@ from poptorch._step.host.numbers import HostNumbers, formula_of, is_array, is_st
 from tremula.torch import private
 from tremula.torch.capture.scalars import axis_of
 from tremula.torch.effects import scalars
-from tremula.torch.effects.numbers import is_number, plain
+from tremula.torch.effects.numbers import call_with_pinned, is_number, plain
 from tremula.torch.obstacles import Pause
 from tremula.torch.private import pytree
 from tremula.torch.reads.patches import Patches
@@ -128,7 +128,8 @@ class Operands(TorchFunctionMode):
             holder[key] = self._with_tensors(_is_place, holder[key])
         if not any(map(_has_stand_in, pytree.tree_leaves((args, kwargs)))):
             return function(*args, **kwargs)
-        return scalars.call_torch(self._numbers, function, args, kwargs)
+        result = scalars.with_tensors(self._numbers, function, args, kwargs)
+        return call_with_pinned(function, args, kwargs) if result is NotImplemented else result
 
     def _with_tensors(self, is_wanted: Any, structure: Any) -> Any:
         return pytree.tree_map(
