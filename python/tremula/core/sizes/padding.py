@@ -1,12 +1,13 @@
 """Builds a varying program at static bounds. The engine's pass then makes the padding neutral.
 
 A tensor whose shape varies enters and leaves in its *dense form*: its elements lie at the start of
-a buffer with room for the bounds, as they would in a buffer of their own.
+a buffer with room for the bounds, as they would in a buffer of their own. One that only passes to
+another program with the same bounds may be *kept*: each of its axes is then padded.
 """
 
 import functools
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import tremula._engine as _engine
@@ -27,21 +28,30 @@ class PaddedProgram:
     """Its last input has the symbols that a call brings, and its last output has all symbols."""
 
     def __init__(
-        self, varying: VaryingProgram, bounds: Sequence[int], sized_hosts: Container[int] = ()
+        self,
+        varying: VaryingProgram,
+        bounds: Sequence[int],
+        sized_hosts: Container[int] = (),
+        kept_inputs: Mapping[int, Shape] = {},
+        kept_outputs: Mapping[int, Shape] = {},
     ) -> None:
         """`bounds` has one for each symbol. The host functions with the numbers in `sized_hosts`
-        get the symbols as a last operand. Raises Misfit."""
+        get the symbols as a last operand. What is kept has the shape that is given for its number,
+        which may split its axes. Raises Misfit."""
         self._varying, self._bounds, self._graph = varying, bounds, Graph()
         self._engine = self._graph.engine
         self._bound_of = functools.cache(lambda x: max(x.largest(bounds), 1))
         self._made: dict[int, Any] = {}  # by the node's id: one of the engine's, or a list of them
         self._scalars: dict[Size | Quotient, Value] = {}
         self._whole: dict[int, Value] = {}  # without a bound on its rows, for a loop to cut up
-        self._sized_hosts = sized_hosts
+        self._sized_hosts, self._kept_inputs = sized_hosts, kept_inputs
         fitter, model = varying.fitter, varying.samples[-1]
         self._inputs = [
-            self._graph.input(kind.dtype, self._dense_shape(shape))
-            for kind, shape in zip(model.inputs, varying.inputs)
+            self._graph.input(
+                kind.dtype,
+                self._padded(kept_inputs[k]) if k in kept_inputs else self._dense_shape(shape),
+            )
+            for k, (kind, shape) in enumerate(zip(model.inputs, varying.inputs))
         ]
         for variable, shape in zip(model.variables, varying.variables):
             kind = _engine.Type(variable.type.dtype, self._dense_shape(shape))
@@ -58,7 +68,10 @@ class PaddedProgram:
         self._unchecked = [x for x in (*fitter.conditions, *limits) if fitter.is_computed(x)]
         self._define_extents()
         self._block(varying.nodes)
-        results = [self._to_dense(x) for x in varying.results]
+        results = [
+            self._to_kept(x, kept_outputs[k]) if k in kept_outputs else self._to_dense(x)
+            for k, x in enumerate(varying.results)
+        ]
         self.program = self._engine.finish([x.node for x in (*results, self._all_symbols())])
 
     def capacity(self, shape: Shape) -> int:
@@ -159,6 +172,19 @@ class PaddedProgram:
         x = self._bound(x, (math.prod(shape[:rank]),))
         return self._regroup(x, shape, self._padded(shape)) if rank > 1 else x
 
+    def _to_kept(self, node: Node, shape: Shape) -> Value:
+        x = self._regroup(self._value(node), shape, self._padded(shape))
+        for axis, extent in enumerate(shape):
+            if isinstance(extent, Formula):
+                x = x.with_node(self._engine.unbound(x.node, axis, 0))
+        return x
+
+    def _input(self, node: Node) -> Value:
+        given, kept = self._inputs[node.model.id], self._kept_inputs.get(node.model.id)
+        if kept is None:
+            return self._from_dense(given, node.shape)
+        return self._regroup(self._bound(given, kept), node.shape, self._padded(node.shape))
+
     def _like(self, node: Node, operands: Sequence[Value], shape: Sequence[int]) -> Value:
         return Value(self._graph, self._engine.like(node.model, [x.node for x in operands], shape))
 
@@ -168,8 +194,7 @@ class PaddedProgram:
         made, engine = self._made, self._engine
         for node in nodes:
             if node.op == "input":
-                given = self._inputs[node.model.id]
-                made[id(node)] = self._from_dense(given, node.shape).node
+                made[id(node)] = self._input(node).node
             elif node.op == "result":
                 made[id(node)] = made[id(node.operands[0])][node.model.id].node
             elif node.varies or node.op == "host_call":

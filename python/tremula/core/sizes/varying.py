@@ -2,6 +2,8 @@
 
 import collections
 import contextlib
+import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -88,6 +90,23 @@ class VaryingProgram:
         self.nodes = self._block(aligned)
         self.results = [self._nodes[number] for number in results]
         self.work = sum(price * math.prod(shape) for shape, price in self._work.items())
+
+    def unmerged(self, shape: Shape) -> Shape:
+        """With the axes that the program has merged split again, since each has its own padding."""
+        return tuple(part for extent in shape for part in self._merged.get(extent, (extent,)))
+
+    @functools.cached_property
+    def _merged(self) -> dict[Size, Shape]:
+        """The first reshape that makes an extent decides."""
+        merged: dict[Size, Shape] = {}
+        for node in self.nodes:
+            if node.op == "reshape" and node.varies:
+                source = [p for n in node.operands[0].shape for p in merged.get(n, (n,)) if p != 1]
+                for first, last in itertools.combinations(range(len(source) + 1), 2):
+                    parts = tuple(source[first:last])
+                    if has_formulas(parts[1:]) and math.prod(parts) in node.shape:
+                        merged.setdefault(math.prod(parts), parts)
+        return merged
 
     def _shape_of(self, types: Sequence[_engine.Type]) -> Shape:
         return self._shape(list(zip(*(x.shape for x in types))))

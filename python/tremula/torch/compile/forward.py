@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 
 from tremula.core.progress import CompileProgress
+from tremula.torch.compile.autograd.graph import Stretch
+from tremula.torch.compile.autograd.saving import Saving
 from tremula.torch.compile.grad_reuse import reusable_grads
 from tremula.torch.compile.outcome import Outcome
 from tremula.torch.compile.outputs import Outputs
@@ -48,10 +50,12 @@ class Forward:
             for k, x in enumerate(outcome.tensors)
             if k not in made_elsewhere
         ]
+        steps = outcome.backward.steps if outcome.backward else ()
+        self.savings = [Saving(x, self.outputs) for x in steps if isinstance(x, Stretch)]
 
     @functools.cached_property
     def lowered(self) -> cache.Lowered:
-        """The `outputs` must be complete. Raises Refusal, if the tape cannot be compiled."""
+        """Raises Refusal, if the tape cannot be compiled."""
         new = self.outcome.tensors
         overwrites = tuple((x.old_view, new[x.tensor].view) for x in self.reused)
         request = overwrites, tuple(self.outputs.views)

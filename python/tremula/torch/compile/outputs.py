@@ -56,10 +56,16 @@ class Outputs:
         """The outputs follow the tensors that hold the numbers that are data."""
         self._tape, self.number_places, self.first_place = tape, number_places, number_places.stop
         self._by_buffer: dict[Buffer, tuple[int, View]] = {}
+        self._shown: set[int] = set()  # the places from which tensors are made
 
     @property
     def views(self) -> list[View]:
         return [view for _, view in self._by_buffer.values()]
+
+    @property
+    def unseen(self) -> list[int]:
+        """The numbers of those that only a backward pass reads."""
+        return [k for k in range(len(self._by_buffer)) if self.first_place + k not in self._shown]
 
     @functools.cached_property
     def _written(self) -> set[Buffer]:
@@ -85,6 +91,7 @@ class Outputs:
             return _Part(place, form_of(view), (view.start - base.start) // view.dtype.itemsize)
         is_first = view.buffer not in self._by_buffer
         place, base = self.add(view)
+        self._shown.add(place)
         if is_first and view == base:
             return _Whole(place)
         return _Part(place, form_of(view), view.offset)

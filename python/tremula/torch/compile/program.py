@@ -4,7 +4,7 @@ import contextlib
 import gc
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -59,6 +59,13 @@ def program_for(
 def _bound(region: Region, is_written: bool) -> _engine.Region:
     tensors = [(place, view.start) for place, view, _ in region.owners]
     return _engine.Region(tensors, region.buffer.nbytes, is_written)
+
+
+class AnyLaunch(Protocol):
+    program: Program
+    launcher: _engine.Launcher
+
+    def __call__(self, objects: list[Any], found: _engine.FoundTensors | None = None) -> bool: ...
 
 
 class Launch:

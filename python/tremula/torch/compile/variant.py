@@ -1,7 +1,7 @@
 """One recorded call, compiled to stand for all that pass its guard."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -13,7 +13,7 @@ from tremula.torch.compile.forward import Forward
 from tremula.torch.compile.grad_reuse import unshare_grads
 from tremula.torch.compile.outcome import Change, Outcome
 from tremula.torch.compile.outputs import Maker
-from tremula.torch.compile.program import Launch, Program, without_collections
+from tremula.torch.compile.program import AnyLaunch, Launch, Program, without_collections
 from tremula.torch.obstacles import Obstacle
 
 if TYPE_CHECKING:
@@ -21,13 +21,6 @@ if TYPE_CHECKING:
 
 # What a call gives in place of a result, when it has done nothing.
 OTHER_MEMORY, FAILED = object(), object()
-
-
-class AnyLaunch(Protocol):
-    program: Program
-    launcher: _engine.Launcher
-
-    def __call__(self, objects: list[Any], found: _engine.FoundTensors | None = None) -> bool: ...
 
 
 class Variant:
@@ -57,6 +50,10 @@ class Variant:
     def _current_makers(self) -> Sequence[tuple[int, Maker]]:
         """Of the call that has just run."""
         return self._makers
+
+    def _current_sizes(self) -> tuple[Sequence[int], tuple[int, ...]]:
+        """The symbols of the call that has just run, and its program's bounds."""
+        return (), ()
 
     @property
     def programs(self) -> list[Program]:
@@ -103,7 +100,7 @@ class Variant:
                 for place, message in self._failing:
                     tensors[place] = private.failing_in_backward(tensors[place], message)
                 if self._join:
-                    self._join(objects, tensors)
+                    self._join(objects, tensors, *self._current_sizes())
         for place, attributes in self._attributes:
             vars(tensors[place]).update(attributes)
         made: dict[int, Any] = {}
@@ -120,7 +117,7 @@ class ExactVariant(Variant):
         if outcome.backward:
             from tremula.torch.compile.autograd.join import Join  # a whole step does without it
 
-            join = Join(function, outcome.backward, forward.outputs)
+            join = Join.exact(function, forward)
         super().__init__(function, forward, join)
         outputs = forward.outputs.views
         self._launch = Launch(function, forward.lowered, [], outputs, outcome.first_output)

@@ -11,13 +11,12 @@ from tremula.errors import Error
 from tremula.torch import private
 from tremula.torch.compile.autograd.backward import Backward
 from tremula.torch.compile.autograd.functions import Gradients
-from tremula.torch.compile.autograd.graph import SPENT, Graph, Stretch
+from tremula.torch.compile.autograd.graph import SPENT, Graph
 from tremula.torch.compile.autograd.rebuilt import Memory, Rebuilt
-from tremula.torch.compile.outputs import Outputs
+from tremula.torch.compile.autograd.saving import Sizes
 from tremula.torch.compile.program import Program
 from tremula.torch.obstacles import Obstacle, obstacle_of
 from tremula.torch.tape.buffers import is_plain
-from tremula.torch.tape.entries import Buffer, View
 
 _MOST_SLOW_QUESTIONS = 2  # after these, an input counts as wanted unless more would be freed for it
 _MODIFIED = (
@@ -34,11 +33,6 @@ class Passes:
     compiled: int = 0
     in_pytorch: int = 0
     failure: Obstacle | None = None  # to compile one
-
-
-def placeholder(layout: View) -> torch.Tensor:
-    """It has the memory of one element."""
-    return torch.empty_strided(layout.shape, (0,) * len(layout.shape), dtype=layout.dtype)
 
 
 def _anchor(tensor: torch.Tensor) -> torch.Tensor:
@@ -58,60 +52,39 @@ class CompiledStretch:
     """It saves tensors by itself, to free and check just those that PyTorch's nodes would."""
 
     def __init__(
-        self,
-        function: Function[Program],
-        graph: Graph,
-        stretch: Stretch,
-        outputs: Outputs,
-        passes: Passes,
+        self, function: Function[Program], graph: Graph, backward: Backward, passes: Passes
     ) -> None:
-        self._function, self._stretch, self._passes = function, stretch, passes
-        self._under_autocast, self._object_count = graph.under_autocast, outputs.first_place
+        self._function, self.backward, self._passes = function, backward, passes
+        self._layouts, self._saving = backward.layouts, backward.layouts.saving
+        self._stretch = stretch = self._saving.stretch
+        self._under_autocast = graph.under_autocast
         self.inputs = [x.edge for x in stretch.inputs]
         self.outputs = [x.edge for x in stretch.outputs]
-        self._makers = [outputs.maker(x.view) if x.view else None for x in stretch.outputs]
         self._saved_results = [k for k, x in enumerate(stretch.outputs) if x.is_saved]
         self._all_holders = 0
         for x in stretch.inputs:
             self._all_holders |= x.holders
 
-        buffers: dict[Buffer, tuple[View, int]] = {}
-        for view, holders in stretch.saved:
-            if not outputs.is_constant(view.buffer):
-                buffers[view.buffer] = view, holders | buffers.get(view.buffer, (view, 0))[1]
-        # The place and the view of each tensor to save, and its holders. The user's come first.
-        old = [
-            (owner.place, owner.view, holders)
-            for view, holders in buffers.values()
-            if view.buffer.is_old
-            for owner in stretch.tape.region_of(view).owners
-        ]
-        new = [(*outputs.add(x), holders) for x, holders in buffers.values() if not x.buffer.is_old]
-        self._places = [place for place, _, _ in old + new]
-        self._views = [view for _, view, _ in old + new]
-        self._holders = [holders for _, _, holders in old + new]
-        self._old_forms = [(view.shape, view.strides, view.dtype) for _, view, _ in old]
-        self._numbers = [k for k, x in enumerate(self._places) if x in outputs.number_places]
-        # A node that saved a view, such as a weight's transpose, does not see a new `.data`.
-        whole = {view for view, _ in stretch.saved}
-        self._only_viewed = [k for k, (_, view, _) in enumerate(old) if view not in whole]
-        self.backward = Backward(function, stretch, self._views[len(old) :], outputs.first_place)
-
-    def __call__(self, objects: list[Any], inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+    def __call__(
+        self, objects: list[Any], inputs: list[torch.Tensor], sizes: Sizes
+    ) -> Sequence[torch.Tensor]:
         anchors = [x if x.is_leaf else _anchor(x) for x in inputs]
-        return CompiledCall.apply(self, objects, anchors, *inputs)
+        return CompiledCall.apply(self, objects, anchors, sizes, *inputs)
 
     def forward(self, context: Any, objects: list[Any]) -> tuple[torch.Tensor, ...]:
-        saved = [objects[place] for place in self._places]
-        for k in self._numbers:  # the next call writes its numbers to the same tensors
+        saving = self._saving
+        saved = [objects[place] for place in saving.places]
+        for k in saving.numbers:  # the next call writes its numbers to the same tensors
             saved[k] = saved[k].clone()
-        for k in self._only_viewed:
+        for k in saving.only_viewed:
             saved[k] = saved[k].detach()
         context.saved = saved = [x if x.is_leaf else x.detach() for x in saved]
         context.versions, context.freed = private.versions(saved), 0
         results = []
-        for make, output in zip(self._makers, self._stretch.outputs):
-            result = make(objects).detach() if make else placeholder(output.seed)
+        for make, output in zip(
+            self._layouts.makers.at(context.sizes.symbols), self._stretch.outputs
+        ):
+            result = make(objects).detach()
             results.append(result.view_as(result) if output.is_read_only else result)
         if self._saved_results:
             context.save_for_backward(*[results[k] for k in self._saved_results])
@@ -133,12 +106,12 @@ class CompiledStretch:
         return wanted, holders
 
     def _check(self, context: Any, holders: int) -> None:
-        is_emptied = len(context.saved) < len(self._places)
-        if context.freed & holders or (is_emptied and 0 in self._holders):
+        is_emptied = len(context.saved) < len(self._saving.places)
+        if context.freed & holders or (is_emptied and 0 in self._saving.holders):
             raise RuntimeError(SPENT)
         if (versions := private.versions(context.saved)) != context.versions:
             for k, (now, then) in enumerate(zip(versions, context.versions)):
-                if now != then and self._holders[k] & holders:
+                if now != then and self._saving.holders[k] & holders:
                     shape = list(context.saved[k].shape)
                     raise RuntimeError(_MODIFIED.format(shape=shape, now=now, then=then))
 
@@ -147,7 +120,7 @@ class CompiledStretch:
         self._check(context, holders)
         found: Gradients | None = [None] * len(self.inputs)
         if wanted and any(x is not None for x in given):
-            found = self._by_program(context.saved, given, wanted)
+            found = self._by_program(context, given, wanted)
         if found is None:
             self._passes.in_pytorch += 1
             found = self._by_pytorch(context, given, wanted)
@@ -157,10 +130,10 @@ class CompiledStretch:
                 context.saved, context.versions = [], []
         return found
 
-    def _suits_a_program(self, saved: list[torch.Tensor], given: Gradients) -> bool:
+    def _suits_a_program(self, context: Any, given: Gradients) -> bool:
         if torch.is_grad_enabled() or private.is_intercepted() or self._passes.failure:
             return False
-        if len(saved) < len(self._places) or self._changed_forms(saved):
+        if len(context.saved) < len(self._saving.places) or self._changed_forms(context):
             return False
         if torch.is_autocast_enabled("cpu") and not self._under_autocast:
             return False
@@ -168,17 +141,18 @@ class CompiledStretch:
             return False
         return all(self._stretch.is_linear if x is None else _is_ordinary(x) for x in given)
 
-    def _by_program(self, saved: list[Any], given: Gradients, wanted: int) -> Gradients | None:
-        if not self._suits_a_program(saved, given):
+    def _by_program(self, context: Any, given: Gradients, wanted: int) -> Gradients | None:
+        if not self._suits_a_program(context, given):
             return None
-        objects: list[Any] = [None] * self._object_count
-        for place, tensor in zip(self._places, saved[: len(self._old_forms)]):
+        saving = self._saving
+        objects: list[Any] = [None] * saving.object_count
+        for place, tensor in zip(saving.places, context.saved[: saving.old_count]):
             objects[place] = tensor
-        objects += saved[len(self._old_forms) :]
+        objects += context.saved[saving.old_count :]
         present = sum(1 << k for k, x in enumerate(given) if x is not None)
         with self._function.store.lock:
             try:
-                run = self.backward.prepared(present, wanted)
+                run = self.backward.prepared(present, wanted, context.sizes)
             except Exception as error:
                 self._passes.failure = obstacle_of(error)
                 return None
@@ -189,15 +163,14 @@ class CompiledStretch:
         self._passes.compiled += found is not None
         return found
 
-    def _changed_forms(self, saved: list[torch.Tensor]) -> list[int]:
+    def _changed_forms(self, context: Any) -> list[tuple[int, Any]]:
         """The user may have assigned to a tensor's `.data` since the forward pass."""
-        pairs = enumerate(zip(saved, self._old_forms))
-        return [k for k, (x, form) in pairs if (x.shape, x.stride(), x.dtype) != form]
+        pairs = enumerate(zip(context.saved, self._layouts.old_forms.at(context.sizes.symbols)))
+        return [(k, form) for k, (x, form) in pairs if (x.shape, x.stride(), x.dtype) != form]
 
     def _by_pytorch(self, context: Any, given: Gradients, wanted: int) -> Gradients:
-        saved = list(context.saved)
-        for k in self._changed_forms(saved):
-            shape, strides, dtype = self._old_forms[k]
+        saved = self.backward.without_padding(context.saved, context.sizes)
+        for k, (shape, strides, dtype) in self._changed_forms(context):
             if saved[k].shape != shape:
                 raise Error(
                     "A tensor's .data changed its shape since the forward pass. Repeat that pass."
@@ -207,19 +180,25 @@ class CompiledStretch:
         results = (
             dict(zip(edges, context.saved_tensors)) if edges and torch.is_grad_enabled() else {}
         )
-        memory = Memory(list(zip(self._views, saved)))
-        return Rebuilt(self._stretch, memory, context.anchors, results).gradients(given, wanted)
+        stretch, views = self._layouts.for_rebuilding(context.sizes.symbols)
+        memory = Memory(list(zip(views, saved)))
+        return Rebuilt(stretch, memory, context.anchors, results).gradients(given, wanted)
 
 
 class CompiledCall(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any, stretch: CompiledStretch, objects: list[Any], anchors: Any, *_: torch.Tensor
+        context: Any,
+        stretch: CompiledStretch,
+        objects: list[Any],
+        anchors: Any,
+        sizes: Sizes,
+        *_: torch.Tensor,
     ) -> tuple[torch.Tensor, ...]:
-        context.stretch, context.anchors = stretch, anchors
+        context.stretch, context.anchors, context.sizes = stretch, anchors, sizes
         context.set_materialize_grads(False)
         return stretch.forward(context, objects)
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor | None) -> Any:
-        return None, None, None, *context.stretch.gradients(context, gradients)
+        return None, None, None, None, *context.stretch.gradients(context, gradients)

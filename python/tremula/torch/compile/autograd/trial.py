@@ -18,7 +18,7 @@ from tremula.torch.compile.autograd.graph import FunctionCall, Maker
 from tremula.torch.compile.autograd.nodes import Edge, refusal
 from tremula.torch.compile.autograd.stretches import Part
 from tremula.torch.obstacles import Kind, Refusal
-from tremula.torch.tape.entries import Entry, Operation, Scan, View
+from tremula.torch.tape.entries import Assumption, Entry, Operation, Scan, View
 from tremula.torch.tape.recorder import Recorder
 
 Trial = Callable[[], contextlib.AbstractContextManager[None]]  # records what runs inside it
@@ -71,7 +71,9 @@ class Trials:
                 raise Refusal(Kind.AUTOGRAD, cause, "Detach the result.") from None
             finally:
                 recorder.fixed_origin = None
-        if not all(isinstance(entry, Operation | Scan) for entry in entries):
+        # A sample's sizes are data. Where an assumption fails, PyTorch's own nodes run.
+        allowed = (Operation, Scan) if recorder.shapings is None else (Operation, Scan, Assumption)
+        if not all(isinstance(entry, allowed) for entry in entries):
             raise refusal("Its result's backward pass branches on the data.")
         found = [gradients.get(edge) for edge in part.inputs]
         return Recorded(

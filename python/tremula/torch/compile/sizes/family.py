@@ -12,6 +12,7 @@ from tremula.core.sizes.varying import VaryingProgram
 from tremula.torch.compile.forward import Forward
 from tremula.torch.compile.outcome import Outcome
 from tremula.torch.compile.prediction import Prediction
+from tremula.torch.compile.sizes.backward import VaryingGraph
 from tremula.torch.compile.sizes.launch import VaryingCall
 from tremula.torch.tape.shape_rules import Rules
 
@@ -56,11 +57,14 @@ class Family:
         rules.apply_all()
         outputs = [x.outputs.views for x in samples]
         self.call = VaryingCall(program, lowered, outputs, outcomes[-1].generators)
+        self.call.keep_padding(samples[-1].outputs.unseen)
         self.makers = Pattern([x.makers for x in samples], fitter.fit)
         answers = [[call.answer for call in x.prediction.calls] for x in outcomes]
         self._answers = Pattern(answers, self._if_brought)
         if any(map(fitter.is_computed, (x for shape in program.inputs for x in shape))):
             raise Misfit("The size of one of its arguments follows no simple formula.")
+        has_history = any(x.backward for x in outcomes)
+        self.backward = VaryingGraph(samples, self.call) if has_history else None
         self._symbols_for = functools.lru_cache(_MOST_REMEMBERED)(self._read_symbols)
 
     def _add_symbols(self, rows: list[list[Layout]]) -> Iterator[tuple[int, int]]:

@@ -12,8 +12,9 @@ from tremula.core.sizes.fitting import Misfit
 from tremula.core.sizes.formulas import value_at
 from tremula.core.sizes.padding import PaddedProgram
 from tremula.core.sizes.patterns import Pattern
-from tremula.core.sizes.varying import VaryingProgram, has_formulas
+from tremula.core.sizes.varying import Shape, VaryingProgram, has_formulas
 from tremula.torch import private, threads
+from tremula.torch.compile.autograd.graph import dense_layout
 from tremula.torch.compile.outputs import form_of
 from tremula.torch.compile.program import Program, program_for
 from tremula.torch.compile.sizes.hosts import SizedHost, host_for
@@ -44,6 +45,15 @@ class VaryingCall:
         functions = zip(*(x.host_functions for x in samples))
         self.host = [host_for(row, fitter, generators) for row in functions]
         self.outputs = [Pattern(list(map(form_of, row)), fitter.fit) for row in zip(*outputs)]
+        # Those that pass from one program to another with their padding, and their shapes then.
+        self.kept_inputs: dict[int, Shape] = {}
+        self.kept_outputs: dict[int, Shape] = {}
+
+    def keep_padding(self, outputs: Sequence[int]) -> None:
+        shapes = {k: self.program.results[k].shape for k in outputs}
+        self.kept_outputs = {
+            k: self.program.unmerged(shape) for k, shape in shapes.items() if has_formulas(shape)
+        }
 
 
 class PaddedLaunch:
@@ -60,7 +70,7 @@ class PaddedLaunch:
         """The `given` views are the last sample's. Raises Misfit."""
         varying, lowered, host = call.program, call.lowered, call.host
         sized_hosts = {k for k, x in enumerate(host) if isinstance(x, SizedHost)}
-        padded = PaddedProgram(varying, bounds, sized_hosts)
+        padded = PaddedProgram(varying, bounds, sized_hosts, call.kept_inputs, call.kept_outputs)
         self.program = program_for(function, padded.program, host)
         self.conditions, self._patterns = padded.conditions, call.outputs
         self._call_host = (lambda n, *addresses: host[n](*addresses)) if host else None
@@ -79,7 +89,10 @@ class PaddedLaunch:
         used = [*map(region, lowered.inputs), *(tensor(*x) for x in enumerate(given, first_free))]
         used += map(region, lowered.variables)
         regions, self._bytes = [], []
-        for (places, size, is_written), shape in zip(used, varying.inputs + varying.variables):
+        shapes = varying.inputs + varying.variables
+        for k in call.kept_inputs:
+            shapes[k] = tuple(padded.program.inputs[k].shape)
+        for (places, size, is_written), shape in zip(used, shapes):
             nbytes = padded.capacity(shape) * size
             regions.append(_engine.Region(places, nbytes, is_written, has_formulas(shape)))
             if has_formulas(shape):
@@ -91,7 +104,10 @@ class PaddedLaunch:
         for place, (pattern, result) in enumerate(zip(call.outputs, varying.results)):
             view = pattern.model
             nbytes = padded.capacity(result.shape) * view.as_real.dtype.itemsize
-            if pattern.varies:
+            if place in call.kept_outputs:
+                view = dense_layout(tuple(padded.program.outputs[place].shape), view.as_real.dtype)
+                nbytes = view.span
+            elif pattern.varies:
                 self._varying_outputs.append((self._first_output + place, pattern))
                 view = View(view.buffer, (nbytes // view.dtype.itemsize,), (1,), 0, view.dtype)
             self._outputs.append((view.shape, view.strides, view.dtype))

@@ -37,7 +37,9 @@ class Sample:
         self.layouts = layouts_in(case.outcome)
         self.steps = list(map(_step, case.outcome.tape.entries))
         calls = len(case.outcome.prediction.calls)
-        self.form = self.steps, answers_of(case.outcome.shapings), case.outcome.node_count, calls
+        backward = [list(map(_step, x.stretch.tape.entries)) for x in self.forward.savings]
+        answers = answers_of(case.outcome.shapings)
+        self.form = self.steps, backward, answers, case.outcome.node_count, calls
         case.guard.allow_other_sizes(self.layouts)
 
     def repeats_in(self, objects: list[Any]) -> bool:
@@ -104,8 +106,6 @@ class Sampler:
             return None, Obstacle(Kind.SIZE, cause, _PAD, lines[-1])
         if len(alike) + 1 < FEWEST_SAMPLES:
             return None, None
-        if new.forward.outcome.backward:
-            raise Misfit("Its result needs a gradient.")
         ir = new.forward.lowered.ir
         differences = [first_difference(ir, x.forward.lowered.ir) for x in alike]
         same = [x.forward for x, line in zip(alike, differences) if line is None]

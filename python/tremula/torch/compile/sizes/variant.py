@@ -24,7 +24,8 @@ class FamilyVariant(Variant):
     _launch: PaddedLaunch
 
     def __init__(self, function: Function[Program], family: Family, overhead: float) -> None:
-        super().__init__(function, family.samples[-1])
+        join = family.backward.join(function) if family.backward else None
+        super().__init__(function, family.samples[-1], join)
         self._family = family
         self.ladder: Ladder[PaddedLaunch] = Ladder(family.call.program, overhead)
         self._bounds: Sequence[int] = ()  # of the launch
@@ -33,7 +34,8 @@ class FamilyVariant(Variant):
 
     @property
     def programs(self) -> list[Program]:
-        return [rung.program.program for rung in self.ladder.rungs]
+        backward = self._join.programs if self._join else []
+        return [rung.program.program for rung in self.ladder.rungs] + backward
 
     @without_collections()
     def compile(self, bounds: Sequence[int]) -> None:
@@ -55,6 +57,9 @@ class FamilyVariant(Variant):
             self.used[k] += size
             self.padded[k] += bound
         return self._family.makers.at(self._launch.symbols)
+
+    def _current_sizes(self) -> tuple[Sequence[int], tuple[int, ...]]:
+        return self._launch.symbols, tuple(self._bounds)
 
 
 class FamilyCase(Case):

@@ -1,0 +1,139 @@
+"""Backward passes through the results of compiled calls whose sizes vary."""
+
+import functools
+import gc
+
+import pytest
+import torch
+from test_compile_gradients import MIDDLES, VIEWS, Encoder, attempt, in_a_batch, penalty
+from torch import nn
+from torch.nn import functional as F
+
+import tremula
+from tremula.torch.compile.autograd import compiled_node
+from twins import batch, network, run_twins
+
+SIZES = 9, 14, 11, 19, 13, 23, 17, 12, 21, 7, 26, 15  # none recurs, and the last four are compiled
+
+
+@pytest.fixture
+def rebuilt(monkeypatch):
+    """It gets an item for each pass through a compiled call that PyTorch's own nodes make."""
+    passes, real = [], compiled_node.Rebuilt
+    monkeypatch.setattr(compiled_node, "Rebuilt", lambda *args: passes.append(1) or real(*args))
+    return passes
+
+
+def assert_shares_programs(program, eager_calls=8, tolerance=1e-4):
+    facts = run_twins(program, tolerance=tolerance)
+    assert facts.varying_sizes, facts
+    assert facts.eager_calls <= eager_calls, facts
+    return facts
+
+
+def test_calls_of_other_sizes_come_before_one_backward_pass(rebuilt):
+    def program(wrap):
+        before, model = nn.Linear(4, 4), wrap(network(nn.BatchNorm1d(8), nn.Dropout(0.2)))
+        optimizer = torch.optim.SGD([*before.parameters(), *model.parameters()], 0.01)
+        for n in SIZES:
+            optimizer.zero_grad()
+            batches = batch(n), batch(n + 30), batch(40 * n)
+            loss = sum(F.mse_loss(model(before(x)).mul_(2), y) for x, y in batches)
+            loss.backward(retain_graph=True)
+            loss.backward()
+            optimizer.step()
+            yield loss, attempt(loss.backward), before, model
+
+    assert_shares_programs(program)
+    assert not rebuilt
+
+
+def test_hooks_on_features_and_a_pass_that_stops_there(rebuilt):
+    def program(wrap):
+        model = wrap(Encoder())
+        for n in SIZES:
+            logits, features = model(x := batch(n)[0].requires_grad_())
+            features.register_hook(lambda gradient: gradient * len(gradient))
+            yield torch.autograd.grad(logits.sum(), [features, x], retain_graph=True)
+            features.retain_grad()
+            logits.square().mean().backward()
+            yield features.grad, x.grad, model
+            yield [y.untyped_storage().nbytes() for y in (logits, features, x.grad)]
+
+    assert_shares_programs(program)
+    assert not rebuilt
+
+
+@pytest.mark.parametrize(
+    "name", ["of a view", "several at once", "that was written", "of a saved operand"]
+)
+def test_a_write_to_a_view(name):
+    def write_and_differentiate(results, written, x):
+        results[written].mul_(3)
+        sum(y.square().sum() for y in (*results, x)).backward()
+
+    def program(wrap):
+        layer = nn.Linear(4, 4)
+        forward = wrap(lambda x: VIEWS[name](layer(x), x, layer.weight))
+        for k, n in enumerate(SIZES):
+            layer.zero_grad()
+            leaf = batch(2 * n)[0].requires_grad_()
+            results = forward(x := leaf * 1)
+            outcome = attempt(functools.partial(write_and_differentiate, results, k % 2, x))
+            yield outcome or [results, leaf.grad, layer]
+
+    assert_shares_programs(program)
+
+
+@pytest.mark.parametrize("name", ["dropout", "writes", "complex", "functions"])
+def test_passes_with_and_without_a_program(name, rebuilt):
+    def program(wrap):
+        weight = torch.randn(4, 4, requires_grad=True)
+        forward = wrap(lambda x: MIDDLES[name](x @ weight, weight).sin())
+        for k, n in enumerate(SIZES):
+            y = forward(x := batch(n)[0].requires_grad_())
+            for _ in range(2):
+                y.square().mean().backward(retain_graph=True)
+            yield (penalty, in_a_batch)[k % 2](y, x), weight.grad, torch.rand(1)
+
+    assert_shares_programs(program, tolerance=2e-3)
+    assert len(rebuilt) == 4
+
+
+def test_saved_tensors_with_merged_axes(rebuilt):
+    def program(wrap):
+        layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0, batch_first=True).double()
+        forward = wrap(layer)
+        for k, n in enumerate(SIZES):
+            x = torch.randn(2 + 5 * k % 7, n, 8, dtype=torch.float64, requires_grad=True)
+            (y := forward(x)).sin().sum().backward(retain_graph=True)
+            yield y, x.grad, layer, k % 3 or in_a_batch(y, x)
+
+    assert_shares_programs(program, tolerance=1e-8)
+    assert len(rebuilt) == 1
+
+
+def test_sizes_from_the_data_and_those_that_no_backward_program_serves(rebuilt):
+    def program(wrap):
+        model = network()
+        forward = wrap(lambda x, mask: model(x[mask]) * len(x))
+        for n, kept in zip((*SIZES, 8, 10, 16), (3, 8, 4, 9, 2, 12, 7, 5, 6, 4, 9, 3, 1, 0, 5)):
+            x = batch(n)[0].requires_grad_()
+            (y := forward(x, torch.randperm(n) < kept)).square().sum().backward()
+            yield y, x.grad, model
+
+    assert_shares_programs(program)
+    assert len(rebuilt) == 2
+
+
+def test_a_backward_pass_after_the_function_is_gone(rebuilt):
+    model = network()
+    forward = tremula.compile(lambda x: model(x).square().sum(), strict=True)
+    inputs = [batch(n)[0].requires_grad_() for n in SIZES]
+    loss = sum(map(forward, inputs))
+    assert tremula.inspect(forward).varying_sizes
+    del forward
+    gc.collect()
+    wanted = torch.autograd.grad(sum(model(x).square().sum() for x in inputs), inputs)
+    torch.testing.assert_close(torch.autograd.grad(loss, inputs), wanted)
+    assert not rebuilt
