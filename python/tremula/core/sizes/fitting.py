@@ -41,7 +41,8 @@ def _line_through(series: Series, base: Series) -> tuple[int, int] | None:
 
 
 class Fitter:
-    def __init__(self) -> None:
+    def __init__(self, least_extent: int = 2) -> None:
+        self.least_extent = least_extent  # of an axis that follows from what a call brings
         self.symbols: list[Symbol] = []
         self.extents: dict[Series, Formula] = {}  # the formulas that others are built from
         self._known: dict[Series, Formula] = {}
@@ -49,7 +50,7 @@ class Fitter:
 
     def copy(self) -> "Fitter":
         """For a later program of the same call, which is given all symbols."""
-        other = Fitter()
+        other = Fitter(self.least_extent)
         other.symbols = [x._replace(is_computed=False) for x in self.symbols]
         other.extents, other._known = dict(self.extents), dict(self._known)
         return other

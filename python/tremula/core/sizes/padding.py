@@ -72,7 +72,7 @@ class PaddedProgram:
             self._to_kept(x, kept_outputs[k]) if k in kept_outputs else self._to_dense(x)
             for k, x in enumerate(varying.results)
         ]
-        self.program = self._engine.finish([x.node for x in (*results, self._all_symbols())])
+        self.program = self._engine.finish([x.node for x in (*results, self._last_output())])
 
     def capacity(self, shape: Shape) -> int:
         """The elements of its dense form."""
@@ -114,6 +114,9 @@ class PaddedProgram:
         """Zeros stand for those that are yet to be computed."""
         rest = [self._scalar(0)] * (max(len(self._bounds), 1) - len(self._symbols))
         return concat([x.reshape([1]) for x in (*self._symbols, *rest)], 0)
+
+    def _last_output(self) -> Value:
+        return self._all_symbols()
 
     def _define_extents(self) -> None:
         """Those that the symbols so far give. They must come before any loop that uses them."""

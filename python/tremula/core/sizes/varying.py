@@ -117,7 +117,8 @@ class VaryingProgram:
             if isinstance(extent, Formula) and extent not in self.extents:
                 self.extents.add(extent)
                 # PyTorch treats axes of none or one specially, in ways that the samples hide.
-                self.fitter.require(0 if self.fitter.is_computed(extent) else 2, extent)
+                least = 0 if self.fitter.is_computed(extent) else self.fitter.least_extent
+                self.fitter.require(least, extent)
         return shape
 
     def _block(self, models: list[_engine.AlignedNode]) -> list[Node]:
