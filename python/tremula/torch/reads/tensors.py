@@ -37,6 +37,7 @@ class HeldTensors:
         self._originals: dict[int, torch.Tensor] = {}  # by the gate's
         self.follows_autograd = False
         self.needs_gate: Callable[[torch.Tensor], bool] = lambda _: False
+        self.on_add: Callable[[torch.Tensor], None] = lambda _: None  # before the call uses it
 
     def __iter__(self) -> Iterator[HeldTensor]:
         return iter(list(self._held.values()))
@@ -69,6 +70,7 @@ class HeldTensors:
             self._ask(node, is_plain, tensor)
             return
         self._nodes.expect_tensor(node, original)
+        self.on_add(original)
         is_argument = is_in_arguments(self._nodes.sources[node])
         held = self._held[id(tensor)] = HeldTensor(
             node,

@@ -23,7 +23,7 @@ _ENOUGH_PEERS = 6  # even if a size has only two values in them
 _PAD = "Pad that size to a few fixed values."
 
 
-def _step(entry: Entry) -> Hashable:
+def step_of(entry: Entry) -> Hashable:
     """What must be the same at all sizes."""
     if isinstance(entry, Assumption):
         return entry.is_size or entry.values.checksum
@@ -35,9 +35,9 @@ class Sample:
         assert case.outcome
         self.case, self.forward = case, Forward(case.outcome)
         self.layouts = layouts_in(case.outcome)
-        self.steps = list(map(_step, case.outcome.tape.entries))
+        self.steps = list(map(step_of, case.outcome.tape.entries))
         calls = len(case.outcome.prediction.calls)
-        backward = [list(map(_step, x.stretch.tape.entries)) for x in self.forward.savings]
+        backward = [list(map(step_of, x.stretch.tape.entries)) for x in self.forward.savings]
         answers = answers_of(case.outcome.shapings)
         self.form = self.steps, backward, answers, case.outcome.node_count, calls
         case.guard.allow_other_sizes(self.layouts)
