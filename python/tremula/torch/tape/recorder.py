@@ -156,10 +156,15 @@ class Recorder(private.DispatchMode):
                 with private.without_function_hooks():
                     return lazy_flags.run(op, args, kwargs, self)
             if traits.is_composite:  # under inference_mode, and in a few gradients
-                with self:
-                    return op.decompose(*args, **kwargs)
+                return self._decomposed(op, args, kwargs)
             with private.without_function_hooks():
                 return self._run(op, args, kwargs)
+
+    def _decomposed(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        """If that raises, the operator itself runs, so that the user gets its exception."""
+        with self.obstacles.catching(), self:
+            return op.decompose(*args, **kwargs)
+        return op(*args, **kwargs)
 
     def _run(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         if op is aten.lift_fresh.default:
