@@ -1,6 +1,6 @@
 """What became of a model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,8 +11,31 @@ class VaryingSize:
     """The axis of a tensor that it is read from, or the line that computes it."""
     bounds: list[int]
     """Those that programs were compiled for."""
-    padding: float
-    """The share of padding along it, over all compiled calls."""
+    used: int
+    """Its sum over all compiled calls."""
+    padded: int
+    """The sum of its bounds in those calls."""
+
+    @property
+    def padding(self) -> float:
+        """The share of padding along it."""
+        return 1 - self.used / self.padded if self.padded else 0.0
+
+    def __str__(self) -> str:
+        bounds = ", ".join(map(str, self.bounds)) or "none yet"
+        return f"{self.name} varies, with {self.padding:.0%} padding. Bounds: {bounds}."
+
+
+def merged(sizes: Iterable[VaryingSize]) -> list[VaryingSize]:
+    """One for each name."""
+    by_name: dict[str, VaryingSize] = {}
+    for new in sizes:
+        old = by_name.get(new.name, VaryingSize(new.name, [], 0, 0))
+        bounds = sorted({*old.bounds, *new.bounds})
+        by_name[new.name] = VaryingSize(
+            new.name, bounds, old.used + new.used, old.padded + new.padded
+        )
+    return list(by_name.values())
 
 
 @dataclass(frozen=True)

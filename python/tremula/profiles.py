@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import tremula._engine as _engine
 from tremula.errors import Error
-from tremula.inspection import executor_behind
+from tremula.inspection import VaryingSize, executor_behind
 
 # The names of the commands that sum gradients over a job's processes.
 SEND, RECEIVE = "send gradients", "wait for the other processes"
@@ -120,6 +120,8 @@ class Profile:
 
     kernels: list[KernelTime] = field(default_factory=list)
     """The slowest first."""
+    varying_sizes: list[VaryingSize] = field(default_factory=list)
+    """As `tremula.inspect` gives them."""
 
     @property
     def peak(self) -> Peak:
@@ -153,7 +155,8 @@ class Profile:
                 f"{k.share_of(peak):8.0%}  {k.name}  {where}"
             )
         shares = (f"{kind} {part / total:.0%}" for kind, part in self.seconds_by_kind.items())
-        return "\n".join([*lines, f"By kind: {', '.join(shares)}."])
+        lines.append(f"By kind: {', '.join(shares)}.")
+        return "\n".join([*lines, *map(str, self.varying_sizes)])
 
     __str__ = table
 
@@ -169,3 +172,4 @@ def profile(executor: Any) -> Iterator[Profile]:
         finally:
             kernels = [kernel for each in recordings for kernel in each.kernels().values()]
             result.kernels = sorted(kernels, key=lambda kernel: -kernel.seconds)
+            result.varying_sizes = executor._inspect().varying_sizes

@@ -95,6 +95,7 @@ class World:
             [],
             None,
         )
+        self.sizes_vary = seed % 4 == 3
         self.set_weight, weight = self._closure()
         self.call = wrap(lambda *args: self.step(weight(), *args))
 
@@ -179,6 +180,8 @@ class World:
         return {"loss": loss, "number": float(loss.detach()), "first": y.detach()[0]}
 
     def make_a_call(self):
+        if self.sizes_vary:
+            self.samples = self.random.choice([1, *range(2, 24)])
         x = torch.randn(self.samples, WIDTH)
         other = x if self.aliased else torch.randn(self.samples, WIDTH)
         result = self.call(Batch(x, {"rows": torch.randint(ROWS, (self.samples,))}), other)
@@ -247,7 +250,7 @@ class World:
 
     def run(self):
         for _ in range(self.random.randint(3, 5)):
-            for _ in range(self.random.choice([1, 3, 4, 5])):
+            for _ in range(self.random.choice([1, 3, 4, 5]) + 6 * self.sizes_vary):
                 yield self.make_a_call(), self.state()
             for _ in range(self.random.randint(1, 2)):
                 yield self.change()
@@ -276,4 +279,5 @@ def check_sequence(seed):
         got = seen_by(world := World(seed, tremula.compile))
     assert_same(got, wanted, 2e-3, f"{world.form} with {world.features}: ")
     assert not any("a bug" in str(case.obstacle) for case in world.call._cases)
+    assert "a bug" not in str(getattr(world.call._sampler, "obstacle", ""))
     return tremula.inspect(world.call), world.call._compiled_calls

@@ -17,14 +17,15 @@ import torch
 
 import call_sequences
 import executor_sequences
+import size_sequences
 from tremula.log import logger
 from tremula.torch.compile.budget import Budget
 from warm_cache import from_a_warm_cache
 from written_steps import runner, shrinker
 
 
-def compiled_function(seed):
-    facts, calls = call_sequences.check_sequence(seed)
+def compiled_function(sequences, seed):
+    facts, calls = sequences.check_sequence(seed)
     return {"compiled calls": calls, "calls in PyTorch": facts.eager_calls}
 
 
@@ -64,7 +65,7 @@ def start_worker(jobs, caches):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kind", choices=["compile", "executors", "steps"])
+    parser.add_argument("kind", choices=["compile", "sizes", "executors", "steps"])
     parser.add_argument("first", type=int)
     parser.add_argument("count", type=int)
     parser.add_argument("--jobs", type=int, default=1, help="processes to share the seeds")
@@ -72,7 +73,12 @@ def main():
     parser.add_argument("--warm", action="store_true", help="run each again from the disk cache")
     args = parser.parse_args()
     steps = functools.partial(written_step, shrink=args.shrink)
-    check = {"compile": compiled_function, "executors": executors, "steps": steps}[args.kind]
+    check = {
+        "compile": functools.partial(compiled_function, call_sequences),
+        "sizes": functools.partial(compiled_function, size_sequences),
+        "executors": executors,
+        "steps": steps,
+    }[args.kind]
     check = functools.partial(from_a_warm_cache, check) if args.warm else check
     seeds = range(args.first, args.first + args.count)
     totals = collections.Counter(failed=0)

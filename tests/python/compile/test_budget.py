@@ -160,21 +160,30 @@ def test_calls_that_skip_the_guards_count_towards_a_program():
     assert tremula.inspect(step).compilations == 2
 
 
-def test_sizes_that_seldom_recur_are_never_recorded(counts):
+def test_sizes_that_a_program_would_not_speed_up_are_sampled_once(counts, log):
     f = tremula.compile(lambda x: x.tanh().sum())
     for length in [*range(1, 40)] * 10:
         f(torch.ones(length))
-    assert counts["record"] == 0
+    assert counts["record"] == 1
+    assert "Its sizes vary, and its calls have not yet earned a program" in log[0]
 
 
-def test_a_size_that_keeps_changing_unseen_is_given_up(counts, log):
+def test_a_size_that_no_argument_shows_is_sampled_once_too(counts, log):
     state = types.SimpleNamespace()
     f = tremula.compile(lambda: state.x.tanh().sum())
-    for length in range(1, 200):
+    for length in range(1, 400):
         state.x = torch.ones(length)
         f()
     assert counts["record"] == 1  # after the first call's
-    assert "which is different in each call" in log[0]
+    assert "Its sizes vary" in log[0]
+
+
+def test_sizes_that_vary_get_their_first_programs_on_credit(counts):
+    step = tremula.compile(training_step(network()))
+    for samples in range(20, 60):
+        step(*batch(samples))
+    assert counts["record"] == 3
+    assert tremula.inspect(step).eager_calls == 8
 
 
 def test_a_mode_that_keeps_changing_is_not_compiled_for_each_value(monkeypatch):

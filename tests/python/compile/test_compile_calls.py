@@ -147,8 +147,8 @@ def test_compiled_functions_inside_each_other():
     assert_compiles(program)
 
 
-def test_shapes_that_recur_are_compiled_and_rare_ones_are_not(log):
-    f = tremula.compile(lambda x: x.tanh().sum(), strict=True)
+def test_pinned_shapes_that_recur_are_compiled_and_rare_ones_are_not(log):
+    f = tremula.compile(lambda x: x.tanh().sum() + 0 * hash(len(x)), strict=True)
     for length in [3, 5] * 4:
         torch.testing.assert_close(f(torch.ones(length)), torch.ones(length).tanh().sum())
     assert (tremula.inspect(f).compilations, tremula.inspect(f).eager_calls) == (2, 4)

@@ -4,6 +4,7 @@ import contextvars
 import copy
 import functools
 import json
+import math
 import os
 import random
 import sys
@@ -222,9 +223,7 @@ def refused():
         "more than arithmetic": lambda x: f"{x.sum().item():.2f}",
         "uses a computed number": lambda x: json.dumps({"loss": round(x.sum().item(), 2)}),
         "computed number for more": lambda x: str(x),
-        "branches on the data": lambda x: (
-            x[: x.argmax() + 1] * (2 if x[0] > 0 else 3) * (2 if x[1] > 0 else 3)
-        ),
+        "branches on the data": lambda x: x * math.prod(2 if positive else 3 for positive in x > 0),
         r"calls manual_seed\(\)": seeded,
         "on meta": lambda x: x.to("meta").sum().dim(),
         "argument 1, which is different in each": lambda x, array: (

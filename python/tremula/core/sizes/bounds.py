@@ -14,6 +14,8 @@ P = TypeVar("P")
 
 _PICOSECONDS = 1e6  # in a microsecond
 _ROOM = 8, 4, 2, 1.5, 1.25, 1.1  # factors beyond the sizes seen, the most generous first
+_MOST_RUNGS = 24  # beyond them, only sizes that none holds get another
+_MOST_COUNTED, _CALLS_BETWEEN_LOOKS = 4096, 16
 _CHEAP_SHARE = 0.1  # of a call's time
 
 
@@ -66,7 +68,7 @@ class Ladder(Generic[P]):
     """A varying program's compilations, and the choice of the next.
 
     Each serves all sizes up to its bounds. One with tighter bounds is due once the padding that it
-    would have spared has cost as much as compiling it.
+    would have spared has cost as much as compiling it. Sizes that keep recurring get exact bounds.
     """
 
     def __init__(self, varying: VaryingProgram, overhead: float) -> None:
@@ -77,6 +79,8 @@ class Ladder(Generic[P]):
         self._largest = [max(series) for series in brought]
         self._smallest = self._work_at([rounded_up(min(series)) for series in brought])
         self._best: dict[tuple[int, ...], tuple[Rung[P] | None, float]] = {}  # by tight bounds
+        self._exact: dict[tuple[int, ...], Rung[P]] = {}  # by the symbols that a call brings
+        self._recurrences = collections.Counter[tuple[int, ...]]()
         self._regrets = collections.defaultdict[tuple[int, ...], float](float)
 
     def _work_at(self, given: Sequence[int]) -> float:
@@ -86,10 +90,13 @@ class Ladder(Generic[P]):
         self.rungs.append(
             Rung(bounds, value_at(self._varying.work, bounds) / _PICOSECONDS, program)
         )
+        self._exact[tuple(bounds[: len(self._largest)])] = self.rungs[-1]
         self._best.clear()
 
     def best_for(self, symbols: Sequence[int]) -> tuple[Rung[P] | None, float]:
         """The quickest that holds these sizes, and the time that it wastes beyond tight bounds."""
+        if exact := self._exact.get(tuple(symbols)):
+            return exact, 0
         tight = tuple(map(rounded_up, symbols))
         if tight not in self._best:
             holding = [x for x in self.rungs if all(map(operator.le, tight, x.bounds))]
@@ -103,6 +110,10 @@ class Ladder(Generic[P]):
         A program with no waste would have this `saving` in each call, and takes `price` to compile.
         """
         best, waste = self.best_for(symbols)
+        if best and len(self.rungs) >= _MOST_RUNGS:
+            return None
+        if best and self._is_worth_exact_bounds(tuple(symbols), best, price):
+            return with_counts(self._varying, symbols)
         if waste <= 0:
             return None
         if best is None:
@@ -113,3 +124,12 @@ class Ladder(Generic[P]):
         tight = tuple(map(rounded_up, symbols))
         self._regrets[tight] += min(waste, saving, price)
         return with_counts(self._varying, tight) if self._regrets[tight] >= price else None
+
+    def _is_worth_exact_bounds(self, symbols: tuple[int, ...], best: Rung[P], price: float) -> bool:
+        if len(self._recurrences) > _MOST_COUNTED:
+            self._recurrences.clear()
+        self._recurrences[symbols] += 1
+        calls = self._recurrences[symbols]
+        if calls % _CALLS_BETWEEN_LOOKS or symbols in self._exact:
+            return False
+        return calls * (best.work - self._work_at(symbols)) >= 2 * price

@@ -14,7 +14,7 @@ from tremula.core import devices, locks
 from tremula.core.function import Function
 from tremula.core.store import Store
 from tremula.errors import Error, located
-from tremula.inspection import Inspection
+from tremula.inspection import Inspection, merged
 from tremula.log import logger
 from tremula.torch import private
 from tremula.torch.capture.active import active
@@ -36,6 +36,7 @@ _FIXED = object()  # in place of a result: the call is to be treated as one with
 _IN_PYTORCH = object()  # in place of a result: the call is still to be made
 _MOST_CASES = 32
 _MOST_WRONG_PATHS = 8  # after so many, a quarter of the calls must not take one
+_LONG_WAIT = 256  # calls with varying sizes, after which the user is told that none was compiled
 _MODE = Obstacle(
     Kind.SURROUNDINGS,
     "It is called under a mode, a transform or saved-tensor hooks of PyTorch's.",
@@ -46,6 +47,12 @@ _ACCUMULATOR_HOOKS = Obstacle(
     Kind.AUTOGRAD,
     "A weight's AccumulateGrad node has a hook.",
     "Use the weight's register_post_accumulate_grad_hook() instead.",
+    "",
+)
+_COSTLY_PADDING = Obstacle(
+    Kind.SIZE,
+    "Its sizes vary, and its calls have not yet earned a program for them.",
+    "Pad them to a few fixed values, or pass strict=True to compile it anyway.",
     "",
 )
 _TOO_SMALL = Obstacle(
@@ -154,6 +161,7 @@ class CompiledFunction:
             self._refuse(obstacle)
             return _IN_PYTORCH
         if is_deferred:
+            self._explain_waiting()
             return _IN_PYTORCH
         return self._without_a_program(arguments, settings, has_program=failed is not None)
 
@@ -239,6 +247,7 @@ class CompiledFunction:
         sampler.missed += 1
         served = self._compiled_calls - sampler.calls_before
         if not policy.can_pay_to_sample(served, sampler.missed, sampler.work):
+            self._explain_waiting()
             return _IN_PYTORCH if policy.wrong_sizes else _FIXED
         if (peers := sampler.peers_of(arguments, settings)) is None or not can_see_frames():
             return _FIXED
@@ -255,6 +264,10 @@ class CompiledFunction:
             sampler.missed, sampler.calls_before = 0, self._compiled_calls
             self._keep(FamilyCase(case, family))
         return result
+
+    def _explain_waiting(self) -> None:
+        if not self._compiled_calls and self._plain_calls > _LONG_WAIT:
+            self._refuse(self._policy.last_obstacle or _COSTLY_PADDING)
 
     def _keep(self, case: Case) -> None:
         self._cases.insert(0, case)
@@ -380,7 +393,7 @@ class CompiledFunction:
         return dataclasses.replace(
             self._function.inspect(),
             eager_calls=self._plain_calls,
-            varying_sizes=[size for case in self._cases for size in case.varying_sizes()],
+            varying_sizes=merged(size for case in self._cases for size in case.varying_sizes()),
             pinned_sizes=list(self._sampler.pinned_lines) if self._sampler else [],
         )
 

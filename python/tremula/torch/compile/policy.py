@@ -112,7 +112,7 @@ class Policy:
         # The recordings left to make in debt, by whether gradients are on, until there is a
         # program. A script may evaluate before it trains, which would not pay for training.
         self._credit = dict.fromkeys((False, True), _RECORDINGS_ON_CREDIT)
-        self._last_obstacle: Obstacle | None = None
+        self.last_obstacle: Obstacle | None = None
         self.misses = 0  # in a row
         self._hidden_sizes: set[int] = set()  # hashes of those that no signature shows
         self.wrong_sizes = 0  # calls whose data gave other sizes than a recording's
@@ -177,9 +177,9 @@ class Policy:
         is_repeated = obstacle is not None and obstacle == history.last_obstacle
         history.repeated_obstacles = history.repeated_obstacles + 1 if is_repeated else 0
         history.last_obstacle, history.price = obstacle, 0
-        if obstacle and obstacle == self._last_obstacle:  # other shapes would meet it too
+        if obstacle and obstacle == self.last_obstacle:  # other shapes would meet it too
             self._end_credit()
-        self._last_obstacle = obstacle
+        self.last_obstacle = obstacle
         if obstacle and obstacle.kind is Kind.LENGTH:
             # Autograd's count is rough, and an attempt that falls short is lost.
             operators = 2 * (work.operators + work.unseen_operators)
@@ -203,7 +203,7 @@ class Policy:
         if len(self._hidden_sizes) > _MOST_SIGNATURES:
             self._hidden_sizes.pop()
         self._hidden_sizes.add(hash(sizes))
-        return not self.budget.is_unlimited
+        return not self.budget.is_unlimited or len(self._hidden_sizes) > 1
 
     def can_pay_to_sample(self, served: int, missed: int, work: Work | None) -> bool:
         """Of the calls since the last family was made, it has `served` some and `missed` others.

@@ -21,6 +21,7 @@ from tremula.torch.effects.numbers import Numbers, is_number, number_of, pinned,
 from tremula.torch.obstacles import Pause
 from tremula.torch.reads import disguises, trust
 from tremula.torch.reads.tracker import Tracker
+from tremula.torch.tape.buffers import is_plain
 from tremula.torch.tape.recorder import Recorder
 
 Tensor = torch.Tensor
@@ -31,6 +32,10 @@ _READS = {
     *(Tensor.size, Tensor.numel, Tensor.nelement, torch.numel, Tensor.__len__),
     *(Tensor.stride, Tensor.storage_offset),
 }
+# All their positional arguments are sizes, but for the latter's first.
+_FACTORIES = {"zeros", "ones", "empty", "rand", "randn", "arange", "eye", "randperm"}
+_RESIZING = {"new_zeros", "new_ones", "new_empty", "view", "reshape", "expand", "repeat", "narrow"}
+_INTEGERS = torch.int32, torch.int64
 
 
 def reads_sizes(function: Any) -> bool:
@@ -177,14 +182,17 @@ class Sizes:
 
     def for_pytorch(self, function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
         """The arguments with real ints, but for those that may yet meet a tensor as scalars."""
+        name = getattr(function, "__name__", "")
         if self._parsed:
-            name = getattr(function, "__name__", "")
             self._parsed = [pair for pair in self._parsed if pair[1] != name]
         is_python = type(function) is FunctionType
         if is_python and trust.has_users_code(function):
             return args, kwargs
         if function in (Tensor.__getitem__, Tensor.__setitem__):
             return (args[0], self.as_ints(args[1]), *args[2:]), kwargs
+        if name in _FACTORIES or name in _RESIZING:
+            first = name in _RESIZING
+            args = (*args[:first], *map(self._read_tensors, args[first:]))
         return self.passed(args, kwargs, keeps_scalars=not is_python)
 
     def passed(
@@ -195,12 +203,19 @@ class Sizes:
 
         return tuple(map(given, args)), {name: given(x) for name, x in kwargs.items()}
 
+    def _read_tensors(self, value: Any) -> Any:
+        """Where PyTorch would take a size from a tensor, as in `zeros(index.max() + 1)`."""
+        if type(value) in (tuple, list):
+            return type(value)(map(self._read_tensors, value))
+        is_size = type(value) is Tensor and value.dtype in _INTEGERS and not value.dim()
+        return self._numbers.item(value) if is_size and is_plain(value) else value
+
     def as_ints(self, value: Any) -> Any:
         kind = disguises.real_type(value)
         if is_number(value):
             return self._as_int(value)
         if kind is slice:
-            return slice(*map(self.as_ints, (value.start, value.stop, value.step)))
+            return slice(*self.as_ints(self._read_tensors((value.start, value.stop, value.step))))
         if kind not in (tuple, list, _SIZE):
             return value
         items = list(map(self.as_ints, value))

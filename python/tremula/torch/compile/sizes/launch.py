@@ -1,5 +1,6 @@
 """Runs a varying program on the user's tensors, at whichever bounds it has been compiled for."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -44,7 +45,8 @@ class VaryingCall:
             raise Misfit("Its tensors overlap in ways that depend on their sizes.")
         functions = zip(*(x.host_functions for x in samples))
         self.host = [host_for(row, fitter, generators) for row in functions]
-        self.outputs = [Pattern(list(map(form_of, row)), fitter.fit) for row in zip(*outputs)]
+        pattern_of = functools.cache(lambda row: Pattern(row, fitter.fit))  # layers share theirs
+        self.outputs = [pattern_of(tuple(map(form_of, row))) for row in zip(*outputs)]
         # Those that pass from one program to another with their padding, and their shapes then.
         self.kept_inputs: dict[int, Shape] = {}
         self.kept_outputs: dict[int, Shape] = {}
@@ -140,6 +142,7 @@ class PaddedLaunch:
         """A copy, since a view would keep the padding alive, and save it with the tensor."""
         if self._computes_symbols:
             self.symbols = self._all_symbols.tolist()
+        views: dict[Pattern[View], View] = {}
         for place, pattern in self._varying_outputs:
-            view = pattern.at(self.symbols)
+            view = views.get(pattern) or views.setdefault(pattern, pattern.at(self.symbols))
             objects[place] = objects[place].as_strided(view.shape, view.strides).clone()

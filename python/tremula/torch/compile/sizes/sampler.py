@@ -40,7 +40,15 @@ class Sample:
         backward = [list(map(step_of, x.stretch.tape.entries)) for x in self.forward.savings]
         answers = answers_of(case.outcome.shapings)
         self.form = self.steps, backward, answers, case.outcome.node_count, calls
-        case.guard.allow_other_sizes(self.layouts)
+        self.varying_nodes: Sequence[int] = ()  # of the family that has its guard, if one does
+
+    def match(self, arguments: Arguments) -> list[Any] | None:
+        """Whatever the sizes are."""
+        self.case.guard.allow_other_sizes(self.layouts)
+        try:
+            return self.case.match(arguments)
+        finally:
+            self.case.guard.allow_other_sizes(self.varying_nodes)
 
     def repeats_in(self, objects: list[Any]) -> bool:
         """Whether a call that it matches would show nothing new."""
@@ -70,8 +78,7 @@ class Sampler:
         """The samples that read what this call would, but for sizes. None if it repeats one."""
         peers = []
         for sample in self._samples:
-            sample.case.guard.allow_other_sizes(sample.layouts)
-            objects = sample.case.match(arguments) if sample.case.settings == settings else None
+            objects = sample.match(arguments) if sample.case.settings == settings else None
             if objects is not None and sample.repeats_in(objects):
                 return None
             if objects is not None:
@@ -91,6 +98,8 @@ class Sampler:
         if family:
             self._futile = self._failures = 0
         self._failures += obstacle is not None
+        # One that is no matter of sizes would only come again.
+        self._failures += bool(case.obstacle) and self.history.repeated_obstacles > 0
         if self._failures >= _MOST_FAILURES or self._futile >= _MOST_FUTILE:
             cause = "Its sizes vary, and its work is seldom the same for two of them."
             self.obstacle, self._samples = obstacle or Obstacle(Kind.SIZE, cause, _PAD, ""), []
@@ -115,5 +124,8 @@ class Sampler:
             line = next(filter(None, differences), "")
             raise Misfit("An operator works differently at each of them.", line)
         family = Family([*same, new.forward])
-        is_ready = family.fitter.is_well_sampled or len(same) + 1 >= _ENOUGH_PEERS
-        return family if is_ready else None, None
+        if not family.fitter.is_well_sampled and len(same) + 1 < _ENOUGH_PEERS:
+            return None, None
+        new.varying_nodes = family.nodes
+        new.case.guard.allow_other_sizes(family.nodes)
+        return family, None

@@ -73,7 +73,6 @@ class FamilyCase(Case):
         self._credit = 0  # the programs that it may still make in debt
 
     def match(self, arguments: Arguments) -> list[Any] | None:
-        self.guard.allow_other_sizes(self.family.nodes)
         objects = super().match(arguments)
         symbols = None if objects is None else self.family.symbols_in(objects)
         if symbols is None:
@@ -115,7 +114,8 @@ class FamilyCase(Case):
             VaryingSize(
                 name,
                 sorted({rung.bounds[k] for rung in variant.ladder.rungs}),
-                1 - variant.used[k] / variant.padded[k] if variant.padded[k] else 0,
+                variant.used[k],
+                variant.padded[k],
             )
             for k, name in enumerate(names)
         ]
