@@ -5,6 +5,7 @@ import contextlib
 import ctypes
 import functools
 import itertools
+import math
 import sys
 import types
 import typing
@@ -265,6 +266,10 @@ def without_checks_of_values_or_mkldnn() -> Iterator[None]:
 HigherOrderOperator = torch._ops.HigherOrderOperator
 set_grad_enabled = torch._C._set_grad_enabled
 tensor_of_numbers = torch._refs.tensor  # Dynamo calls it for `torch.tensor`
+# By their names in `math`.
+SYMBOLIC_MATH = {
+    name: getattr(torch, f"_sym_{name}") for name in dir(math) if hasattr(torch, f"_sym_{name}")
+}
 
 
 def hide_from_dynamo(function: Callable[..., Any]) -> None:
@@ -288,6 +293,11 @@ def is_transform(node: torch.fx.Node) -> bool:
 def is_buffer(node: torch.fx.Node) -> bool:
     """Dynamo names an input after the path that leads to it."""
     return "_buffers_" in node.name
+
+
+def is_number_in_a_tensor(node: torch.fx.Node) -> bool:
+    """Whether Dynamo makes this input for each call, out of a Python number."""
+    return getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False)
 
 
 def checkpoint_options(body: torch.fx.GraphModule) -> dict[str, Any]:

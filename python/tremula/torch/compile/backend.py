@@ -18,14 +18,14 @@ def backend(
 ) -> Callable[..., Any]:
     """Dynamo has dealt with Python's effects, and what is left compiles like any other function.
 
-    Sizes that Dynamo made symbolic arrive as numbers, so each that recurs gets its own program.
+    So a graph with symbolic sizes gets programs for the exact ones while those are few, and shared
+    programs once they keep changing. Its floats are constants until they change.
     """
     _hide_backward_passes()
     plain = PlainGraph(graph)
     if plain.operators:
         return UncompiledGraph(plain)
-    # A graph is recorded on views of its parameters, which would take such changes in their place.
-    return CompiledFunction(plain.function, strict=False, is_graph=not plain.rebinds_inputs)
+    return CompiledGraph(plain)
 
 
 def _hide_backward_passes() -> None:
@@ -35,12 +35,22 @@ def _hide_backward_passes() -> None:
             private.hide_from_dynamo(kind.backward)
 
 
+class CompiledGraph(CompiledFunction):
+    def __init__(self, graph: PlainGraph) -> None:
+        # It is recorded on views of its parameters, which would take such changes in their place.
+        super().__init__(graph.function, strict=False, is_graph=not graph.rebinds_inputs)
+        self._operands = graph.operands
+
+    def __call__(self, /, *args: Any) -> Any:  # type: ignore[override]
+        return super().__call__(*(self._operands.of(args) if self._operands else args))
+
+
 class UncompiledGraph:
     """Runs in PyTorch, since it has an operator such as `cond`, whose work cannot be recorded."""
 
     def __init__(self, graph: PlainGraph) -> None:
         self._function, self._operator = graph.function, graph.operators[0]
-        self._calls = 0
+        self._operands, self._calls = graph.operands, 0
 
     def __call__(self, *args: Any) -> Any:
         if self._calls == 0:
@@ -51,7 +61,7 @@ class UncompiledGraph:
             )
             logger.warning(located(message, user_line()))
         self._calls += 1
-        return self._function(*args)
+        return self._function(*(self._operands.of(args) if self._operands else args))
 
     def _inspect(self) -> Inspection:
         return Inspection([], compilations=0, kernels=0, memory_bytes=0, eager_calls=self._calls)

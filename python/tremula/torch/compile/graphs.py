@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from tremula.torch import private
 from tremula.torch.compile.autograd.pure import mark_checkpoint_pure, mark_pure
 from tremula.torch.compile.graph_code import as_function
+from tremula.torch.compile.graph_numbers import take_plain_operands, use_plain_arithmetic
 
 Plain = Callable[..., Any]
 # What to call in place of a higher-order operator, and with which of its arguments.
@@ -32,13 +33,17 @@ class PlainGraph:
     """`function` does what the graph does. `operators` names the higher-order ones left in it.
 
     `rebinds_inputs` says whether it gives an input other memory, another shape or a gradient.
+    If it has `operands`, they give the function's arguments.
     """
 
-    def __init__(self, module: fx.GraphModule, has_transforms: bool = False) -> None:
+    def __init__(self, module: fx.GraphModule, outer: "PlainGraph | None" = None) -> None:
         self.operators: list[str] = []
         self._module = module
         graph = copy.deepcopy(module.graph)  # since several operators may share a subgraph
-        self._has_transforms = has_transforms or any(map(private.is_transform, graph.nodes))
+        self._has_transforms: bool = any(map(private.is_transform, graph.nodes))
+        self._has_transforms |= bool(outer and outer._has_transforms)
+        self.operands = None if outer else take_plain_operands(graph)
+        use_plain_arithmetic(graph)
         self.rebinds_inputs = any(map(_rebinds_input, graph.nodes))
         for node in list(graph.nodes):
             if isinstance(node.target, private.HigherOrderOperator):
@@ -102,7 +107,7 @@ class PlainGraph:
         return self._nested(fx.GraphModule(module, graph))
 
     def _nested(self, module: fx.GraphModule) -> Plain:
-        nested = PlainGraph(module, self._has_transforms)
+        nested = PlainGraph(module, self)
         self.operators += nested.operators
         self.rebinds_inputs |= nested.rebinds_inputs
         return nested.function
