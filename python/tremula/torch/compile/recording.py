@@ -125,8 +125,10 @@ class Recording:
     @contextlib.contextmanager
     def watching(self, is_trial: bool = False) -> Iterator[None]:
         """`is_trial` is for work that the call did not ask for."""
-        active.recorded_scan = self._scan
+        active.recorded_scan, sizes = self._scan, self.stand_ins.sizes if is_trial else None
         try:
+            if sizes and not self.obstacles.first:
+                sizes.open()
             with (
                 private.around_backward(functools.partial(self._run_backward, is_trial)),
                 self.trace.muted() if is_trial else contextlib.nullcontext(),
@@ -136,8 +138,12 @@ class Recording:
                     yield
                 if not (is_trial or self.obstacles.first):
                     self.stand_ins.finish()
+                elif sizes:
+                    sizes.finish()
         finally:
             active.recorded_scan = None
+            if sizes:
+                sizes.close()
 
     def _scan(self, *args: Any) -> Any:
         with self.trace.muted():

@@ -137,9 +137,16 @@ class Sizes:
         numbers.may_be_parsing = self._note_parsing
         tracker.frames.shadows.add_for_arithmetic(len, length)
         self._patches, self._shapes = tracker.patches, list[torch.Size]()
-        _disguised.shapes = self._shapes
-        self._patches.replace(torch, "Size", _PosesAsSize("Size", (), {}))
+        self._is_open = False
         self._patches.replace(Distribution, private.EXTENDED_SHAPE, _extended_shape)
+        self.open()
+
+    def open(self) -> None:
+        """It is opened again for a backward pass, which may find shapes that the call has kept."""
+        _disguised.shapes, self._is_open = self._shapes, True
+        self._patches.replace(torch, "Size", _PosesAsSize("Size", (), {}))
+        for shape in self._shapes:
+            disguises.disguise(shape, _Shape)
 
     def _note_parsing(self, number: Number, frame: FrameType) -> bool:
         """PyTorch tries `__index__` before a mode gets the call. If none does, it is pinned."""
@@ -158,8 +165,9 @@ class Sizes:
     def close(self) -> None:
         _disguised.shapes = None
         self._patches.replace(torch, "Size", _SIZE)
-        while self._shapes:
-            disguises.reveal(self._shapes.pop())
+        for shape in self._shapes if self._is_open else ():
+            disguises.reveal(shape)
+        self._is_open = False
 
     def read(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Calls a function that `reads_sizes`."""

@@ -17,11 +17,13 @@ from tremula.torch.compile.autograd.functions import call_backward
 from tremula.torch.compile.autograd.graph import FunctionCall, Maker
 from tremula.torch.compile.autograd.nodes import Edge, refusal
 from tremula.torch.compile.autograd.stretches import Part
+from tremula.torch.effects.arithmetic import DTYPES
 from tremula.torch.obstacles import Kind, Refusal
-from tremula.torch.tape.entries import Assumption, Entry, Operation, Scan, View
+from tremula.torch.tape.entries import Assumption, Entry, Operation, Scan, View, made_by
 from tremula.torch.tape.recorder import Recorder
 
 Trial = Callable[[], contextlib.AbstractContextManager[None]]  # records what runs inside it
+_OF_NUMBERS = set(DTYPES.values())
 
 
 class Recorded(NamedTuple):
@@ -36,6 +38,21 @@ def _inside_a_backward_pass(run: Callable[[], None]) -> None:
         root = torch.zeros((), requires_grad=True)
         root.register_hook(lambda _: run())
         root.backward()
+
+
+def _arithmetic_in(entries: list[Entry], seeds: list[View]) -> list[Entry]:
+    """The entries that only compute with Python's numbers or test them, and need no gradient."""
+    late, found = {view.buffer for view in seeds}, []
+    for entry in entries:
+        views = (*entry.operands, *made_by(entry))
+        is_early = all(
+            not x.shape and x.dtype in _OF_NUMBERS and x.buffer not in late for x in views
+        )
+        if is_early and isinstance(entry, Operation | Assumption):
+            found.append(entry)
+        else:
+            late.update(view.buffer for view in made_by(entry))
+    return found
 
 
 class Trials:
@@ -71,9 +88,11 @@ class Trials:
                 raise Refusal(Kind.AUTOGRAD, cause, "Detach the result.") from None
             finally:
                 recorder.fixed_origin = None
-        # A sample's sizes are data. Where an assumption fails, PyTorch's own nodes run.
-        allowed = (Operation, Scan) if recorder.shapings is None else (Operation, Scan, Assumption)
-        if not all(isinstance(entry, allowed) for entry in entries):
+        # In a sample, sizes are data. The call itself must check what any pass assumes of them.
+        early = _arithmetic_in(entries, seed_views) if recorder.shapings is not None else []
+        recorder.entries += early
+        checked = set(map(id, early))
+        if not all(isinstance(x, Operation | Scan) or id(x) in checked for x in entries):
             raise refusal("Its result's backward pass branches on the data.")
         found = [gradients.get(edge) for edge in part.inputs]
         return Recorded(
