@@ -212,11 +212,11 @@ def refused():
 
     return {
         "appends to the list seen": lambda x: (seen.append(x.sum().item()), list(seen)),
-        r"calls print\(\)": lambda x: print("called"),
+        r"calls print\(\)": lambda x: print(x),
         r"calls random\(\)": lambda x: x * random.random(),
         r"calls time\(\)": lambda x: x * (time.time() > 0),
-        "NumPy's random numbers": lambda x: x * np.random.rand(),
-        "draws NumPy's random": lambda x: x * own.random(),
+        "NumPy's random numbers": lambda x: np.random.shuffle([1, 2]),
+        "bit_generator of one of NumPy's": lambda x: own.bit_generator.random_raw(),
         "numbers, a range_iterator": lambda x: x * next(numbers),
         "tensor's numpy": lambda x: x * x.numpy().max(),
         "depends on the data": lambda x: torch.linalg.lstsq(x[:, None], x[:, None])[1].sum(),
@@ -227,7 +227,7 @@ def refused():
         r"calls manual_seed\(\)": seeded,
         "on meta": lambda x: x.to("meta").sum().dim(),
         "argument 1, which is different in each": lambda x, array: (
-            x * float(np.sum(array + 1) + array[0])
+            x * float(np.median(array + 1) + array[0])
         ),
         "argument 1, which is different": lambda x, text: x * len(text),
     }

@@ -5,6 +5,7 @@ import io
 import pdb
 import sys
 import threading
+import time
 
 import pytest
 import torch
@@ -90,7 +91,7 @@ def branching(x):
 
 def branching_after_an_obstacle(x):
     with torch.inference_mode():
-        print(end="")
+        time.time()
         result = branching(x)
     return result + x
 

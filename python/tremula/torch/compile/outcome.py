@@ -54,6 +54,7 @@ class Outcome:
     result: Template
     backward: Graph | None
     leaves: tuple[int, ...]  # the nodes of the tensors that its own backward passes may reach
+    samplers: tuple[int, ...]  # the nodes of its draws from NumPy's generators
     prediction: Prediction
     shapings: tuple[Shaping, ...]  # if it is a sample of varying sizes
 

@@ -103,6 +103,7 @@ class Recording:
                 result = function(*given[0], **given[1])
                 with self._pause:
                     self.on_result(result)
+                    self.stand_ins.edges.finish()
             self.recorder.generators.finish()
             if self.stand_ins.sizes:
                 self.stand_ins.sizes.close()
@@ -190,5 +191,6 @@ class Recording:
         """Lets go of the call's objects now, since its parts refer to each other in circles."""
         self.tracker.release()
         self.recorder.entries.clear()
-        for part in (self.gradients, self.trace, self.stand_ins.arrays, self.numbers, self.buffers):
+        self.stand_ins.edges.release()
+        for part in (self.gradients, self.trace, self.numbers, self.buffers):
             vars(part).clear()

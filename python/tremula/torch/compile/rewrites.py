@@ -18,7 +18,7 @@ from tremula.torch.capture.segments import TORCH_SCATTER
 from tremula.torch.compile.modes import intended_call
 from tremula.torch.compile.trace import Trace
 from tremula.torch.effects import sizes
-from tremula.torch.effects.arrays import exposed, is_array, tensor_of
+from tremula.torch.effects.arrays import becomes_tensor, exposed, tensor_of
 from tremula.torch.effects.numbers import has_numbers, is_number, number_of, plain
 from tremula.torch.effects.scalars import FACTORS, name_of, with_factor_applied
 from tremula.torch.effects.stand_ins import StandIns
@@ -178,6 +178,11 @@ class Rewrites(TorchFunctionMode):
     def _by_its_rules(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if function is Tensor.item and is_plain(args[0]):
             return self._stand_ins.item(args[0])
+        edges = self._stand_ins.edges
+        if function is Tensor.numpy or function is Tensor.__format__:
+            follow = edges.array_of if function is Tensor.numpy else edges.format_tensor
+            if (result := follow(*args, **kwargs)) is not NotImplemented:
+                return result
         if (name := getattr(function, "__name__", "")) in UNSEEN_USES:
             self._recorder.obstacles.add(*unseen_use(name).obstacle)
         if function is Tensor.tolist:
@@ -244,10 +249,11 @@ class Rewrites(TorchFunctionMode):
         parts = index if type(index) is tuple else (index,)
         for listed in tensors_in([part for part in parts if isinstance(part, list | tuple)]):
             self._recorder.assume(listed)
-        if not any(is_array(x) for x in (*parts, *value)):
+        value = tuple(map(exposed, value))
+        if not any(list(map(becomes_tensor, parts))):
             return NotImplemented
-        parts = tuple(tensor_of(x) if is_array(x) else x for x in parts)
-        return function(tensor, parts, *(exposed(x) for x in value))
+        parts = tuple(tensor_of(x) if becomes_tensor(x) else x for x in parts)
+        return function(tensor, parts, *value)
 
     def _listed(self, tensor: Tensor) -> Any:
         if tensor.numel() > _MOST_LISTED or not is_plain(tensor):
@@ -260,10 +266,12 @@ class Rewrites(TorchFunctionMode):
         """`torch.tensor` of computed numbers."""
         place = _FROM_DATA[function]
         data, leaves = args[place], _leaves(args[place])
-        if is_array(data) and not kwargs.get("requires_grad"):
+        copies = function in (torch.tensor, Tensor.new_tensor) or bool(kwargs.get("copy"))
+        if function is not torch.scalar_tensor and becomes_tensor(data, copies):
             dtype = kwargs.get("dtype") or (args[0] if place else tensor_of(data)).dtype
-            copies = function in (torch.tensor, Tensor.new_tensor) or bool(kwargs.get("copy"))
-            return tensor_of(data).detach().to(kwargs.get("device") or "cpu", dtype, copy=copies)
+            made = tensor_of(data).detach().to(kwargs.get("device") or "cpu", dtype, copy=copies)
+            return made.requires_grad_(bool(kwargs.get("requires_grad")))
+        leaves = list(map(exposed, leaves))
         if isinstance(data, Tensor) or not any(
             is_number(x) or isinstance(x, Tensor) for x in leaves
         ):

@@ -15,6 +15,10 @@ from tremula.torch.tape.entries import Owner
 from tremula.torch.tape.regions import Regions
 
 
+def _drop(*_: Any) -> None:
+    """A report is made by its template."""
+
+
 def sum_up(recording: Recording, result: Any) -> Outcome:
     """Raises Refusal, if a program could not repeat the call."""
     snapshot, recorder = recording.snapshot, recording.recorder
@@ -27,6 +31,8 @@ def sum_up(recording: Recording, result: Any) -> Outcome:
         Change(x.place.put, x.node, templates.of(x.key), templates.of(x.value)) for x in writes
     ]
     prediction = _prediction(recording, result, writes, changes)
+    edges = recording.stand_ins.edges
+    changes += [Change(_drop, 0, templates.of(None), templates.of(x)) for x in edges.reports.steps]
 
     @functools.cache
     def regions() -> Regions:
@@ -57,6 +63,7 @@ def sum_up(recording: Recording, result: Any) -> Outcome:
         result=made_result,
         backward=backward,
         leaves=tuple(x.node for x in tensors if tensors.follows_autograd and x.grad_fn is None),
+        samplers=tuple(edges.samplers.nodes),
         prediction=prediction,
         shapings=tuple(recorder.shapings or ()),
     )

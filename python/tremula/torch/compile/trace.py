@@ -13,6 +13,7 @@ import torch
 import tremula._engine as _engine
 from tremula.errors import is_users, line_of
 from tremula.torch import private
+from tremula.torch.effects import arrays
 from tremula.torch.effects.formulas import Number
 from tremula.torch.effects.numbers import is_number, number_of
 from tremula.torch.effects.objects import is_container, parts_of
@@ -114,6 +115,8 @@ class Trace:
             answer = result
             if function in _READS and is_plain(args[0]):  # a recording makes `item` of the others
                 function, answer = Tensor.item, result if is_number(result) else args[0].item()
+            if function is Tensor.__format__:  # its text may be data
+                answer = None
             line = line_of(self._users_frame())
             self.calls.append(Call(function, arguments, self._answer(answer), line))
         return result
@@ -125,9 +128,8 @@ class Trace:
             return None if result.is_nested else Form(tuple(result.shape), result.dtype)
         if issubclass(type(result), (tuple, list)):
             return Group(tuple, tuple(map(self._answer, result)))
-        return (
-            type(result) if is_container(result) and not is_number(result) else self.token(result)
-        )
+        is_opaque = is_container(result) and not (is_number(result) or arrays.is_stand_in(result))
+        return type(result) if is_opaque else self.token(result)
 
     def token(self, value: Any, within: tuple[int, ...] = ()) -> Any:
         if type(value) in _COMMON_VALUES:
@@ -138,6 +140,9 @@ class Trace:
         if is_number(value):
             assert self._slot_of
             return Data(self._slot_of(number_of(value)))
+        if arrays.is_scalar(value):  # a number that the plain call cannot be asked for
+            assert self._slot_of
+            return Data(self._slot_of(Number(None)))
         if issubclass(kind, Tensor):
             if (key := self._key_of(value)) is not None:
                 return Old(key)
@@ -152,7 +157,7 @@ class Trace:
         if issubclass(kind, tuple):
             return Group(kind, tuple([self.token(x, within) for x in value]))
         if not is_container(value) or id(value) in within:
-            return kind
+            return callable if callable(value) else kind  # a recording wraps some functions
         if (key := self._key_of(value)) is not None:
             return Old(key)
         parts = [(key, held) for _, key, held in parts_of(value)]

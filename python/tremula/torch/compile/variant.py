@@ -14,6 +14,7 @@ from tremula.torch.compile.grad_reuse import unshare_grads
 from tremula.torch.compile.outcome import Change, Outcome
 from tremula.torch.compile.outputs import Maker
 from tremula.torch.compile.program import AnyLaunch, Launch, Program, without_collections
+from tremula.torch.effects.samplers import commit_all
 from tremula.torch.obstacles import Obstacle
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ class Variant:
         outcome, new = forward.outcome, forward.outcome.tensors
         self._function, self._result, self._join = function, outcome.result, join
         self._inputs, self._modified = outcome.inputs, outcome.modified
+        self._samplers = outcome.samplers
         self._reused = [(outcome.changes[x.change].node, x.old_node) for x in forward.reused]
         needless = {x.change for x in forward.reused}
         self._changes = [x for k, x in enumerate(outcome.changes) if k not in needless]
@@ -66,6 +68,16 @@ class Variant:
 
     def __call__(self, objects: list[Any], found: _engine.FoundTensors) -> Any:
         """Both are from the guard's match, which has just been made."""
+        if not self._samplers:
+            return self._run(objects, found)
+        if not commit_all(all_draws := [objects[node] for node in self._samplers]):
+            return OTHER_MEMORY
+        if (result := self._run(objects, found)) is FAILED or result is OTHER_MEMORY:
+            for draws in all_draws:
+                draws.undo()
+        return result
+
+    def _run(self, objects: list[Any], found: _engine.FoundTensors) -> Any:
         if self._reused:
             unshare_grads(objects, self._reused)
         objects += self._inputs

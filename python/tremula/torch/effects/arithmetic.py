@@ -23,10 +23,33 @@ _MATH_WITH_A_DOMAIN = ("sqrt", "exp", "log", "log2", "log10", "log1p", "sin", "c
 MATH = (*_MATH_WITH_A_DOMAIN, "tanh", "isnan", "isinf", "isfinite", "floor", "ceil")
 _OPERATORS = (*ARITHMETIC, *COMPARISONS, "neg", "pos", "abs", "and_", "or_", "xor", "invert")
 
+_mean, _sum = np.mean, np.sum  # which a recording replaces
+
+
+def numpy_mean(*items: Any) -> Any:
+    return _mean(items)
+
+
+def numpy_sum(*items: Any) -> Any:
+    return _sum(items)
+
+
+# These give a float64, and never raise.
+NUMPY: dict[Callable[..., Any], Callable[..., Any]] = {
+    **{getattr(np, name): getattr(torch, name) for name in (*_MATH_WITH_A_DOMAIN, "tanh", "abs")},
+    np.add: operator.add,
+    np.subtract: operator.sub,
+    np.multiply: operator.mul,
+    np.divide: operator.truediv,
+    numpy_mean: lambda *items: sum(items) / len(items),
+    numpy_sum: lambda *items: sum(items),
+}
+
 # Each takes tensors of one type.
 ON_TENSORS: dict[Callable[..., Any], Callable[..., torch.Tensor]] = {
     **{getattr(operator, name): getattr(operator, name) for name in _OPERATORS},
     **{getattr(math, name): getattr(torch, name) for name in MATH},
+    **NUMPY,
     float: torch.clone,
     int: torch.trunc,
     round: torch.round,

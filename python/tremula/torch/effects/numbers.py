@@ -34,6 +34,7 @@ _TAKE_SIZES_ONE_BY_ONE = {
     *("permute", "flip", "count_nonzero"),
 }
 _OVERFLOWS_FROM_INT64 = 2.0 ** (1024 - 63)  # as a factor
+_as_array = np.array  # which a recording replaces
 _numbers: dict[int, tuple["Numbers", Number]] = {}  # by the stand-in's id
 
 
@@ -94,6 +95,10 @@ def _operator(function: Function, reflected: bool = False) -> Function:
 
 def _pinning(function: Function) -> Function:
     return lambda self, *others, **options: function(pinned(self), *others, **options)
+
+
+def _as_text(function: Function) -> Function:
+    return lambda self, *spec: _numbers[id(self)][0].as_text(function, self, spec, sys._getframe(1))
 
 
 def _rounded(self: Any, digits: Any = None) -> Any:
@@ -177,8 +182,10 @@ def _members() -> dict[str, Any]:
         members[f"__r{name}__"] = _operator(function, reflected=True)
     for name in (*arithmetic.COMPARISONS, "neg", "pos", "abs", "invert"):
         members[f"__{name}__"] = _operator(getattr(operator, name))
-    for function in (float, int, repr, str, format, hash):
+    for function in (float, int, hash):
         members[f"__{function.__name__}__"] = _pinning(function)
+    for function in (repr, str, format):
+        members[f"__{function.__name__}__"] = _as_text(function)
     return members | {
         "__pow__": lambda self, x, modulus=None: (
             _operator(operator.pow)(self, x) if modulus is None else pow(pinned(self), x, modulus)
@@ -192,7 +199,7 @@ def _members() -> dict[str, Any]:
         "__reduce_ex__": lambda self, _: (type(value := pinned(self)), (value,)),
         "__copy__": lambda self: self,
         "__deepcopy__": lambda self, _: self,
-        "__array__": lambda self, dtype=None, copy=None: np.array(pinned(self), dtype),
+        "__array__": lambda self, dtype=None, copy=None: _as_array(pinned(self), dtype),
         "__array_ufunc__": lambda self, ufunc, method, *args, **kwargs: _call_numpy(
             self, getattr(ufunc, method), args, kwargs
         ),
@@ -224,6 +231,7 @@ class Numbers:
         # Calls one of PyTorch's functions, with a stand-in among the arguments.
         self.call_torch: Callable[[Any, Any, dict[str, Any]], Any] = call_with_pinned
         self.call_numpy: Callable[[Any, Any, dict[str, Any]], Any] = call_with_pinned
+        self.as_text: Function = lambda function, x, spec, _: function(pinned(x), *spec)
         self.may_disguise: Callable[[], bool] = lambda: True
         self.callee_of: Callable[[types.FrameType], Any] = lambda _: None  # as in `Frames`
         # Whether the frame's use of the number as an index may be PyTorch's test of its type.

@@ -12,10 +12,11 @@ import torch
 
 from tremula._engine import Check
 from tremula.torch.effects import arithmetic, arrays, numbers, scalars
-from tremula.torch.effects.arrays import Arrays
+from tremula.torch.effects.edges import Edges
 from tremula.torch.effects.numbers import Numbers
 from tremula.torch.effects.pickles import follow_pickling
 from tremula.torch.effects.sizes import Sizes
+from tremula.torch.effects.steps import Step
 from tremula.torch.obstacles import Pause
 from tremula.torch.reads import kinds, trust
 from tremula.torch.reads.shadows import Shadows, shadow_class
@@ -37,7 +38,8 @@ class StandIns:
     ) -> None:
         """`varies` says whether the number or array at a source has been seen to change."""
         self._tracker, self._pause, self._varies = tracker, pause, varies
-        self.numbers, self.arrays = Numbers(recorder, pause), Arrays(tracker.snapshot)
+        self.numbers = Numbers(recorder, pause)
+        self.edges = Edges(tracker, recorder, self.numbers)
         self.numbers.may_disguise = lambda: not tracker.frames.is_in_opaque_code()
         self.numbers.call_torch, self.numbers.callee_of = self.call_torch, self._callee_of
         # The sources of their groups and state, and whether each optimizer is PyTorch's own.
@@ -84,11 +86,11 @@ class StandIns:
         if self.sizes:
             self.sizes.close()
         self.numbers.close()
-        self.arrays.close()
+        self.edges.close()
 
     def _pin_all(self) -> None:
         self.numbers.pin_all()
-        self.arrays.expose_all()
+        self.edges.numpy.state.expose_all()
 
     def _optimizer_of(self, source: Source) -> bool | None:
         """None if it lies in no optimizer."""
@@ -103,6 +105,8 @@ class StandIns:
             return None
         if kind is np.ndarray:
             return self._for_array(node, value)
+        if kind is types.MethodType and self.edges.is_on:
+            return self.edges.samplers.stand_in_for(node, value)
         if kind is kinds.CACHED_FUNCTION:
             return self._for_cache(node, value)
         if kind not in (float, int, np.float64):
@@ -132,17 +136,18 @@ class StandIns:
         return functools.update_wrapper(with_real_numbers, function)
 
     def _for_array(self, node: int, array: np.ndarray) -> Any:
-        nodes = self._tracker.snapshot.nodes
+        nodes, calls = self._tracker.snapshot.nodes, self.edges.numpy
         if nodes.node_of(array) is not None:
             nodes.is_first(node, array)
-            return self.arrays.known(array)
-        if not arrays.can_be_tensor(array) or self._tracker.frames.is_in_opaque_code():
+            return calls.state.known(array)
+        if array.dtype.kind not in "biufc" or self._tracker.frames.is_in_opaque_code():
             return None
-        if array.nbytes <= _MOST_COMPARED_BYTES and not self._varies(
+        is_steady = array.nbytes <= _MOST_COMPARED_BYTES and not self._varies(
             nodes.sources[node], hashlib.sha256(array.tobytes()).digest()
-        ):
+        )
+        if is_steady and not self.edges.is_on:
             return None
-        return self.arrays.stand_in(node, array)
+        return calls.state.add_source(calls, Step(array, node, is_steady=is_steady))
 
     def _add_shadows(self) -> None:
         shadows = self._tracker.frames.shadows
@@ -153,7 +158,7 @@ class StandIns:
 
     def _following_arrays(self, real: Callable[[Any], torch.Tensor]) -> Callable[..., Any]:
         def from_numpy(array: Any) -> torch.Tensor:
-            if not arrays.is_array(array):
+            if not arrays.becomes_tensor(array):
                 return real(array)
             with self._pause:
                 return arrays.tensor_of(array).detach()
@@ -175,6 +180,8 @@ def add_arithmetic_shadows(shadows: Shadows, number_in: Callable[[Any], Any] = l
         def follow(*args: Any, **kwargs: Any) -> Any:
             if len(args) != 1 or kwargs:
                 return function(*args, **kwargs)
+            if arrays.is_stand_in(args[0]):
+                return arrays.apply(function, args[0])
             return numbers.apply(function, number_in(args[0]))
 
         return follow

@@ -10,9 +10,11 @@ from typing import Any
 import torch
 
 from tremula.torch import private
+from tremula.torch.effects import arrays
 from tremula.torch.effects.formulas import FormulaBuilder, Formulas, Number
 from tremula.torch.effects.numbers import has_numbers, is_number, number_of
 from tremula.torch.effects.objects import is_container, parts_of, recipe_of, tuple_like
+from tremula.torch.effects.steps import Step
 from tremula.torch.obstacles import Kind, Refusal
 from tremula.torch.reads import kinds
 from tremula.torch.reads.tracker import Tracker
@@ -23,6 +25,7 @@ from tremula.torch.tape.sparse import is_sparse_rows
 # Gets the guard's objects, the call's new tensors, and the new objects that it has made so far.
 Template = Callable[[list[Any], list[torch.Tensor], dict[int, Any]], Any]
 
+_NUMPY = torch.Tensor.numpy
 _NUMBERS = -1  # among the new objects: the values of the formulas
 
 
@@ -79,6 +82,10 @@ class Templates:
         kind = type(value)
         if is_number(value):
             return self._of_number(number_of(value))
+        if kind is Number:
+            return self._of_number(value)
+        if kind is Step or arrays.is_stand_in(value):
+            return self._of_step(value if kind is Step else arrays.step_of(value))
         if _is_constant(value):
             self._identities.note_lasting(value)
             return lambda *_: value
@@ -86,7 +93,7 @@ class Templates:
             return lambda objects, *_: objects[node]
         if kind is torch.Tensor:
             return self._of_tensor(value)
-        if id(value) in self._replaced:
+        if id(value) in self._replaced and callable(value):
             original = self._replaced[id(value)][1]
             return lambda *_: original
         if recipe := recipe_of(value):
@@ -115,6 +122,12 @@ class Templates:
         assert number.tensor is not None
         place = self.place_of(number.tensor)
         return lambda _, tensors, __: tensors[place].item()
+
+    def _of_step(self, step: Step) -> Template:
+        if (node := step.node) is not None:
+            return lambda objects, *_: objects[node]
+        recipe = (step.function, step.operands) if step.function else (_NUMPY, (step.tensor,))
+        return self._of_objects.get(id(step)) or self._of_recipe(step, *recipe)
 
     def _of_tensor(self, tensor: torch.Tensor) -> Template:
         if is_sparse_rows(tensor) and not tensor.requires_grad:

@@ -73,6 +73,9 @@ class Attributes:
         self._patched: set[int] = set()
         self._instances: dict[int, Any] = {}
         self._unhooked_names: set[str] = set()
+        # A tensor's `numpy` may be read if its call is then followed, which clears the refusal.
+        self.expects_numpy = False
+        self.pending_numpy: Refusal | None = None
         self._seen: dict[int, set[str]] = {}  # by the same ids: the names that need no more
 
     def watch(self, owner: Any) -> None:
@@ -169,6 +172,9 @@ class Attributes:
 
     def _on_tensor_read(self, tensor: torch.Tensor, name: str) -> None:
         tensors = self._snapshot.tensors
+        if name == "numpy" and self.expects_numpy and not self.pending_numpy:
+            self.pending_numpy = unseen_use(name)
+            return
         if name in UNSEEN_USES:
             raise unseen_use(name)
         if (held := tensors.get(tensor)) is None:

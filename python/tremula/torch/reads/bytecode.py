@@ -80,6 +80,13 @@ def instructions_of(code: types.CodeType) -> list[Instruction]:
     return instructions
 
 
+def codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if type(constant) is types.CodeType:
+            yield from codes_in(constant)
+
+
 def _appended(instructions: list[Instruction]) -> Iterator[str]:
     for place, (opname, arg, _, name) in enumerate(instructions):
         if name in ("append", "extend") and opname in _LOADS[2:]:

@@ -3,9 +3,11 @@
 Each gets its real type back in place, so nothing that keeps one is left with a stand-in.
 """
 
+import contextlib
 import gc
 import sys
 import types
+from collections.abc import Iterator
 from typing import Any
 
 import tremula._engine as _engine
@@ -22,6 +24,20 @@ def disguise(value: Any, kind: type) -> None:
 def reveal(value: Any) -> None:
     if id(value) in _real_types:
         _engine.set_type(*_real_types.pop(id(value)))
+
+
+@contextlib.contextmanager
+def lifted() -> Iterator[None]:
+    """All have their real types for a while."""
+    disguised = [(value, type(value)) for value, _ in _real_types.values()]
+    for value, kind in _real_types.values():
+        _engine.set_type(value, kind)
+    try:
+        yield
+    finally:
+        for value, kind in disguised:
+            if id(value) in _real_types:
+                _engine.set_type(value, kind)
 
 
 def is_disguised(value: Any) -> bool:

@@ -1,6 +1,7 @@
 """Finds in the bytecode where the result of a frame's running instruction goes."""
 
 import bisect
+import string
 import sys
 import types
 from typing import NamedTuple
@@ -14,6 +15,7 @@ _PASSIVE = (*_LOADS, "PUSH_NULL", "KW_NAMES", "PRECALL", "NOP")
 # These replace their operands by one value.
 _OPERATIONS = ("BINARY_", "UNARY_", "BUILD_", "FORMAT_", "CONVERT_", "COMPARE_", "CONTAINS_")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
+_HAS_SPEC = 4  # FVS_HAVE_SPEC, in Python's ceval.h
 _SUBSCRIPT = 26  # NB_SUBSCR, as of Python 3.14
 
 
@@ -48,10 +50,55 @@ def use_of(code: types.CodeType, place: int) -> Use | None:
     return None
 
 
-def is_dropped(frame: types.FrameType) -> bool:
-    """Whether the frame is making a call, and will throw its result away."""
+def _lookup_of(code: types.CodeType, call: int, name: str) -> int | None:
+    """The place at which the method of that name was loaded, if that is what is called."""
+    instructions = instructions_of(code)
+    arguments = instructions[call].arg + instructions[call].opname.endswith("_KW")
+    for place in range(call) if instructions[call].opname in CALLS else ():
+        if instructions[place].name == name and instructions[place].opname in _ATTRIBUTES:
+            use = use_of(code, place)
+            if use and use.place == call and use.above >= arguments:
+                return place
+    return None
+
+
+def drops_result_of(frame: types.FrameType, method: str) -> bool:
+    """Whether the frame is calling a method of that name, and will throw its result away."""
+    if method not in frame.f_code.co_names:
+        return False
     instructions, place = instructions_of(frame.f_code), running_place(frame)
-    return instructions[place].opname in CALLS and instructions[place + 1].opname == "POP_TOP"
+    is_dropped = place + 1 < len(instructions) and instructions[place + 1].opname == "POP_TOP"
+    return is_dropped and _lookup_of(frame.f_code, place, method) is not None
+
+
+def has_returned(frame: types.FrameType) -> bool:
+    """Of one that has ended. It may have raised instead."""
+    return instructions_of(frame.f_code)[running_place(frame)].opname.startswith("RETURN_")
+
+
+def _formats_verbatim(code: types.CodeType, place: int, is_format: bool) -> bool:
+    """Whether the instruction's result holds the text that it is asking for, as that is."""
+    instructions = instructions_of(code)
+    opname, arg, *_ = instructions[place]
+    if opname.startswith("FORMAT_"):  # a format would be applied to the text of `repr` or `str`
+        has_spec = opname == "FORMAT_WITH_SPEC" or (opname == "FORMAT_VALUE" and arg & _HAS_SPEC)
+        return is_format or not has_spec
+    lookup = _lookup_of(code, place, "format") if is_format else None
+    if not lookup or instructions[lookup - 1].opname != "LOAD_CONST":
+        return False
+    template = code.co_consts[instructions[lookup - 1].arg]
+    return type(template) is str and not any(
+        "{" in (spec or "") for _, _, spec, _ in string.Formatter().parse(template)
+    )
+
+
+def call_that_gets_text(frame: types.FrameType, is_format: bool) -> Use | None:
+    """For a frame that is turning a value into text, by `format` or else by `repr` or `str`."""
+    code, place = frame.f_code, running_place(frame)
+    use = use_of(code, place) if _formats_verbatim(code, place, is_format) else None
+    while use and instructions_of(code)[use.place].opname == "BUILD_STRING":
+        use = use_of(code, use.place)
+    return use if use and instructions_of(code)[use.place].opname in CALLS else None
 
 
 def is_subscripting(frame: types.FrameType) -> bool:

@@ -11,7 +11,7 @@ import sys
 import threading
 import types
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ from tremula.torch import private
 from tremula.torch.obstacles import Kind, Obstacles, Pause, Refusal
 from tremula.torch.reads import trust
 from tremula.torch.reads.attributes import Attributes
-from tremula.torch.reads.bytecode import names_in
+from tremula.torch.reads.bytecode import codes_in, names_in
 from tremula.torch.reads.classes import Classes
 from tremula.torch.reads.modules import Modules
 from tremula.torch.reads.patches import Patches
@@ -58,13 +58,6 @@ _HOOKED_BY_CLASSES = "__init__", "__post_init__", "__setattr__", "__getattribute
 
 def _environment_variable(name: str, _: Any) -> str | None:
     return os.environ.get(name)
-
-
-def _codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if type(constant) is types.CodeType:
-            yield from _codes_in(constant)
 
 
 def _running_frame() -> types.FrameType:
@@ -134,6 +127,8 @@ class Frames:
         self._assumed: list[types.FunctionType] = []
         # By a name: what each frame of a library's function of that name runs inside.
         self.around: dict[str, Callable[[types.FrameType], AbstractContextManager[None]]] = {}
+        # For a frame of new code: what it runs inside unobserved, if it is no part of the program.
+        self.around_report: Callable[[types.FrameType], Any] = lambda _: None
         self.on_stopped: Callable[[types.FrameType], None] = lambda _: None  # by a frame's event
         self.on_opaque: Callable[[], None] = lambda: None
         self.on_many_events: Callable[[int], None] = lambda _: None  # told how many more
@@ -205,7 +200,7 @@ class Frames:
             return
         for each in self._assumed:
             namespace, built_ins = each.__globals__, each.__builtins__  # type: ignore[attr-defined]
-            for code in _codes_in(each.__code__):
+            for code in codes_in(each.__code__):
                 frame: Any = types.SimpleNamespace(
                     f_code=code, f_globals=namespace, f_builtins=built_ins
                 )
@@ -251,6 +246,9 @@ class Frames:
                 self.on_opaque()
             elif level is Trust.LIBRARY and code.co_name in self.around:
                 self._enter(frame, self.around[code.co_name](frame))
+            elif level in trust.FOLLOWED and (context := self.around_report(frame)):
+                self._enter(frame, context)
+                return
             if known is None:
                 self._on_first_call(frame, level)
             if known is None and code.co_freevars:

@@ -1,6 +1,6 @@
 """Builds a guard's nodes. src/bindings/guards.cpp checks them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +8,7 @@ import tremula._engine as _engine
 from tremula._engine import Check, Load
 from tremula.torch import private
 from tremula.torch.obstacles import Kind, Refusal
-from tremula.torch.reads.sources import Attribute, Source
+from tremula.torch.reads.sources import Attribute, Source, Variable
 
 MISSING = object()
 _MOST_NODES = 200_000
@@ -59,6 +59,13 @@ class GuardBuilder:
 
     def call(self, base: int, question: Callable[[Any], Any]) -> int:
         return self.add(Load.Call, base, question, self.sources[base])
+
+    def apply(
+        self, function: Callable[..., Any], operands: Sequence[int], source: Source | None = None
+    ) -> int:
+        """The function gets the objects of those nodes."""
+        source = source or (self.sources[operands[0]] if operands else Variable("a function"))
+        return self.add(Load.Apply, 0, (function, *operands), source)
 
     def elements(self, node: int, kind: type, length: int, sources: Iterable[Source]) -> list[int]:
         if len(self.sources) + length > _MOST_NODES:

@@ -40,7 +40,7 @@ def _held_ids(value: Any) -> tuple[int, ...]:
 def _unknown(source: Source, value: Any) -> Refusal:
     module = getattr(value if inspect.isroutine(value) else type(value), "__module__", "")
     if str(module).startswith("numpy.random"):
-        cause = "It draws NumPy's random numbers."
+        cause = f"It uses NumPy's random numbers through {source}, which cannot be followed."
         return Refusal(Kind.RANDOMNESS, cause, "Use PyTorch's, or pass them in as a tensor.")
     cause = f"It uses {source}, a {type(value).__name__}, whose state cannot be followed."
     return Refusal(Kind.OBJECT, cause)
@@ -49,6 +49,7 @@ def _unknown(source: Source, value: Any) -> Refusal:
 class Snapshot:
     def __init__(self, obstacles: Obstacles, pause: Pause, buffers: Buffers, scope: Scope) -> None:
         self._obstacles, self._pause, self.scope = obstacles, pause, scope
+        self.buffers = buffers
         self.nodes = GuardBuilder()
         self.tensors = HeldTensors(self.nodes, buffers, self.reach)
         self.identities = Identities(self.nodes)
@@ -69,6 +70,8 @@ class Snapshot:
         self.has_replaced_objects = False  # besides the libraries' functions
         # Told of each instance, class, module, function and generator, whose use must be watched.
         self.on_reach: Callable[[Any], None] = lambda _: None
+        # Each is asked about a node's object of an unknown kind, and tells whether it follows that.
+        self.followers: list[Callable[[int, Any], bool]] = []
         # Gives what stands in for a node's number or array, which it then guards, or else None.
         self.stand_in_for: Callable[[int, Any], Any] = lambda *_: None
 
@@ -215,6 +218,8 @@ class Snapshot:
             self.read_fixed(node, value, "__code__")
             self.on_reach(value)
         elif base is not object:
+            if any(follows(node, value) for follows in self.followers):
+                return
             raise _unknown(self.nodes.sources[node], value)
         if kinds.is_patchable(kind) and base is threading.local:
             self.root(kind, Variable(kind.__name__))  # its own lookup takes no hooks

@@ -45,6 +45,9 @@ class HeldTensors:
     def get(self, tensor: Any) -> HeldTensor | None:
         return self._held.get(id(tensor))
 
+    def is_written(self, tensor: Any) -> bool:
+        return bool((held := self.get(tensor)) and self._buffers.writes[held.view.buffer])
+
     def gate(self, value: Any) -> Any:
         """A view with an autograd node of its own, at which the call's gradient can be told from
         that of any tensor that was computed from this one. Other values pass as they are."""

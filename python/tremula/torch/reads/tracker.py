@@ -55,9 +55,9 @@ class Tracker:
         self._libraries = Libraries(snapshot.nodes)
         self.classes = Classes(snapshot, self._libraries)
         modules = Modules(snapshot, self._libraries, self._watch)
-        self._attributes = Attributes(snapshot, self.classes, modules, self.patches, pause)
+        self.attributes = Attributes(snapshot, self.classes, modules, self.patches, pause)
         self.frames = Frames(
-            snapshot, self.classes, modules, self._attributes, self.patches, obstacles, pause
+            snapshot, self.classes, modules, self.attributes, self.patches, obstacles, pause
         )
         snapshot.on_reach = self._on_reach
         if snapshot.scope.is_strict:
@@ -74,7 +74,7 @@ class Tracker:
 
     def start(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Gives the arguments as the call should get them."""
-        self._attributes.patch(torch.Tensor)
+        self.attributes.patch(torch.Tensor)
         given = self.snapshot.read_arguments(args, kwargs)
         self.snapshot.root(function, Variable(getattr(function, "__name__", "self")))
         for hooks in private.GLOBAL_HOOKS:
@@ -97,13 +97,15 @@ class Tracker:
         """At once, and for good."""
         self._has_stopped = True
         self.frames.stop()
-        self._attributes.close()
+        self.attributes.close()
         self.snapshot.watched.close()
         self.patches.undo()
 
     def finish(self) -> None:
         """Completes the guard."""
         self.stop()
+        if self.attributes.pending_numpy:
+            raise self.attributes.pending_numpy
         self._callers.finish(self.classes.names)
         self.snapshot.tensors.read_write_rules()
         self.snapshot.identities.finish()
@@ -116,7 +118,7 @@ class Tracker:
         parts = snapshot.tensors, snapshot.nodes, snapshot.watched, snapshot, self.classes
         for part in (*parts, self._libraries):
             vars(part).clear()
-        self._attributes.release()
+        self.attributes.release()
         self.frames.release()
 
     def _watch(self, value: Any) -> None:
@@ -125,7 +127,7 @@ class Tracker:
         if issubclass(type(value), type):
             self.classes.add(value)
         elif kinds.is_patchable(type(value)) or type(value) is types.ModuleType:
-            self._attributes.watch(value)
+            self.attributes.watch(value)
 
     def _on_reach(self, value: Any) -> None:
         if type(value) is types.FunctionType:
