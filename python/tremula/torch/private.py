@@ -306,6 +306,17 @@ def checkpoint_options(body: torch.fx.GraphModule) -> dict[str, Any]:
     return {"context_fn": contexts} if contexts else {}
 
 
+# TorchScript.
+
+SCRIPTED_TENSOR_DICTS = torch._C.ParameterDict, torch._C.BufferDict
+has_kernel = torch._C._dispatch_has_kernel  # for a name such as `aten::add.Tensor`
+
+
+def forget_optimized_graphs(function: Any) -> None:
+    """Its next call runs the operators one by one."""
+    function._debug_flush_compilation_cache()
+
+
 # Tensors and modules.
 
 

@@ -47,7 +47,7 @@ class Case:
         """Makes the call, and gives its result. Past one step, it records while `funds` last.
         With none, it records only a small function."""
         recording = Recording(self.history.varies, is_graph, self.history.is_for_samples)
-        recording.stand_ins.edges.follow()
+        recording.stand_ins.edges.follow(recording.stand_ins.sizes)
         recording.snapshot.logs = self.history.logs
         self._grown: list[Source] = []
         meter = Meter(recording, funds or 0)

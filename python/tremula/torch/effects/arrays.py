@@ -32,6 +32,7 @@ _OF_SCALARS = ("float", "int", "bool", "hash", "round", "trunc", "reduce_ex")
 class Owner(Protocol):
     def call(self, function: Function, rule: Rule | None, args: Any, kwargs: Any) -> Any: ...
     def as_text(self, function: Function, x: Any, spec: Any, frame: types.FrameType) -> str: ...
+    def read_shape(self, operand: Step) -> None: ...
     def pin(self, step: Step) -> None: ...
     def tensor_of(self, step: Step) -> torch.Tensor: ...
 
@@ -156,6 +157,12 @@ def method_named(name: str) -> Function:
     return method
 
 
+def _measured(self: Any) -> Any:
+    array = _arrays[id(self)]
+    array.owner.read_shape(array.step)
+    return array.step.value
+
+
 def _item(self: Any, index: Any) -> Any:
     if not flow.is_subscripting(sys._getframe(1)):  # C code takes it for a sequence
         return exposed(self)[index]
@@ -172,7 +179,7 @@ def _attribute(self: Any, name: str) -> Any:
         return _torch_function
     found = getattr(step_of(self).value, name)
     if name in _METADATA:
-        return found
+        return getattr(_measured(self), name) if name in ("shape", "size") else found
     if name == "T":
         return _follow(self, method_named("transpose"), Rule.OF_FIRST, (self,), {})
     if rule := numpy_rules.METHODS.get(name):
@@ -227,7 +234,7 @@ _ARRAY = disguises.opaque_type(
         **_shared_members(),
         "__hash__": None,
         "__getitem__": _item,
-        "__len__": lambda self: len(step_of(self).value),
+        "__len__": lambda self: len(_measured(self)),
     },
     _REAL_CLASS,
 )

@@ -1,5 +1,6 @@
-"""Puts together what Python does at the edges of a program: NumPy, its draws, and reports."""
+"""Puts together what Python does at the edges of a program: NumPy, reports and TorchScript."""
 
+import functools
 import sys
 import types
 from collections.abc import Callable
@@ -10,10 +11,12 @@ import torch
 
 from tremula.torch.effects import numpy_rules
 from tremula.torch.effects.formulas import Number
-from tremula.torch.effects.numbers import Numbers
+from tremula.torch.effects.numbers import Numbers, pinned
 from tremula.torch.effects.numpy_calls import NumpyCalls
 from tremula.torch.effects.reports import Reports
 from tremula.torch.effects.samplers import Samplers
+from tremula.torch.effects.scripts import Scripts
+from tremula.torch.effects.sizes import Sizes
 from tremula.torch.effects.steps import Step
 from tremula.torch.effects.texts import Texts
 from tremula.torch.reads import flow, trust
@@ -47,7 +50,7 @@ class Edges:
         self._texts = Texts(self.numpy, recorder.obstacles)
         self.reports = Reports(tracker, recorder, self.numpy, self._texts)
 
-    def follow(self) -> None:
+    def follow(self, sizes: Sizes | None) -> None:
         tracker, numbers, self.is_on = self._tracker, self._numbers, True
         self.numpy.can_follow, self.numpy.format = self._can_follow, self._format
         self.samplers.is_recording_here = numbers.is_recording_here
@@ -59,6 +62,15 @@ class Edges:
         tracker.frames.around_report = self.reports.around
         tracker.snapshot.followers.append(self.samplers.watch)
         tracker.attributes.expects_numpy = True
+        if sizes:
+            self.numpy.fix_sizes = functools.partial(self._fix_sizes, sizes)
+        Scripts(tracker, numbers.is_recording_here, self.numpy.fix_sizes)
+
+    def _fix_sizes(self, sizes: Sizes, tensor: torch.Tensor) -> None:
+        """For code that reads them unseen."""
+        with self._recorder.pause:
+            for size in sizes.read(torch.Tensor.size, (tensor,), {}):
+                pinned(size)
 
     def _can_follow(self) -> bool:
         """A scan's body is recorded once for all its iterations."""

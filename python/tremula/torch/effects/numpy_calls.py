@@ -91,12 +91,17 @@ class NumpyCalls:
         self._has_guarded_errors = False
         # Tells whether this is a place for a step. It is asked during Tremula's own work too.
         self.can_follow: Callable[[], bool] = lambda: False
+        self.fix_sizes: Callable[[torch.Tensor], None] = lambda _: None  # that might vary
         self.format: Callable[[Function, Any, Any, types.FrameType], str | None] = lambda *_: None
 
     def as_text(self, function: Function, x: Any, spec: Any, frame: types.FrameType) -> str:
         """For `repr`, `str` and `format` of any stand-in."""
         text = None if self._recorder.pause.depth else self.format(function, x, spec, frame)
         return function(numbers.pinned(arrays.exposed(x)), *spec) if text is None else text
+
+    def read_shape(self, operand: Operand) -> None:
+        if isinstance(operand, Step) and operand.tensor is not None:
+            self.fix_sizes(operand.tensor)
 
     def of_tensor(self, tensor: torch.Tensor, **options: Any) -> Any:
         """Stands in for `tensor.numpy()`, or gives NotImplemented."""
@@ -174,6 +179,8 @@ class NumpyCalls:
             value = run(*[x.value for x in operands])
         except Exception as error:  # which the plain function raises again
             raise Unfollowed from error
+        for operand in operands:
+            self.read_shape(operand)
         name, late = function.__name__, any(map(is_late, operands))
         with self._snapshot.noting():
             if type(value) is np.ndarray and any(value is x.value for x in operands):

@@ -25,14 +25,20 @@ def _own_value(owner: Any, name: str) -> Any:
     return items.get(name, MISSING)
 
 
+def _written_in_c(metaclass: type, name: str) -> Any:
+    """That is not always `type`'s, as for pybind11's classes."""
+    methods = (vars(base).get(name) for base in metaclass.__mro__)
+    return next(x for x in methods if type(x) is types.WrapperDescriptorType)
+
+
 def _put(owner: Any, name: str, value: Any) -> None:
     """Past any hooks of the owner's class."""
     if not issubclass(type(owner), type):
         slot_value(owner, "__dict__")[name] = value
     elif value is MISSING:
-        type.__delattr__(owner, name)
+        _written_in_c(type(owner), "__delattr__")(owner, name)
     else:
-        type.__setattr__(owner, name, value)
+        _written_in_c(type(owner), "__setattr__")(owner, name, value)
 
 
 class Patches:
