@@ -17,8 +17,7 @@ Operand = Union["Value", float]
 SIZE_MESSAGE = "A size differs from the recorded one."
 
 _Kind = _engine.DType
-# Longer float32 sums are made in float64. A kernel sums in blocks, but only along one axis.
-_MOST_TERMS, _MOST_TERMS_IN_A_ROW = 1 << 20, 1 << 16
+_SEARCHED_BITS = 16  # tables have a multiple of so many rounds, so that most have the same
 
 
 def common_shape(shapes: Iterable[Shape]) -> tuple[int, ...]:
@@ -66,6 +65,21 @@ class Graph:
     def assume_size(self, count: Value, size: int) -> None:
         """The nodes that follow may have `size` in their shapes, in place of `count`."""
         self.check(count - size, 1, SIZE_MESSAGE)
+
+    def assume(self, holds: Value) -> None:
+        """The nodes that follow are right only at sizes for which this scalar is true."""
+        self.assume_size(holds.to(self.dtype(_Kind.i64)), 1)
+
+    def size(self, number: int) -> Value:
+        """A number that follows from shapes.
+
+        Arithmetic and choices on it, unlike those in Python, still hold where the sizes vary.
+        Where they are fixed, the engine folds them away.
+        """
+        return self.full((), number, self.dtype(_Kind.i64))
+
+    def real_size(self, number: int) -> Value:
+        return self.size(number).to(self.dtype(_Kind.f64))
 
     def host_call(
         self, function: int, name: str, operands: list[_engine.Node], results: list[_engine.Type]
@@ -374,17 +388,11 @@ class Value:
         return result.reshape(kept) if keep else result
 
     def sum(self, axes: Iterable[int] | None = None, keep: bool = False) -> Value:
-        axes = list(range(self.rank) if axes is None or not self.rank else axes)
-        terms, extents = self.widened(), [self.shape[a] for a in axes if self.shape[a] > 1]
-        count = math.prod(extents)
-        is_long = count > _MOST_TERMS or count > _MOST_TERMS_IN_A_ROW * min(extents, default=1)
-        if is_long and terms.node.dtype == _Kind.f32:
-            return terms.to(self.graph.dtype(_Kind.f64)).reduce("sum", axes, keep).to(terms.dtype)
-        return terms.reduce("sum", axes, keep)
+        return self.widened().reduce("sum", range(self.rank) if axes is None else axes, keep)
 
     def mean(self, axes: Iterable[int] | None = None, keep: bool = False) -> Value:
         total = self.sum(axes, keep)
-        return total * (total.size / self.size)
+        return total * (1 / self.graph.real_size(self.size // total.size)).to(total.dtype)
 
     def scan(self, reducer: str, axis: int) -> Value:
         return self._call("scan", axis % self.rank, reducer)
@@ -395,12 +403,14 @@ class Value:
 
     def search(self, keys: Value, side: str = "left") -> Value:
         """Where each key belongs along the last axis, which is sorted."""
-        count = self.shape[-1]
-        below = self.graph.full(keys.shape, 0, self.graph.dtype(_Kind.i64))
-        for bit in reversed(range(count.bit_length())):
+        bits = min(math.ceil(self.shape[-1].bit_length() / _SEARCHED_BITS) * _SEARCHED_BITS, 62)
+        self.graph.assume((count := self.graph.size(self.shape[-1])) < 2**bits)
+        below = self.graph.full(keys.shape, 0, count.dtype)
+        for bit in reversed(range(bits)):
             further = (below + 2**bit).at_most(count)
             entry = self.gather(-1, further - 1)
-            below = where(entry > keys if side == "right" else entry >= keys, below, further)
+            better = where(entry > keys if side == "right" else entry >= keys, below, further)
+            below = where(count >= 2**bit, better, below)
         return below
 
     def check_range(self, limit: int, message: str) -> None:

@@ -18,17 +18,18 @@ class Window(NamedTuple):
     dilation: int
 
 
-def sliding_windows(x: Value, windows: list[Window], fill: float) -> Value:
-    """Appends an axis of taps for each window."""
+def sliding_windows(x: Value, windows: list[Window], fill: float, rounds_up: bool = False) -> Value:
+    """Appends an axis of taps for each window. With `rounds_up`, it pads alike at all extents."""
     offsets, shape = [0] * x.rank, list(x.shape)
     for w in windows:
         offsets[w.axis] = w.padding
         reach = (w.places - 1) * w.stride + (w.taps - 1) * w.dilation + 1
         shape[w.axis] = reach
-    if any(offsets) or any(map(operator.gt, shape, x.shape)):
+    if rounds_up or any(offsets) or any(map(operator.gt, shape, x.shape)):
         x = x.pad(offsets, [1] * x.rank, shape, fill)
     for w in windows:
-        x = x.window(w.axis, w.taps, w.stride, w.dilation).narrow(w.axis, 0, w.places)
+        stride = w.stride if w.places > 1 else 1  # that of a global pooling follows the extent
+        x = x.window(w.axis, w.taps, stride, w.dilation).narrow(w.axis, 0, w.places)
     return x
 
 

@@ -59,3 +59,43 @@ def test_a_message_that_looks_like_a_location_is_kept_whole():
         poptorch.inferenceModel(Function(checked))(torch.zeros(2))
     assert failure.value.message == message
     assert failure.value.location == f"{__file__}:{checked.__code__.co_firstlineno + 1}"
+
+
+RESAMPLINGS = {
+    "nearest": lambda x, count: F.interpolate(x, count),
+    "nearest-exact": lambda x, count: F.interpolate(x, count, mode="nearest-exact"),
+    "linear": lambda x, count: F.interpolate(x, count, mode="linear"),
+    "aligned": lambda x, count: F.interpolate(x, count, mode="linear", align_corners=True),
+    "average": F.adaptive_avg_pool1d,
+}
+
+
+@pytest.mark.parametrize("name", RESAMPLINGS)
+def test_resampling_chooses_the_taps_that_pytorch_does(name):
+    # In the last three, float32 rounds a place to the other side of a whole number.
+    extents = (
+        (1, 5),
+        (5, 1),
+        (2, 4),
+        (9, 18),
+        (7, 30),
+        (12, 4),
+        (13, 6),
+        (70, 60),
+        (3, 123),
+        (4, 242),
+    )
+
+    def resample(*lines):
+        lines = [x.detach().requires_grad_() for x in lines]
+        results = [RESAMPLINGS[name](x, count) for x, (_, count) in zip(lines, extents)]
+        gradients = torch.autograd.grad(sum(y.sin().sum() for y in results), lines)
+        return [y.detach() for y in results], gradients
+
+    lines, compiled = (
+        [torch.randn(1, 2, n) for n, _ in extents],
+        tremula.compile(resample, strict=True),
+    )
+    for _ in range(4):
+        torch.testing.assert_close(compiled(*lines), resample(*lines), rtol=1e-4, atol=1e-3)
+    assert tremula.inspect(compiled).eager_calls < 4

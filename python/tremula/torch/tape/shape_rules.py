@@ -128,6 +128,15 @@ def _convolution(ask: Asker, x: Shape, weight: Shape, bias: Any, *settings: Any)
     return extents
 
 
+def _patches(ask: Asker, x: Shape, *settings: Any) -> Extents:
+    columns = (_for_each_axis(each, 2) for each in settings)
+    places = [
+        _steps(extent + 2 * border - (size - 1) * gap, step)
+        for extent, size, gap, border, step in zip(x[-2:], *columns)
+    ]
+    return {-1: math.prod(places)}
+
+
 def _max_pool(count: int) -> Callable[..., Extents]:
     def rule(
         ask: Asker,
@@ -183,6 +192,7 @@ RULES: dict[str, Callable[..., Extents]] = {
     "aten.diagonal.default": _diagonal,
     "aten.arange.start_step": _arange,
     "aten.convolution.default": _convolution,
+    "aten.im2col.default": _patches,
     **{f"aten.max_pool{n}d_with_indices.default": _max_pool(n) for n in (2, 3)},
     **{f"aten.avg_pool{n}d.default": _average_pool(n) for n in (2, 3)},
     "aten.native_batch_norm.default": _batch_norm,

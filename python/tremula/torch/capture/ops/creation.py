@@ -1,5 +1,6 @@
 """Operators that make a tensor from nothing but its shape."""
 
+import math
 from typing import Any
 
 import torch
@@ -31,8 +32,13 @@ def full(call: Call, *args: Operand) -> Value:
 
 @lowers("arange")
 def arange(call: Call, *bounds: float, step: float = 1) -> Value:
-    start = bounds[0] if len(bounds) > 1 else 0
-    return iota(call, call.shape[0], start, bounds[2] if len(bounds) > 2 else step)
+    start, end = bounds[:2] if len(bounds) > 1 else (0, bounds[0])
+    step, count = bounds[2] if len(bounds) > 2 else step, call.shape[0]
+    is_whole = all(float(x).is_integer() for x in (start, end, step))
+    if not is_whole and math.ceil((end - start) / step) == count:  # as other ends may give too
+        span = call.operand(end, torch.float64) - call.operand(start, torch.float64)
+        call.graph.assume_size((span / step).map("ceil").to(torch.int64), count)
+    return iota(call, count, start, step)
 
 
 @lowers("prims::iota")

@@ -19,7 +19,8 @@ def squared_error(x: Value, target: Value, reduction: int = MEAN) -> Value:
 
 @formula("mse_loss_backward")
 def squared_error_backward(grad: Value, x: Value, target: Value, reduction: int) -> Value:
-    return (x - target) * (2 / x.size if reduction == MEAN else 2) * grad
+    count = x.graph.real_size(x.size if reduction == MEAN else 1)
+    return (x - target) * (2 / count).to(x.dtype) * grad
 
 
 def _chosen(call: Call, x: Value, target: Value) -> tuple[Value, int]:

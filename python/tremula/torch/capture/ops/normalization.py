@@ -60,8 +60,7 @@ def batch_norm(
     x, shape = x.widened(), _channel_shape(x)
     if training or running_mean is None or running_var is None:
         mean, variance = _moments_in_one_pass(x, [0, *range(2, x.rank)])
-        # The IR divides, so that a count that varies is a whole constant.
-        count = call.graph.full((), x.size // x.shape[1], torch.float64)
+        count = call.graph.real_size(x.size // x.shape[1])
         correction = (count / (count - 1).at_least(1)).to(variance.dtype)
         updates = [(running_mean, mean), (running_var, variance * correction)]
         for tensor, (old, new) in zip(call.args[3:5], updates):

@@ -174,13 +174,6 @@ def floor_divide(a: Operand, b: Operand) -> Value:
 def div(a: Value, b: Operand, rounding_mode: str | None = None) -> Value:
     if rounding_mode == "floor":
         return floor_divide(a, b)
-    if (
-        not isinstance(b, Value)
-        and a.dtype.is_floating_point
-        and not rounding_mode
-        and abs(math.frexp(b)[0]) == 0.5
-    ):
-        return a * (1 / b)  # exact for a power of two
     quotient = apply("div", a, b)
     if not quotient.dtype.is_floating_point:
         _check_divisor(b)

@@ -9,6 +9,7 @@ from tremula.core.values import Shape, Value, where
 from tremula.core.windows import Window, overlap_add, sliding_windows
 from tremula.torch.capture.ops.contractions import per_axis
 from tremula.torch.capture.ops.registry import Call, lowers
+from tremula.torch.capture.ops.taps import at_most, widest_share
 from tremula.torch.dtypes import lowest
 
 
@@ -36,10 +37,14 @@ def max_pool(
     ceil_mode: bool = False,
 ) -> list[Value]:
     windows = _windows(call, x.shape, call.shape, taps, stride, padding, dilation)
-    windowed = sliding_windows(x, windows, lowest(x.dtype))
+    windowed = sliding_windows(x, windows, lowest(x.dtype), ceil_mode)
     axes = range(x.rank, windowed.rank)
     span = math.prod(w.taps for w in windows)
-    winner = windowed.reduce("argmax", axes).to(torch.uint8 if span <= 256 else torch.int32)
+    # The taps of a global pooling follow the extent, which may grow.
+    is_short = span <= 256 and any(w.places > 1 for w in windows)
+    if is_short:
+        call.graph.assume(call.graph.size(span) <= 256)
+    winner = windowed.reduce("argmax", axes).to(torch.uint8 if is_short else torch.int32)
     indices, rest = call.graph.full((), 0, torch.int64), winner.to(torch.int64)
     for w in windows:
         span //= w.taps
@@ -93,13 +98,16 @@ def _max_over_ranges(
 
 @lowers("adaptive_max_pool2d", "adaptive_max_pool3d")
 def adaptive_max_pool(call: Call, x: Value, size: Shape) -> list[Value]:
+    if math.prod(size) == 1:
+        axes = range(-len(size), 0)
+        return [x.reduce("max", axes), x.reduce("argmax", axes)]
     starts, ends, taps = [], [], []
     for axis in range(-len(size), 0):
         extent, count = x.shape[axis], call.shape[axis]
         numbers = call.graph.arange(count).along(axis, x.rank)
         starts.append(numbers * extent / count)
         ends.append((numbers * extent + (extent + count - 1)) / count)
-        taps.append(math.ceil(extent / count) + (extent % count > 0))
+        taps.append(at_most(widest_share(call.graph.size(extent), call.graph.size(count))))
     return _max_over_ranges(call, x, starts, ends, taps)
 
 
@@ -139,12 +147,12 @@ def _divisors(
 ) -> Value:
     divisor = call.graph.full((), override or 1, torch.int64)
     for w in () if override else windows:
-        margin = w.padding if with_padding else 0
-        if w.padding == margin and (w.places - 1) * w.stride + w.taps <= w.extent + 2 * margin:
-            divisor *= w.taps
-        else:
-            starts = _starts(call, w, rank)
-            divisor *= (starts + w.taps).at_most(w.extent + margin) - starts.at_least(-margin)
+        margin, starts = w.padding if with_padding else 0, _starts(call, w, rank)
+        counted = (starts + w.taps).at_most(w.extent + margin) - starts.at_least(-margin)
+        if w.padding == margin:
+            reach = (call.graph.size(w.places) - 1) * w.stride + w.taps
+            counted = where(reach <= w.extent + 2 * margin, w.taps, counted)
+        divisor *= counted
     return call.operand(divisor)
 
 
@@ -160,7 +168,7 @@ def average_pool(
     divisor_override: int | None = None,
 ) -> Value:
     windows = _windows(call, x.shape, call.shape, taps, stride, padding)
-    sums = sliding_windows(x, windows, 0).sum(range(-len(windows), 0))
+    sums = sliding_windows(x, windows, 0, ceil_mode).sum(range(-len(windows), 0))
     return sums / _divisors(call, windows, x.rank, count_include_pad, divisor_override)
 
 

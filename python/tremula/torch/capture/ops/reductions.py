@@ -84,11 +84,11 @@ def variance(
     x, axes = call.operand(x), axes_of(x, dims)
     average = x.mean(axes, keep=True)
     centred = x - average
-    freedom = x.size // average.size - (1 if correction is None else correction)
-    squares = (centred * centred).sum(axes)
-    if x.size // average.size > _SHORT:  # corrected for the rounding of the average
-        squares -= (error := centred.sum(axes)) * error * (average.size / x.size)
-    return [squares.at_least(0) / max(freedom, 0), average]
+    count = call.graph.real_size(x.size // average.size)
+    freedom = (count - (1 if correction is None else correction)).at_least(0)
+    squares, error = (centred * centred).sum(axes), centred.sum(axes)
+    corrected = squares - error * error * (1 / count).to(x.dtype)  # for the average's rounding
+    return [where(count > _SHORT, corrected, squares).at_least(0) / freedom.to(x.dtype), average]
 
 
 @lowers("std.correction")
@@ -150,6 +150,7 @@ def kthvalue(call: Call, x: Value, k: int, dim: int = -1, keepdim: bool = False)
 def median(call: Call, x: Value, dim: int | None = None, keepdim: bool = False) -> list[Value]:
     if dim is None or x.rank == 0:
         x, dim = x.reshape([-1]), 0
+    call.graph.assume(call.graph.size(x.shape[dim]) > 0)
     numbers = x.eq(x).to(torch.int64).sum([dim], keep=True)  # NaNs are sorted last
     middle = (numbers - 1).at_least(0) / 2
     if call.name == "median":

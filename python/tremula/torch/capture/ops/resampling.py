@@ -1,25 +1,27 @@
 """Interpolation, adaptive averages and edge padding: along each axis, a fixed sum of a few taps.
 
-The taps are read off PyTorch's own operator at compile time, so every mode and corner rule agrees
-with it. A gradient uses the same taps turned round, and so gathers too.
+A gradient uses the same taps turned round, and so gathers too. The common modes compute their taps
+from the sizes. Those of the others are read off PyTorch's own operator at compile time.
 """
 
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from tremula.core.values import Shape, Value, where
+from tremula.core.values import Graph, Shape, Value, where
 from tremula.torch.capture.ops.registry import Call, lowers
+from tremula.torch.capture.ops.taps import Average, Linear, Nearest, Rule, at_most
 from tremula.torch.private import concrete
 
 aten = torch.ops.aten
 Line = Callable[[torch.Tensor], torch.Tensor]  # the operator on [1, channels, length]
 
 _MAX_UNROLLED_TAPS = 4
+_NONE = None, None, None  # scales that are not given
 
 
 class _Taps(NamedTuple):
@@ -55,50 +57,68 @@ def _table(taps: _Taps, count: int) -> tuple[torch.Tensor, torch.Tensor]:
     return sources, weights
 
 
-def _along(x: Value, axis: int, count: int, line: Line, backward: bool) -> Value:
+def _measured(x: Value, axis: int, count: int, line: Line, backward: bool) -> Value:
     with concrete():
         taps = _measure(line, *((count, x.shape[axis]) if backward else (x.shape[axis], count)))
         sources, weights = _table(
             _Taps(taps.sources, taps.targets, taps.weights) if backward else taps, count
         )
-        only_copies, has_gaps = (
-            len(weights) == 1 and bool((weights == 1).all()),
-            bool((weights == 0).any()),
-        )
+        has_gaps = bool((weights == 0).any())
         index, factors = (x.graph.literal(t.contiguous()) for t in (sources, weights))
-    if only_copies:
-        return x.take(axis, index.reshape([count]))
+    return _weighted_sum(x, axis, index, factors, factors.ne(0) if has_gaps else None)
+
+
+def _computed(x: Value, axis: int, count: int, rule: Rule, backward: bool) -> Value:
+    if count == x.shape[axis] and rule.copies_equal_extents:
+        x.graph.assume(rule.inputs.eq(rule.outputs))
+        return x
+    own = x.graph.arange(count)
+    first, last, most = rule.outputs_of(own) if backward else rule.inputs_of(own)
+    if most is None:
+        return x.take(axis, first.to(torch.int32))
+    others = first + x.graph.arange(at_most(most)).unsqueeze(1)
+    weights = rule.weight(*((others, own) if backward else (own, others)))
+    index = others.at_most(x.shape[axis] - 1).to(torch.int32)
+    return _weighted_sum(x, axis, index, weights, others <= last)
+
+
+def _weighted_sum(
+    x: Value, axis: int, index: Value, weights: Value | None, is_used: Value | None
+) -> Value:
+    """The last three are [tap, result]."""
     x = x.widened() if x.dtype.is_floating_point else x.to(torch.float32)
-    factors = factors.to(x.dtype).reshape([*factors.shape, *[1] * (x.rank - axis - 1)])
-    terms = x.take(axis, index) * factors
-    if has_gaps:
-        terms = where(factors.eq(0), 0, terms)
-    if len(sources) > _MAX_UNROLLED_TAPS:
+    (taps, count), shape = index.shape, [*index.shape, *[1] * (x.rank - axis - 1)]
+    terms = x.take(axis, index)
+    if weights:
+        terms *= weights.to(x.dtype).broadcast_to(index.shape).reshape(shape)
+    if is_used:
+        terms = where(is_used.reshape(shape), terms, 0)
+    if taps > _MAX_UNROLLED_TAPS:
         return terms.sum([axis])
-    return functools.reduce(
-        operator.add, (terms.narrow(axis, t, 1) for t in range(len(sources)))
-    ).reshape(x.with_extent(axis, count))
+    parts = (terms.narrow(axis, t, 1) for t in range(taps))
+    return functools.reduce(operator.add, parts).reshape(x.with_extent(axis, count))
 
 
-def _resample(call: Call, x: Value, lines: list[Line]) -> Value:
+def _resample(call: Call, x: Value, along: Callable[..., Value], lines: Sequence[Any]) -> Value:
     exact = x.dtype
     for axis, line in enumerate(lines, x.rank - len(lines)):
-        x = _along(x, axis, call.shape[axis], line, call.name.endswith("backward"))
+        x = along(x, axis, call.shape[axis], line, call.name.endswith("backward"))
     return x if exact.is_floating_point or x.dtype == exact else NotImplemented
+
+
+def _extents(call: Call, x: Value, count: int) -> list[tuple[Graph, int, int]]:
+    """Of the forward operator's input and output, along the last axes."""
+    shapes = (call.shape, x.shape) if call.name.endswith("backward") else (x.shape, call.shape)
+    return [(call.graph, shapes[0][axis], shapes[1][axis]) for axis in range(-count, 0)]
 
 
 def _with_backward(*names: str) -> list[str]:
     return [f"{name}{suffix}.default" for name in names for suffix in ("", "_backward")]
 
 
-def _upsampler(name: str, count: int, settings: tuple[Any, ...], scale: float | None) -> Line:
-    if "cubic" in name or "_aa" in name:  # these exist in two dimensions only
-        return lambda x: getattr(aten, name)(x[:, :, None], [1, count], *settings, None, scale)[
-            :, :, 0
-        ]
-    if "linear" in name:
-        return lambda x: aten.upsample_linear1d(x, [count], *settings, scale)
-    return lambda x: getattr(aten, name[:-2] + "1d")(x, [count], scale)
+def _upsampler(name: str, count: int, aligns: bool, scale: float | None) -> Line:
+    """These exist in two dimensions only."""
+    return lambda x: getattr(aten, name)(x[:, :, None], [1, count], aligns, None, scale)[:, :, 0]
 
 
 @lowers(
@@ -113,25 +133,62 @@ def _upsampler(name: str, count: int, settings: tuple[Any, ...], scale: float | 
 def upsample(call: Call, x: Value, size: Shape, *rest: Any) -> Value:
     name = call.name.removesuffix("_backward")
     rest = rest[name != call.name :]  # backward has the input's shape here
-    settings = () if "nearest" in name else rest[:1]
-    scales = [*rest[len(settings) :], None, None, None]
-    return _resample(call, x, [_upsampler(name, n, settings, s) for n, s in zip(size, scales)])
+    extents = _extents(call, x, len(size))
+    if "nearest" in name:
+        dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
+        rules = [Nearest(*n, s, "exact" in name, dtype) for n, s in zip(extents, [*rest, *_NONE])]
+        return _resample(call, x, _computed, rules)
+    aligns, scales = rest[0], [*rest[1:], *_NONE]
+    if "cubic" in name or "_aa" in name:
+        lines = [_upsampler(name, n, aligns, scale) for n, scale in zip(size, scales)]
+        return _resample(call, x, _measured, lines)
+    return _resample(call, x, _computed, [Linear(*n, s, aligns) for n, s in zip(extents, scales)])
 
 
 @lowers(*_with_backward("_adaptive_avg_pool2d", "_adaptive_avg_pool3d"))
 def adaptive_average(call: Call, x: Value, _: Any) -> Value:
-    counts = (x.shape if call.name.endswith("backward") else call.shape)[
-        -3 if "3d" in call.name else -2 :
-    ]
-    return _resample(
-        call, x, [functools.partial(torch.adaptive_avg_pool1d, output_size=[n]) for n in counts]
-    )
+    extents = _extents(call, x, 3 if "3d" in call.name else 2)
+    return _resample(call, x, _computed, [Average(*pair) for pair in extents])
 
 
-@lowers(
-    *_with_backward(*(f"{kind}_pad{n}d" for kind in ("reflection", "replication") for n in "123"))
-)
-def edge_pad(call: Call, x: Value, *rest: Any) -> Value:
-    pad, padding = getattr(aten, call.name.partition("_")[0] + "_pad1d"), rest[-1]
-    pairs = [padding[i : i + 2] for i in reversed(range(0, len(padding), 2))]
-    return _resample(call, x, [functools.partial(pad, padding=pair) for pair in pairs])
+_EDGE_PADS = [f"{kind}_pad{n}d" for kind in ("reflection", "replication") for n in "123"]
+
+
+def _margins(x: Value, padding: Shape) -> list[tuple[int, int, int]]:
+    """Each padded axis, with what is added before and after it."""
+    axes = reversed(range(x.rank))
+    return list(zip(axes, padding[::2], padding[1::2]))[::-1]
+
+
+@lowers(*(f"{name}.default" for name in _EDGE_PADS))
+def edge_pad(call: Call, x: Value, padding: Shape) -> Value:
+    for axis, before, after in _margins(x, padding):
+        places = call.graph.arange(call.shape[axis]) - before
+        last = call.graph.size(x.shape[axis]) - 1
+        if "reflection" in call.name:
+            call.graph.assume((last >= before) & (last >= after))
+            places = last - (last - places.map("abs")).map("abs")
+        else:
+            call.graph.assume(last >= 0)
+        x = x.take(axis, places.at_least(0).at_most(last).to(torch.int32))
+    return x
+
+
+@lowers(*(f"{name}_backward.default" for name in _EDGE_PADS))
+def edge_pad_backward(call: Call, grad: Value, x: Value, padding: Shape) -> Value:
+    grad = grad.widened()
+    for axis, before, after in _margins(x, padding):
+        extent = x.shape[axis]
+        total = grad.pad_axis(axis, -before, extent)
+        for count, start, is_first in (before, 0, True), (after, before + extent, False):
+            if count <= 0:
+                continue
+            margin = grad.pad_axis(axis, -start, count)
+            if "reflection" in call.name:
+                margin, place = margin.narrow(axis, count - 1, count, -1), extent - 1 - count
+                total += margin.pad_axis(axis, 1 if is_first else place, extent)
+            else:
+                place = 0 if is_first else extent - 1
+                total += margin.sum([axis], keep=True).pad_axis(axis, place, extent)
+        grad = total
+    return grad
