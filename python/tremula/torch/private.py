@@ -207,6 +207,10 @@ def is_composite(op: OpOverload) -> bool:
     return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
 
 
+def has_cpu_kernel(op: OpOverload) -> bool:
+    return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU)
+
+
 @functools.cache
 def opaque_operator(function: Any) -> str | None:
     """Its name, if it is an extension's operator with one C++ function for all devices.

@@ -79,17 +79,17 @@ class Operations:
         self._memory.write(view, ops.fitted(self._graph, value, view))
 
     def _lower(self, entry: Operation) -> bool:
-        """False if the operator has no lowering that takes these operands."""
+        """False if the operator needs the tracer."""
         op = entry.op
         outputs: Any = entry.results if private.schema(op).returns else entry.written
         if (lowering := ops.find_recorded_lowering(op)) and self._run(lowering, entry, outputs):
             return True
         lowering, results = ops.find_lowering(op), views_in(outputs)
-        if lowering is None or _may_depend_on_data(entry):
+        if _may_depend_on_data(entry):
             return False
-        if results and all(view.is_empty for view in results):
-            return False
-        return self._run(lowering, entry, outputs)
+        if results and all(view.is_empty for view in (*results, *entry.written)):
+            return ops.find_precondition(op) is None
+        return lowering is not None and self._run(lowering, entry, outputs)
 
     def _run(self, lowering: ops.Lowering, entry: Operation, outputs: Any) -> bool:
         op, operands = entry.op, entry.operands
