@@ -3,6 +3,7 @@
 import collections
 import math
 import operator
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -77,7 +78,8 @@ class Ladder(Generic[P]):
         self.rungs: list[Rung[P]] = []
         brought = [x.series for x in varying.fitter.symbols if not x.is_computed]
         self._largest = [max(series) for series in brought]
-        self._smallest = self._work_at([rounded_up(min(series)) for series in brought])
+        self._smallest = [min(series) for series in brought]
+        self._usual_work = self._work_at([rounded_up(statistics.mean(x)) for x in brought])
         self._best: dict[tuple[int, ...], tuple[Rung[P] | None, float]] = {}  # by tight bounds
         self._exact: dict[tuple[int, ...], Rung[P]] = {}  # by the symbols that a call brings
         self._recurrences = collections.Counter[tuple[int, ...]]()
@@ -118,9 +120,11 @@ class Ladder(Generic[P]):
             return None
         if best is None:
             self._largest = list(map(max, self._largest, symbols))
-            bounds = generous(self._varying, self._largest, self._overhead * _PICOSECONDS)
-            if value_at(self._varying.work, bounds) / _PICOSECONDS - self._smallest < saving:
-                return bounds
+            likely = [high + (high - low) // 3 for low, high in zip(self._smallest, self._largest)]
+            for largest in (likely, self._largest):
+                bounds = generous(self._varying, largest, self._overhead * _PICOSECONDS)
+                if value_at(self._varying.work, bounds) / _PICOSECONDS - self._usual_work < saving:
+                    return bounds
         tight = tuple(map(rounded_up, symbols))
         self._regrets[tight] += min(waste, saving, price)
         return with_counts(self._varying, tight) if self._regrets[tight] >= price else None

@@ -213,9 +213,10 @@ class Policy:
         if missed < served // _RARE_MISSES and missed < work.break_even:
             return False
         is_promising = work.saving(0, 0) > _LEAST_GAIN * (work.eager + work.products)
-        if is_promising and self.is_on_credit:
-            return True
-        return self.budget.covers(0 if is_promising else FEWEST_SAMPLES * work.recording)
+        if is_promising:
+            return self.is_on_credit or self.budget.covers()
+        self._end_credit()  # a program for one of many sizes would gain even less
+        return self.budget.covers(FEWEST_SAMPLES * work.recording)
 
     @property
     def is_on_credit(self) -> bool:
