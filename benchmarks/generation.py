@@ -1,4 +1,4 @@
-"""Decodes with Hugging Face's `generate`: eager, and compiled with a static cache."""
+"""Decodes with Hugging Face's `generate`: eager, and compiled with a static or a growing cache."""
 
 import argparse
 import copy
@@ -24,7 +24,8 @@ def tokens_per_second(model: Any, prompt: Any, **options: Any) -> tuple[float, t
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    name = parser.parse_args().model
+    parser.add_argument("--cache", choices=["static", "dynamic"], default="static")
+    name, cache = (args := parser.parse_args()).model, args.cache
     prompt = transformers.AutoTokenizer.from_pretrained(name)(PROMPT, return_tensors="pt")
     for dtype in torch.float32, torch.bfloat16:
         eager: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
@@ -33,7 +34,7 @@ def main() -> None:
         rounds = [
             (
                 tokens_per_second(eager, prompt),
-                tokens_per_second(ours, prompt, cache_implementation="static"),
+                tokens_per_second(ours, prompt, cache_implementation=cache),
             )
             for _ in range(5)
         ]

@@ -74,7 +74,7 @@ class Ladder(Generic[P]):
 
     def __init__(self, varying: VaryingProgram, overhead: float) -> None:
         """`overhead` is what a call takes beside the program's work. Times are in microseconds."""
-        self._varying, self._overhead = varying, overhead
+        self.varying, self._overhead = varying, overhead
         self.rungs: list[Rung[P]] = []
         brought = [x.series for x in varying.fitter.symbols if not x.is_computed]
         self._largest = [max(series) for series in brought]
@@ -86,12 +86,10 @@ class Ladder(Generic[P]):
         self._regrets = collections.defaultdict[tuple[int, ...], float](float)
 
     def _work_at(self, given: Sequence[int]) -> float:
-        return value_at(self._varying.work, with_counts(self._varying, given)) / _PICOSECONDS
+        return value_at(self.varying.work, with_counts(self.varying, given)) / _PICOSECONDS
 
     def add(self, bounds: Sequence[int], program: P) -> None:
-        self.rungs.append(
-            Rung(bounds, value_at(self._varying.work, bounds) / _PICOSECONDS, program)
-        )
+        self.rungs.append(Rung(bounds, value_at(self.varying.work, bounds) / _PICOSECONDS, program))
         self._exact[tuple(bounds[: len(self._largest)])] = self.rungs[-1]
         self._best.clear()
 
@@ -115,19 +113,19 @@ class Ladder(Generic[P]):
         if best and len(self.rungs) >= _MOST_RUNGS:
             return None
         if best and self._is_worth_exact_bounds(tuple(symbols), best, price):
-            return with_counts(self._varying, symbols)
+            return with_counts(self.varying, symbols)
         if waste <= 0:
             return None
         if best is None:
             self._largest = list(map(max, self._largest, symbols))
             likely = [high + (high - low) // 3 for low, high in zip(self._smallest, self._largest)]
             for largest in (likely, self._largest):
-                bounds = generous(self._varying, largest, self._overhead * _PICOSECONDS)
-                if value_at(self._varying.work, bounds) / _PICOSECONDS - self._usual_work < saving:
+                bounds = generous(self.varying, largest, self._overhead * _PICOSECONDS)
+                if value_at(self.varying.work, bounds) / _PICOSECONDS - self._usual_work < saving:
                     return bounds
         tight = tuple(map(rounded_up, symbols))
         self._regrets[tight] += min(waste, saving, price)
-        return with_counts(self._varying, tight) if self._regrets[tight] >= price else None
+        return with_counts(self.varying, tight) if self._regrets[tight] >= price else None
 
     def _is_worth_exact_bounds(self, symbols: tuple[int, ...], best: Rung[P], price: float) -> bool:
         if len(self._recurrences) > _MOST_COUNTED:
