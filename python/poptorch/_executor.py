@@ -146,7 +146,10 @@ class PoplarExecutor(Timings):
         return self._program("_debugGetPopartIR()").micro_batch.program.text(False)
 
     def _inspect(self) -> Inspection:
-        return self._session.function.inspect() if self._session else Inspection([], 0, 0, 0)
+        if not (session := self._session):
+            return Inspection([], 0, 0, 0)
+        sizes = session.sharing.varying_sizes(self._forward.names)
+        return dataclasses.replace(session.function.inspect(), varying_sizes=sizes)
 
     def _programs(self, caller: str) -> Function[Any]:
         return self._compiled(f"tremula.{caller}()").function
@@ -404,6 +407,7 @@ class PoplarExecutor(Timings):
                 names, how = self._forward.names, (export_model, save_rng_state, has_script)
                 _saving.save(filename, session, self.options, names, extras, *how)
 
+        self._compiled("save()").stop_sharing(arguments)
         self._with_program(arguments, write)
 
     def compileAndExport(

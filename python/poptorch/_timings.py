@@ -5,6 +5,7 @@ import datetime
 from poptorch._step.session import Session
 from poptorch.options import Options
 from tremula.errors import Error
+from tremula.torch import structures
 
 Latency = tuple[float, float, float]  # least, most and mean, in seconds
 
@@ -42,7 +43,7 @@ class Timings:
         if not self._call_times or not self._session or not self._session.function.latest:
             return {name: [[]] for name in names}
         settings, micro_batch = self._session.settings, self._session.function.latest.micro_batch
-        inputs = len(micro_batch.program.inputs), settings.micro_batches
+        inputs = len(structures.tensors_of(micro_batch.arguments)), settings.micro_batches
         outputs = len(micro_batch.constant_outputs), settings.returned_micro_batches
         return {
             name: [[time] * steps for _ in range(tensors)]

@@ -139,11 +139,14 @@ class World:
         self.whole, self.part = (runner.inference(x) for x in (model, model.heads[0]))
         self.samples, self.head, self.handles, self.saved = 4, 0, [], None
         self.can_export, self.references = set(habits) <= {"log"}, []
+        self.sizes = random.Random(seed) if seed % 3 == 2 else None  # each batch then has its own
 
     def draw(self, *shape):
         return torch.randn(shape, generator=self.data)
 
     def batch(self):
+        if self.sizes:
+            self.samples = self.sizes.randint(3, 20)
         return self.draw(2 * self.samples, WIDTH), self.draw(2 * self.samples, WIDTH), self.head
 
     def tell_of_a_write(self):
@@ -298,6 +301,8 @@ class World:
         return self._repertoire
 
     def run(self):
+        for _ in range(4 if self.sizes else 0):  # after which sizes share programs
+            yield self.train(), self.validate()
         for _ in range(3):
             for _ in range(self.random.randint(0, 2)):
                 yield self.train(), list(map(torch.tensor, self.references))

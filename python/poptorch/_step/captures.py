@@ -77,6 +77,9 @@ class Captures:
     def keep_only(self, signatures: Collection[Any]) -> None:
         self._variants = {key: x for key, x in self._variants.items() if key in signatures}
 
+    def forget(self, signature: Any) -> None:
+        self._variants.pop(signature, None)
+
     def follow_changed_numbers(self) -> None:
         """Those that the host has changed become data."""
         while self._form.changed_numbers:
@@ -102,7 +105,8 @@ class Captures:
             if strict():
                 raise Error(f"{change}. Call destroy() first, or unset TREMULA_STRICT.")
             self._warn(
-                "signature", f"{change}, so one more program is compiled for each such change."
+                "signature",
+                f"{change}, so `forward` is captured for each such change, and may be compiled.",
             )
         variants = Variants(self._variant(arguments, settings))
         self._variants[self.signature(arguments, [])] = variants

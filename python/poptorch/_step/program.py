@@ -1,5 +1,7 @@
-"""One compiled program: a whole call, for one signature of arguments."""
+"""One compiled program: a whole call, for one signature or for bounds on its sizes."""
 
+import copy
+import dataclasses
 import logging
 import time
 from collections.abc import Sequence
@@ -13,11 +15,13 @@ from poptorch._step.gradient_exchange import GradientExchange
 from poptorch._step.host.script import Step, as_input, deliver
 from poptorch._step.kept_gradients import KeptGradients
 from poptorch._step.settings import Anchor, OptimizerSettings, RunSettings, step_spec
+from poptorch._step.sizes.padding import Padding
 from poptorch._step.traced_update import TracedUpdate
 from poptorch._step.variants import Variant
 from tremula.core.function import CompileSettings, Function
 from tremula.core.progress import CompileProgress
 from tremula.log import logger
+from tremula.report.watch import Watch
 from tremula.torch import structures
 from tremula.torch.dtypes import TORCH_DTYPES, as_real
 from tremula.torch.failures import as_error
@@ -29,6 +33,15 @@ def _mode_of_anchor(anchor: Anchor, settings: RunSettings) -> str:
     return (
         "All" if anchor.outputs == "EveryN" and anchor.period != settings.period else anchor.outputs
     )
+
+
+@dataclasses.dataclass(eq=False)
+class Status:
+    """Of a compilation, and so of all programs that share it."""
+
+    is_dropped: bool = False
+    last_use: int = 0
+    watch: Watch | None = None
 
 
 class CompiledProgram:
@@ -48,7 +61,8 @@ class CompiledProgram:
         self.settings, self.counters = settings, counters
         self.has_script = variant.script is not None
         self._kept = variant.script.kept if variant.script else []
-        self.is_dropped, self.last_use = False, 0
+        self.padding: Padding | None = None
+        self.status = Status()
         variables = {variable.name for variable in micro_batch.program.variables}
         self.draws = settings.stochastic_rounding or _engine.RANDOM_KEY in variables
         by_name = {anchor.short_name: anchor for anchor in settings.anchors}
@@ -70,6 +84,12 @@ class CompiledProgram:
         )
         self.executable = function.compile(step, how, progress)
         self._output_types = [(tuple(t.shape), TORCH_DTYPES[t.dtype]) for t in step.outputs]
+        self.phase_seconds = progress.seconds
+        self._follow_capture()
+
+    def _follow_capture(self) -> None:
+        """Sets up all that its sizes change, beside the executable."""
+        micro_batch = self.micro_batch
         returned = zip(structures.tensors_of(micro_batch.returned), micro_batch.constant_outputs)
         self._complex_outputs = [
             (n, x.shape)
@@ -81,10 +101,23 @@ class CompiledProgram:
         functions += self._exchange.functions
         self.host_names = [name for name, _ in functions]
         self._call_host = (lambda n, *addresses: functions[n][1](*addresses)) if functions else None
-        self.phase_seconds = progress.seconds
         self.fallback_ops = sorted({host.name for host in host_ops if host.is_fallback})
         self.anchored: dict[str, torch.Tensor] = {}  # from the last call
         self.run_times = 0.0, 0.0
+
+    def shared_with(self, variant: Variant, padding: Padding) -> "CompiledProgram":
+        """The program of a capture whose sizes lie within this one's bounds."""
+        other = copy.copy(self)
+        other.micro_batch = dataclasses.replace(
+            variant.micro_batch, program=self.micro_batch.program
+        )
+        other._kept, other.padding = variant.script.kept if variant.script else [], padding
+        other._follow_capture()
+        return other
+
+    @property
+    def is_dropped(self) -> bool:
+        return self.status.is_dropped
 
     def _step_spec(self, optimizer: OptimizerSettings | None) -> _engine.StepSpec:
         micro_batch, settings = self.micro_batch, self.settings
@@ -124,6 +157,8 @@ class CompiledProgram:
             inputs = [self._for_each_replica(x, groups) for x in inputs]
         if steps:
             inputs += map(as_input, zip(*(step.inputs for step in steps)))
+        if padding := self.padding:
+            inputs = padding.padded(inputs)
         outputs = [
             torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in self._output_types
         ]
@@ -131,8 +166,10 @@ class CompiledProgram:
         try:
             self.executable.run(inputs, outputs, self._call_host)
         except _engine.UserError as error:
-            raise as_error(error) from None
+            raise (padding.explained(as_error(error)) if padding else as_error(error)) from None
         self.run_times = start, time.perf_counter()
+        if padding:
+            outputs = padding.cut(outputs)
         micro_batch = (variant or self).micro_batch
         computed = iter(outputs)
         returned = [

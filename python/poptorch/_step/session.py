@@ -24,12 +24,14 @@ from poptorch._step.settings import (
     RunSettings,
     TracedOptimizer,
 )
+from poptorch._step.sizes.sharing import Sharing
 from poptorch._step.traced_update import TracedUpdate
 from poptorch._step.variants import Variant
 from tremula import environment
 from tremula.core import devices, locks
 from tremula.core.function import Function
 from tremula.core.progress import CompileProgress
+from tremula.core.sizes.instances import PaddedTemplate
 from tremula.core.store import Role, Store
 from tremula.errors import Error, located, strict
 from tremula.log import WarnOnce, logger
@@ -104,6 +106,7 @@ class Session:
         self.compile_seconds = 0.0
         self._is_running = False
         self._captures = Captures(module, forward, optimizer is not None, form, warn)
+        self.sharing = Sharing(self._captures.forget)
         self._scripted_calls = self._further_programs = 0
         self._optimizer: OptimizerSettings | None = None
         self._structures: dict[OptimizerStructure, int] = {}  # numbered, as they are slow to hash
@@ -112,7 +115,6 @@ class Session:
         self.seed = Seed(self.store, settings.seed)
         self.seed.is_own |= settings.processes > 1  # all share the first one's
         self._awaits_peers = optimizer is not None and settings.processes > 1
-        self._watches: dict[CompiledProgram, Watch] = {}
         if optimizer:
             self.set_optimizer(optimizer)
 
@@ -124,11 +126,13 @@ class Session:
         tensors: list[torch.Tensor] = []
         signature = self._captures.signature(arguments, tensors)
         variant = self._captures.latest(signature)
-        program = variant and self.function.programs.get(self._key(signature, variant))
+        program = variant and self._ready(signature, variant)
         if not program:
             with locks.compiling, self.store.lock:
                 self._refuse_if_running()
                 _check_inputs(tensors, self.settings)
+                if variant and variant.member and variant.member.deserves_own_program:
+                    self.sharing.leave(signature)
                 if captured and not self.settings.untrained & dict(captured.trained).keys():
                     self._captures.adopt(arguments, captured)  # else it trains too many
                 with self._compiling() as progress:
@@ -140,8 +144,22 @@ class Session:
     def _key(self, signature: Any, variant: Variant, is_one_iteration: bool = False) -> _Key:
         return _Key(signature, self._structure_number, variant.digest, is_one_iteration)
 
+    def _ready(
+        self, signature: Any, variant: Variant, is_one_iteration: bool = False
+    ) -> CompiledProgram | None:
+        """Its program, unless something is to be compiled first."""
+        if not (member := variant.member):
+            return self.function.programs.get(self._key(signature, variant, is_one_iteration))
+        if member.is_due or not (graph := member.rung()):
+            return None
+        padded = self.function.programs.get(self._padded_key(graph, is_one_iteration))
+        return padded and self.sharing.program_over(padded, signature, variant, graph)
+
+    def _padded_key(self, graph: PaddedTemplate, is_one_iteration: bool) -> _Key:
+        return _Key(graph, self._structure_number, "", is_one_iteration)
+
     def _use(self, program: CompiledProgram) -> CompiledProgram:
-        program.last_use = next(self._uses)
+        program.status.last_use = next(self._uses)
         self.function.latest = program
         return program
 
@@ -160,19 +178,43 @@ class Session:
         progress: CompileProgress,
         is_one_iteration: bool = False,
     ) -> CompiledProgram:
-        key = self._key(self._captures.signature(arguments, []), variant, is_one_iteration)
-        if key not in self.function.programs:  # another thread may have come first
-            self._make_room(key.signature)
-            self.function.add(key, self._compile(variant, progress, is_one_iteration))
-        return self.function.programs[key]
+        signature = self._captures.signature(arguments, [])
+
+        def program(key: _Key, source: Variant) -> CompiledProgram:
+            if key not in self.function.programs:  # another thread may have come first
+                self._make_room(signature)
+                self.function.add(key, self._compile(source, progress, is_one_iteration))
+            return self.function.programs[key]
+
+        def padded(graph: PaddedTemplate) -> CompiledProgram:
+            micro_batch = dataclasses.replace(variant.micro_batch, program=graph.program)
+            key = self._padded_key(graph, is_one_iteration)
+            return program(key, Variant(micro_batch, variant.script))
+
+        key = self._key(signature, variant, is_one_iteration)
+        if variant.member or key not in self.function.programs:
+            count = self._program_settings(is_one_iteration).micro_batches
+            if shared := self.sharing.program_for(signature, variant, count, padded):
+                return shared
+        return program(key, variant)
 
     def _make_room(self, signature: Any) -> None:
         programs = self.function.programs
         if len(programs) < _MOST_PROGRAMS:
             return
-        oldest = min(programs.values(), key=lambda program: program.last_use)
+        oldest = min(programs.values(), key=lambda program: program.status.last_use)
         self.drop_programs(lambda program: program is oldest)
-        self._captures.keep_only({signature, *(key.signature for key in programs)})
+        used = {signature, *self.sharing.signatures, *(key.signature for key in programs)}
+        self._captures.keep_only(used)
+
+    def stop_sharing(self, arguments: Arguments) -> None:
+        """From now on these sizes have a program of their own, as an export needs."""
+        with locks.compiling, self.store.lock:
+            self._refuse_if_running()
+            signature = self._captures.signature(arguments, [])
+            variant = self._captures.latest(signature)
+            if not (variant and variant.script):  # for which `exporting` compiles one
+                self.sharing.leave(signature)
 
     def follow_changed_numbers(self) -> None:
         self._captures.follow_changed_numbers()
@@ -193,12 +235,11 @@ class Session:
         latest = self.function.latest
         with self._compiling() as progress:
             variant = self._captures.without_python(arguments, self.settings)
-            self.function.latest = program = self._compile(variant, progress, False)
+            self.function.latest = self._compile(variant, progress, False)
         try:
             yield True
         finally:
             self.function.latest = latest
-            self._watches.pop(program, None)
 
     def _refuse_if_running(self) -> None:
         if self._is_running:
@@ -226,7 +267,7 @@ class Session:
             self.seed.before_drawing()
         try:
             self._is_running = True
-            if watch := self._watches.get(program):
+            if watch := program.status.watch:
                 with watch.call():
                     return program.run(*given)
             return program.run(*given)
@@ -274,9 +315,11 @@ class Session:
         self, arguments: Arguments, piece: Sequence[Planned], is_one_iteration: bool
     ) -> CompiledProgram:
         variant, signature = piece[0].variant, self._captures.signature(arguments, [])
-        if program := self.function.programs.get(self._key(signature, variant, is_one_iteration)):
+        if program := self._ready(signature, variant, is_one_iteration):
             return program
-        self._further_programs += not (variant.script and variant.script.is_steady)
+        self._further_programs += not (
+            variant.member or (variant.script and variant.script.is_steady)
+        )
         if self._further_programs > _MOST_QUICK_COMPILATIONS + self._scripted_calls // 4:
             cause, line = self._captures.obstacle
             raise Error(
@@ -307,9 +350,8 @@ class Session:
     def drop_programs(self, is_outdated: Callable[[CompiledProgram], bool]) -> None:
         for key, program in list(self.function.programs.items()):
             if is_outdated(program):
-                program.is_dropped = True
+                program.status.is_dropped, program.status.watch = True, None
                 del self.function.programs[key]
-                self._watches.pop(program, None)
 
     def drop_programs_with_old_counters(self) -> None:
         counters = self.optimizer_state.counters.items()
@@ -338,7 +380,7 @@ class Session:
         )
         self.weights.written.update(trained, micro_batch.written_variables)
         if self.settings.report_directory:
-            self._watches[program] = self._watch(program, self.settings.report_directory)
+            program.status.watch = self._watch(program, self.settings.report_directory)
         return program
 
     def _place_weights(self, written: list[str]) -> None:
@@ -386,7 +428,7 @@ class Session:
             if program.update and key.structure == self._structure_number:
                 settings = program.update.settings(source)
                 if settings is None:
-                    program.is_dropped = True
+                    program.status.is_dropped = True
                     del self.function.programs[key]
                 for name, value in (settings or {}).items():
                     self.store.write(name, value, Role.setting)

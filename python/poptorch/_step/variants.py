@@ -1,10 +1,13 @@
 """The captures of one signature, which differ in the way that Python goes through `forward`."""
 
+import dataclasses
 import functools
 import hashlib
 
 from poptorch._step.host.journal import Journal
 from poptorch._step.host.script import Script, Step
+from poptorch._step.sizes.family import Member
+from tremula.core.values import Graph
 from tremula.torch.state.export import MicroBatch
 
 _MOST_VARIANTS = 64
@@ -13,6 +16,7 @@ _MOST_VARIANTS = 64
 class Variant:
     def __init__(self, micro_batch: MicroBatch, script: Script | None) -> None:
         self.micro_batch, self.script = micro_batch, script
+        self.member: Member | None = None  # if it shares padded programs
 
     @functools.cached_property
     def digest(self) -> str:
@@ -28,6 +32,12 @@ class Variant:
             [(op.name, op.args, op.kwargs) for op in graph.host_ops],
         )
         return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+    def join(self, member: Member) -> None:
+        """Its graph goes, since there may be very many members."""
+        assert self.digest is not None  # which needs the graph
+        self.member = member
+        self.micro_batch = dataclasses.replace(self.micro_batch, program=Graph().engine.finish([]))
 
 
 class Variants:
@@ -45,6 +55,10 @@ class Variants:
         return self.latest.script.obstacle
 
     def add(self, variant: Variant) -> None:
+        for other in self._variants:
+            if other.member and other.digest == variant.digest:
+                variant.join(other.member)
+                break
         self._variants = [variant, *self._variants[: _MOST_VARIANTS - 1]]
 
     def run(self, changes: Journal) -> tuple[Variant, Step] | None:

@@ -83,7 +83,7 @@ class Ladder(Generic[P]):
         self._best: dict[tuple[int, ...], tuple[Rung[P] | None, float]] = {}  # by tight bounds
         self._exact: dict[tuple[int, ...], Rung[P]] = {}  # by the symbols that a call brings
         self._recurrences = collections.Counter[tuple[int, ...]]()
-        self._regrets = collections.defaultdict[tuple[int, ...], float](float)
+        self._calls = collections.Counter[tuple[int, ...]]()  # by tight bounds
 
     def _work_at(self, given: Sequence[int]) -> float:
         return value_at(self.varying.work, with_counts(self.varying, given)) / _PICOSECONDS
@@ -124,8 +124,10 @@ class Ladder(Generic[P]):
                 if value_at(self.varying.work, bounds) / _PICOSECONDS - self._usual_work < saving:
                     return bounds
         tight = tuple(map(rounded_up, symbols))
-        self._regrets[tight] += min(waste, saving, price)
-        return with_counts(self.varying, tight) if self._regrets[tight] >= price else None
+        self._calls[tight] += 1
+        # Earlier calls count at today's waste, since a later rung may have spared most of theirs.
+        regret = self._calls[tight] * min(waste, saving)
+        return with_counts(self.varying, tight) if regret >= price else None
 
     def _is_worth_exact_bounds(self, symbols: tuple[int, ...], best: Rung[P], price: float) -> bool:
         if len(self._recurrences) > _MOST_COUNTED:

@@ -1,0 +1,1 @@
+"""Captures that differ only in their sizes share programs, which are compiled for bounds."""
