@@ -85,6 +85,8 @@ class CompiledProgram:
         self.executable = function.compile(step, how, progress)
         self._output_types = [(tuple(t.shape), TORCH_DTYPES[t.dtype]) for t in step.outputs]
         self.phase_seconds = progress.seconds
+        self.anchored: dict[str, torch.Tensor] = {}  # from the last call
+        self.run_times = 0.0, 0.0
         self._follow_capture()
 
     def _follow_capture(self) -> None:
@@ -102,8 +104,6 @@ class CompiledProgram:
         self.host_names = [name for name, _ in functions]
         self._call_host = (lambda n, *addresses: functions[n][1](*addresses)) if functions else None
         self.fallback_ops = sorted({host.name for host in host_ops if host.is_fallback})
-        self.anchored: dict[str, torch.Tensor] = {}  # from the last call
-        self.run_times = 0.0, 0.0
 
     def shared_with(self, variant: Variant, padding: Padding) -> "CompiledProgram":
         """The program of a capture whose sizes lie within this one's bounds."""

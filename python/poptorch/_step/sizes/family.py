@@ -4,7 +4,6 @@ Times are in microseconds. They come from counts and not from a clock, so that a
 bit for bit.
 """
 
-import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -46,7 +45,8 @@ class Family:
             VaryingSize(
                 f"{names.get(place, 'array')}.shape[{axis}]",
                 sorted({rung.bounds[k] for rung in self.ladder.rungs}),
-                1 - self.used[k] / self.padded[k] if self.padded[k] else 0,
+                self.used[k],
+                self.padded[k],
             )
             for k, (place, axis) in enumerate(self.template.axes)
         ]
@@ -78,11 +78,11 @@ class Member:
         return self._graph
 
     def look_for_bounds(self, micro_batches: int) -> None:
-        """Tells the ladder of a call."""
+        """Tells the ladder of a call, which would need a compilation if no bounds served it."""
         family = self.family
         if not family.is_closed:
             price = family.price / micro_batches
-            self.due_bounds = family.ladder.next_bounds(self.instance.symbols, math.inf, price)
+            self.due_bounds = family.ladder.next_bounds(self.instance.symbols, price, price)
 
     def note_call(self, bounds: Sequence[int], work: float, micro_batches: int) -> None:
         """`work` is that of a micro-batch at these bounds."""

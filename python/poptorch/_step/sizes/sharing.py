@@ -16,7 +16,7 @@ from poptorch._step.variants import Variant
 from tremula.core.sizes.fitting import Misfit
 from tremula.core.sizes.instances import PaddedTemplate
 from tremula.core.sizes.varying import first_difference
-from tremula.inspection import VaryingSize
+from tremula.inspection import VaryingSize, merged
 from tremula.log import logger
 from tremula.torch.state.export import MicroBatch
 
@@ -57,7 +57,7 @@ class Sharing:
         self._forget = forget
         self.signatures: dict[Any, int] = {}  # of the members, each with its last use
         self._exact = collections.deque[Any](maxlen=_MOST_EXACT)  # signatures that do not share
-        self._samples = collections.deque[_Sample](maxlen=_MOST_SAMPLES)
+        self._samples: list[_Sample] = []
         self._families = collections.deque[Family](maxlen=_MOST_FAMILIES)
         self._misses = self._fits = self._uses = 0
 
@@ -116,34 +116,30 @@ class Sharing:
         return Member(new_family, instance)
 
     def _family_with(self, new: _Sample) -> Family | None:
-        self._samples.append(new)
+        others = [x for x in self._samples if (x.outline, x.shapes) != (new.outline, new.shapes)]
+        self._samples = [*others[1 - _MOST_SAMPLES :], new]
         self._misses += 1
         samples = [x for x in self._samples if x.outline == new.outline]
-        if len({x.shapes for x in samples}) < _FEWEST_SAMPLES:
-            return None
-        if self._fits >= _FREE_FITS + self._misses // _MISSES_FOR_A_FIT:
+        may_fit = self._fits < _FREE_FITS + self._misses // _MISSES_FOR_A_FIT
+        if len(samples) < _FEWEST_SAMPLES or not may_fit:
             return None
         program = new.micro_batch.program
-        alike = {
-            x.shapes: x for x in samples if first_difference(program, x.micro_batch.program) is None
-        }
+        alike = [x for x in samples if first_difference(program, x.micro_batch.program) is None]
         if len(alike) < _FEWEST_SAMPLES:
             return None
         self._fits += 1
         try:
-            return Family(new.outline, [x.micro_batch for x in alike.values()])
+            return Family(new.outline, [x.micro_batch for x in alike])
         except Misfit as error:
             logger.info("This size gets a program of its own. %s", error)
             # The smallest sizes are the likeliest to be special.
-            smallest = min(alike.values(), key=lambda x: sum(map(sum, x.shapes)))
-            self._samples = collections.deque(
-                (x for x in self._samples if x is not smallest), _MOST_SAMPLES
-            )
+            smallest = min(alike, key=lambda x: sum(map(sum, x.shapes)))
+            self._samples = [x for x in self._samples if x is not smallest]
             return None
 
     def varying_sizes(self, parameters: Sequence[str]) -> list[VaryingSize]:
         families = [x for x in list(self._families) if x.ladder.rungs]
-        return [size for family in families for size in family.varying_sizes(parameters)]
+        return merged(size for family in families for size in family.varying_sizes(parameters))
 
 
 def _add_rung(family: Family, bounds: Sequence[int], compile: Compiler) -> None:
