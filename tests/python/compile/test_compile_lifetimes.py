@@ -3,6 +3,7 @@
 import gc
 import weakref
 
+import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -38,3 +39,21 @@ def test_a_value_that_changes_now_and_then_gets_no_warning():
         return (function(X, "a" * (number // 4)) for number in range(32))
 
     assert_compiles(program, programs=8, eager_calls=16)
+
+
+@pytest.mark.parametrize(
+    "keep", [lambda grad: grad, torch.Tensor.numpy, torch.Tensor.untyped_storage]
+)
+def test_a_large_gradient_takes_the_last_ones_memory_unless_that_is_kept(keep):
+    layer, kept, addresses = nn.Linear(256, 256), [], []
+    step = tremula.compile(lambda x: layer(x).sum().backward(), strict=True)
+    for k in range(10):
+        step(torch.full((2, 256), float(k)))
+        addresses.append(layer.weight.grad.data_ptr())
+        if k >= 7:
+            kept.append(keep(layer.weight.grad))
+        layer.zero_grad()
+        kept.append(torch.ones(256, 256) * 2 * k)  # which would take memory that was given away
+    assert len(set(addresses[4:8])) == 1 and len(set(addresses[7:])) == 3
+    values = [torch.empty(0).set_(x) if isinstance(x, torch.UntypedStorage) else x for x in kept]
+    assert [set(x.flatten().tolist()) for x in values[7:]] == [{2 * k} for k in (7, 7, 8, 8, 9, 9)]

@@ -11,6 +11,7 @@ from tremula.torch.compile.autograd.saving import Saving
 from tremula.torch.compile.grad_reuse import reusable_grads
 from tremula.torch.compile.outcome import Outcome
 from tremula.torch.compile.outputs import Outputs
+from tremula.torch.compile.spare_grads import LEAST_BYTES
 from tremula.torch.tape import cache
 from tremula.torch.tape.digest import Digest
 from tremula.torch.tape.entries import Tape, View
@@ -49,6 +50,12 @@ class Forward:
             (k, self.outputs.maker(x.view))
             for k, x in enumerate(outcome.tensors)
             if k not in made_elsewhere
+        ]
+        grads = {outcome.tensors[k].view.buffer for k in outcome.grads}
+        self.large_grads = [  # their places among the outputs
+            place
+            for place, view in enumerate(self.outputs.views)
+            if view.buffer in grads and view.buffer.nbytes >= LEAST_BYTES
         ]
         steps = outcome.backward.steps if outcome.backward else ()
         self.savings = [Saving(x, self.outputs) for x in steps if isinstance(x, Stretch)]

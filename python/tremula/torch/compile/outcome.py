@@ -49,6 +49,7 @@ class Outcome:
     inputs: tuple[torch.Tensor, ...]  # they hold the numbers that are data
     tensors: tuple[NewTensor, ...]
     changes: tuple[Change, ...]
+    grads: tuple[int, ...]  # among the new tensors: those that become older ones' gradients
     replaced_grads: tuple[ReplacedGrad, ...]
     modified: tuple[int, ...]  # the nodes of the tensors whose versions autograd saw change
     result: Template

@@ -13,6 +13,7 @@ from tremula.core import locks
 from tremula.core.function import CompileSettings, Function
 from tremula.core.progress import CompileProgress
 from tremula.torch import private, threads
+from tremula.torch.compile.spare_grads import Allocator, new_outputs
 from tremula.torch.failures import explaining_failures
 from tremula.torch.tape.cache import Fingerprint, Lowered, fingerprint_of
 from tremula.torch.tape.entries import Region, View
@@ -65,7 +66,12 @@ class AnyLaunch(Protocol):
     program: Program
     launcher: _engine.Launcher
 
-    def __call__(self, objects: list[Any], found: _engine.FoundTensors | None = None) -> bool: ...
+    def __call__(
+        self,
+        objects: list[Any],
+        found: _engine.FoundTensors | None = None,
+        allocate: Allocator = new_outputs,
+    ) -> bool: ...
 
 
 class Launch:
@@ -97,8 +103,12 @@ class Launch:
             threads.OPEN_MP,
         )
 
-    def __call__(self, objects: list[Any], found: _engine.FoundTensors | None = None) -> bool:
+    def __call__(
+        self,
+        objects: list[Any],
+        found: _engine.FoundTensors | None = None,
+        allocate: Allocator = new_outputs,
+    ) -> bool:
         """Appends the outputs. False, with nothing done, if the tensors overlap in another way."""
-        for shape, strides, dtype in self._outputs:
-            objects.append(torch.empty_strided(shape, strides, dtype=dtype))
+        objects += allocate(self._outputs)
         return self.launcher.run(objects, self._call_host, threads.borrowable(), found)

@@ -50,7 +50,10 @@ def sum_up(recording: Recording, result: Any) -> Outcome:
     new = [x.tensor for x in templates.tensors]
     trial = functools.partial(recording.watching, is_trial=True)
     backward = recording.gradients.backward_of(new, result, trial, regions)
-    tensors = snapshot.tensors
+    tensors, grads = (
+        snapshot.tensors,
+        {id(x.value) for x in writes if type(x.key) is str and x.key == "grad"},
+    )
     outcome = Outcome(
         tape=regions().tape(recorder.entries),
         generators=tuple(recorder.generators.all),
@@ -58,6 +61,7 @@ def sum_up(recording: Recording, result: Any) -> Outcome:
         inputs=tuple(map(recording.numbers.as_tensor, recording.numbers.inputs)),
         tensors=tuple(_new_tensor(x, regions()) for x in templates.tensors),
         changes=tuple(changes),
+        grads=tuple(k for k, x in enumerate(new) if id(x) in grads),
         replaced_grads=_replaced_grads(snapshot, writes, templates, regions()),
         modified=tuple(x.node for x in tensors if private.version(x.tensor) != x.version),
         result=made_result,

@@ -14,6 +14,7 @@ from tremula.torch.compile.grad_reuse import unshare_grads
 from tremula.torch.compile.outcome import Change, Outcome
 from tremula.torch.compile.outputs import Maker
 from tremula.torch.compile.program import AnyLaunch, Launch, Program, without_collections
+from tremula.torch.compile.spare_grads import SpareGrads, new_outputs
 from tremula.torch.effects.samplers import commit_all
 from tremula.torch.obstacles import Obstacle
 
@@ -36,6 +37,8 @@ class Variant:
         self._function, self._result, self._join = function, outcome.result, join
         self._inputs, self._modified = outcome.inputs, outcome.modified
         self._samplers = outcome.samplers
+        large = forward.large_grads
+        self._allocate = SpareGrads(function, large).new_outputs if large else new_outputs
         self._reused = [(outcome.changes[x.change].node, x.old_node) for x in forward.reused]
         needless = {x.change for x in forward.reused}
         self._changes = [x for k, x in enumerate(outcome.changes) if k not in needless]
@@ -86,7 +89,7 @@ class Variant:
         runs, changes = launcher.finished_runs, iter(self._changes)
         try:
             try:
-                if not self._launch(objects, found):
+                if not self._launch(objects, found, self._allocate):
                     return OTHER_MEMORY
             except Exception:  # a check or a fallback has failed, before anything was written
                 for generator, state in states:

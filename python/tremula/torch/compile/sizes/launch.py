@@ -19,6 +19,7 @@ from tremula.torch.compile.autograd.graph import dense_layout
 from tremula.torch.compile.outputs import form_of
 from tremula.torch.compile.program import Program, program_for
 from tremula.torch.compile.sizes.hosts import SizedHost, host_for
+from tremula.torch.compile.spare_grads import Allocator, new_outputs
 from tremula.torch.tape.cache import Lowered
 from tremula.torch.tape.entries import Region, View
 
@@ -127,9 +128,13 @@ class PaddedLaunch:
         self.symbols = self._given_array[: len(symbols)] = symbols
         self.launcher.set_sizes([value_at(size, symbols) for size in self._bytes])
 
-    def __call__(self, objects: list[Any], found: _engine.FoundTensors | None = None) -> bool:
-        for shape, strides, dtype in self._outputs:
-            objects.append(torch.empty_strided(shape, strides, dtype=dtype))
+    def __call__(
+        self,
+        objects: list[Any],
+        found: _engine.FoundTensors | None = None,
+        allocate: Allocator = new_outputs,
+    ) -> bool:
+        objects += allocate(self._outputs)
         given = [*objects, self._given_symbols, self._all_symbols]
         runs = self.launcher.finished_runs
         try:
