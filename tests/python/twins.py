@@ -23,6 +23,8 @@ def frozen(value):
     if isinstance(value, torch.Tensor):
         dense = value.detach().to_dense().clone()
         return {"data": dense, "requires_grad": value.requires_grad, "sparse": value.is_sparse}
+    if isinstance(value, np.float32):
+        return {"type": np.float32, "value": float(value)}
     if isinstance(value, np.ndarray):
         return frozen(torch.tensor(value))
     if isinstance(value, nn.Module):

@@ -224,6 +224,22 @@ def test_results_may_leave_through_numpy(name):
     assert_compiles(program)
 
 
+def test_a_total_of_numpys_scalars_and_the_end_of_a_history():
+    def program(wrap):
+        box, history = nn.Identity(), []
+        box.total = 0.0
+
+        @wrap
+        def step(x):
+            box.total += x.sum().numpy()
+            history.append(x.numpy().max())
+            return history[-1]
+
+        yield from ((step(torch.randn(4)), box.total, history) for _ in range(9))
+
+    assert_compiles(program, eager_calls=4)
+
+
 def test_an_array_shares_its_tensors_memory():
     def program(wrap):
         state = torch.zeros(4)

@@ -46,6 +46,9 @@ PRINTS = {
     "f-string": lambda k, x: print(f"step {k:5d} of {len(x)}: {x.sum().item():.3f}", f"{-k=}"),
     "tensor": lambda k, x: print(f"{(x.requires_grad_() * 2).sum():.2e} and {x.argmax() + k}"),
     "format": lambda k, x: print("{:.1%} at {k}".format(x.mean().item(), k=-k)),  # noqa: UP032
+    "percent": lambda k, x: print("[%d, %5d] 9%% %.3f %s" % (7, k, x.sum().item(), -k)),  # noqa: UP031
+    "one": lambda k, x: print("loss: %.1e" % x.numpy().sum()),  # noqa: UP031
+    "nested": lambda k, x: print({"k": f"{-k}", "sums": [f"{x.sum():.1f}!", "{k}"]}),
     "dict": lambda k, x: print(f"{ {'sum': round(x.sum().item(), 1)} } {x.numpy().max():.3f}"),
 }
 
@@ -82,6 +85,8 @@ def redirected(k, x):
     [
         redirected,
         lambda k, x: print(x),
+        lambda k, x: print("%d" % x.sum().item()),  # noqa: UP031
+        lambda k, x: print("%12s" % [x.sum().item()]),  # noqa: UP031
         lambda k, x: print(len(f"{x.sum().item()}")),
         lambda k, x: print(f"{x.sum().item()}".rjust(9)),
         lambda k, x: print(f"{x.sum().item()!r:>9}"),

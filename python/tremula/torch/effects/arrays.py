@@ -26,12 +26,12 @@ _UNFORWARDED = {
     *("__new__", "__init__", "__init_subclass__", "__subclasshook__", "__class_getitem__"),
     *("__class__", "__getattribute__", "__array_finalize__", "__buffer__", "__release_buffer__"),
 }
-_OF_SCALARS = ("float", "int", "bool", "hash", "round", "trunc", "reduce_ex")
+_OF_SCALARS = ("bool", "hash", "round", "trunc", "reduce_ex")
 
 
 class Owner(Protocol):
     def call(self, function: Function, rule: Rule | None, args: Any, kwargs: Any) -> Any: ...
-    def as_text(self, function: Function, x: Any, spec: Any, frame: types.FrameType) -> str: ...
+    def convert(self, function: Function, x: Any, spec: Any, frame: types.FrameType) -> Any: ...
     def read_shape(self, operand: Step) -> None: ...
     def pin(self, step: Step) -> None: ...
     def tensor_of(self, step: Step) -> torch.Tensor: ...
@@ -141,9 +141,9 @@ def _operator(function: Function, reflected: bool = False) -> Function:
     return method
 
 
-def _as_text(function: Function) -> Function:
-    def method(self: Any, *spec: str) -> str:
-        return _arrays[id(self)].owner.as_text(function, self, spec, sys._getframe(1))
+def _conversion(function: Function) -> Function:
+    def method(self: Any, *spec: str) -> Any:
+        return _arrays[id(self)].owner.convert(function, self, spec, sys._getframe(1))
 
     return method
 
@@ -209,7 +209,7 @@ def _shared_members() -> dict[str, Any]:
     for name in (*COMPARISONS, "neg", "pos", "abs", "invert"):
         members[f"__{name}__"] = _operator(getattr(operator, name))
     return members | {
-        **{f"__{function.__name__}__": _as_text(function) for function in (repr, str, format)},
+        **{f"__{function.__name__}__": _conversion(function) for function in (repr, str, format)},
         "__getattr__": _attribute,
         "__array_ufunc__": _array_ufunc,
         "__array_function__": _array_function,
@@ -247,6 +247,8 @@ _SCALAR = disguises.opaque_type(
             for reflected in (False, True)
         },
         **_shared_members(),
+        "__float__": _conversion(float),
+        "__int__": _conversion(int),
         "__index__": _with_exposed(operator.index),
         "__complex__": _with_exposed(complex),
         "__array__": lambda self, dtype=None, copy=None: _as_array(exposed(self), dtype),

@@ -11,7 +11,7 @@ import torch
 
 from tremula.torch.effects import numpy_rules
 from tremula.torch.effects.formulas import Number
-from tremula.torch.effects.numbers import Numbers, pinned
+from tremula.torch.effects.numbers import Numbers, pinned, plain
 from tremula.torch.effects.numpy_calls import NumpyCalls
 from tremula.torch.effects.reports import Reports
 from tremula.torch.effects.samplers import Samplers
@@ -52,10 +52,10 @@ class Edges:
 
     def follow(self, sizes: Sizes | None) -> None:
         tracker, numbers, self.is_on = self._tracker, self._numbers, True
-        self.numpy.can_follow, self.numpy.format = self._can_follow, self._format
+        self.numpy.can_follow, self.numpy.formats = self._can_follow, self._formats
         self.samplers.is_recording_here = numbers.is_recording_here
         self.reports.is_recording_here = numbers.is_recording_here
-        numbers.call_numpy, numbers.as_text = self.numpy.call_by_its_rule, self.numpy.as_text
+        numbers.call_numpy, numbers.convert = self.numpy.call_by_its_rule, self.numpy.convert
         for name, function in _NUMPY.items():
             tracker.replace_function(np, name, function, self.numpy.replacement_for(function))
         tracker.frames.shadows.add_for_users(print, self.reports.print)
@@ -88,20 +88,21 @@ class Edges:
         if not (is_scalar and self._can_follow()) or tensor.is_complex():
             return NotImplemented
         frame = _formatting_frame()
-        if tensor.dtype == torch.bool or not flow.call_that_gets_text(frame, is_format=True):
+        if tensor.dtype == torch.bool or not flow.way_of_text(frame, format):
             return NotImplemented
-        return self._format(format, self._numbers.item(tensor), (spec,), frame) or NotImplemented
+        is_followed = self._formats(format, number := self._numbers.item(tensor), (spec,), frame)
+        return format(plain(number), spec) if is_followed else NotImplemented
 
-    def _format(
-        self, function: Callable[..., str], stand_in: Any, spec: Any, frame: types.FrameType
-    ) -> str | None:
+    def _formats(
+        self, function: Callable[..., Any], stand_in: Any, spec: Any, frame: types.FrameType
+    ) -> bool:
         with self._recorder.pause:
             is_followed = trust.of_code(frame.f_code, frame.f_globals) is trust.Trust.USER
             if not (is_followed and self._can_follow()):
-                return None
+                return False
             operand = self.numpy.operand_of(stand_in)
             is_data = type(operand) in (Step, Number)
-            return self._texts.format(function, operand, spec, frame) if is_data else None
+            return is_data and self._texts.follow(function, operand, spec, frame)
 
     def finish(self) -> None:
         """At the call's end, while operators are still recorded. Nothing after it is followed."""

@@ -88,17 +88,15 @@ def _operator(function: Function, reflected: bool = False) -> Function:
         for other in others:
             if type(other) is not _STAND_IN and isinstance(other, torch.Tensor):
                 return NotImplemented
+            if type(other) is not _STAND_IN and disguises.is_disguised(other) and not reflected:
+                return NotImplemented  # an array's stand-in follows both
         return apply(function, *((*others, self) if reflected else (self, *others)))
 
     return method
 
 
-def _pinning(function: Function) -> Function:
-    return lambda self, *others, **options: function(pinned(self), *others, **options)
-
-
-def _as_text(function: Function) -> Function:
-    return lambda self, *spec: _numbers[id(self)][0].as_text(function, self, spec, sys._getframe(1))
+def _conversion(function: Function) -> Function:
+    return lambda self, *spec: _numbers[id(self)][0].convert(function, self, spec, sys._getframe(1))
 
 
 def _rounded(self: Any, digits: Any = None) -> Any:
@@ -182,10 +180,8 @@ def _members() -> dict[str, Any]:
         members[f"__r{name}__"] = _operator(function, reflected=True)
     for name in (*arithmetic.COMPARISONS, "neg", "pos", "abs", "invert"):
         members[f"__{name}__"] = _operator(getattr(operator, name))
-    for function in (float, int, hash):
-        members[f"__{function.__name__}__"] = _pinning(function)
-    for function in (repr, str, format):
-        members[f"__{function.__name__}__"] = _as_text(function)
+    for function in (float, int, repr, str, format):
+        members[f"__{function.__name__}__"] = _conversion(function)
     return members | {
         "__pow__": lambda self, x, modulus=None: (
             _operator(operator.pow)(self, x) if modulus is None else pow(pinned(self), x, modulus)
@@ -194,6 +190,7 @@ def _members() -> dict[str, Any]:
         "__ceil__": _operator(math.ceil),
         "__trunc__": _operator(int),
         "__round__": _rounded,
+        "__hash__": lambda self: hash(pinned(self)),
         "__bool__": lambda self: bool(self != 0),
         "__getattr__": _attribute,
         "__reduce_ex__": lambda self, _: (type(value := pinned(self)), (value,)),
@@ -231,7 +228,7 @@ class Numbers:
         # Calls one of PyTorch's functions, with a stand-in among the arguments.
         self.call_torch: Callable[[Any, Any, dict[str, Any]], Any] = call_with_pinned
         self.call_numpy: Callable[[Any, Any, dict[str, Any]], Any] = call_with_pinned
-        self.as_text: Function = lambda function, x, spec, _: function(pinned(x), *spec)
+        self.convert: Function = lambda function, x, spec, _: function(pinned(x), *spec)
         self.may_disguise: Callable[[], bool] = lambda: True
         self.callee_of: Callable[[types.FrameType], Any] = lambda _: None  # as in `Frames`
         # Whether the frame's use of the number as an index may be PyTorch's test of its type.

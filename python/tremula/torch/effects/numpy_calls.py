@@ -92,12 +92,13 @@ class NumpyCalls:
         # Tells whether this is a place for a step. It is asked during Tremula's own work too.
         self.can_follow: Callable[[], bool] = lambda: False
         self.fix_sizes: Callable[[torch.Tensor], None] = lambda _: None  # that might vary
-        self.format: Callable[[Function, Any, Any, types.FrameType], str | None] = lambda *_: None
+        self.formats: Callable[[Function, Any, Any, types.FrameType], bool] = lambda *_: False
 
-    def as_text(self, function: Function, x: Any, spec: Any, frame: types.FrameType) -> str:
-        """For `repr`, `str` and `format` of any stand-in."""
-        text = None if self._recorder.pause.depth else self.format(function, x, spec, frame)
-        return function(numbers.pinned(arrays.exposed(x)), *spec) if text is None else text
+    def convert(self, function: Function, x: Any, spec: Any, frame: types.FrameType) -> Any:
+        """For `repr`, `str`, `format`, `float` and `int` of any stand-in."""
+        if self._recorder.pause.depth or not self.formats(function, x, spec, frame):
+            return function(numbers.pinned(arrays.exposed(x)), *spec)
+        return function(number_of(x).value if is_number(x) else arrays.step_of(x).value, *spec)
 
     def read_shape(self, operand: Operand) -> None:
         if isinstance(operand, Step) and operand.tensor is not None:

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from tremula._engine import Check
 from tremula.errors import line_of
 from tremula.torch.effects.numpy_calls import NumpyCalls
-from tremula.torch.effects.steps import Step, Unfollowed, bind
+from tremula.torch.effects.steps import Step, Unfollowed, bind, leaves_of
 from tremula.torch.effects.texts import Texts
 from tremula.torch.obstacles import Kind, Refusal
 from tremula.torch.reads import disguises, flow
@@ -149,7 +149,7 @@ class Reports:
 
         texts: dict[int, Step] = {}
         bind(function, args, kwargs, operand_of)  # it may raise, and must do so first
-        texts = self._texts.steps_for(caller, [*args, *kwargs.values()])
+        texts = self._texts.steps_for(caller, list(leaves_of((args, kwargs))))
         while caller.f_back and caller.f_globals is vars(logging):
             caller = caller.f_back
         run, operands = bind(_from_line_of(caller, function), args, kwargs, operand_of)

@@ -110,7 +110,7 @@ class StandIns:
         if kind is kinds.CACHED_FUNCTION:
             return self._for_cache(node, value)
         if kind not in (float, int, np.float64):
-            return None
+            return self._for_scalar(node, value) if kind in (np.float32, np.int64) else None
         if kind is int and abs(value) >= arithmetic.EXACT_INTEGERS:
             return None
         optimizer = self._optimizer_of(nodes.sources[node])
@@ -134,6 +134,11 @@ class StandIns:
         for name in ("cache_info", "cache_clear"):
             setattr(with_real_numbers, name, getattr(function, name))
         return functools.update_wrapper(with_real_numbers, function)
+
+    def _for_scalar(self, node: int, value: Any) -> Any:
+        source, calls = self._tracker.snapshot.nodes.sources[node], self.edges.numpy
+        is_data = calls.can_follow() and self._varies(source, value.item())
+        return calls.state.add(calls, Step(value, node)) if is_data else None
 
     def _for_array(self, node: int, array: np.ndarray) -> Any:
         nodes, calls = self._tracker.snapshot.nodes, self.edges.numpy

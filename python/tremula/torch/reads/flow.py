@@ -4,7 +4,7 @@ import bisect
 import string
 import sys
 import types
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tremula.torch.reads.bytecode import Instruction, instructions_of, stack_effect
 
@@ -15,6 +15,8 @@ _PASSIVE = (*_LOADS, "PUSH_NULL", "KW_NAMES", "PRECALL", "NOP")
 # These replace their operands by one value.
 _OPERATIONS = ("BINARY_", "UNARY_", "BUILD_", "FORMAT_", "CONVERT_", "COMPARE_", "CONTAINS_")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
+_CONTAINERS = ("BUILD_TUPLE", "BUILD_LIST", "BUILD_MAP", "BUILD_CONST_KEY_MAP")
+_REMAINDER = 6  # NB_REMAINDER, in Python's opcode.h
 _HAS_SPEC = 4  # FVS_HAVE_SPEC, in Python's ceval.h
 _SUBSCRIPT = 26  # NB_SUBSCR, as of Python 3.14
 
@@ -22,6 +24,14 @@ _SUBSCRIPT = 26  # NB_SUBSCR, as of Python 3.14
 class Use(NamedTuple):
     place: int  # of the instruction that takes the value
     above: int  # the values that then lie above it on the stack
+
+
+class Way(NamedTuple):
+    """That of a formatted value."""
+
+    text: int  # the place of the instruction that makes the whole text
+    call: int  # that gets it, as it is or in a container
+    template: str | None  # if that is applied by `%`
 
 
 def running_place(frame: types.FrameType) -> int:
@@ -76,14 +86,9 @@ def has_returned(frame: types.FrameType) -> bool:
     return instructions_of(frame.f_code)[running_place(frame)].opname.startswith("RETURN_")
 
 
-def _formats_verbatim(code: types.CodeType, place: int, is_format: bool) -> bool:
-    """Whether the instruction's result holds the text that it is asking for, as that is."""
-    instructions = instructions_of(code)
-    opname, arg, *_ = instructions[place]
-    if opname.startswith("FORMAT_"):  # a format would be applied to the text of `repr` or `str`
-        has_spec = opname == "FORMAT_WITH_SPEC" or (opname == "FORMAT_VALUE" and arg & _HAS_SPEC)
-        return is_format or not has_spec
-    lookup = _lookup_of(code, place, "format") if is_format else None
+def _is_format_call(code: types.CodeType, place: int) -> bool:
+    """Of a constant text, whose fields have constant formats."""
+    instructions, lookup = instructions_of(code), _lookup_of(code, place, "format")
     if not lookup or instructions[lookup - 1].opname != "LOAD_CONST":
         return False
     template = code.co_consts[instructions[lookup - 1].arg]
@@ -92,13 +97,33 @@ def _formats_verbatim(code: types.CodeType, place: int, is_format: bool) -> bool
     )
 
 
-def call_that_gets_text(frame: types.FrameType, is_format: bool) -> Use | None:
-    """For a frame that is turning a value into text, by `format` or else by `repr` or `str`."""
+def _template_of(code: types.CodeType, place: int) -> str | None:
+    """The constant text on the left, if the instruction is a `%`."""
+    instructions = instructions_of(code)
+    if instructions[place][:2] not in (("BINARY_MODULO", 0), ("BINARY_OP", _REMAINDER)):
+        return None
+    for earlier, (opname, arg, *_) in enumerate(instructions[:place]):
+        is_text = opname == "LOAD_CONST" and type(code.co_consts[arg]) is str
+        if is_text and use_of(code, earlier) == (place, 1):
+            return code.co_consts[arg]
+    return None
+
+
+def way_of_text(frame: types.FrameType, conversion: Any) -> Way | None:
+    """For a frame that has called `format`, `repr`, `str`, `float` or `int` to format a value."""
     code, place = frame.f_code, running_place(frame)
-    use = use_of(code, place) if _formats_verbatim(code, place, is_format) else None
-    while use and instructions_of(code)[use.place].opname == "BUILD_STRING":
+    instructions, template = instructions_of(code), _template_of(code, place)
+    opname, arg, *_ = instructions[place]
+    if opname.startswith("FORMAT_"):  # a format would be applied to the text of `repr` or `str`
+        has_spec = opname == "FORMAT_WITH_SPEC" or (opname == "FORMAT_VALUE" and arg & _HAS_SPEC)
+        is_verbatim = conversion is format or (conversion in (repr, str) and not has_spec)
+    else:
+        is_verbatim = _is_format_call(code, place) if conversion is format else bool(template)
+    use = use_of(code, place) if is_verbatim else None
+    while use and (opname := instructions[use.place].opname) in ("BUILD_STRING", *_CONTAINERS):
+        place = use.place if opname == "BUILD_STRING" else place
         use = use_of(code, use.place)
-    return use if use and instructions_of(code)[use.place].opname in CALLS else None
+    return Way(place, use.place, template) if use and opname in CALLS else None
 
 
 def is_subscripting(frame: types.FrameType) -> bool:

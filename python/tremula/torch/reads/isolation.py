@@ -54,8 +54,8 @@ def _held_by(snapshot: Snapshot, value: Any) -> Iterable[Any]:
         is_users = trust.of_code(value.__code__, value.__globals__) is trust.Trust.USER
         return [*parts, *_named_globals(snapshot, value)] if is_users else ()
     if issubclass(kind, type):
-        is_followed = kinds.is_patchable(value) and not trust.is_library_class(value)
-        return [*value.__bases__, *vars(value).values()] if is_followed else ()
+        is_users = kinds.is_patchable(value) and trust.is_from_users_file(value)
+        return [*value.__bases__, *vars(value).values()] if is_users else ()
     if issubclass(kind, _ENDS) or (kind is dict and dict.__contains__(value, "__builtins__")):
         return ()
     return [kind, *gc.get_referents(value)]

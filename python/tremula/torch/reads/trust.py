@@ -81,6 +81,13 @@ def is_library_class(kind: type) -> bool:
     return is_library_module(sys.modules.get(str(vars(kind).get("__module__"))))
 
 
+def is_from_users_file(kind: type) -> bool:
+    """Neither a library's, nor one of Python's own that is followed."""
+    module = sys.modules.get(str(vars(kind).get("__module__")))
+    file = getattr(module, "__file__", None)
+    return _of_file(file) is Trust.USER if file else not is_library_module(module)
+
+
 def functions_in(value: Any) -> list[Any]:
     """Those that a method, a property or a partial wraps, or else the value itself."""
     kind = type(value)

@@ -74,6 +74,11 @@ def _watched_kind(kind: type) -> type:
     return type(kind.__name__, (kind,), members)
 
 
+def _is_appended(watch: Watch, key: Any) -> bool:
+    """Whether the call itself has put that item there."""
+    return watch.kind is list and type(key) is int and -len(watch.appended) <= key < 0
+
+
 class WatchedContainers:
     def __init__(
         self,
@@ -125,6 +130,8 @@ class WatchedContainers:
         with self._noting():
             if name in _APPENDS and len(args) == 1:
                 watch.appended += args if name == "append" else args[0]
+            elif name == "__getitem__" and _is_appended(watch, *args):
+                return
             elif watch.appended or not self._read_part(watch, name, args):
                 self.read_whole(watch.container)
 
