@@ -187,6 +187,7 @@ Reg emit_fn(Emitter& e, Fn fn, const Regs& operands, DType from, DType to) {
     case Fn::Select: return e.CreateSelect(a, operands[1], b);
     case Fn::RandomBits: return random_bits(e, a, b);
     case Fn::RoundStochastic: return round_stochastic(e, a, b, to);
+    case Fn::Valid: return e.CreateICmpSGT(a, llvm::Constant::getNullValue(a->getType()));
     default: break;
   }
   if (!is_float(from)) return integer_fn(e, fn, a, b, is_signed(from));

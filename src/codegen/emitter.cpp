@@ -202,24 +202,35 @@ Regs Emitter::loop(Reg begin, Reg end, int64_t step, Regs carried, const LoopBod
   if (first && last && last->getSExtValue() - first->getSExtValue() <= step)
     return body(begin, std::move(carried));
 
+  carried.push_back(begin);
+  Regs results = loop_until(end, std::move(carried), [&](Regs values) {
+    Reg counter = values.back();
+    values.pop_back();
+    values = body(counter, std::move(values));
+    values.push_back(plus(counter, step));
+    return values;
+  });
+  results.pop_back();
+  return results;
+}
+
+Regs Emitter::loop_until(Reg end, Regs carried, const std::function<Regs(Regs)>& body) {
   llvm::BasicBlock* before = GetInsertBlock();
   llvm::BasicBlock* top = new_block();
   CreateBr(top);
   SetInsertPoint(top);
-  auto enter = [&](Reg initial) {
-    llvm::PHINode* phi = CreatePHI(initial->getType(), 2);
-    phi->addIncoming(initial, before);
-    return phi;
+  auto enter = [&](Reg& value) {
+    llvm::PHINode* phi = CreatePHI(value->getType(), 2);
+    phi->addIncoming(value, before);
+    value = phi;
   };
-  llvm::PHINode* counter = enter(begin);
-  for (Reg& value : carried) value = enter(value);
-  Regs results = body(counter, carried);
-  Reg next = plus(counter, step);
-  counter->addIncoming(next, GetInsertBlock());
+  enter(carried.back());  // strength reduction looks for the counter first
+  std::for_each(carried.begin(), carried.end() - 1, enter);
+  Regs results = body(carried);
   for (size_t i = 0; i < carried.size(); ++i)
     llvm::cast<llvm::PHINode>(carried[i])->addIncoming(results[i], GetInsertBlock());
   llvm::BasicBlock* after = new_block();
-  CreateCondBr(CreateICmpSLT(next, end), top, after);
+  CreateCondBr(CreateICmpSLT(results.back(), end), top, after);
   SetInsertPoint(after);
   return results;
 }

@@ -59,6 +59,9 @@ class Emitter : public llvm::IRBuilder<> {
   /// Runs at least once. A single iteration with constant bounds gets no loop.
   Regs loop(Reg begin, Reg end, int64_t step, Regs carried, const LoopBody& body);
   void loop(Reg begin, Reg end, int64_t step, const std::function<void(Reg)>& body);
+  /// Runs at least once, and until its counter reaches `end`. The counter is the last carried
+  /// value, so the body chooses each step.
+  Regs loop_until(Reg end, Regs carried, const std::function<Regs(Regs)>& body);
   Regs branch(Reg condition, const std::function<Regs()>& then,
               const std::function<Regs()>& otherwise);
   void when(

@@ -63,6 +63,7 @@ KernelContext load_arguments(Emitter& e, llvm::Function& function, const Kernel&
     });
   };
   for (const Expr& expr : kernel.exprs) note(expr.buffer, expr.index);
+  for (const TermMask& mask : kernel.masks) note(mask.buffer, mask.index);
   for (const Store& store : kernel.stores) note(store.buffer, store.index);
   context.written.resize(context.buffers.size());
   for (const Store& store : kernel.stores) context.written[store.buffer] = true;

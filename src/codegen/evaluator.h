@@ -46,6 +46,8 @@ class Evaluator {
   /// As it is in memory.
   Reg raw_load(int buffer, DType dtype, const Index& index, Reg guard = nullptr);
   void store(const Store& store, Reg value);
+  /// In all lanes if it varies and `all_lanes` is set, else in the first.
+  Reg position(const Index& index, bool all_lanes);
   Reg address(int buffer, DType dtype, const Index& index, bool all_lanes);
   /// The index may be out of range.
   void prefetch(int buffer, DType dtype, const Index& index, int cache_level);
@@ -54,8 +56,6 @@ class Evaluator {
   std::pair<int, Dims> key(int expr) const;
   bool varies(AxisSet axes) const { return has(axes, lanes_.axis); }
   Reg compute(const Expr& expr, int lanes);
-  /// In all lanes if it varies and `all_lanes` is set, else in the first.
-  Reg position(const Index& index, bool all_lanes);
   Reg atom(const Index::Atom& atom);
 
   const KernelContext& context_;

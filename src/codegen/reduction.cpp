@@ -6,6 +6,7 @@
 #include <set>
 
 #include "codegen/arithmetic.h"
+#include "codegen/skipping.h"
 #include "schedule/packing.h"
 
 namespace tremula {
@@ -213,9 +214,9 @@ Regs TileReduction::loop_over(size_t depth, const Regs& point, Regs partial) {
   if (schedule_.block[axis] == extent) end = e_.index(whole);
   auto unchanged = [&] { return partial; };
   auto full_steps = [&] {
-    return e_.loop(begin, end, step, partial, [&](Reg i, Regs carried) {
-      return level(depth + 1, at(i), std::move(carried));
-    });
+    return loop_past_padding(
+        context_, schedule_, point, axis, end, partial,
+        [&](Reg i, Regs carried) { return level(depth + 1, at(i), std::move(carried)); });
   };
   if (whole == extent) return full_steps();
   // Only the lanes' axis can have a remainder. It is the innermost, and no guard depends on it.
@@ -308,7 +309,9 @@ void TileReduction::accumulate(const Regs& point, const Dims& sizes, Reg slot, R
   Regs partial;
   for (size_t i = 0; i < offsets_.size(); ++i)
     partial.insert(partial.end(), identities.begin(), identities.end());
-  partial = level(0, point, partial);
+  partial = e_.branch(
+      is_all_padding(context_, point, sizes), [&] { return partial; },
+      [&] { return level(0, point, partial); });
 
   std::map<int64_t, std::vector<Regs>> to_pack;  // by the offset of the packed vector
   Regs spilled;

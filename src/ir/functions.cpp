@@ -79,6 +79,7 @@ const std::array kFunctions = {
     FnDef{"atan2", 2, Float, 36, REAL(std::atan2(a, b))},
     FnDef{"random_bits", 2, Special, 18},
     FnDef{"round_stochastic", 2, Special, 10},
+    FnDef{"valid", 1, Special, 1},
 };
 static_assert(std::tuple_size_v<decltype(kFunctions)> == kFnCount);
 
@@ -140,6 +141,7 @@ bool accepts(Fn fn, std::span<const DType> operands, DType result) {
     case Fn::Select: return first == DType::Bool && operands[1] == result && last == result;
     case Fn::RandomBits: return first == DType::I64 && last == DType::I32 && result == DType::I32;
     case Fn::RoundStochastic: return first == DType::F32 && last == DType::I32 && is_half(result);
+    case Fn::Valid: return first == DType::I32 && result == DType::Bool;
     default: return true;
   }
 }
@@ -160,6 +162,7 @@ Scalar evaluate(Fn fn, std::span<const Scalar> operands, DType from, DType to) {
       return fit({.integer = mix(first ^ static_cast<uint32_t>(a.integer >> 32))}, to);
     }
     case Fn::RoundStochastic: return fit({.real = round_stochastic(a.real, b.integer, to)}, to);
+    case Fn::Valid: return {.integer = a.integer > 0};
     case Fn::Not:
       if (to == DType::Bool) return {.integer = !a.integer};
       break;

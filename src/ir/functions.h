@@ -17,10 +17,10 @@ enum class Fn : uint8_t {
   Not, And, Or, Xor, ShiftLeft, ShiftRight,
   Floor, Ceil, Round, Trunc, Sqrt, Exp, Expm1, Log, Log1p, Tanh, Erf,
   Sin, Cos, Tan, Asin, Acos, Atan, Sinh, Cosh, Asinh, Acosh, Atanh, Erfc, Lgamma, Pow, Atan2,
-  RandomBits, RoundStochastic,
+  RandomBits, RoundStochastic, Valid,
 };
 // clang-format on
-inline constexpr int kFnCount = static_cast<int>(Fn::RoundStochastic) + 1;
+inline constexpr int kFnCount = static_cast<int>(Fn::Valid) + 1;
 
 /// Which element types a function takes and gives.
 enum class Signature : uint8_t {
@@ -47,6 +47,9 @@ bool is_transcendental(Fn fn);
 bool accepts(Fn fn, std::span<const DType> operands, DType result);
 /// The reference value. `from` is the type of the last operand but for RoundStochastic.
 Scalar evaluate(Fn fn, std::span<const Scalar> operands, DType from, DType to);
+
+// Valid(run) is `run > 0`, and marks a mask of padding. A negative run says that so many positions
+// from here on are padding. A product may leave out the terms whose factor such a mask has zeroed.
 
 /// RandomBits(key, counter) is two rounds of Chris Wellons's public-domain `lowbias32` mixer, each
 /// preceded by half of the key.

@@ -19,14 +19,18 @@ void for_each_index(Kernel& kernel, Visit visit) {
   for (Store& store : kernel.stores) visit(store.index);
 }
 
+template <class Replace>
+void substitute(Index& index, AtomKind kind, Replace replace) {
+  index = index.substitute([&](const Index::Atom& atom) {
+    return atom.kind == kind ? replace(atom) : Index::of(atom.kind, atom.id, atom.extent);
+  });
+}
+
 /// Replaces the atoms of one kind throughout.
 template <class Replace>
 void substitute(Kernel& kernel, AtomKind kind, Replace replace) {
-  for_each_index(kernel, [&](Index& index) {
-    index = index.substitute([&](const Index::Atom& atom) {
-      return atom.kind == kind ? replace(atom) : Index::of(atom.kind, atom.id, atom.extent);
-    });
-  });
+  for_each_index(kernel, [&](Index& index) { substitute(index, kind, replace); });
+  for (TermMask& mask : kernel.masks) substitute(mask.index, kind, replace);
 }
 
 void drop_unused_exprs(Kernel& kernel) {
@@ -99,10 +103,23 @@ bool move_together(Kernel& kernel, int outer, int inner) {
   return together;
 }
 
+/// The two axes need not move together in a mask.
+void merge_in_masks(Kernel& kernel, int outer, int inner) {
+  const int64_t fine = kernel.axes[inner].extent;
+  const Index merged = Index::axis(inner, fine * kernel.axes[outer].extent);
+  for (TermMask& mask : kernel.masks) {
+    substitute(mask.index, AtomKind::Axis, [&](auto& atom) {
+      if (atom.id == outer) return merged / fine;
+      return atom.id == inner ? merged % fine : Index::axis(atom.id, atom.extent);
+    });
+  }
+}
+
 void merge_axes(Kernel& kernel) {
   for (int inner = 0; inner < kernel.rank(); ++inner) {
     for (int outer = 0; outer < kernel.rank(); ++outer) {
       if (!move_together(kernel, outer, inner)) continue;
+      merge_in_masks(kernel, outer, inner);
       kernel.axes[inner].extent *= std::exchange(kernel.axes[outer].extent, 1);
       substitute(kernel, AtomKind::Axis,
                  [&](auto& atom) { return Index::axis(atom.id, kernel.axes[atom.id].extent); });
@@ -156,6 +173,8 @@ std::string Kernel::text() const {
     text += " " + to_string(axis.extent) + "pro"[static_cast<int>(axis.kind)];
   for (size_t e = 0; e < exprs.size(); ++e) text += "\ne" + to_string(e) + " = " + exprs[e].text();
   for (int guard : guards) text += "\nguard e" + to_string(guard);
+  for (const TermMask& mask : masks)
+    text += "\nmask b" + to_string(mask.buffer) + "[" + mask.index.text() + "]";
   for (const Store& store : stores) {
     text += "\nb" + to_string(store.buffer) + "[" + store.index.text() + "] " +
             std::string(name_of(store.joining)) + " e" + to_string(store.value);

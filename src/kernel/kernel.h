@@ -43,6 +43,15 @@ struct Store {
   Reducer joining = Reducer::Replace;  // with what is there
 };
 
+/// Where `buffer[index]`, the i32 operand of Fn::Valid, is negative, a product's terms are padding
+/// and may be left out. It has no say in the kernel's axes or its schedule.
+struct TermMask {
+  int buffer = 0;
+  Index index;
+
+  bool operator==(const TermMask&) const = default;
+};
+
 /// A set of axes, as bits.
 using AxisSet = uint64_t;
 inline bool has(AxisSet set, int axis) { return axis >= 0 && ((set >> axis) & 1); }
@@ -64,6 +73,7 @@ struct Kernel {
   std::vector<Expr> exprs;
   std::vector<int> guards;  // a term of the reductions counts only where all of these are true
   std::vector<Store> stores;
+  std::vector<TermMask> masks;
 
   int rank() const { return static_cast<int>(axes.size()); }
   AxisSet with_role(AxisKind kind) const;

@@ -6,6 +6,7 @@
 #include <ranges>
 
 #include "ir/ops.h"
+#include "lower/factor_masks.h"
 #include "lower/group.h"
 
 namespace tremula {
@@ -227,6 +228,22 @@ class KernelBuilder {
     if (condition != kAlways) kernel_.guards.push_back(condition);
   }
 
+  void mask_terms(const Node& contraction, int factor, const Indices& index) {
+    const bool may_overhang = std::ranges::any_of(contraction.attrs.subscripts, [](auto& tensor) {
+      return std::ranges::any_of(tensor, &Subscript::is_window);
+    });
+    for (const FactorMask& mask : factor_masks(contraction, storage_.stored)) {
+      if (mask.factor != factor) continue;
+      Indices at = index;
+      for (Value view : mask.views) at = source_index(*view, at);
+      if (may_overhang && (at[0].lowest() < 0 || at[0].highest() >= mask.runs->shape()[0]))
+        continue;
+      const Place& place = storage_.places.at(mask.runs);
+      const TermMask own{place.buffer, place.address(at)};
+      if (!std::ranges::count(kernel_.masks, own)) kernel_.masks.push_back(own);
+    }
+  }
+
   int contract(const Node& node, const Indices& index) {
     const Dims extents = label_extents(node);
     std::map<int64_t, Index> labels;
@@ -257,6 +274,7 @@ class KernelBuilder {
         at.back() = at.back() * s.stride + label(s.tap) * s.dilation - s.padding;
         guard_terms(inside(at.back(), operand->shape()[at.size() - 1]));
       }
+      mask_terms(node, t, at);
       const int factor = element(operand, at, kAlways);
       factors.push_back(
           operand->dtype() == node.dtype() ? factor : apply(Fn::Convert, node.dtype(), {factor}));

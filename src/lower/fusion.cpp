@@ -5,6 +5,7 @@
 
 #include "ir/ops.h"
 #include "ir/remarks.h"
+#include "lower/factor_masks.h"
 
 namespace tremula {
 namespace {
@@ -84,6 +85,9 @@ Fusion::Leaves Fusion::leaves_of(const Member& member) const {
     leaves.buffers.insert(buffer);
     if (2 * value->type.elements() >= full_size) leaves.streams.insert(buffer);
   }
+  if (!member.defines) return leaves;
+  for (const FactorMask& mask : factor_masks(*member.value, storage_.stored))
+    leaves.buffers.insert(storage_.places.at(mask.runs).buffer);
   return leaves;
 }
 

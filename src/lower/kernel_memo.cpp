@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "lower/factor_masks.h"
+
 namespace tremula {
 namespace {
 
@@ -25,7 +27,10 @@ class GroupSignature {
       add(std::ssize(index));
       for (const Index& each : index) add_index(each);
       pending_.push_back(value);
-      if (defines) add_computation(value);
+      if (defines) {
+        add_computation(value);
+        add_masks(value);
+      }
       while (!pending_.empty()) add_next_value();
     }
   }
@@ -94,6 +99,22 @@ class GroupSignature {
     if (node->op == Op::Counter) add_index(storage_.counters.at(node));
     add(std::ssize(node->operands));
     pending_.insert(pending_.end(), node->operands.begin(), node->operands.end());
+  }
+
+  void add_masks(Value node) {
+    const std::vector<FactorMask> masks = factor_masks(*node, storage_.stored);
+    add(std::ssize(masks));
+    for (const auto& [factor, views, runs] : masks) {
+      add(factor);
+      add(std::ssize(views));
+      for (Value view : views) {
+        computed.push_back(view);
+        add(static_cast<int64_t>(view->op));
+        add_dims(view->operands[0]->shape());
+        if (view->op == Op::Piece) pending_.push_back(view->operands[1]);
+      }
+      pending_.push_back(runs);
+    }
   }
 
   const Storage& storage_;

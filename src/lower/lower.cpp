@@ -102,6 +102,7 @@ void localize_buffers(Kernel& kernel, std::vector<int32_t>& buffers) {
   for (Expr& expr : kernel.exprs) {
     if (expr.kind == Expr::Kind::Load) localize(expr.buffer);
   }
+  for (TermMask& mask : kernel.masks) localize(mask.buffer);
   for (Store& store : kernel.stores) localize(store.buffer);
   for (Expr& expr : kernel.exprs) {
     if (!expr.repair) continue;

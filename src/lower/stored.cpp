@@ -121,6 +121,7 @@ class Chooser {
     switch (user.op) {
       case Op::Contract: return !widens_inside(user, operand);
       case Op::Write: return true;
+      case Op::Elementwise: return user.is(Fn::Valid);  // products read the runs
       case Op::Gather: return operand == 0;
       case Op::Broadcast:
       case Op::Window: return user.type.elements() > user.operands[0]->type.elements() * 3 / 2;

@@ -17,7 +17,7 @@ namespace tremula {
 namespace {
 
 using Values = std::vector<Value>;
-using ValueSet = std::unordered_set<Value>;
+using NodeSet = std::unordered_set<Value>;
 
 constexpr int kLeading = -1;
 // A contraction's result is usually kept with an activation of it and a gradient.
@@ -30,8 +30,8 @@ struct Folded {
 
 /// Which nodes of a loop's body differ between iterations, and which wait for the iteration before.
 struct Dependence {
-  ValueSet varying;
-  ValueSet sequential;
+  NodeSet varying;
+  NodeSet sequential;
   std::unordered_map<Value, int> uses;
   std::unordered_map<Value, Recurrence> recurrences;
   Value obstacle = nullptr;
@@ -71,7 +71,7 @@ struct Dependence {
 
   void classify(Value node) {
     if (node->op == Op::Loop && takes_more_samples(node)) return;
-    auto follows = [&](const ValueSet& set) {
+    auto follows = [&](const NodeSet& set) {
       return std::ranges::any_of(node->operands, [&](Value v) { return set.contains(v); });
     };
     for (Value operand : node->operands) ++uses[operand];

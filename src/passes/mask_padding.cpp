@@ -10,12 +10,16 @@
 #include "ir/ops.h"
 #include "passes/padded.h"
 #include "passes/passes.h"
+#include "passes/size_checks.h"
 
 namespace tremula {
 namespace {
 
 using Values = std::vector<Value>;
 using PaddedOperands = std::vector<Padded>;
+
+// A factor that is used this often gets a mask that no sum needs, so that kernels skip its padding.
+constexpr double kUsesWorthAMask = 32;
 
 /// The bytes that moving it to other positions would touch.
 int64_t distinct_bytes(const Padded& x) {
@@ -62,17 +66,24 @@ class PaddingMasker : public MergingRewriter {
   PaddingMasker(const Program& source, std::unordered_set<Value> masked_at_once)
       : MergingRewriter(source), masked_at_once_(std::move(masked_at_once)) {}
 
-  /// The nodes of which a product needs a masked copy.
+  /// The nodes of which a product wants a masked copy.
   std::unordered_set<Value> masked_factors;
 
  private:
   Values rewrite_block(const Block& block) override {
+    if (&block == &source_.main) {
+      for (Value node : size_checks(block)) {
+        visit(node);
+        early_.insert(node);
+      }
+    }
     Values results = MergingRewriter::rewrite_block(block);
     for (Value result : block.results) require_static(result, "a block's results", *result);
     return results;
   }
 
   Value rewrite(Value node) override {
+    if (early_.contains(node)) return mapped(node);
     if (node->op == Op::Check) return check(*node);
     if (!is_pure(node)) {
       if (node->op != Op::Result) {
@@ -86,7 +97,7 @@ class PaddingMasker : public MergingRewriter {
       const Dims axes = result.bounded_axes();
       // A broadcast that is masked could no longer take other positions for free.
       if (std::ranges::none_of(axes, [&](int64_t a) { return result.axes[a].is_uniform; }))
-        result = p_.filled(std::move(result), axes, {});
+        result = p_.as_factor(std::move(result), axes);
     }
     return (padded_[node] = std::move(result)).value;
   }
@@ -188,6 +199,8 @@ class PaddingMasker : public MergingRewriter {
     const int axis = node.axis();
     Padded x = padded(node.operands[0]);
     if (!x.axes[axis].is_bounded()) return x;
+    // From here on the zeros are real, and no product may leave them out.
+    x.axes[axis].has_zero_padding = false;
     x = p_.filled(p_.compacted(x, axis), {axis}, node.attrs.scalar);
     take_axis(x, axis);
     return x;
@@ -301,9 +314,12 @@ class PaddingMasker : public MergingRewriter {
     for (int k = 0; k < 2; ++k) {
       Padded& factor = operands[k];
       Dims axes = factor.bounded_axes();
+      const bool is_worth_skipping =
+          !axes.empty() && terms_of(node) >= kUsesWorthAMask * factor.value->type.elements();
       std::erase_if(axes, [&](int64_t a) { return !has_windows && !is_summed(k, a); });
-      Padded masked = p_.filled(factor, axes, {});
-      if (masked.value != factor.value && factor.producer) masked_factors.insert(factor.producer);
+      Padded masked = p_.as_factor(factor, axes);
+      if (factor.producer && (is_worth_skipping || masked.value != factor.value))
+        masked_factors.insert(factor.producer);
       factor = std::move(masked);
     }
     return carry_along(spread, operands, map);
@@ -357,6 +373,7 @@ class PaddingMasker : public MergingRewriter {
   }
 
   std::unordered_set<Value> masked_at_once_;
+  ValueSet early_;
   PaddingBuilder p_{b_};
   std::unordered_map<Value, Padded> padded_;
 };

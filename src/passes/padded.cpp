@@ -70,14 +70,18 @@ Dims Padded::bounded_axes() const {
   return bounded;
 }
 
-Padded PaddingBuilder::filled(Padded x, const Dims& axes, Scalar fill) {
+Padded PaddingBuilder::masked(Padded x, const Dims& axes, Scalar fill, bool is_factor) {
   const bool is_zero = fill == Scalar{};
   const Dims& shape = x.value->shape();
   Value mask = nullptr;
   for (int64_t a : axes) {
     PaddedAxis& axis = x.axes[a];
     if (!axis.is_bounded() || (is_zero && x.is_zero_in_padding(a))) continue;
-    Value own = b_.broadcast(is_valid(axis.positions, every_position(shape[a])), shape, {a});
+    Value at = every_position(shape[a]);
+    Value valid = is_factor && at->dtype() == DType::I32
+                      ? b_.apply(Fn::Valid, {run_at(axis.positions, at)}, DType::Bool)
+                      : is_valid(axis.positions, at);
+    Value own = b_.broadcast(valid, shape, {a});
     mask = mask ? b_.apply(Fn::And, {mask, own}) : own;
     axis.is_uniform = false;
     axis.has_zero_padding = true;

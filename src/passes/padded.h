@@ -34,7 +34,11 @@ class PaddingBuilder : public PositionBuilder {
   explicit PaddingBuilder(Builder& builder) : PositionBuilder(builder), b_(builder) {}
 
   /// With `fill` in the padding of these axes.
-  Padded filled(Padded x, const Dims& axes, Scalar fill);
+  Padded filled(Padded x, const Dims& axes, Scalar fill) {
+    return masked(std::move(x), axes, fill, false);
+  }
+  /// With zeros there, whose terms a product's kernel may leave out.
+  Padded as_factor(Padded x, const Dims& axes) { return masked(std::move(x), axes, {}, true); }
   /// With these positions valid along the axis. There are as many as before.
   Padded moved(Padded x, int axis, const Positions& to);
   Padded compacted(const Padded& x, int axis);
@@ -42,6 +46,7 @@ class PaddingBuilder : public PositionBuilder {
   Padded regrouped(const Padded& x, const std::vector<Length>& lengths, const Dims& shape);
 
  private:
+  Padded masked(Padded x, const Dims& axes, Scalar fill, bool is_factor);
   Value every_position(int64_t extent) { return b_.iota(position_type(extent), extent); }
   /// From `rows`, whose first axis has the positions `from`, to the prefixes `to` on as many axes.
   Value spread_rows(Value rows, const Positions& from, const std::vector<Positions>& to);

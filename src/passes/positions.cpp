@@ -117,22 +117,34 @@ Value PositionBuilder::by_part(
   return result;
 }
 
-Value PositionBuilder::is_valid(const Positions& positions, Value physical) {
-  if (positions.is_static()) return b_.full({DType::Bool, physical->shape()}, 1);
-  if (positions.is_prefix()) return apply(Fn::Lt, physical, positions.length);
+Value PositionBuilder::run_at(const Positions& positions, Value physical) {
+  if (positions.is_prefix()) {
+    Value valid =
+        b_.apply(Fn::Sub, {lengths.value_of(positions.length, physical->dtype()), physical});
+    if (positions.is_static()) return valid;
+    return b_.apply(Fn::Select, {apply(Fn::Lt, physical, positions.length), valid,
+                                 apply(Fn::Sub, physical, positions.extent)});
+  }
   if (positions.kind == Positions::Kind::Concat) {
     return by_part(positions, physical, false, [&](const Positions& part, Value at, const Length&) {
-      return is_valid(part, at);
+      return run_at(part, at);
     });
   }
   const std::vector<Value> places = digits(positions, physical, false);
-  Value result = nullptr;
-  for (size_t i = 0; i < places.size(); ++i) {
-    if (positions.parts[i].is_static()) continue;
-    Value own = is_valid(positions.parts[i], places[i]);
-    result = result ? b_.apply(Fn::And, {result, own}) : own;
+  Value run = run_at(positions.parts[0], places[0]);
+  for (size_t i = 1; i < places.size(); ++i) {
+    const Positions& part = positions.parts[i];
+    Value own = run_at(part, places[i]);
+    Value padding = b_.apply(Fn::Add, {apply(Fn::Mul, run, part.extent), places[i]});
+    const bool has_no_padding = i == 1 && positions.parts[0].is_static();
+    run = has_no_padding ? own : b_.apply(Fn::Select, {apply(Fn::Lt, run, 0), padding, own});
   }
-  return result;
+  return run;
+}
+
+Value PositionBuilder::is_valid(const Positions& positions, Value physical) {
+  if (positions.is_prefix()) return apply(Fn::Lt, physical, positions.length);
+  return b_.apply(Fn::Lt, {b_.full(physical->type, 0), run_at(positions, physical)});
 }
 
 Value PositionBuilder::translated(const Positions& positions, Value position, bool is_logical) {

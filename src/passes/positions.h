@@ -42,6 +42,8 @@ class PositionBuilder {
  public:
   explicit PositionBuilder(Builder& builder) : lengths(builder), b_(builder) {}
 
+  /// How many positions from this one on are valid, or minus how many are padding, at least.
+  Value run_at(const Positions& positions, Value physical);
   Value is_valid(const Positions& positions, Value physical);
   /// Of a valid position. It also gives 0 for 0.
   Value logical_of(const Positions& positions, Value physical);

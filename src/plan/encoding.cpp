@@ -85,14 +85,19 @@ void transfer(auto& io, Is<Store> auto& store) {
   io(buffer, index, value, joining);
 }
 
+void transfer(auto& io, Is<TermMask> auto& mask) {
+  auto& [buffer, index] = mask;
+  io(buffer, index);
+}
+
 void transfer(auto& io, Is<Kernel::Axis> auto& axis) {
   auto& [extent, kind] = axis;
   io(extent, kind);
 }
 
 void transfer(auto& io, Is<Kernel> auto& kernel) {
-  auto& [axes, exprs, guards, stores] = kernel;
-  io(axes, exprs, guards, stores);
+  auto& [axes, exprs, guards, stores, masks] = kernel;
+  io(axes, exprs, guards, stores, masks);
 }
 
 void transfer(auto& io, Is<Schedule::Lanes> auto& lanes) {

@@ -21,6 +21,7 @@ bool uses_counters(const Kernel& kernel) {
       uses |= term.atom.kind == Index::Atom::Kind::Counter;
   };
   for (const Expr& expr : kernel.exprs) expr.index.for_each_level(look);
+  for (const TermMask& mask : kernel.masks) mask.index.for_each_level(look);
   for (const Store& store : kernel.stores) store.index.for_each_level(look);
   return uses;
 }
@@ -54,6 +55,9 @@ class Hoister {
       if (expr.kind != Expr::Kind::Load) continue;
       if (!is_fixed_[command.buffers[expr.buffer]]) return false;
       room += kMostGrowth * plan_.buffers[command.buffers[expr.buffer]].bytes();
+    }
+    for (const TermMask& mask : kernel.masks) {
+      if (!is_fixed_[command.buffers[mask.buffer]]) return false;
     }
     for (const Store& store : kernel.stores) {
       const int buffer = command.buffers[store.buffer];

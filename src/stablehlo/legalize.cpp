@@ -80,6 +80,7 @@ class Legalizer : public Rewriter {
                           to);
       case Fn::RandomBits: return random_bits(x, in[1]);
       case Fn::RoundStochastic: return round_stochastic(x, in[1], to);
+      case Fn::Valid: return b_.apply(Fn::Lt, {b_.full(x->type, 0), x});
       default: break;
     }
     if (is_half(x->dtype())) {

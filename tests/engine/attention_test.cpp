@@ -4,7 +4,9 @@
 
 #include <limits>
 
+#include "fuzz/exact_sizes.h"
 #include "fuzz/random_options.h"
+#include "ir/rewriter.h"
 #include "passes/passes.h"
 #include "support.h"
 
@@ -17,6 +19,37 @@ struct AttentionCase {
   int64_t heads, queries, keys, depth;
   Mask mask;
   bool drops, trains;
+};
+
+/// Bounds the queries and the keys of each input and each broadcast, as a front end does.
+class AttentionBounder : public Rewriter {
+ public:
+  /// `lengths` has one for each of the two extents.
+  AttentionBounder(const Program& source, std::map<int64_t, double> lengths)
+      : Rewriter(source), lengths_(std::move(lengths)) {}
+
+ private:
+  Value rewrite(Value node) override {
+    Value x = clone(node);
+    if (node->op != Op::Input && node->op != Op::Broadcast && node->op != Op::Reshape) return x;
+    for (int a = 1; a < x->rank(); ++a) {
+      const auto length = lengths_.find(x->shape()[a]);
+      if (length == lengths_.end()) continue;
+      Value& scalar = scalars_[length->first];
+      if (!scalar) scalar = b_.reduce(b_.literal(tensor_of(DType::I64, {length->second, 0})), {0});
+      x = b_.bound(x, scalar, a);
+    }
+    return x;
+  }
+
+  Values rewrite_block(const Block& block) override {
+    Values results = Rewriter::rewrite_block(block);
+    for (Value& result : results) result = b_.unbound(result, 1);
+    return results;
+  }
+
+  std::map<int64_t, double> lengths_;
+  std::map<int64_t, Value> scalars_;
 };
 
 Program attention(const AttentionCase& c) {
@@ -92,6 +125,38 @@ TEST(Attention, TilesEqualTheInterpreter) {
     SCOPED_TRACE(seed);
     EXPECT_NO_THROW(check_against_interpreter(attention(c), options, 1e-3));
   }
+}
+
+TEST(Attention, TilesOfBoundedAxesEqualTheExactSizes) {
+  for (unsigned seed = 0; seed < 6; ++seed) {
+    Choices choices(seed);
+    CompileOptions options = random_options(choices);
+    options.target.l1_bytes = options.target.l2_bytes = 2 << 10;
+    const AttentionCase c{choices.between(1, 2),
+                          choices.among({40, 64}),
+                          choices.among({48, 64}),
+                          3,
+                          choices.among({Mask::None, Mask::Causal, Mask::Given}),
+                          choices.one_in(3),
+                          true};
+    const Program program =
+        AttentionBounder(attention(c), {{c.queries, choices.between(0, c.queries)},
+                                        {c.keys, choices.between(1, c.keys)}})
+            .run();
+    SCOPED_TRACE(seed);
+    EXPECT_NO_THROW(check_against_exact_sizes(program));
+    EXPECT_NO_THROW(check_against_interpreter(program, options, 1e-3));
+  }
+}
+
+TEST(Attention, TakesLinearMemoryOnBoundedAxes) {
+  auto bytes = [](int64_t extent) {
+    const Program whole = attention({2, extent, extent, 64, Mask::Causal, true, true});
+    return make_plan(AttentionBounder(whole, {{extent, 1000}}).run(),
+                     {.target = {.vectors = Target::Vectors::Avx2, .threads = 2}})
+        .arena_bytes();
+  };
+  EXPECT_LT(bytes(16384), 2.2 * 2.2 * bytes(4096));
 }
 
 TEST(Attention, FewHeadsFillManyCores) {

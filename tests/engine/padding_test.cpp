@@ -4,6 +4,8 @@
 
 #include <cmath>
 
+#include "fuzz/random_bounds.h"
+#include "fuzz/random_options.h"
 #include "ir/text.h"
 #include "passes/passes.h"
 #include "support.h"
@@ -144,6 +146,59 @@ TEST_F(Padding, AValueIsMaskedOnceForAllItsUsers) {
   EXPECT_EQ(count_masks(result), 2);
   // Only the masked tensors exist.
   EXPECT_LT(make_plan(program_, {.tile_samples = false}).arena_bytes(), 3 * x->type.bytes());
+}
+
+TEST_F(Padding, ProductsKnowWhichTermsToSkip) {
+  Value n = length();
+  Value x = b_.regroup(bounded({DType::F32, {4, 40, 64}}, n, 1),
+                       {b_.apply(Fn::Mul, {n, number(4)}), number(64)}, {160, 64});
+  Value y = times(x, b_.input({DType::F32, {64, 64}}));
+  program_.main.results = {times(b_.transpose(x, {1, 0}), y)};
+  const Plan plan = make_plan(program_, {.tile_samples = false});
+  EXPECT_EQ(std::ranges::count_if(plan.kernels, [](auto& k) { return !k.kernel.masks.empty(); }),
+            2);
+}
+
+TEST_F(Padding, SkippingChangesNoResult) {
+  for (unsigned seed = 0; seed < 12; ++seed) {
+    Choices choices(seed);
+    Program program;
+    Builder b(program);
+    const Dims shape = {choices.between(2, 4), choices.between(20, 70), choices.among({5, 36})};
+    const Dims flat = {shape[0] * shape[1], shape[2]};
+    Value x = b.reshape(b.input({DType::F32, shape}), flat);
+    Value w = b.input({DType::F32, {flat[1], 32}});
+    Value y = b.contract(x, w, {{{0}, {1}}, {{1}, {2}}, {{0}, {2}}}, {flat[0], 32});
+    program.main.results = {y, b.contract(x, y, {{{0}, {1}}, {{0}, {2}}, {{1}, {2}}}, w->shape())};
+    const Program padded = with_random_bounds(program, choices, true);
+    EXPECT_NO_THROW(check_against_interpreter(padded, random_options(choices))) << seed;
+  }
+}
+
+TEST_F(Padding, ZerosThatAreRealStillMeetInfinity) {
+  Value x = b_.apply(Fn::Abs, {bounded({DType::F32, {2, 2}}, length(), 0)});
+  Value square = times(b_.transpose(x, {1, 0}), x);
+  Value sums = times(b_.input({DType::F32, {2, 2}}), b_.unbound(x, 0));
+  program_.main.results = {b_.apply(Fn::Ne, {sums, sums}), square};
+  EXPECT_EQ(run({{1}, {1, 1, 5, 5}, {1, HUGE_VAL, 1, 1}}), (std::vector<double>{1, 1, 0, 0}));
+}
+
+TEST_F(Padding, MeetsNoInfinityInTheOtherFactor) {
+  Value x = bounded({DType::F32, {3}}, length(), 0);
+  program_.main.results = {b_.contract(x, b_.input({DType::F32, {2}}), {{{0}}, {{1}}, {{1}}}, {2})};
+  EXPECT_EQ(run({{2}, {1, 2, kNaN}, {HUGE_VAL, 2}}), (std::vector<double>{HUGE_VAL, 6}));
+}
+
+TEST_F(Padding, ChecksOfSizesComeFirst) {
+  Value n = b_.reshape(b_.slice_axis(b_.input({DType::I64, {2}}), 0, 1, 1), {});
+  Value total = b_.reduce(bounded({DType::I64, {4}}, n, 0), {0});
+  b_.add(Op::Check, {}, {total}, {.limit = 9, .message = "data"});
+  b_.add(Op::Check, {}, {b_.apply(Fn::Lt, {number(2), n})}, {.limit = 1, .message = "size"});
+  std::vector<std::string> order;
+  walk(masked({total}).main, [&](Value node) {
+    if (node->op == Op::Check || node->op == Op::Reduce) order.push_back(node->attrs.message);
+  });
+  EXPECT_EQ(order, (std::vector<std::string>{"size", "", "data"}));
 }
 
 TEST_F(Padding, MustNotLeaveTheProgram) {

@@ -27,7 +27,8 @@ class RandomOps : public ValuePool {
   }
 
   Value any_function(Value x) {
-    const auto fn = static_cast<Fn>(c_.between(0, kFnCount - 1));
+    // The last, Valid, makes a promise that only mask_padding keeps.
+    const auto fn = static_cast<Fn>(c_.between(0, kFnCount - 2));
     if (fn == Fn::RandomBits) return b_.random_bits(first_of(x, DType::I64), x->shape());
     if (fn == Fn::RoundStochastic) {
       return b_.apply(fn, {b_.convert(x, DType::F32), shaped(x->shape(), DType::I32)},
