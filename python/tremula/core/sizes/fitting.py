@@ -17,6 +17,7 @@ Series = tuple[int, ...]
 
 FEWEST_SAMPLES = 3  # two points fit any straight line, and the third tests it
 _LARGEST_DIVISOR = 64
+_SMALL = 12
 _EXPONENTS = -1, 1, -0.5, 0.5, -2
 
 
@@ -41,7 +42,8 @@ def _line_through(series: Series, base: Series) -> tuple[int, int] | None:
 
 
 class Fitter:
-    def __init__(self, least_extent: int = 2) -> None:
+    def __init__(self, least_extent: int = 2, least_count: int = 0) -> None:
+        self.least_count = least_count  # of an axis that follows from the data
         self.least_extent = least_extent  # of an axis that follows from what a call brings
         self.symbols: list[Symbol] = []
         self.extents: dict[Series, Formula] = {}  # the formulas that others are built from
@@ -50,7 +52,7 @@ class Fitter:
 
     def copy(self) -> "Fitter":
         """For a later program of the same call, which is given all symbols."""
-        other = Fitter(self.least_extent)
+        other = Fitter(self.least_extent, self.least_count)
         other.symbols = [x._replace(is_computed=False) for x in self.symbols]
         other.extents, other._known = dict(self.extents), dict(self._known)
         return other
@@ -65,7 +67,28 @@ class Fitter:
     def is_well_sampled(self) -> bool:
         return all(len(set(x.series)) >= FEWEST_SAMPLES for x in self.symbols)
 
+    @property
+    def may_be_coincidence(self) -> bool:
+        """Whether a further sample would help. Small numbers fit many formulas by chance."""
+        is_few = any(len(set(series)) < FEWEST_SAMPLES for series in self._known)
+        is_small = any(max(map(abs, series)) < _SMALL for series in self._known)
+        return is_few or (is_small and len(self.symbols[0].series) <= FEWEST_SAMPLES)
+
     # Conditions.
+
+    def hold_to_samples(self) -> None:
+        """Rules out sizes at which a formula that fits the samples has not been put to any test."""
+        for series, formula in list(self._known.items()):
+            self._hold_if_few(formula, series)
+            for dividend, divisor in formula.quotients:
+                # With one remainder, a quotient looks like any line through the samples.
+                remainder = dividend - dividend // divisor * divisor
+                if len(seen := {x % divisor for x in self.series_of(dividend)}) == 1:
+                    self.require_equal(remainder, seen.pop())
+
+    def _hold_if_few(self, formula: Formula, series: Series) -> None:
+        if len(set(series)) < FEWEST_SAMPLES:
+            self.require_equal(math.prod(formula - x for x in set(series)), 0)
 
     @property
     def conditions(self) -> list[Formula]:
@@ -98,8 +121,7 @@ class Fitter:
         symbol = Formula.symbol(len(self.symbols))
         self.symbols.append(Symbol(series, is_computed))
         self._known[series] = self.extents[series] = symbol
-        if len(set(series)) < FEWEST_SAMPLES:  # then nothing tests the formulas at other values
-            self.require_equal(math.prod(symbol - x for x in set(series)), 0)  # type: ignore[misc]
+        self._hold_if_few(symbol, series)
         return symbol
 
     def state(self, series: Sequence[int], size: Size) -> None:

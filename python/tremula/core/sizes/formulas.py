@@ -90,6 +90,11 @@ class Formula:
         """Whether it surely grows with each symbol."""
         return all(times > 0 for term, times in self.terms.items() if term)
 
+    @property
+    def quotients(self) -> list[Quotient]:
+        outer = [x for term in self.terms for x in term if isinstance(x, Quotient)]
+        return [*outer, *(inner for x in outer for inner in x.dividend.quotients)]
+
     @functools.cached_property
     def symbols(self) -> frozenset[int]:
         factors = (factor for term in self.terms for factor in term)

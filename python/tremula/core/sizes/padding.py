@@ -252,7 +252,14 @@ class PaddedProgram:
         return self._bound(joined, node.shape, [axis])
 
     def _argsort(self, node: Node) -> Value:
-        return self._bound(self._unchanged(node), node.shape, node.model.axes)
+        source, axis = node.operands[0], node.model.axes[0]
+        if node.shape == source.shape:
+            return self._unchanged(node)
+        x, padded = self._value(source), self._padded(node.shape)
+        order = self._like(node, [x], x.with_extent(axis, min(padded[axis], x.shape[axis])))
+        if order.shape == x.shape and isinstance(source.shape[axis], Formula):
+            order = order.with_node(self._engine.unbound(order.node, axis, 0))
+        return self._bound(order.pad_axis(axis, 0, padded[axis]), node.shape, [axis])
 
     def _check(self, node: Node) -> None:
         x = self._value(node.operands[0])

@@ -117,7 +117,8 @@ class VaryingProgram:
             if isinstance(extent, Formula) and extent not in self.extents:
                 self.extents.add(extent)
                 # PyTorch treats axes of none or one specially, in ways that the samples hide.
-                least = 0 if self.fitter.is_computed(extent) else self.fitter.least_extent
+                least = self.fitter.least_extent
+                least = self.fitter.least_count if self.fitter.is_computed(extent) else least
                 self.fitter.require(least, extent)
         return shape
 

@@ -199,13 +199,13 @@ RULES: dict[str, Callable[..., Extents]] = {
 }
 
 
-def answers_of(shapings: Sequence[Shaping]) -> tuple[bool, ...]:
-    """To all of the rules' questions. Calls that differ in one have no common formulas."""
-    answers = []
+def answers_of(shapings: Sequence[Shaping]) -> tuple[int, ...]:
+    """The counts of results, and the answers to the rules. A family's calls agree in all."""
+    answers = [len(x.results) for x in shapings]
 
     def at_most(a: Any, b: Any) -> bool:
         answers.append(a <= b)
-        return answers[-1]
+        return a <= b
 
     for name, args, results, _ in shapings:
         RULES[name](Asker(at_most, len(results)), *args)

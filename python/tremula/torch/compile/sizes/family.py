@@ -41,7 +41,8 @@ class Family:
 
     def __init__(self, samples: Sequence[Forward]) -> None:
         """Raises Misfit, or Refusal if a sample cannot be compiled."""
-        self.samples, self.fitter = samples, Fitter()
+        # Many operators raise for an empty tensor, so a count of zero needs a recording of its own.
+        self.samples, self.fitter = samples, Fitter(least_count=1)
         fitter, outcomes = self.fitter, [x.outcome for x in samples]
         layouts = list(map(layouts_in, outcomes))
         self.nodes = [x for x in layouts[-1] if len({each[x] for each in layouts}) > 1]
@@ -65,6 +66,7 @@ class Family:
             raise Misfit("The size of one of its arguments follows no simple formula.")
         has_history = any(x.backward for x in outcomes)
         self.backward = VaryingGraph(samples, self.call) if has_history else None
+        fitter.hold_to_samples()
         self._symbols_for = functools.lru_cache(_MOST_REMEMBERED)(self._read_symbols)
 
     def _add_symbols(self, rows: list[list[Layout]]) -> Iterator[tuple[int, int]]:

@@ -124,7 +124,7 @@ class Sampler:
             line = next(filter(None, differences), "")
             raise Misfit("An operator works differently at each of them.", line)
         family = Family([*same, new.forward])
-        if not family.fitter.is_well_sampled and len(same) + 1 < _ENOUGH_PEERS:
+        if family.fitter.may_be_coincidence and len(same) + 1 < _ENOUGH_PEERS:
             return None, None
         new.varying_nodes = family.nodes
         new.case.guard.allow_other_sizes(family.nodes)
