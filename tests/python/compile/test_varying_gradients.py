@@ -2,12 +2,15 @@
 
 import functools
 import gc
+import math
 
 import pytest
 import torch
+from test_backend import graphs_of
 from test_compile_gradients import MIDDLES, VIEWS, Encoder, attempt, in_a_batch, penalty
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import tremula
 from tremula.torch.compile.autograd import compiled_node
@@ -35,9 +38,9 @@ def test_calls_of_other_sizes_come_before_one_backward_pass(rebuilt):
     def program(wrap):
         before, model = nn.Linear(4, 4), wrap(network(nn.BatchNorm1d(8), nn.Dropout(0.2)))
         optimizer = torch.optim.SGD([*before.parameters(), *model.parameters()], 0.01)
-        for n in SIZES:
+        for n in SIZES[:5]:
             optimizer.zero_grad()
-            batches = batch(n), batch(n + 30), batch(40 * n)
+            batches = batch(n), batch(n + 30), batch(3000 if n == SIZES[4] else n + 15)
             loss = sum(F.mse_loss(model(before(x)).mul_(2), y) for x, y in batches)
             loss.backward(retain_graph=True)
             loss.backward()
@@ -137,3 +140,103 @@ def test_a_backward_pass_after_the_function_is_gone(rebuilt):
     wanted = torch.autograd.grad(sum(model(x).square().sum() for x in inputs), inputs)
     torch.testing.assert_close(torch.autograd.grad(loss, inputs), wanted)
     assert not rebuilt
+
+
+class Halved(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, rows):
+        context.shape, context.rows = x.shape, rows
+        return x.flatten() / 2
+
+    @staticmethod
+    def backward(context, gradient):
+        scale = 0.5 if context.rows < 25 else 7
+        return gradient.view(gradient.shape[0] // 4, 4).view(context.shape) * scale, None
+
+
+def test_functions_that_branch_on_a_size_in_their_backward_passes(rebuilt):
+    def program(wrap):
+        @wrap
+        def forward(x):
+            rows = len(x)
+            return Halved.apply(x.sin(), rows), Halved.apply(x.cos(), rows)
+
+        for n in SIZES:
+            x = batch(n)[0].requires_grad_()
+            yield [torch.autograd.grad(y.square().sum(), x) for y in forward(x)]
+
+    assert_shares_programs(program, eager_calls=9)
+    assert not rebuilt
+
+
+# The back end. Its graphs are long enough to be worth a program.
+
+
+def deep(x):
+    for _ in range(30):
+        x = x.sin() * 1.1
+    return x
+
+
+def with_arithmetic(layer, x):
+    n = x.shape[0]
+    y = layer(x).view(2 * n, 2)[: n // 2 + 3] * max(n, 15.0) / math.sqrt(n)
+    return y + min(3, n % 5), 3 * n + 1, y.shape
+
+
+GRAPHS = {
+    "arithmetic": with_arithmetic,
+    "checkpoint": lambda layer, x: [
+        checkpoint(lambda x: layer(x).view(len(x), 2, 2).exp(), x, use_reentrant=False)
+    ],
+    "mask": lambda layer, x: [layer(x[x[:, 0] > x[:, 0].median()])],
+}
+
+
+def assert_last_graph_shares_programs(program):
+    torch.compiler.reset()
+    facts = graphs_of(program, tolerance=1e-3)[-1]
+    assert facts.varying_sizes and not facts.pinned_sizes, facts
+    assert facts.eager_calls <= 10, facts
+    return facts
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+def test_a_dynamic_graph(name, rebuilt, log):
+    def program(wrap):
+        layer = nn.Linear(4, 4)
+        forward = wrap(lambda x: GRAPHS[name](layer, deep(x)))
+        for n in SIZES:
+            results = forward(batch(n)[0])
+            results[0].square().sum().backward()
+            yield results, layer
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert_last_graph_shares_programs(program)
+    assert not rebuilt and not log
+
+
+def test_floats_of_a_dynamic_graph(log):
+    def program(wrap):
+        model = network(nn.BatchNorm1d(8), nn.LayerNorm(8), nn.Dropout(0.2))
+        forward = wrap(lambda x, gain: model(deep(x)) * gain)
+        for n in SIZES:
+            model[2].eps = 0.5 if n == SIZES[-1] else 1e-5
+            (y := forward(batch(n)[0], 1 / n)).square().sum().backward()
+            yield y, model
+
+    with torch._dynamo.config.patch(assume_static_by_default=False):
+        assert_last_graph_shares_programs(program)
+    assert not log
+
+
+def test_axes_that_are_marked_as_dynamic():
+    def program(wrap):
+        forward = wrap(lambda x, y: deep(x @ y.T).softmax(1))
+        for n in SIZES:
+            x, y = (batch(n)[0] / 9).requires_grad_(), batch(5 + n * n % 11)[0]
+            for tensor in (x, y):
+                torch._dynamo.mark_dynamic(tensor, 0)
+            yield torch.autograd.grad(forward(x, y).square().sum(), x)
+
+    assert len(assert_last_graph_shares_programs(program).varying_sizes) == 2

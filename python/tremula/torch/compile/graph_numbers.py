@@ -46,6 +46,12 @@ def use_plain_arithmetic(graph: fx.Graph) -> None:
     for node in [x for x in graph.nodes if x.op == "call_function"]:
         if node.target in _METHODS:
             node.op, node.target = "call_method", _METHODS[node.target]
+        elif node.target is torch.sym_sum:
+            terms: Any = node.args[0] if isinstance(node.args[0], list | tuple) else node.args
+            node.target, node.args = sum, (tuple(terms),)
+        elif node.target is torch.sym_ite:
+            condition, if_true, if_false = node.args
+            node.target, node.args = operator.getitem, ((if_false, if_true), condition)
         elif node.target in _FUNCTIONS:
             node.target = _FUNCTIONS[node.target]
             if node.target in (max, min) and isinstance(_example(node), torch.SymFloat):
