@@ -221,7 +221,6 @@ def test_floats_of_a_dynamic_graph(log):
         model = network(nn.BatchNorm1d(8), nn.LayerNorm(8), nn.Dropout(0.2))
         forward = wrap(lambda x, gain: model(deep(x)) * gain)
         for n in SIZES:
-            model[2].eps = 0.5 if n == SIZES[-1] else 1e-5
             (y := forward(batch(n)[0], 1 / n)).square().sum().backward()
             yield y, model
 
