@@ -1,8 +1,8 @@
 /* Runs and trains a model that Tremula has exported, with no Python.
  *
  * Tensors are DLPack's: on the CPU, dense and row-major, with exactly the type and shape that
- * tremula_describe gives. The caller owns them, and the library keeps no pointer to them. Threads
- * may share a model, and then take turns. */
+ * tremula_describe gives, but for an input's varying axes. The caller owns them, and the library
+ * keeps no pointer to them. Threads may share a model, and then take turns. */
 
 #ifndef TREMULA_H
 #define TREMULA_H
@@ -33,8 +33,15 @@ typedef struct {
   const char* name;
   DLDataType dtype;
   int ndim;
-  const int64_t* shape;
+  const int64_t* shape; /* a varying axis has its largest extent here */
 } tremula_info;
+
+/* An axis varies if min < max. Inputs' axes with the same name must have the same extent. */
+typedef struct {
+  const char* name; /* of an input's varying axis, such as "batch" or "batch + 1"; else empty */
+  int64_t min;
+  int64_t max;
+} tremula_axis;
 
 /* NOLINTEND(modernize-use-using, performance-enum-size) */
 
@@ -49,12 +56,22 @@ TREMULA_API void tremula_free(tremula_model* model);
 /* The descriptions are valid until the model is freed. */
 TREMULA_API tremula_status tremula_describe(const tremula_model* model, tremula_list list,
                                             const tremula_info** infos, size_t* count);
+/* Of the tensor at `index` in that list. */
+TREMULA_API tremula_status tremula_describe_axis(const tremula_model* model, tremula_list list,
+                                                 size_t index, int axis, tremula_axis* described);
 
 /* Makes one call. An output must not overlap another tensor. After a failure, the variables are as
- * the last finished update left them. */
+ * the last finished update left them. It refuses a model whose outputs' shapes vary. */
 TREMULA_API tremula_status tremula_run(tremula_model* model, const DLTensor* inputs,
                                        size_t input_count, const DLTensor* outputs,
                                        size_t output_count);
+/* As tremula_run, for any model. Each output is given with its described shape, and so has room for
+ * any result. The call writes the result's shape to the `ndim` elements of output_shapes[i], and
+ * the result, dense and row-major in that shape, to the start of the output. It may write to the
+ * rest. */
+TREMULA_API tremula_status tremula_run_varying(tremula_model* model, const DLTensor* inputs,
+                                               size_t input_count, const DLTensor* outputs,
+                                               size_t output_count, int64_t* const* output_shapes);
 
 /* These copy a variable to the tensor, and from it. */
 TREMULA_API tremula_status tremula_read(const tremula_model* model, const char* name,

@@ -45,6 +45,16 @@ DLTensor as_tensor(Elements& elements, const tremula_info& info) {
           .byte_offset = 0};
 }
 
+/// For an input with varying axes, in a shape of its own. The tensor points into `shape`.
+template <std::ranges::contiguous_range Elements>
+DLTensor as_tensor(Elements& elements, tremula_info info, const std::vector<int64_t>& shape) {
+  info.ndim = static_cast<int>(shape.size());
+  info.shape = shape.data();
+  return as_tensor(elements, info);
+}
+template <class Elements>
+DLTensor as_tensor(Elements& elements, tremula_info info, std::vector<int64_t>&& shape) = delete;
+
 class Model {
  public:
   explicit Model(const std::string& path) {
@@ -56,9 +66,26 @@ class Model {
   std::span<const tremula_info> inputs() const { return describe(TREMULA_INPUTS); }
   std::span<const tremula_info> outputs() const { return describe(TREMULA_OUTPUTS); }
   std::span<const tremula_info> variables() const { return describe(TREMULA_VARIABLES); }
+  tremula_axis axis(tremula_list list, size_t index, int axis) const {
+    tremula_axis described{};
+    check(tremula_describe_axis(model_.get(), list, index, axis, &described));
+    return described;
+  }
 
   void run(const std::vector<DLTensor>& inputs, const std::vector<DLTensor>& outputs) {
     check(tremula_run(model_.get(), inputs.data(), inputs.size(), outputs.data(), outputs.size()));
+  }
+  /// Gives the shape of each result, whose elements are at the start of its output.
+  std::vector<std::vector<int64_t>> run_varying(const std::vector<DLTensor>& inputs,
+                                                const std::vector<DLTensor>& outputs) {
+    std::vector<std::vector<int64_t>> shapes;
+    std::vector<int64_t*> places;
+    shapes.reserve(this->outputs().size());
+    for (const tremula_info& info : this->outputs())
+      places.push_back(shapes.emplace_back(info.ndim).data());
+    check(tremula_run_varying(model_.get(), inputs.data(), inputs.size(), outputs.data(),
+                              outputs.size(), places.data()));
+    return shapes;
   }
   void read(const std::string& name, const DLTensor& tensor) const {
     check(tremula_read(model_.get(), name.c_str(), &tensor));

@@ -134,6 +134,7 @@ void bind_aligned_node(nb::module_& module) {
       .def_ro("body_results", &AlignedNode::body_results)
       .def_prop_ro("varies", &AlignedNode::varies)
       .def_prop_ro("op", [](A a) { return definition(a.model().op).name; })
+      .def_prop_ro("function", [](A a) { return definition(a.model().attrs.fn).name; })
       .def_prop_ro("dtype", [](A a) { return a.model().dtype(); })
       .def_prop_ro("shape", [](A a) { return a.model().shape(); })
       .def_prop_ro("line", [](A a) { return location_of(a.model()); })

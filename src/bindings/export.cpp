@@ -22,6 +22,19 @@ std::vector<void*> data_of(const std::vector<Array>& arrays, const std::vector<N
   return data;
 }
 
+std::vector<Dims> run_export(Export& loaded, const std::vector<Array>& inputs,
+                             const std::vector<Array>& outputs) {
+  std::vector<NamedType> wanted = loaded.inputs();
+  require(inputs.size() == wanted.size(), "expected ", wanted.size(), " arrays");
+  std::vector<Dims> shapes;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    shapes.push_back(type_of(inputs[i]).shape);
+    if (loaded.has_varying_sizes()) wanted[i].type.shape = shapes[i];  // `run` checks it
+  }
+  return loaded.run(data_of(inputs, wanted), shapes, data_of(outputs, loaded.outputs()),
+                    {.poll = check_signals});
+}
+
 }  // namespace
 
 void bind_export(nb::module_& module) {
@@ -44,13 +57,7 @@ void bind_export(nb::module_& module) {
       .def_prop_ro("inputs", &Export::inputs)
       .def_prop_ro("outputs", &Export::outputs)
       .def_prop_ro("variables", &Export::variables)
-      .def(
-          "run",
-          [](Export& self, const std::vector<Array>& inputs, const std::vector<Array>& outputs) {
-            self.run(data_of(inputs, self.inputs()), data_of(outputs, self.outputs()),
-                     {.poll = check_signals});
-          },
-          "inputs"_a, "outputs"_a.noconvert(), WithoutGil())
+      .def("run", run_export, "inputs"_a, "outputs"_a.noconvert(), WithoutGil())
       .def(
           "read_into",
           [](const Export& self, const std::string& name, const Array& array) {

@@ -56,7 +56,7 @@ DLDataType dlpack_type(DType dtype) {
 std::vector<tremula_info> infos_of(const std::vector<NamedType>& list) {
   std::vector<tremula_info> infos;
   infos.reserve(list.size());
-  for (const auto& [name, type] : list)
+  for (const auto& [name, type, axes] : list)
     infos.push_back({name.c_str(), dlpack_type(type.dtype), type.rank(), type.shape.data()});
   return infos;
 }
@@ -70,10 +70,9 @@ bool is_row_major(const DLTensor& tensor, const Dims& shape) {
   return true;
 }
 
-void* checked_data(const DLTensor& tensor, const NamedType& wanted) {
-  const Type& type = wanted.type;
+void* checked_data(const DLTensor& tensor, const std::string& name, const Type& type) {
   auto expect = [&](bool holds, const char* fault) {
-    if (!holds) throw UserError(cat("'", wanted.name, "' is ", type, ", but its tensor ", fault));
+    if (!holds) throw UserError(cat("'", name, "' is ", type, ", but its tensor ", fault));
   };
   const DLDataType dtype = dlpack_type(type.dtype);
   expect(tensor.device.device_type == kDLCPU, "is not on the CPU.");
@@ -90,23 +89,92 @@ void* checked_data(const DLTensor& tensor, const NamedType& wanted) {
   return data;
 }
 
-std::vector<void*> checked_data(const DLTensor* tensors, size_t count,
-                                const std::vector<NamedType>& wanted, const char* what) {
-  if (count != wanted.size())
-    throw UserError(cat("The model has ", wanted.size(), ' ', what, "(s), not ", count, '.'));
-  if (count) expect_given(tensors);
-  std::vector<void*> data(count);
-  for (size_t i = 0; i < count; ++i) data[i] = checked_data(tensors[i], wanted[i]);
-  return data;
+void* checked_data(const DLTensor& tensor, const NamedType& wanted) {
+  return checked_data(tensor, wanted.name, wanted.type);
 }
 
-void expect_apart(const void* a, const NamedType& first, const void* b, const NamedType& second) {
-  const auto start = std::max(reinterpret_cast<uintptr_t>(a), reinterpret_cast<uintptr_t>(b));
-  const auto end = std::min(reinterpret_cast<uintptr_t>(a) + first.type.bytes(),
-                            reinterpret_cast<uintptr_t>(b) + second.type.bytes());
-  if (start >= end) return;
-  throw UserError(cat("The tensors of '", first.name, "' and '", second.name,
-                      "' overlap. Give each output its own memory."));
+void expect_one_each(std::span<const DLTensor> tensors, const std::vector<NamedType>& wanted,
+                     const char* what) {
+  if (tensors.size() != wanted.size()) {
+    throw UserError(
+        cat("The model has ", wanted.size(), ' ', what, "(s), not ", tensors.size(), '.'));
+  }
+}
+
+std::span<const DLTensor> tensors_at(const DLTensor* tensors, size_t count) {
+  if (count) expect_given(tensors);
+  return {tensors, count};
+}
+
+/// The shapes that the tensors must have: their own, if sizes vary and those are allowed.
+std::vector<Dims> input_shapes(const Export& loaded, std::span<const DLTensor> tensors) {
+  std::vector<Dims> shapes;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    Dims& shape = shapes.emplace_back(loaded.inputs()[i].type.shape);
+    if (loaded.has_varying_sizes() && tensors[i].shape && tensors[i].ndim == std::ssize(shape))
+      std::copy_n(tensors[i].shape, shape.size(), shape.begin());
+  }
+  loaded.check_shapes(shapes);
+  return shapes;
+}
+
+/// The memory of a call's tensors, of which no output may overlap another.
+class Footprints {
+ public:
+  void* add_input(const DLTensor& tensor, const std::string& name, const Type& type) {
+    void* data = checked_data(tensor, name, type);
+    const auto start = reinterpret_cast<uintptr_t>(data);
+    all_.push_back({&name, start, start + type.bytes()});
+    return data;
+  }
+
+  void* add_output(const DLTensor& tensor, const NamedType& wanted) {
+    void* data = add_input(tensor, wanted.name, wanted.type);
+    const Footprint& own = all_.back();
+    for (const Footprint& other : std::span(all_).first(all_.size() - 1)) {
+      if (std::max(own.start, other.start) >= std::min(own.end, other.end)) continue;
+      throw UserError(cat("The tensors of '", *other.name, "' and '", wanted.name,
+                          "' overlap. Give each output its own memory."));
+    }
+    return data;
+  }
+
+ private:
+  struct Footprint {
+    const std::string* name;
+    uintptr_t start;
+    uintptr_t end;
+  };
+
+  std::vector<Footprint> all_;
+};
+
+std::vector<Dims> run_model(tremula_model& model, std::span<const DLTensor> inputs,
+                            std::span<const DLTensor> outputs) {
+  Export& loaded = model.loaded;
+  expect_one_each(inputs, loaded.inputs(), "input");
+  expect_one_each(outputs, loaded.outputs(), "output");
+  const std::vector<Dims> shapes = input_shapes(loaded, inputs);
+  Footprints footprints;
+  std::vector<void*> in(inputs.size());
+  std::vector<void*> out(outputs.size());
+  for (size_t i = 0; i < in.size(); ++i) {
+    const NamedType& wanted = loaded.inputs()[i];
+    in[i] = footprints.add_input(inputs[i], wanted.name, {wanted.type.dtype, shapes[i]});
+  }
+  for (size_t i = 0; i < out.size(); ++i)
+    out[i] = footprints.add_output(outputs[i], loaded.outputs()[i]);
+  const std::lock_guard lock(model.mutex);
+  return loaded.run(in, shapes, out);
+}
+
+const std::vector<NamedType>& list_of(const Export& loaded, tremula_list list) {
+  switch (list) {
+    case TREMULA_INPUTS: return loaded.inputs();
+    case TREMULA_OUTPUTS: return loaded.outputs();
+    case TREMULA_VARIABLES: return loaded.variables();
+  }
+  throw UserError("There is no such list.");
 }
 
 }  // namespace
@@ -115,6 +183,7 @@ void expect_apart(const void* a, const NamedType& first, const void* b, const Na
 using tremula::catching;
 using tremula::checked_data;
 using tremula::expect_given;
+using tremula::tensors_at;
 
 const char* tremula_last_error(void) { return tremula::last_error.c_str(); }
 
@@ -142,21 +211,46 @@ tremula_status tremula_describe(const tremula_model* model, tremula_list list,
   });
 }
 
+tremula_status tremula_describe_axis(const tremula_model* model, tremula_list list, size_t index,
+                                     int axis, tremula_axis* described) {
+  return catching([&] {
+    expect_given(model, described);
+    const auto& tensors = tremula::list_of(model->loaded, list);
+    if (index >= tensors.size() || axis < 0 || axis >= tensors[index].type.rank())
+      throw tremula::UserError("There is no such axis.");
+    const tremula::NamedType& tensor = tensors[index];
+    const tremula::Extent extent = tensor.axis(axis);
+    *described = {tensor.axes.empty() ? "" : tensor.axes[axis].name.c_str(), extent.min,
+                  extent.max};
+  });
+}
+
 tremula_status tremula_run(tremula_model* model, const DLTensor* inputs, size_t input_count,
                            const DLTensor* outputs, size_t output_count) {
   return catching([&] {
     expect_given(model);
-    tremula::Export& loaded = model->loaded;
-    const auto in = checked_data(inputs, input_count, loaded.inputs(), "input");
-    const auto out = checked_data(outputs, output_count, loaded.outputs(), "output");
-    for (size_t o = 0; o < out.size(); ++o) {
-      for (size_t i = 0; i < in.size(); ++i)
-        tremula::expect_apart(in[i], loaded.inputs()[i], out[o], loaded.outputs()[o]);
-      for (size_t i = 0; i < o; ++i)
-        tremula::expect_apart(out[i], loaded.outputs()[i], out[o], loaded.outputs()[o]);
+    for (const tremula::NamedType& output : model->loaded.outputs()) {
+      if (!output.varies()) continue;
+      throw tremula::UserError(
+          tremula::cat("The shape of '", output.name, "' varies. Use tremula_run_varying."));
     }
-    const std::lock_guard lock(model->mutex);
-    loaded.run(in, out);
+    tremula::run_model(*model, tensors_at(inputs, input_count), tensors_at(outputs, output_count));
+  });
+}
+
+tremula_status tremula_run_varying(tremula_model* model, const DLTensor* inputs, size_t input_count,
+                                   const DLTensor* outputs, size_t output_count,
+                                   int64_t* const* output_shapes) {
+  return catching([&] {
+    expect_given(model);
+    const auto given = tensors_at(outputs, output_count);
+    tremula::expect_one_each(given, model->loaded.outputs(), "output");
+    if (output_count) expect_given(output_shapes);
+    for (size_t i = 0; i < output_count; ++i) {
+      if (model->loaded.outputs()[i].type.rank()) expect_given(output_shapes[i]);
+    }
+    const auto shapes = tremula::run_model(*model, tensors_at(inputs, input_count), given);
+    for (size_t i = 0; i < output_count; ++i) std::ranges::copy(shapes[i], output_shapes[i]);
   });
 }
 

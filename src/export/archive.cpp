@@ -92,13 +92,17 @@ ArchiveReader::ArchiveReader(const fs::path& path) : zip_(nullptr, zip_discard) 
   const auto manifest = nlohmann::json::parse(read_start(kManifest, size(kManifest)));
   require(manifest.at("format") == kFormat, "it has another format");
   const auto version = manifest.at("version").get<int64_t>();
-  if (version != kExportVersion) {
-    const char* advice = version > kExportVersion
-                             ? "Upgrade Tremula."
-                             : "In Python, call poptorch.load(old).save(new) to convert it.";
-    throw UserError(cat(path.string(), " has format version ", version, ", but version ",
-                        kExportVersion, " is needed. ", advice));
+  if (version > kVaryingSizesVersion) {
+    throw UserError(cat(path.string(), " has format version ", version,
+                        ", but this release reads up to ", kVaryingSizesVersion,
+                        ". Upgrade Tremula."));
   }
+  if (version < kFixedSizesVersion) {
+    throw UserError(cat(path.string(), " has format version ", version, ", but version ",
+                        kFixedSizesVersion,
+                        " is needed. In Python, call poptorch.load(old).save(new) to convert it."));
+  }
+  version_ = static_cast<int>(version);
   manifest.at("sha256").get_to(checksums_);
 }
 
@@ -180,9 +184,9 @@ void ArchiveWriter::add_lazily(const std::string& member, Maker make) {
     fail(zip_strerror(zip));
 }
 
-void ArchiveWriter::finish() {
+void ArchiveWriter::finish(int version) {
   const nlohmann::json manifest = {
-      {"format", kFormat}, {"version", kExportVersion}, {"sha256", checksums_}};
+      {"format", kFormat}, {"version", version}, {"sha256", checksums_}};
   add(kManifest, manifest.dump(1));
   if (zip_close(zip_.get()) != 0) fail(zip_strerror(zip_.get()));
   std::ignore = zip_.release();  // closing has freed it

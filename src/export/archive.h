@@ -14,13 +14,16 @@ struct zip;
 
 namespace tremula {
 
-inline constexpr int kExportVersion = 2;
+/// A file has the later version only if its sizes vary, so that earlier releases open the others.
+inline constexpr int kFixedSizesVersion = 2;
+inline constexpr int kVaryingSizesVersion = 3;
 
 /// Throws UserError if the file cannot be opened or has another version, and else InternalError.
 class ArchiveReader {
  public:
   explicit ArchiveReader(const std::filesystem::path& path);
 
+  int version() const { return version_; }
   /// By member.
   const std::map<std::string, std::string>& checksums() const { return checksums_; }
   /// Tests the member's checksum.
@@ -32,6 +35,7 @@ class ArchiveReader {
  private:
   std::unique_ptr<zip, void (*)(zip*)> zip_;
   uintmax_t file_bytes_ = 0;
+  int version_ = 0;
   std::map<std::string, std::string> checksums_;
 };
 
@@ -46,7 +50,7 @@ class ArchiveWriter {
   void add(const std::string& member, std::string_view contents);
   /// Calls `make` now and again in `finish`, and keeps nothing between. Both must give the same.
   void add_lazily(const std::string& member, Maker make);
-  void finish();
+  void finish(int version = kFixedSizesVersion);
 
  private:
   [[noreturn]] void fail(const std::string& cause) const;
