@@ -413,6 +413,8 @@ class PoplarExecutor(Timings):
     def compileAndExport(
         self, filename: _saving.FileName, *args: Any, export_model: bool = True, **kwargs: Any
     ) -> None:
+        if "dynamic_shapes" in kwargs:
+            raise Error("Only tremula.export takes dynamic_shapes. Give it the plain function.")
         self._follow_host()
         self._prepare(self._forward.bind(args, kwargs))
         self.save(filename, export_model)

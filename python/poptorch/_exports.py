@@ -90,6 +90,8 @@ def _blaming_edits(filename: FileName) -> Iterator[None]:
 def to_stablehlo(filename: FileName) -> str:
     """The program of one whole call."""
     with archive.reading(path_of(filename)) as reader:
+        if reader.version == archive.VARYING_SIZES_VERSION:
+            raise Error("StableHLO needs fixed shapes. Export the call without dynamic_shapes.")
         text = reader.read(call.PROGRAM).decode() if reader.version > 1 else None
         program = _engine.Program.parse(text) if text else None
     try:

@@ -17,7 +17,9 @@ from typing import Any
 import tremula._engine as _engine
 from tremula.errors import Error
 
-FORMAT, VERSION = "tremula-export", 2
+FORMAT = "tremula-export"
+# A file has the later version only if its sizes vary, so that earlier releases open the others.
+FIXED_SIZES_VERSION, VARYING_SIZES_VERSION = 2, 3
 _MANIFEST = "manifest.json"
 
 
@@ -29,6 +31,7 @@ class Writer:
     def __init__(self, archive: zipfile.ZipFile) -> None:
         self._archive = archive
         self.checksums: dict[str, str] = {}
+        self.version = FIXED_SIZES_VERSION
 
     def add(self, name: str, data: bytes | memoryview) -> None:
         self._archive.writestr(name, data)
@@ -44,10 +47,10 @@ class Reader:
         manifest = json.loads(archive.read(_MANIFEST))
         if manifest["format"] != FORMAT:
             raise ValueError("it has another format")
-        if manifest["version"] > VERSION:
+        if manifest["version"] > VARYING_SIZES_VERSION:
             raise NewerFormat(
                 f"{archive.filename} has format version {manifest['version']}, but this release "
-                f"reads up to {VERSION}. Upgrade Tremula."
+                f"reads up to {VARYING_SIZES_VERSION}. Upgrade Tremula."
             )
         self.version: int = manifest["version"]
         self._checksums: dict[str, str] = manifest["sha256"]
@@ -85,10 +88,15 @@ def _read_back(partial: Path, path: Path, check: Callable[[Reader], object] | No
 
 
 @contextlib.contextmanager
-def writing(path: Path, check: Callable[[Reader], object] | None = None) -> Iterator[Writer]:
+def writing(
+    path: Path,
+    check: Callable[[Reader], object] | None = None,
+    try_out: Callable[[Path], None] = lambda _: None,
+) -> Iterator[Writer]:
     """The file appears whole or not at all, and until then an older one stays as it is.
 
-    Before it appears, the engine reads it back, and so does `check`, which may raise.
+    Before it appears, the engine reads it back, and so does `check`, which may raise. Then
+    `try_out` gets it under its temporary name, and that one's errors pass as they are.
     """
     path = Path(os.path.realpath(path))  # a link stays a link
     partial = path.parent / f".tremula-partial-{secrets.token_hex(4)}"
@@ -101,12 +109,12 @@ def writing(path: Path, check: Callable[[Reader], object] | None = None) -> Iter
                 shutil.copymode(path, partial)
             with zipfile.ZipFile(file, "w") as archive:
                 yield (writer := Writer(archive))
-                writer.add_json(
-                    _MANIFEST, {"format": FORMAT, "version": VERSION, "sha256": writer.checksums}
-                )
+                manifest = {"format": FORMAT, "version": writer.version, "sha256": writer.checksums}
+                writer.add_json(_MANIFEST, manifest)
             file.flush()
             os.fsync(file.fileno())
         _read_back(partial, path, check)
+        try_out(partial)
         partial.replace(path)
     except OSError as error:
         raise _cannot_write(path, error.strerror or str(error)) from error

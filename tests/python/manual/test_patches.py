@@ -22,6 +22,7 @@ NOT_PATCHES = {
     ("tremula/torch/compile/autograd/pure.py", ""),
     ("tremula/torch/compile/autograd/rebuilt.py", "register_prehook"),
     ("tremula/torch/compile/autograd/trial.py", "register_hook"),
+    ("tremula/torch/compile/exporting/sizes/samples.py", "on_add"),
     # They set the environment and the signals of poprun's own process.
     ("popdist/poprun.py", "OMP_NUM_THREADS"),
     ("popdist/poprun.py", "PATH"),

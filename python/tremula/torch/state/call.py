@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 import tremula._engine as _engine
-from tremula.core.archive import Writer
+from tremula.core.archive import VARYING_SIZES_VERSION, Writer
 
 DESCRIPTION, PROGRAM = "call.json", "call.txt"
 _SHARD_BYTES = 256 << 20  # a shard is in memory twice while it is written
@@ -68,5 +68,28 @@ def write_call(
             "outputs": described,
             "settings": settings,
             "recompute": recompute,
+        },
+    )
+
+
+def write_varying_call(
+    writer: Writer,
+    programs: Sequence[_engine.Program],
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    varying: Mapping[str, Any],
+) -> None:
+    """`varying` has the sizes, the shapes and each program's ranges."""
+    writer.version = VARYING_SIZES_VERSION
+    for number, program in enumerate(programs):
+        writer.add(f"calls/{number}.txt", program.text(with_folders=False).encode())
+    writer.add_json(
+        DESCRIPTION,
+        {
+            "inputs": distinct(inputs),
+            "outputs": [{"name": name} for name in distinct(outputs)],
+            "settings": {},
+            "recompute": False,
+            "varying": varying,
         },
     )

@@ -1,5 +1,6 @@
 """What `tremula.load` returns."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,6 +17,13 @@ from tremula.torch.failures import explaining_failures
 
 def _empty(described: _engine.NamedType) -> torch.Tensor:
     return torch.empty(described.type.shape, dtype=TORCH_DTYPES[described.type.dtype], device="cpu")
+
+
+def _cut(room: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """The result lies at the start. A view of it would keep the rest alive."""
+    if room.shape == tuple(shape):
+        return room
+    return room.view(-1)[: math.prod(shape)].view(shape).clone()
 
 
 def _dense(name: str, tensor: Any) -> torch.Tensor:
@@ -50,10 +58,10 @@ class Export:
                 raise Error("A signal handler called the export inside its own call.")
             self._is_busy = True
             try:
-                self._loaded.run(inputs, outputs)
+                shapes = self._loaded.run(inputs, outputs)
             finally:
                 self._is_busy = False
-        return dict(zip(self.outputs, outputs))
+        return dict(zip(self.outputs, map(_cut, outputs, shapes)))
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """Copies of the variables."""

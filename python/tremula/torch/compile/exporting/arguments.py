@@ -1,6 +1,7 @@
 """Finds an export's inputs among the arguments, and gives the call copies of them."""
 
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -36,14 +37,24 @@ def _by_name(function: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]
 class Arguments:
     """Each input is a dense copy, so that it overlaps nothing, as none will in a later call."""
 
-    def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        function: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        replacements: Mapping[int, torch.Tensor] = {},
+    ) -> None:
+        """`replacements` has other values for some inputs, by their ids."""
+        self._replacements = replacements
         self._tensors: dict[int, tuple[torch.Tensor, torch.Tensor, int]] = {}  # by the copy's id
         self._records: list[tuple[Any, Any, dict[str, Any]]] = []
         self.args = tuple(map(self._with_copies, args))
         self.kwargs = {key: self._with_copies(x) for key, x in kwargs.items()}
+        by_name = _by_name(function, self.args, self.kwargs)
+        self.names = list(by_name)
         self.inputs: list[tuple[str, torch.Tensor]] = [
             (path, leaf)
-            for name, value in _by_name(function, self.args, self.kwargs).items()
+            for name, value in by_name.items()
             for path, leaf in structures.named_leaves(value, name, _is_leaf)
             if id(leaf) in self._tensors
         ]
@@ -51,7 +62,8 @@ class Arguments:
     def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
         if not _is_input(tensor):
             return tensor
-        copy = tensor.detach().clone(memory_format=torch.contiguous_format)
+        values = self._replacements.get(id(tensor), tensor)
+        copy = values.detach().clone(memory_format=torch.contiguous_format)
         copy.requires_grad_(tensor.requires_grad)
         self._tensors[id(copy)] = tensor, copy, private.version(copy)
         return copy

@@ -1,0 +1,1 @@
+"""Exports whose inputs have axes that vary."""
