@@ -88,12 +88,14 @@ class Meter:
         if recording.obstacles.first:  # autograd has counted on after the recording stopped
             nodes = private.next_node_number() - self._first_node
             unseen = max(unseen, _OPERATORS_FOR_A_NODE * nodes - self._operators)
+        stretches = [x for x in backward.steps if isinstance(x, Stretch)] if backward else []
+        both_passes = [*entries, *(entry for x in stretches for entry in x.tape.entries)]
         return costs.Work(
             operators=self._operators,
             unseen_operators=unseen,
             events=self._events,
-            elements=costs.elements_of(entries) * (3 if backward else 1),
-            products=costs.products_of(entries) * (3 if backward else 1),
+            elements=costs.elements_of(both_passes),
+            products=costs.products_of(both_passes),
             nodes=len(recording.snapshot.nodes.sources),
-            stretches=sum(isinstance(x, Stretch) for x in backward.steps) if backward else 0,
+            stretches=len(stretches),
         )
