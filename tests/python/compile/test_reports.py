@@ -5,6 +5,7 @@ import io
 import logging
 import sys
 
+import numpy as np
 import pytest
 import torch
 from tqdm import tqdm
@@ -80,10 +81,16 @@ def redirected(k, x):
         print(x.sum().item())
 
 
+def rounded(k, x):
+    with np.printoptions(precision=1):
+        print(x.numpy())
+
+
 @pytest.mark.parametrize(
     "function",
     [
         redirected,
+        rounded,
         lambda k, x: print(x),
         lambda k, x: print("%d" % x.sum().item()),  # noqa: UP031
         lambda k, x: print("%12s" % [x.sum().item()]),  # noqa: UP031
@@ -200,6 +207,31 @@ def test_a_display_that_shares_state_with_the_function_is_not_put_off(shares):
             yield step(*arguments), total, board.file.getvalue()
 
     run_twins(program, strict=False)
+
+
+class Watchdog(Board):
+    def show(self, value):
+        self.check(value)
+
+    def check(self, value):
+        assert value < 1070
+
+
+def test_a_method_that_may_raise_is_not_put_off():
+    def program(wrap):
+        total, watchdog = torch.zeros(()), Watchdog()
+
+        @wrap
+        def step(k, x):
+            watchdog.show(x.sum().item())
+            total.add_(1)
+
+        for arguments in inputs():
+            with contextlib.suppress(AssertionError):
+                step(*arguments)
+            yield total
+
+    assert run_twins(program, strict=False).compilations == 1
 
 
 def test_an_export_does_not_drop_a_print(tmp_path, capsys):

@@ -50,6 +50,7 @@ _arrays: dict[int, Array] = {}  # by the stand-in's id
 def new_stand_in(owner: Owner, step: Step) -> Array:
     """That of an array is a view, since other threads may use the array."""
     value = step.value
+    stand_in: Any
     if type(value) is np.ndarray:
         stand_in, kind = value.view(), _ARRAY
     elif type(value) in (int, float):

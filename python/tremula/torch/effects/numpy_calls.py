@@ -260,7 +260,9 @@ class NumpyCalls:
 
     def _same(self, step: Step, operand: Any) -> Any:
         if step.node is not None:
-            self._snapshot.nodes.expect(step.node, Check.Same, None, arrays.step_of(operand).node)
+            self._snapshot.nodes.expect(
+                step.node, Check.Same, None, self._node(arrays.step_of(operand))
+            )
         return operand
 
     def _result(self, step: Step) -> Any:

@@ -15,6 +15,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tremula._engine import Check
 from tremula.errors import line_of
 from tremula.torch.effects.numpy_calls import NumpyCalls
@@ -23,7 +25,7 @@ from tremula.torch.effects.texts import Texts
 from tremula.torch.obstacles import Kind, Refusal
 from tremula.torch.reads import disguises, flow
 from tremula.torch.reads.holders import slot_value
-from tremula.torch.reads.isolation import is_isolated
+from tremula.torch.reads.isolation import TRAINED, isolated_objects, may_raise
 from tremula.torch.reads.sources import Variable
 from tremula.torch.reads.tracker import Tracker
 from tremula.torch.tape.recorder import Recorder
@@ -73,6 +75,14 @@ def _has_a_stream(owner: Any) -> bool:
     return any(issubclass(type(x), io.IOBase) for x in (*values, *wrapped))
 
 
+def _holds_a_model(display: Any) -> bool:
+    return any(issubclass(type(value), TRAINED) for value in _own_values(display))
+
+
+def _surroundings() -> tuple[Any, ...]:
+    return sys.stdout, sys.stderr, np.get_printoptions()
+
+
 def _arguments(frame: types.FrameType) -> tuple[list[Any], dict[str, Any]]:
     """Of one that has just started."""
     names, extra, keywords, values = inspect.getargvalues(frame)
@@ -99,6 +109,7 @@ class Reports:
         self._recorder, self._calls, self._texts = recorder, calls, texts
         self.steps: list[Step] = []
         self._audiences: dict[Any, list[_Audience]] = {}  # by a logger, or None for `print`
+        self._settings: list[tuple[Any, str]] = []  # of each report, with its line
         self._displays: dict[int, tuple[Any, str]] = {}  # by id, with the line of the first use
         self.is_recording_here: Callable[[], bool] = lambda: False
 
@@ -156,6 +167,7 @@ class Reports:
         for operand in operands:
             self._calls.state.note_read(operand, is_late=True)
         self.steps.append(Step(None, None, run, operands))
+        self._settings.append((_surroundings(), line_of(caller)))
 
     def _old(self, value: Any) -> Step:
         if (node := self._snapshot.nodes.node_of(value)) is None:
@@ -190,7 +202,9 @@ class Reports:
         ):
             raise Unfollowed
         self._add(function, caller, [step, *args[1:]], kwargs)
-        self._displays.setdefault(id(display), (display, line_of(caller)))
+        if id(display) not in self._displays:
+            self._displays[id(display)], nodes = (display, line_of(caller)), self._snapshot.nodes
+            nodes.expect(nodes.call(nodes[display], _holds_a_model), Check.Is, False)
         return functools.partial(self._overlook_changes, display)
 
     def _is_only_called(self, display: Any) -> bool:
@@ -199,7 +213,9 @@ class Reports:
             return False
         if not namespace.read.isdisjoint((*namespace.before, *namespace.items)):
             return False
-        return is_isolated(self._snapshot, [type(display), *_own_values(display)], namespace.items)
+        roots = type(display), *_own_values(display)
+        objects = isolated_objects(self._snapshot, roots, namespace.items)
+        return objects is not None and not may_raise(objects, namespace.read)
 
     def _overlook_changes(self, display: Any) -> None:
         if namespace := self._snapshot.attributes(display):
@@ -228,18 +244,21 @@ class Reports:
             afterwards()
 
     def finish(self) -> None:
+        for settings, line in self._settings:
+            if settings != _surroundings():
+                raise Refusal(Kind.EFFECT, "It changes how it prints, for a while.", line=line)
         for audiences in self._audiences.values():
             now = audiences[0].find()
             for audience in audiences:
                 if audience.found != now:
                     cause = "It changes where its prints or logs go."
                     raise Refusal(Kind.EFFECT, cause, line=audience.line)
-            if not is_isolated(self._snapshot, now):
+            if isolated_objects(self._snapshot, now) is None:
                 cause = "The code that gets its prints or logs shares state with it."
                 raise Refusal(Kind.EFFECT, cause, line=audiences[0].line)
         for display, line in self._displays.values():
             if not self._is_only_called(display):
                 source = self._snapshot.nodes.source_of(display)
-                cause = f"It reports to {source}, and shares state with that."
+                cause = f"It reports to {source}, which shares state with it or may raise."
                 raise Refusal(Kind.EFFECT, cause, line=line)
             del self._snapshot.namespaces[id(slot_value(display, "__dict__"))]

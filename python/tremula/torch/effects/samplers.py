@@ -104,12 +104,13 @@ class Samplers:
 
     def watch(self, node: int, generator: Any) -> bool:
         """Tells whether it is one of NumPy's."""
-        if type(generator) not in _KINDS:
+        kind: type = type(generator)
+        if kind not in _KINDS:
             return False
         self._snapshot.nodes.expect(node, Check.Is, generator)
         self._disguised.append(generator)
         _lookups[id(generator)] = functools.partial(self._look_up, generator)
-        disguises.disguise(generator, _watched_kind(type(generator)))
+        disguises.disguise(generator, _watched_kind(kind))
         return True
 
     def stand_in_for(self, node: int, method: types.MethodType) -> Any:

@@ -1,9 +1,11 @@
 """Tells whether some objects' code is unable to reach any state that a recorded call uses."""
 
 import collections
+import contextvars
 import gc
 import io
 import logging
+import threading
 import types
 from collections.abc import Iterable
 from typing import Any
@@ -11,15 +13,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from tremula.torch.reads import disguises, kinds, trust
+from tremula.torch.reads import disguises, flow, kinds, trust
 from tremula.torch.reads.bytecode import codes_in, instructions_of
 from tremula.torch.reads.guards import MISSING
 from tremula.torch.reads.snapshot import Snapshot
 from tremula.torch.reads.sources import is_in_arguments
 
 _MOST_OBJECTS = 300_000
-_HOLDERS = dict, list, set, collections.deque, types.CellType
-_TRAINED = torch.nn.Module, torch.nn.Parameter, torch.optim.Optimizer
+_HOLDERS = (
+    *(dict, list, set, collections.deque, types.CellType, contextvars.ContextVar, threading.local),
+    *(np.ndarray, np.random.Generator, np.random.RandomState),
+)
+_EXITS = {"exit", "_exit", "quit"}
+TRAINED = torch.nn.Module, torch.nn.Parameter, torch.optim.Optimizer
 # Each logger leads to all the others, and a frame to the whole program.
 _ENDS = io.IOBase, logging.Logger, types.FrameType, types.ModuleType, torch.Tensor, np.ndarray
 
@@ -63,7 +69,7 @@ def _held_by(snapshot: Snapshot, value: Any) -> Iterable[Any]:
 
 def _is_used(snapshot: Snapshot, value: Any, slot_owners: set[int]) -> bool:
     kind = disguises.real_type(value)
-    if issubclass(kind, _TRAINED) or id(value) in slot_owners:
+    if issubclass(kind, TRAINED) or id(value) in slot_owners:
         return True
     if (node := snapshot.nodes.node_of(value)) is None:
         return False
@@ -74,8 +80,8 @@ def _is_used(snapshot: Snapshot, value: Any, slot_owners: set[int]) -> bool:
     return is_state and not is_in_arguments(snapshot.nodes.sources[node])
 
 
-def is_isolated(snapshot: Snapshot, roots: Iterable[Any], own: Any = None) -> bool:
-    """`own` is a dict of theirs, which the call may have reached."""
+def isolated_objects(snapshot: Snapshot, roots: Iterable[Any], own: Any = None) -> list[Any] | None:
+    """All that the roots lead to, or None if the call uses some of that. `own` does not count."""
     slot_owners = {key[0] for key, slot in snapshot.slots.items() if not slot.is_fixed}
     pending, seen = list(roots), {id(own): own}
     try:
@@ -85,8 +91,38 @@ def is_isolated(snapshot: Snapshot, roots: Iterable[Any], own: Any = None) -> bo
                 continue
             seen[id(value)] = value
             if _is_used(snapshot, value, slot_owners):
-                return False
+                return None
             pending += _held_by(snapshot, value)
     except _Shared:
-        return False
-    return not pending
+        return None
+    return None if pending else list(seen.values())
+
+
+def _raises(code: types.CodeType, namespace: dict[str, Any]) -> bool:
+    """A warning that is raised tells of a misuse, which the data does not decide."""
+    instructions = instructions_of(code)
+    places = {k for k, x in enumerate(instructions) if x.opname == "RAISE_VARARGS" and x.arg}
+    for place, instruction in enumerate(instructions if places else ()):
+        kind = namespace.get(instruction.name) if instruction.opname == "LOAD_GLOBAL" else None
+        is_warning = isinstance(kind, type) and issubclass(kind, Warning)
+        if is_warning and (use := flow.use_of(code, place)):
+            places.discard(use.place + 1)
+    return bool(places) or not _EXITS.isdisjoint(code.co_names)
+
+
+def may_raise(objects: list[Any], methods: Iterable[str]) -> bool:
+    """Whether the methods, or the functions that they name in turn, raise or exit on purpose."""
+    functions = collections.defaultdict(list)  # by their names, and whether they are setters
+    setters = {id(x.fset) for x in objects if type(x) is property}
+    for value in objects:
+        is_function = type(value) is types.FunctionType
+        if is_function and trust.of_code(value.__code__, value.__globals__) is trust.Trust.USER:
+            functions[value.__name__, id(value) in setters].append(value)
+    pending = [(name, False) for name in methods]
+    while pending:
+        for function in functions.pop(pending.pop(), ()):
+            for code in codes_in(function.__code__):
+                if _raises(code, function.__globals__):
+                    return True
+                pending += [(x.name, x.opname == "STORE_ATTR") for x in instructions_of(code)]
+    return False
