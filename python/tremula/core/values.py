@@ -34,6 +34,7 @@ class Graph:
     def __init__(self, stochastic_rounding: bool = False) -> None:
         self.engine = _engine.Graph(environment.max_operations(_engine.MAX_NODES))
         self.stochastic_rounding = stochastic_rounding
+        self.is_sample = False  # of varying sizes, so that no choice for speed may look at one
         self.random_streams = 0  # counts the draws
         self.fixed_key: Value | None = None  # takes the place of each call's own
         self._counters: list[Value] = []  # of the loops that are open

@@ -176,14 +176,17 @@ class Fitter:
                     yield x * other
 
     def _quotient(self, series: Series, is_checked: bool) -> Formula:
-        for divisor, (base, x) in itertools.product(
-            range(2, _LARGEST_DIVISOR + 1), self.extents.items()
+        """Rounded either way, or else with a margin of up to two, as the taps of a pool have."""
+        for margin, divisor, (base, x) in itertools.product(
+            (0, 2), range(2, _LARGEST_DIVISOR + 1), self.extents.items()
         ):
             # `(x + shift) // divisor` fits for each shift in this range.
             least = max(n * divisor - a for n, a in zip(series, base))
             most = min(n * divisor - a for n, a in zip(series, base)) + divisor - 1
-            if least <= most and least < divisor and most >= 0:
-                shift = next((s for s in (0, divisor - 1) if least <= s <= most), least)
+            if least <= most and least < (1 + margin) * divisor and most >= 0:
+                shift = next(
+                    (s for s in (margin * divisor, divisor - 1) if least <= s <= most), least
+                )
                 if not is_checked:
                     self.require_equal((x + least) // divisor, (x + most) // divisor)
                 quotient = (x + shift) // divisor
@@ -204,6 +207,8 @@ class Fitter:
             if min(values) > 0:
                 factors = [x / n**exponent for x, n in zip(series, values)]
                 if all(math.isclose(x, factors[-1], rel_tol=2 * tolerance) for x in factors):
+                    if exponent < 0:  # where it would divide by zero, PyTorch may do otherwise
+                        self.require(1, base)
                     return Power(factors[-1], base, exponent)
         raise Misfit("One of its constants follows no simple formula.")
 

@@ -61,6 +61,7 @@ def embedding_bag(
         or scale_grad_by_freq
         or input.is_floating_point()
         or (offsets is None) != (input.dim() == 2)
+        or (offsets is None and not input.shape[1])  # which PyTorch refuses
     ):
         return NotImplemented
     rows = F.embedding(input.flatten(), weight, sparse=sparse).to(

@@ -5,6 +5,7 @@ assumption, and any other use pins it. Where it goes back into PyTorch it needs 
 operator's integers are fitted to formulas.
 """
 
+import contextlib
 import math
 import operator
 import threading
@@ -17,6 +18,7 @@ from torch.distributions import Distribution
 
 from tremula.torch import private
 from tremula.torch.effects.formulas import Number
+from tremula.torch.effects.hidden_sizes import HIDDEN_SIZES
 from tremula.torch.effects.numbers import Numbers, is_number, number_of, pinned, undisguised
 from tremula.torch.obstacles import Pause
 from tremula.torch.reads import disguises, trust
@@ -198,10 +200,19 @@ class Sizes:
             return args, kwargs
         if function in (Tensor.__getitem__, Tensor.__setitem__):
             return (args[0], self.as_ints(args[1]), *args[2:]), kwargs
+        if name in HIDDEN_SIZES:
+            self._state_hidden(HIDDEN_SIZES[name], *args, **kwargs)
         if name in _FACTORIES or name in _RESIZING:
             first = name in _RESIZING
             args = (*args[:first], *map(self._read_tensors, args[first:]))
         return self.passed(args, kwargs, keeps_scalars=not is_python)
+
+    def _state_hidden(
+        self, entry: Callable[..., Any], input: Tensor, *args: Any, **kwargs: Any
+    ) -> None:
+        with contextlib.suppress(TypeError, IndexError, ZeroDivisionError):  # PyTorch will say why
+            for found in entry(self.read(Tensor.size, (input,), {}), *args, **kwargs):
+                self.as_ints(found)
 
     def passed(
         self, args: Any, kwargs: dict[str, Any], keeps_scalars: bool = False

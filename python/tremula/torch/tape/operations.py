@@ -12,6 +12,7 @@ import torch
 from tremula.core.values import Graph, Value
 from tremula.torch import private
 from tremula.torch.capture import ops
+from tremula.torch.capture.active import active
 from tremula.torch.capture.origins import Origin, Origins
 from tremula.torch.capture.tracer import Tracer
 from tremula.torch.private import pytree
@@ -117,7 +118,8 @@ class Operations:
 
     def _trace(self, entry: Operation) -> None:
         kwargs = {key: self.fakes_in(x) for key, x in entry.kwargs}
-        results = self.tracer.dispatch(entry.op, self.fakes_in(entry.args), kwargs)
+        with active.set(self.tracer):  # or a decomposition's loop would be unrolled
+            results = self.tracer.dispatch(entry.op, self.fakes_in(entry.args), kwargs)
         parts = [results] if isinstance(results, torch.Tensor) else pytree.tree_leaves(results)
         for view, fake in zip(entry.results, parts):
             if view is None or fake is None or view.is_empty or view in entry.written:

@@ -93,6 +93,7 @@ class Replay:
         """`generators` are those that the tape numbers."""
         self.tape, self._generators = tape, generators
         self.graph, self._origins = _Graph(), RecordedOrigins()
+        self.graph.is_sample = tape.is_sample
         self._memory = Memory(self.graph)
         self._operations = Operations(self.graph, self._memory, self._origins)
         self._repeats = Repeats(self.graph, self._memory, self._operations)

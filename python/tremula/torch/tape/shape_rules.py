@@ -85,6 +85,12 @@ def _split_with_sizes(ask: Asker, x: Shape, sizes: Shape, dim: int = 0) -> Exten
     return {dim: x[dim] - sum(sizes[:-1])}
 
 
+def _view(ask: Asker, x: Shape, sizes: Shape) -> Extents:
+    if -1 in sizes:  # which has no meaning beside an empty axis
+        ask.at_most(1, -math.prod(sizes))
+    return {}
+
+
 def _squeeze(ask: Asker, x: Shape, dims: Any = None) -> Extents:
     for dim in range(len(x)) if dims is None else [dims] if type(dims) is int else dims:
         if x:
@@ -103,6 +109,17 @@ def _diagonal(ask: Asker, x: Shape, offset: Size = 0, first: int = 0, second: in
     return {-1: least if ask.at_most(0, least) else 0}
 
 
+def _shorter_side(ask: Asker, x: Shape, *_: Any) -> Extents:
+    ask.at_most(x[-2], x[-1])
+    return {}
+
+
+def _triangle_indices(ask: Asker, *numbers: Size) -> Extents:
+    if any(isinstance(x, Formula) for x in numbers):
+        raise Misfit("The size of a triangle's indices follows no simple formula.")
+    return {}
+
+
 def _arange(ask: Asker, *numbers: Any) -> Extents:
     if len(numbers) < 3 or any(isinstance(x, float) and not x.is_integer() for x in numbers):
         return {}
@@ -115,6 +132,12 @@ def _for_each_axis(value: Any, count: int) -> Shape:
     return values * count if len(values) == 1 else values
 
 
+def _require_places(ask: Asker, before: Size, after: Size) -> None:
+    """PyTorch slides no window over an empty axis, or one that is too short."""
+    ask.at_most(1, before)
+    ask.at_most(1, after)
+
+
 def _convolution(ask: Asker, x: Shape, weight: Shape, bias: Any, *settings: Any) -> Extents:
     stride, padding, dilation, is_transposed, extra, _ = settings
     count, extents = len(weight) - 2, {}
@@ -125,6 +148,7 @@ def _convolution(ask: Asker, x: Shape, weight: Shape, bias: Any, *settings: Any)
             extents[axis] = (x[axis] - 1) * step - 2 * border + reach + more
         else:
             extents[axis] = _steps(x[axis] + 2 * border - reach + 1, step)
+        _require_places(ask, x[axis], extents[axis])
     return extents
 
 
@@ -158,6 +182,7 @@ def _max_pool(count: int) -> Callable[..., Extents]:
             extents[axis] = _steps(room, step) + 1 if ceil_mode else _steps(room + 1, step)
             if ceil_mode and ask.at_most(x[axis] + border, (extents[axis] - 1) * step):
                 extents[axis] -= 1
+            _require_places(ask, x[axis], extents[axis])
         return extents
 
     return rule
@@ -181,6 +206,7 @@ def _batch_norm(ask: Asker, x: Shape, *rest: Any) -> Extents:
 RULES: dict[str, Callable[..., Extents]] = {
     "aten.slice.Tensor": _slice,
     "aten.select.int": _select,
+    "aten.view.default": _view,
     **dict.fromkeys(("aten.split.Tensor", "aten.unsafe_split.Tensor"), _split),
     "aten.split_with_sizes.default": _split_with_sizes,
     **{
@@ -189,7 +215,12 @@ RULES: dict[str, Callable[..., Extents]] = {
         for form in ("default", "dim", "dims")
     },
     "aten.unfold.default": _unfold,
-    "aten.diagonal.default": _diagonal,
+    **dict.fromkeys(("aten.diagonal.default", "aten.diagonal_copy.default"), _diagonal),
+    **{
+        f"aten.{op}.default": _shorter_side
+        for op in ("trace", "linalg_lu_factor_ex", "linalg_lu", "lu_unpack")
+    },
+    **{f"aten.{op}_indices.default": _triangle_indices for op in ("tril", "triu")},
     "aten.arange.start_step": _arange,
     "aten.convolution.default": _convolution,
     "aten.im2col.default": _patches,

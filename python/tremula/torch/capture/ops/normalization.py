@@ -19,7 +19,7 @@ def _moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
 
 def _moments_in_one_pass(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
     """For tensors that outgrow the caches. Sums in float64 keep the digits that cancel."""
-    if x.dtype == torch.float64 or x.size < _LARGE:
+    if x.dtype == torch.float64 or x.size < _LARGE or x.graph.is_sample:
         return _moments(x, axes)
     wide = x.to(torch.float64)
     mean, mean_square = wide.mean(axes, keep=True), (wide * wide).mean(axes, keep=True)

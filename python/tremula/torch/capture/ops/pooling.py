@@ -107,7 +107,7 @@ def adaptive_max_pool(call: Call, x: Value, size: Shape) -> list[Value]:
         numbers = call.graph.arange(count).along(axis, x.rank)
         starts.append(numbers * extent / count)
         ends.append((numbers * extent + (extent + count - 1)) / count)
-        taps.append(at_most(widest_share(call.graph.size(extent), call.graph.size(count))))
+        taps.append(at_most(widest_share(call.graph, extent, count)))
     return _max_over_ranges(call, x, starts, ends, taps)
 
 

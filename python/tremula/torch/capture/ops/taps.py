@@ -27,6 +27,7 @@ class Rule(abc.ABC):
 
     def __init__(self, graph: Graph, inputs: int, outputs: int, scale: float | None = None) -> None:
         self.inputs, self.outputs = graph.size(inputs), graph.size(outputs)
+        graph.assume((self.inputs > 0) & (self.outputs > 0))
         self.step = _real(self.inputs) / _real(self.outputs)
         if scale:
             self.step = graph.full((), 1 / scale, torch.float64)
@@ -51,10 +52,13 @@ def at_most(count: Value) -> int:
     return int(present)
 
 
-def widest_share(whole: Value, parts: Value) -> Value:
+def widest_share(graph: Graph, whole: int, parts: int) -> Value:
     """A bound on the elements that one of so many equal parts touches."""
-    share = whole / parts
-    return where((share * parts).eq(whole), share, share + 2)
+    share = graph.size(whole) / parts
+    if whole % parts or graph.is_sample:
+        return share + 2
+    graph.assume((share * parts).eq(whole))
+    return share
 
 
 def _real(x: Value) -> Value:
@@ -70,21 +74,28 @@ def _ceil(x: Value) -> Value:
 
 
 class Average(Rule):
+    def __init__(self, graph: Graph, inputs: int, outputs: int) -> None:
+        super().__init__(graph, inputs, outputs)
+        self._extents = inputs, outputs
+
     @staticmethod
-    def _overlapping(part: Value, parts: Value, others: Value) -> Reach:
-        last = ((part + 1) * others - 1) / parts
-        return Reach(part * others / parts, last, widest_share(others, parts))
+    def _overlapping(part: Value, parts: Value, others: Value) -> tuple[Value, Value]:
+        return part * others / parts, ((part + 1) * others - 1) / parts
 
     def inputs_of(self, i: Value) -> Reach:
-        return self._overlapping(i, self.outputs, self.inputs)
+        first, last = self._overlapping(i, self.outputs, self.inputs)
+        return Reach(first, last, widest_share(i.graph, *self._extents))
 
     def outputs_of(self, j: Value) -> Reach:
-        first, last, _ = self._overlapping(j, self.inputs, self.outputs)
-        lie_apart = (self.inputs / self.outputs * self.outputs).eq(self.inputs)
-        return Reach(first, last, where(lie_apart, 1, widest_share(self.outputs, self.inputs)))
+        (inputs, outputs), graph = self._extents, j.graph
+        first, last = self._overlapping(j, self.inputs, self.outputs)
+        if inputs % outputs or graph.is_sample:
+            return Reach(first, last, widest_share(graph, outputs, inputs))
+        graph.assume((self.inputs / self.outputs * self.outputs).eq(self.inputs))
+        return Reach(first, last, graph.size(1))
 
     def weight(self, i: Value, j: Value) -> Value:
-        first, last, _ = self.inputs_of(i)
+        first, last = self._overlapping(i, self.outputs, self.inputs)
         return 1 / _real(last - first + 1)
 
 
