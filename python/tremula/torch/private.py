@@ -207,8 +207,10 @@ def is_composite(op: OpOverload) -> bool:
     return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
 
 
-def has_cpu_kernel(op: OpOverload) -> bool:
-    return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU)
+def is_composite_in_eager(op: OpOverload) -> bool:
+    """A few are composite only for PyTorch's own tracers, and round otherwise there."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    return is_composite(op) and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
 
 
 @functools.cache

@@ -23,10 +23,7 @@ class Traits:
         short_name = op.overloadpacket.__name__
         self.op, self.name = op, str(op)
         self.is_unseen = op.namespace in ("profiler", "prim") or short_name in private.SPARSE_VIEWS
-        # A few that have kernels are composite only for PyTorch's tracers, and round otherwise.
-        self.is_composite = (
-            not self.is_unseen and private.is_composite(op) and not private.has_cpu_kernel(op)
-        )
+        self.is_composite = not self.is_unseen and private.is_composite_in_eager(op)
         # On plain tensors, it needs nothing but to be run and noted.
         self.is_ordinary = not (
             self.is_unseen or self.is_composite or op in _SPECIAL or op in lazy_flags.SETTERS
