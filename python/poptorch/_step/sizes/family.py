@@ -17,7 +17,7 @@ from tremula.torch.state.export import MicroBatch
 
 _PICOSECONDS = 1e6  # in a microsecond
 _FOR_A_COMPILATION, _TO_COMPILE_A_NODE = 100_000, 300
-_FOR_A_CALL, _TO_PAD_A_CALL = 50, 30
+_FOR_A_CALL, _TO_PAD_A_CALL = 100, 100
 _FOR_MASKS = 0.05  # of the work
 _LEAST_SHARE = 1 / 16  # of the calls, for a program of one's own; so few have one at a time
 
