@@ -405,12 +405,12 @@ OPTIMIZER_CHANGES = [
 
 # Statements that a program cannot stand for. They leave a rounded number in `$n`.
 OBSTACLES = [
-    Definition("", "$n = <float>\nprint(<count>)"),
+    Definition("", "$n = <float>\nprint(<ints>)"),
     Definition("", "$n = <real>[<grid> > 1].sum().item()"),
-    Definition("", "$n = <real>.detach().numpy().sum().item()"),
+    Definition("", "$n = 1 / (1 + abs(<real>.detach().numpy().sum().item()))"),
     Definition("$g = 0.5", "$n = eval('$g * 2')", ["$g += 1"]),
     Definition("$g = 0.5", "class $C:\n    w = $g\n$n = $C.w", ["$g += 1"]),
-    Definition("", "$n = <random.random()|np.random.rand()|next(iter(random.random, None))>"),
+    Definition("", "$n = <random.random()|np.random.bytes(1)[0]|next(iter(random.random, None))>"),
     Definition("", "$n = len(format(<number>, '.2f'))"),
     Definition("$s = set()", "$s.add(<count>)\n$n = len($s)", ["$s.clear()"]),
     Definition("$q = collections.deque(maxlen=2)", "$q.append(<float>)\n$n = sum($q)"),
@@ -419,7 +419,7 @@ OBSTACLES = [
     Definition("$c = collections.Counter()", "$c.update(<ints>.tolist())\n$n = $c[1]"),
     Definition("$g = 0.5", "$n = globals()['$g'] = $g + <number>"),
     Definition("$i = itertools.count()", "$n = next($i)"),
-    Definition("", "$n = <statistics.mean|np.mean|math.fsum>([<number>, <number>])"),
+    Definition("", "$n = <statistics.mean|np.median|math.fsum>([<number>, <number>])"),
     Definition("", "$n = json.loads(json.dumps(float(<float>)))"),
     Definition("$l = []", "$n = <number>\n$l.append(pickle.dumps($n))", ["pickle.loads($l[-1])"]),
     Definition("", "torch.manual_seed(<count>)\n$n = torch.rand(()).item()"),

@@ -108,6 +108,7 @@ def run(source, wrap):
                 facts |= context.run(Snapshot, shown).facts
                 facts["the output", "text"] = printed.getvalue()
                 facts["the generator", "state"] = hash(torch.get_rng_state().numpy().tobytes())
+                facts["NumPy's generator", "state"] = np.random.get_state()[2]
                 facts["the thread", "grad mode"] = torch.is_grad_enabled()
                 events.append(Event(statement, error, facts))
     return events
