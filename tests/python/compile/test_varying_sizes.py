@@ -238,3 +238,17 @@ def test_generating_with_a_growing_cache():
 @pytest.mark.parametrize("seed", range(30))
 def test_a_random_step_at_random_sizes(seed):
     check_sequence(seed)
+
+
+def test_an_index_that_was_out_of_range_in_every_sample():
+    def function(x, index):
+        try:
+            return x.sin()[index.sum().item()]
+        except IndexError:
+            return x.sum()
+
+    def program(wrap):
+        compiled, x = wrap(function), torch.arange(4.0)
+        return (compiled(x, torch.tensor([k])) for k in (6, 6, 6, *range(7, 24), 3))
+
+    run_twins(program, strict=False)

@@ -153,7 +153,13 @@ class Rewrites(TorchFunctionMode):
             count = len(entries)
         if result is not NotImplemented:
             return result
-        result = function(*args, **kwargs)
+        try:
+            result = function(*args, **kwargs)
+        except Exception:
+            if self._sizes:  # PyTorch checks some sizes and indices before any operator
+                cause = "PyTorch raised an exception for some sizes, and the function went on."
+                self._recorder.obstacles.add(Kind.ODD_DATA, cause, "Test for that case instead.")
+            raise
         with self._pause:
             if len(entries) == count + 1 and type(function) is not FunctionType:
                 self._refuse_unseen_filling(function)
