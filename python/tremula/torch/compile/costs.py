@@ -26,6 +26,7 @@ _FOR_AN_EVENT = 0.05  # when it is not recorded
 _FOR_A_LAUNCH, _FOR_A_DRAW = 12, 20
 _FOR_A_MISS = 100  # most of it because the plain call has emptied the processor's caches
 _FOR_A_FALLBACK, _FOR_A_STRETCH = 120, 160  # the latter for its autograd node and backward launch
+FOR_A_VARYING_STRETCH = 80  # beyond that, for its formulas and its exact copies
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The backward passes through a family's results, which run at their forward calls' bounds."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,8 @@ from tremula.torch.compile.autograd.saving import Layouts, Sizes
 from tremula.torch.compile.forward import Forward
 from tremula.torch.compile.program import Program, without_collections
 from tremula.torch.compile.sizes.launch import PaddedLaunch, VaryingCall
+
+_TO_KEEP_AN_ELEMENT = 1000  # picoseconds. It goes to fresh memory, and is cold when it is read
 
 
 class FittedPass(NamedTuple):
@@ -99,6 +102,7 @@ class VaryingGraph:
         self._fitted = FittedGraph(samples, fitter.fit)
         self._stretches = [VaryingStretch(x, forward) for x in self._fitted.stretches]
         brought = sum(not x.is_computed for x in fitter.symbols)
+        program.work += _TO_KEEP_AN_ELEMENT * sum(map(math.prod, forward.kept_outputs.values()))
         for stretch in self._stretches:
             if not stretch.whole.counts:
                 program.work += stretch.whole.work

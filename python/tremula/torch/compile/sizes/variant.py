@@ -8,6 +8,7 @@ from tremula.core.function import Function
 from tremula.core.sizes.bounds import Ladder
 from tremula.core.sizes.fitting import all_hold
 from tremula.inspection import VaryingSize
+from tremula.torch.compile import costs
 from tremula.torch.compile.budget import Budget
 from tremula.torch.compile.case import Arguments, Case
 from tremula.torch.compile.outputs import Maker
@@ -88,6 +89,7 @@ class FamilyCase(Case):
         """Its programs come as `is_ready` finds them due."""
         self.variant = FamilyVariant(function, self.family, self.work.overhead)
         self._full_saving = self.work.saving(self.variant.fallbacks, self.variant.draws)
+        self._full_saving -= costs.FOR_A_VARYING_STRETCH * self.work.stretches
         self.saving, self._credit = self._full_saving, _PROGRAMS_ON_CREDIT * is_on_credit
 
     def is_ready(self, budget: Budget) -> bool:
