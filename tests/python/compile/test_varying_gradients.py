@@ -108,7 +108,7 @@ def test_saved_tensors_with_merged_axes(rebuilt):
         layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0, batch_first=True).double()
         forward = wrap(layer)
         for k, n in enumerate(SIZES):
-            x = torch.randn(2 + 5 * k % 7, n, 8, dtype=torch.float64, requires_grad=True)
+            x = torch.randn(8 + 5 * k % 7, n, 8, dtype=torch.float64, requires_grad=True)
             (y := forward(x)).sin().sum().backward(retain_graph=True)
             yield y, x.grad, layer, k % 3 or in_a_batch(y, x)
 
@@ -120,13 +120,13 @@ def test_sizes_from_the_data_and_those_that_no_backward_program_serves(rebuilt):
     def program(wrap):
         model = network()
         forward = wrap(lambda x, mask: model(x[mask]) * len(x))
-        for n, kept in zip((*SIZES, 8, 10, 16), (3, 8, 4, 9, 2, 12, 7, 5, 6, 4, 9, 3, 1, 0, 5)):
+        for n, kept in zip((*SIZES, 8, 10, 16), (3, 8, 4, 9, 2, 14, 7, 5, 6, 4, 9, 3, 5, 1, 0)):
             x = batch(n)[0].requires_grad_()
             (y := forward(x, torch.randperm(n) < kept)).square().sum().backward()
             yield y, x.grad, model
 
-    assert_shares_programs(program)
-    assert len(rebuilt) == 2
+    assert_shares_programs(program, eager_calls=9)  # an empty selection runs in PyTorch
+    assert len(rebuilt) == 1
 
 
 def test_a_backward_pass_after_the_function_is_gone(rebuilt):

@@ -1,15 +1,17 @@
 """Gives a program's outputs their places, and makes a call's new tensors out of them."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from tremula.torch.obstacles import Kind, Refusal
 from tremula.torch.tape.entries import NO_BUFFER, Buffer, Tape, View, made_by, whole
 
-Maker = Callable[[list[Any]], torch.Tensor]  # gets a program's list of objects
+
+class Maker(Protocol):
+    def __call__(self, objects: list[Any], /) -> torch.Tensor:
+        """Gets a program's list of objects."""
 
 
 def tensor_on(base: torch.Tensor, view: View, offset: int) -> torch.Tensor:

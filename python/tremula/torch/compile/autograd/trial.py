@@ -42,7 +42,7 @@ def _inside_a_backward_pass(run: Callable[[], None]) -> None:
 
 def _arithmetic_in(entries: list[Entry], seeds: list[View]) -> list[Entry]:
     """The entries that only compute with Python's numbers or test them, and need no gradient."""
-    late, found = {view.buffer for view in seeds}, []
+    late, found = {view.buffer for view in seeds}, list[Entry]()
     for entry in entries:
         views = (*entry.operands, *made_by(entry))
         is_early = all(

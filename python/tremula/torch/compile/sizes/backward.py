@@ -48,6 +48,7 @@ class VaryingStretch:
             lowered = [x.lowered for x in passes]
             program = VaryingProgram([x.ir for x in lowered], self._fitter.copy())
             call = VaryingCall(program, lowered, [x.layouts for x in passes], ())
+            program.fitter.hold_to_samples()
             first = len(lowered[-1].inputs)
             call.kept_inputs = {first + k: shape for k, shape in self.kept.items()}
             self._passes[present, wanted] = FittedPass(call, passes[-1])
