@@ -1,10 +1,10 @@
 """Compiles whole training steps: PyTorch's, and those written for Graphcore IPUs."""
 
-from tremula.compiling import compile
+from tremula.compiling import autocompile, compile
 from tremula.custom_ops import register_custom_op
 from tremula.errors import Error
 from tremula.exports import export, load
-from tremula.inspection import Inspection, inspect
+from tremula.inspection import Inspection, explain, inspect
 from tremula.profiles import KernelTime, Profile, profile
 from tremula.scaling import Scaling, predict_scaling
 
@@ -16,7 +16,9 @@ __all__ = [
     "KernelTime",
     "Profile",
     "Scaling",
+    "autocompile",
     "compile",
+    "explain",
     "export",
     "inspect",
     "load",

@@ -15,7 +15,7 @@ def compile(function: Any = None, *, strict: bool = False) -> Any:
     """Compiles a PyTorch function, method or module, with any backward pass and update in it.
 
     Calling the result has the effect of calling `function`, up to rounding and the random stream.
-    What cannot be compiled so runs in PyTorch with one warning or, if `strict`, is an error.
+    What cannot be compiled whole is compiled in parts, with a warning, or is an error if `strict`.
     Beyond a first program it compiles only what its calls have paid for, unless it is `strict`.
     """
     if function is None:
@@ -26,9 +26,19 @@ def compile(function: Any = None, *, strict: bool = False) -> Any:
         )
     import torch
 
-    from tremula.torch.compile.function import CompiledFunction
     from tremula.torch.compile.module import compile_module
+    from tremula.torch.compile.parts.whole import SplittingFunction
 
     if isinstance(function, torch.nn.Module) and not isinstance(function, torch.jit.ScriptModule):
         return compile_module(function, strict)
-    return CompiledFunction(function, strict)
+    return SplittingFunction(function, strict)
+
+
+def autocompile() -> object:
+    """From now on, finds this thread's training steps and busy modules, and compiles them in parts.
+
+    It is `tremula run --compile` for a notebook. Pass its result to `explain` or `profile`.
+    """
+    from tremula.torch.compile.parts.discovery import discovery
+
+    return discovery()

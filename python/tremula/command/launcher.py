@@ -1,10 +1,12 @@
 """Runs a script, and mends what only age or the missing SDK broke."""
 
 import collections.abc
+import contextlib
 import functools
 import importlib
 import importlib.util
 import inspect
+import os
 import pickle
 import runpy
 import sys
@@ -14,8 +16,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import tremula
 import tremula_hooks
-from tremula.command import libraries, numpy_1, tensorflow_1
+from tremula.command import compiling, libraries, numpy_1, tensorflow_1
 from tremula.log import logger
 
 _OLD_CHECKPOINT = (
@@ -42,6 +45,11 @@ def _mend_torch(torch: Any) -> None:
     torch.ops.load_library = libraries.forgiving(torch.ops.load_library)
     if "__init__" not in vars(torch.utils.data.Sampler):  # it took the data set, and ignored it
         torch.utils.data.Sampler.__init__ = lambda self, data_source=None: None
+
+
+def _mend_torch_and_compile(torch: Any) -> None:
+    _mend_torch(torch)
+    tremula.autocompile()
 
 
 def _mend_lightning(_: Any) -> None:
@@ -92,15 +100,29 @@ def _mend_python() -> None:
     variables.setdefault("SO", variables["EXT_SUFFIX"])  # its name before Python 3.11
 
 
-def run(script: Path, arguments: list[str]) -> None:
-    sys.argv = [str(script), *arguments]
-    sys.path[0] = str(script.resolve().parent)
-    tensorflow_1.restore_for(script)
+def run(target: str, arguments: list[str], is_module: bool = False, compiles: bool = False) -> None:
+    """`target` is a script's path, or the name of a module."""
+    sys.argv = [target, *arguments]
+    sys.path[0] = os.getcwd() if is_module else str(Path(target).resolve().parent)
+    if not is_module:
+        tensorflow_1.restore_for(Path(target))
     libraries.stand_in()
     _mend_python()
+    if compiles:
+        _MENDS["torch"] = _mend_torch_and_compile
     _mend_packages()
     try:
-        runpy.run_path(str(script), run_name="__main__")
+        with (
+            compiling.everything([Path(sys.path[0]), Path.cwd()])
+            if compiles
+            else contextlib.nullcontext()
+        ):
+            if is_module:
+                runpy.run_module(target, run_name="__main__", alter_sys=True)
+            elif compiles:
+                compiling.run_script(target)
+            else:
+                runpy.run_path(target, run_name="__main__")
     except pickle.UnpicklingError as error:
         if "weights_only" in str(error):
             logger.error(_OLD_CHECKPOINT)

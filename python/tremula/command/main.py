@@ -1,7 +1,9 @@
 """The command line."""
 
 import argparse
+import functools
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import tremula
@@ -23,12 +25,12 @@ def _info() -> None:
         print(f"{name:12} {value}")
 
 
-def _profile(script: Path, arguments: list[str], directory: Path) -> None:
+def _profile(run: Callable[[], None], directory: Path) -> None:
     from tremula.report import watch
 
     watch.forced_directory = str(directory.resolve())
     try:
-        launcher.run(script, arguments)
+        run()
     finally:
         pages = watch.pages() or ["No profile: the script called no compiled model"]
         print(*pages, sep="\n", file=sys.stderr)
@@ -46,13 +48,19 @@ def _export(archive: Path, output: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="tremula")
     commands = parser.add_subparsers(dest="command", required=True)
-    run = commands.add_parser("run", help="run a script that needs more of Graphcore's SDK")
+    run = commands.add_parser("run", help="run a script: compiled, or with more of Graphcore's SDK")
     profile = commands.add_parser("profile", help="run a script, and write a page on its speed")
     profile.add_argument(
         "-o", "--output", type=Path, default="profile", metavar="DIR", help="default: %(default)s"
     )
     for command in (run, profile):
-        command.add_argument("script", type=Path)
+        command.add_argument(
+            "--compile", action="store_true", help="find its PyTorch steps, and compile them"
+        )
+        command.add_argument(
+            "-m", action="store_true", dest="is_module", help="run a module by name"
+        )
+        command.add_argument("script")
         command.add_argument("arguments", nargs=argparse.REMAINDER)
     export = commands.add_parser("export", help="write an exported model's program for other tools")
     export.add_argument("--stablehlo", action="store_true", required=True, help="as StableHLO text")
@@ -67,8 +75,9 @@ def main() -> None:
             sys.exit(str(error))
     if args.command == "export":
         return _export(args.archive, args.output or args.archive.with_suffix(".mlir"))
-    if not args.script.is_file():
+    if not args.is_module and not Path(args.script).is_file():
         commands.choices[args.command].error(f"there is no file {args.script}")
-    if args.command == "profile":
-        return _profile(args.script, args.arguments, args.output)
-    launcher.run(args.script, args.arguments)
+    start = functools.partial(
+        launcher.run, args.script, args.arguments, args.is_module, args.compile
+    )
+    return _profile(start, args.output) if args.command == "profile" else start()

@@ -24,6 +24,7 @@ class Kind(enum.Enum):
     ODD_DATA = "an exception or a NaN, which other data may not cause"
     CHANGE = "state that differs in each call"
     SIZE = "sizes that vary in a way that cannot be followed"
+    GAIN = "a program that would save no time"
     LENGTH = "more work than the budget pays to record"
     PREDICTION = "a plain call that did not do what was recorded"
     SURROUNDINGS = "a mode, a profiler or a debugger around the call"

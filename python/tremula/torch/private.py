@@ -397,6 +397,7 @@ tensor_reader = _engine.TensorReader(
 )
 
 
+DISPATCHING_MODULES = "torch.overrides", "torch._tensor"  # between a caller and a function mode
 EXTENDED_SHAPE = "_extended_shape"  # of a distribution
 is_known_zero = torch.Tensor._is_zerotensor  # it has no memory
 

@@ -1,11 +1,12 @@
 """One recorded call, and what has become of it."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from tremula.core.function import Function
 from tremula.inspection import VaryingSize
 from tremula.torch.compile.accumulators import Accumulators
+from tremula.torch.compile.blame import Blame
 from tremula.torch.compile.budget import Budget
 from tremula.torch.compile.costs import Work
 from tremula.torch.compile.meter import Meter
@@ -36,19 +37,26 @@ class Case:
         self.work = Work()
         self.saving = 0.0  # of a call of its program
         self.obstacle: Obstacle | None = None
+        self.blame: Blame | None = None  # for an obstacle that it met while the call ran
         self.outcome: Outcome | None = None  # until it is compiled
         self.variant: Variant | None = None
         self.accumulators = Accumulators(())
         self.recurrences = self.undecided_trials = 0
 
     def record(
-        self, function: Any, arguments: Arguments, is_graph: bool, funds: float | None
+        self,
+        function: Any,
+        arguments: Arguments,
+        is_graph: bool,
+        funds: float | None,
+        on_unseen_backward: Callable[[], None] = lambda: None,
     ) -> Any:
         """Makes the call, and gives its result. Past one step, it records while `funds` last.
         With none, it records only a small function."""
         recording = Recording(self.history.varies, is_graph, self.history.is_for_samples)
         recording.stand_ins.edges.follow(recording.stand_ins.sizes)
         recording.snapshot.logs = self.history.logs
+        recording.on_unseen_backward = on_unseen_backward
         self._grown: list[Source] = []
         meter = Meter(recording, funds or 0)
         if funds is None:
@@ -68,6 +76,7 @@ class Case:
 
     def _keep(self, recording: Recording) -> None:
         self.obstacle, entries = recording.obstacles.first, recording.recorder.entries
+        self.blame = recording.blame
         self.guard: Guard = recording.snapshot.nodes.guard
         self._conditions = Conditions(recording.numbers)
         self.branches = [x.origin.line for x in entries if isinstance(x, Assumption)]

@@ -67,7 +67,7 @@ class Work:
     @property
     def compiling(self) -> float:
         """A cached program is charged the same, so that a run's bits do not depend on the cache."""
-        return _FOR_A_COMPILATION + _TO_COMPILE * self.operators
+        return _FOR_A_COMPILATION * (1 + self.stretches) + _TO_COMPILE * self.operators
 
     def saving(self, fallbacks: int, draws: int) -> float:
         """Of a call that a program makes. It is negative if PyTorch would be faster."""

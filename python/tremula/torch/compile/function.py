@@ -1,11 +1,12 @@
-"""What `tremula.compile` returns: it sends each call to a program, a recording or PyTorch."""
+"""A function that is compiled whole: each call goes to a program, a recording or PyTorch."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,6 +19,7 @@ from tremula.inspection import Inspection, merged
 from tremula.log import logger
 from tremula.torch import private
 from tremula.torch.capture.active import active
+from tremula.torch.compile.blame import Blame
 from tremula.torch.compile.budget import Budget
 from tremula.torch.compile.case import Arguments, Case
 from tremula.torch.compile.collector import collecting_only_new_objects
@@ -33,7 +35,7 @@ if TYPE_CHECKING:
     from tremula.torch.compile.sizes.sampler import Sampler
 
 _FIXED = object()  # in place of a result: the call is to be treated as one with fixed sizes
-_IN_PYTORCH = object()  # in place of a result: the call is still to be made
+IN_PYTORCH = object()  # in place of a result: the call is still to be made
 _MOST_CASES = 32
 _MOST_WRONG_PATHS = 8  # after so many, a quarter of the calls must not take one
 _LONG_WAIT = 256  # calls with varying sizes, after which the user is told that none was compiled
@@ -50,20 +52,20 @@ _ACCUMULATOR_HOOKS = Obstacle(
     "",
 )
 _COSTLY_PADDING = Obstacle(
-    Kind.SIZE,
+    Kind.GAIN,
     "Its sizes vary, and its calls have not yet earned a program for them.",
     "Pad them to a few fixed values, or pass strict=True to compile it anyway.",
     "",
 )
-_TOO_SMALL = Obstacle(
-    Kind.OPERATOR,
+TOO_SMALL = Obstacle(
+    Kind.GAIN,
     "Its program would save less time than its checks and its fallbacks take.",
     "Compile a function that does more.",
     "",
 )
 
 
-def _is_a_debugger(tracer: Any) -> bool:
+def is_a_debugger(tracer: Any) -> bool:
     """Then the user wants to step through the function. Tools that measure coverage do not."""
     owner = getattr(tracer, "__self__", tracer)
     debugger = getattr(sys.modules.get("bdb"), "Bdb", ())
@@ -77,11 +79,18 @@ def _as_for_compiling() -> Iterator[None]:
 
 
 class CompiledFunction:
-    def __init__(self, function: Callable[..., Any], strict: bool, is_graph: bool = False) -> None:
-        """`is_graph` is for Dynamo's graphs, whose arguments are all that they use."""
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        strict: bool,
+        is_graph: bool = False,
+        programs: Function[Program] | None = None,
+    ) -> None:
+        """`is_graph` is for Dynamo's graphs, whose arguments are all that they use. `programs` are
+        those of other functions, whose kernels and scratch memory it is to share."""
         functools.update_wrapper(self, function, updated=())
         self._plain, self._strict, self._is_graph = function, strict, is_graph
-        self._function: Function[Program] = Function(Store(devices.engine_state))
+        self._function: Function[Program] = programs or Function(Store(devices.engine_state))
         self._policy = Policy(is_unlimited=strict)
         self._cases: list[Case] = []  # the last used first
         self._sampler: Sampler | None = None
@@ -113,21 +122,37 @@ class CompiledFunction:
             return self._plain(*args, **kwargs)  # it becomes part of its caller's program
         if self._pause > 0:
             self._pause -= 1
-        elif obstacle := _MODE if private.is_intercepted() else self._given_up:
-            self._refuse(obstacle)
-        elif (tracer := sys.gettrace()) is None or not _is_a_debugger(tracer):
-            with self._function.store.lock:
-                if not self._is_busy:  # as it is for a signal handler
-                    self._is_busy = True
-                    try:
-                        result = self._dispatch((args, kwargs))
-                    finally:
-                        self._is_busy = False
-                    if result is not _IN_PYTORCH:
-                        return result
-                    self._pause = self._policy.note_miss([case.work for case in self._cases])
+        elif (result := self.attempt(args, kwargs)) is not IN_PYTORCH:
+            return result
+        return self._call_plain(args, kwargs)
+
+    def _call_plain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._plain_calls += 1
         return self._plain(*args, **kwargs)
+
+    def skips_call(self) -> bool:
+        """Whether the next call should go straight to PyTorch. If so, it counts as made."""
+        self._pause, skips = max(self._pause - 1, 0), self._pause > 0
+        return skips
+
+    def attempt(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Makes the call, or gives IN_PYTORCH to leave that to the caller."""
+        if obstacle := _MODE if private.is_intercepted() else self._given_up:
+            self._refuse(obstacle)
+            return IN_PYTORCH
+        if (tracer := sys.gettrace()) is not None and is_a_debugger(tracer):
+            return IN_PYTORCH
+        with self._function.store.lock:
+            if self._is_busy:  # as it is for a signal handler
+                return IN_PYTORCH
+            self._is_busy = True
+            try:
+                result = self._dispatch((args, kwargs))
+            finally:
+                self._is_busy = False
+            if result is IN_PYTORCH:
+                self._pause = self._policy.note_miss([case.work for case in self._cases])
+            return result
 
     def _dispatch(self, arguments: Arguments) -> Any:
         settings = private.ambient_settings()
@@ -159,10 +184,10 @@ class CompiledFunction:
             return self._try(*waiting, arguments)
         if obstacle := self._given_up or obstacle:
             self._refuse(obstacle)
-            return _IN_PYTORCH
+            return IN_PYTORCH
         if is_deferred:
             self._explain_waiting()
-            return _IN_PYTORCH
+            return IN_PYTORCH
         return self._without_a_program(arguments, settings, has_program=failed is not None)
 
     def _is_ready(self, case: Case) -> bool:
@@ -185,8 +210,9 @@ class CompiledFunction:
         budget = self._policy.budget
         budget.earn(case.work.eager, case.saving)
         if not budget.covers() and case.saving < -budget.SHARE * case.work.eager:
-            case.variant, case.obstacle = None, _TOO_SMALL
-            self._drop_unused_programs()
+            dropped = copy.copy(case)
+            case.variant, case.obstacle = None, TOO_SMALL
+            self._drop([dropped])
         if case is not self._cases[0]:
             self._cases.remove(case)
             self._cases.insert(0, case)
@@ -210,7 +236,7 @@ class CompiledFunction:
         history = self._policy.history_of(arguments)
         history.plain_calls += self._policy.count(history)
         if not locks.compiling.acquire(blocking=False):
-            return _IN_PYTORCH
+            return IN_PYTORCH
         try:
             if (
                 self._policy.sizes_vary
@@ -218,15 +244,15 @@ class CompiledFunction:
             ):
                 return result
             if not self._policy.is_due(history, has_program):
-                return _IN_PYTORCH
+                return IN_PYTORCH
             last = next((case for case in self._cases if case.history is history), None)
             if last and self._policy.are_new_sizes(last.other_sizes(arguments)):
-                return _IN_PYTORCH
+                return IN_PYTORCH
             change = last.what_differs(arguments) if last else None
             if last and history.keeps_differing(change) and change:
-                self._refuse(last.obstacle_from(change))
+                self._refuse(last.obstacle_from(change), blame=last.blame or Blame((), change))
             if not self._policy.can_pay_to_record(history, change) or not can_see_frames():
-                return _IN_PYTORCH
+                return IN_PYTORCH
             record = self._glance if self._policy.is_first_call(history) else self._record
             return record(Case(settings, history, change), arguments)
         finally:
@@ -238,7 +264,7 @@ class CompiledFunction:
         from tremula.torch.compile.sizes.sampler import Sampler
         from tremula.torch.compile.sizes.variant import FamilyCase
 
-        sampler = self._sampler = self._sampler or Sampler()
+        sampler = self._sampler = self._sampler or Sampler(self._policy.new_history())
         policy = self._policy
         if sampler.obstacle:
             if policy.sets_of_sizes > _MOST_CASES // 2 and not self.strict:
@@ -248,13 +274,13 @@ class CompiledFunction:
         served = self._compiled_calls - sampler.calls_before
         if not policy.can_pay_to_sample(served, sampler.missed, sampler.work):
             self._explain_waiting()
-            return _IN_PYTORCH if policy.wrong_sizes else _FIXED
+            return IN_PYTORCH if policy.wrong_sizes else _FIXED
         if (peers := sampler.peers_of(arguments, settings)) is None or not can_see_frames():
             return _FIXED
         self._plain_calls += 1
         case = Case(settings, sampler.history, None)
         try:
-            result = case.record(self._plain, arguments, self._is_graph, policy.budget.balance)
+            result = self._make_recorded_call(case, arguments, policy.budget.balance)
         finally:
             policy.end_recording(sampler.history, case.work, case.obstacle)
         policy.budget.spend(case.work.lowering)
@@ -272,13 +298,17 @@ class CompiledFunction:
     def _keep(self, case: Case) -> None:
         self._cases.insert(0, case)
         if len(self._cases) > _MOST_CASES:
-            self._cases.pop().history.plain_calls = 0  # it has to earn its place again
-        self._drop_unused_programs()
+            oldest = self._cases.pop()
+            oldest.history.plain_calls = 0  # it has to earn its place again
+            self._drop([oldest])
+
+    def _make_recorded_call(self, case: Case, arguments: Arguments, funds: float | None) -> Any:
+        return case.record(self._plain, arguments, self._is_graph, funds)
 
     def _glance(self, case: Case, arguments: Arguments) -> Any:
         """Unless it records the whole call, it counts as a plain one."""
         self._plain_calls += 1
-        result = case.record(self._plain, arguments, self._is_graph, None)
+        result = self._make_recorded_call(case, arguments, None)
         if not case.obstacle:
             self._policy.begin_recording(case.history, None)
             self._policy.end_recording(case.history, case.work, None)
@@ -291,19 +321,19 @@ class CompiledFunction:
         follows_an_obstacle = history.last_obstacle is not None
         policy.begin_recording(history, case.change)
         try:
-            result = case.record(self._plain, arguments, self._is_graph, policy.budget.balance)
+            result = self._make_recorded_call(case, arguments, policy.budget.balance)
         finally:
             policy.end_recording(history, case.work, case.obstacle)
         obstacle = case.obstacle
         if obstacle and obstacle.kind is Kind.LENGTH:  # its calls may yet earn a whole recording
-            self._refuse(obstacle, has_run=True)
+            self._refuse(obstacle, True, case.blame)
             return result
         # A first call may set things up, and odd data may not come again.
         if obstacle and (history.plain_calls == 1 or case.depends_on_data):
-            self._refuse(obstacle if follows_an_obstacle else None, has_run=True)
+            self._refuse(obstacle if follows_an_obstacle else None, True, case.blame)
             return result
         self._keep(case)
-        self._refuse(obstacle, has_run=True)
+        self._refuse(obstacle, True, case.blame)
         return result
 
     def _try(self, case: Case, objects: list[Any], arguments: Arguments) -> Any:
@@ -315,7 +345,7 @@ class CompiledFunction:
         case.history.plain_calls += calls
         case.history.differences = 0
         if not policy.is_worth_compiling(case.history, case.work, case.change, case.recurrences):
-            return _IN_PYTORCH
+            return IN_PYTORCH
         self._plain_calls += 1
         policy.budget.spend(case.work.trial)
         trial = Trial(case.prediction(), objects)
@@ -356,11 +386,20 @@ class CompiledFunction:
         is_new = self._function.inspect().compilations > compilations
         self._policy.note_compilation(case.history, case.change, is_new)
 
-    def _drop_unused_programs(self) -> None:
-        used = {p for case in self._cases if case.variant for p in case.variant.programs}
+    def _programs_in_use(self) -> set[Program]:
+        return {p for case in self._cases if case.variant for p in case.variant.programs}
+
+    def _drop(self, cases: Sequence[Case]) -> None:
+        """Lets go of the programs that only these had, which are no longer among its cases."""
+        unused = {p for case in cases if case.variant for p in case.variant.programs}
+        unused -= self._programs_in_use() if unused else set()
         programs = self._function.programs
-        for key in [key for key, program in programs.items() if program not in used]:
+        for key in [key for key, program in programs.items() if program in unused]:
             del programs[key]
+
+    def release(self) -> None:
+        cases, self._cases = self._cases, []
+        self._drop(cases)
 
     def _name(self) -> str:
         module = self._module()
@@ -376,7 +415,10 @@ class CompiledFunction:
             else None
         )
 
-    def _refuse(self, obstacle: Obstacle | None, has_run: bool = False) -> None:
+    def _refuse(
+        self, obstacle: Obstacle | None, has_run: bool = False, blame: Blame | None = None
+    ) -> None:
+        """`blame` is for subclasses."""
         if obstacle is None or (self._has_warned and not self.strict):
             return
         module = self._module()
@@ -386,8 +428,11 @@ class CompiledFunction:
             effect = " This call has run in PyTorch." if has_run else ""
             raise Error(f"{self._name()} cannot be compiled. {obstacle.message}{effect}", line)
         self._has_warned = True
-        message = f"{self._name()} runs in PyTorch, uncompiled. {obstacle.message}"
+        message = f"{self._name()} {self._how_it_runs()}. {obstacle.message}"
         logger.warning(located(message, line))
+
+    def _how_it_runs(self) -> str:
+        return "runs in PyTorch, uncompiled"
 
     def _inspect(self) -> Inspection:
         return dataclasses.replace(

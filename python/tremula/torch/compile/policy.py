@@ -5,7 +5,7 @@ It counts calls and reads no clock, so that a run can be repeated bit for bit.
 
 import collections
 import itertools
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -32,6 +32,7 @@ _FREE_COMPILATIONS = 10  # for one signature; each further one must first be ear
 _FREE_CHANGES = 2  # the same, for the changes of one value
 _FREE_RECORDINGS = 6  # in a row that no later call matched; then they grow rare
 _RECORDINGS_ON_CREDIT = 6  # towards a first program
+_NUMBERS_ON_CREDIT = 2  # recordings in debt, for numbers that change after a program was made
 _BACK_OFF = 32  # each recording that fares as the last did makes the next wait so much longer
 _FREE_MISSES = 8  # in a row; then calls may skip the guards
 _SHARE_FOR_MISSES = Budget.SHARE / 8
@@ -56,6 +57,11 @@ def signature_of(value: Any, depth: int = _DEPTH + 1) -> Hashable:
     return tuple(signature_of(item, depth - 1) for item in itertools.islice(items, 64))
 
 
+def shapes_of_tensors(arguments: Any) -> Hashable:
+    """A signature for a function's local variables, whose other objects may hold anything."""
+    return tuple([value.shape for value in arguments[1].values() if is_plain(value)])
+
+
 @dataclass
 class History:
     """Of the calls with one signature."""
@@ -65,6 +71,7 @@ class History:
     misses: int = 0  # since the last recording
     unused_recordings: int = 0  # in a row
     compilations: int = 0
+    has_credit: bool = False  # for its next program
     refutations: int = 0
     price: float = 0  # of a whole recording, if the last was cut short
     last_obstacle: Obstacle | None = None
@@ -75,13 +82,17 @@ class History:
     compiled_changes: collections.Counter[Source] = field(default_factory=collections.Counter)
     numbers: dict[Source, set[Any]] = field(default_factory=dict)  # the values seen at each
     logs: set[Source] = field(default_factory=set)  # lists that have been seen to grow
+    counters: frozenset[Source] = frozenset()  # numbers that are data from the start
 
     def varies(self, source: Source, value: Any) -> bool:
-        """An integer is often a size or a mode, so it has to change twice."""
+        """An integer is often a size or a mode, so it has to change twice unless it counts up."""
+        if source in self.counters and type(value) in (int, float):
+            return True
         seen = self.numbers.setdefault(source, set())
         most = 2 if type(value) is int and not self.is_for_samples else 1
         if len(seen) <= most:
-            seen.add(value)
+            is_counting = type(value) is int and value - 1 in seen
+            seen.update((value, None) if is_counting else (value,))  # None stands for a third value
             if len(seen) > most:  # it starts afresh, as data
                 self.differences, self.last_change = 0, None
         return len(seen) > most
@@ -105,7 +116,13 @@ class History:
 class Policy:
     """All is paid from the budget, but a first program may be made in debt."""
 
-    def __init__(self, is_unlimited: bool) -> None:
+    def __init__(
+        self,
+        is_unlimited: bool,
+        signature: Callable[[Any], Hashable] = signature_of,
+        new_history: Callable[[], History] = History,
+    ) -> None:
+        self._signature, self.new_history = signature, new_history
         self.budget = Budget(is_unlimited)
         self._histories: dict[Hashable, History] = {}
         self._last: Work | None = None  # of the last recording
@@ -113,6 +130,7 @@ class Policy:
         # program. A script may evaluate before it trains, which would not pay for training.
         self._credit = dict.fromkeys((False, True), _RECORDINGS_ON_CREDIT)
         self.last_obstacle: Obstacle | None = None
+        self._credit_for_numbers = _NUMBERS_ON_CREDIT
         self.misses = 0  # in a row
         self._hidden_sizes: set[int] = set()  # hashes of those that no signature shows
         self.wrong_sizes = 0  # calls whose data gave other sizes than a recording's
@@ -120,11 +138,11 @@ class Policy:
         self._pause = 0  # that followed that call
 
     def history_of(self, arguments: Any) -> History:
-        signature = signature_of(arguments)
+        signature = self._signature(arguments)
         if signature not in self._histories:
             if len(self._histories) > _MOST_SIGNATURES:
                 del self._histories[next(iter(self._histories))]
-            self._histories[signature] = History()
+            self._histories[signature] = self.new_history()
         return self._histories[signature]
 
     def _is_common(self, history: History) -> bool:
@@ -160,6 +178,10 @@ class Policy:
         if history.misses < _BACK_OFF**repetitions:
             return False
         if self.budget.covers(history.price):
+            return True
+        if change in history.numbers and history.compilations and self._credit_for_numbers > 0:
+            self._credit_for_numbers -= 1  # the same program is likely to serve, as in a new epoch
+            history.has_credit = True
             return True
         return not repetitions and self._credit.get(torch.is_grad_enabled(), 0) > 0
 
@@ -235,11 +257,12 @@ class Policy:
         if not (recurrences >= work.break_even if is_restless else self._is_common(history)):
             return False
         # The program's own recording and trials do not count against it.
-        return self.is_on_credit or self.budget.covers(-work.recording - 2 * work.trial)
+        is_paid = self.is_on_credit or history.has_credit
+        return is_paid or self.budget.covers(-work.recording - 2 * work.trial)
 
     def note_compilation(self, history: History, change: Source | None, is_new: bool) -> None:
         """`is_new` is false if the function had the same program already."""
-        history.compilations += is_new
+        history.compilations, history.has_credit = history.compilations + is_new, False
         if change:
             history.compiled_changes[change] += 1
         self._end_credit()

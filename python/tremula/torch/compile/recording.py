@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import gc
+import sys
 import threading
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,6 +14,7 @@ import torch
 from tremula.torch import private
 from tremula.torch.capture.active import active
 from tremula.torch.compile.autograd.gradients import Gradients
+from tremula.torch.compile.blame import Blame, places_below
 from tremula.torch.compile.modes import Modes
 from tremula.torch.compile.prediction import read_number
 from tremula.torch.compile.rewrites import Rewrites
@@ -59,9 +62,12 @@ class Recording:
         self.tracker.on_object = self._on_object
         self.tracker.frames.around["step"] = functools.partial(unfused, self.snapshot)
         self.tracker.frames.on_stopped = self._modes.remove_if_safe
-        self.obstacles.on_first = self._stop_observing
+        self.obstacles.on_first = self._on_obstacle
+        self.blame: Blame | None = None
+        self._caller: types.FrameType | None = None  # while the call runs
         # Sees the result with its stand-ins, while operators are still recorded.
         self.on_result: Callable[[Any], None] = lambda _: None
+        self.on_unseen_backward: Callable[[], None] = lambda: None  # after an obstacle
 
     def _predicted_leaf(self, number: Number) -> Callable[..., Any]:
         if (node := number.node) is not None:
@@ -75,6 +81,13 @@ class Recording:
             self.stand_ins.add_optimizer(value)
         elif issubclass(type(value), torch.nn.Module):
             self._layers[id(value)] = str(self.snapshot.nodes.source_of(value))
+
+    def _on_obstacle(self) -> None:
+        if self._caller and threading.get_ident() == self._thread:
+            with self._pause:
+                sources = self.snapshot.nodes.sources
+                self.blame = Blame(places_below(self._caller), sources[-1] if sources else None)
+        self._stop_observing()
 
     def _stop_observing(self) -> None:
         self.tracker.stop()
@@ -91,7 +104,7 @@ class Recording:
         sum_up: Callable[[Any], object],
     ) -> Any:
         """If there was no obstacle, `sum_up` sees the result while it still has its stand-ins."""
-        result, given = None, (args, kwargs)
+        result, given, self._caller = None, (args, kwargs), sys._getframe()
         gc.disable()  # or other objects' finalizers would seem to be part of the call
         try:
             with private.without_function_hooks(), self.obstacles.catching(line=""):
@@ -101,6 +114,7 @@ class Recording:
             settings = private.ambient_settings()
             with self.watching():
                 result = function(*given[0], **given[1])
+                self._caller = None
                 with self._pause:
                     self.on_result(result)
                     self.stand_ins.edges.finish()
@@ -114,6 +128,7 @@ class Recording:
                 with self.obstacles.catching(line=""):
                     sum_up(result)
         finally:
+            self._caller = None
             self._stop_observing()
             result = restore_originals(self.snapshot, result)
         return result
@@ -157,6 +172,8 @@ class Recording:
         inputs = rest[1] if len(rest) > 1 else kwargs.get("inputs")
         if threading.get_ident() != self._thread:
             return run(*args, **kwargs)
+        if self.obstacles.first and not is_trial:
+            self.on_unseen_backward()
         nodes: set[Any] = set()
         spends_all = not (inputs or keeps_graph)
         with contextlib.ExitStack() as stack:

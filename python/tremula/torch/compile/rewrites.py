@@ -75,7 +75,7 @@ def _is_size_read(function: Any) -> bool:
     if not sizes.reads_sizes(function):
         return False
     frame = sys._getframe(2)
-    while frame.f_back and frame.f_globals.get("__name__") in ("torch.overrides", "torch._tensor"):
+    while frame.f_back and frame.f_globals.get("__name__") in private.DISPATCHING_MODULES:
         frame = frame.f_back
     is_own = trust.of_code(frame.f_code, frame.f_globals) is trust.Trust.OWN
     return not is_own or frame.f_code is sizes.length.__code__

@@ -65,8 +65,8 @@ class Sample:
 
 
 class Sampler:
-    def __init__(self) -> None:
-        self.history = History(is_for_samples=True)
+    def __init__(self, history: History) -> None:
+        self.history, history.is_for_samples = history, True
         self.pinned_lines: dict[str, None] = {}
         self.obstacle: Obstacle | None = None  # once it has given up
         self.work: Work | None = None  # of the last sample

@@ -1,0 +1,121 @@
+"""Finds the syntax tree that some code was compiled from, and compiles others in its place."""
+
+import __future__
+
+import ast
+import copy
+import functools
+import linecache
+import types
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+Definition = ast.FunctionDef | ast.Module
+
+_DEFINITIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
+_FUTURES = __future__.annotations.compiler_flag
+
+
+def codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if type(constant) is types.CodeType:
+            yield from codes_in(constant)
+
+
+def first_line(node: ast.stmt) -> int:
+    return min(x.lineno for x in (node, *getattr(node, "decorator_list", ())))
+
+
+def has_line(node: ast.stmt, line: int) -> bool:
+    return first_line(node) <= line <= (node.end_lineno or node.lineno)
+
+
+@functools.lru_cache(maxsize=8)
+def _parsed(text: str) -> ast.Module:
+    with warnings.catch_warnings():  # the import has given them
+        warnings.simplefilter("ignore")
+        return ast.parse(text)
+
+
+def compiled(module: ast.Module, like: types.CodeType) -> types.CodeType:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        flags = like.co_flags & _FUTURES
+        return compile(ast.fix_missing_locations(module), like.co_filename, "exec", flags, True)
+
+
+def _meaning(code: Any) -> Any:
+    if type(code) is not types.CodeType:
+        return type(code), code
+    names = code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
+    return code.co_code, names, list(code.co_lines()), list(map(_meaning, code.co_consts))
+
+
+class Syntax:
+    """Of one function, or of a module's top level."""
+
+    def __init__(self, code: types.CodeType, path: list[Any], has_imports: bool) -> None:
+        """`path` has the module, and each statement down to the definition."""
+        self.code, self._path, self._has_imports = code, path, has_imports
+        self.definition: Definition = path[-1]
+        classes = [node.name for node in path if isinstance(node, ast.ClassDef)]
+        self.class_name = classes[-1] if classes else None
+
+    def compile(self, body: list[ast.stmt]) -> types.CodeType:
+        """The same code with other statements, among the same scopes."""
+        new: Any = copy.copy(self.definition)
+        new.body = body
+        for outer, inner in reversed(list(zip(self._path, self._path[1:]))):
+            new = self._with_child(outer, inner, new)
+        module, code = compiled(new, self.code), self.code
+        key = code.co_name, code.co_firstlineno
+        if isinstance(self.definition, ast.Module):
+            return module
+        return next(x for x in codes_in(module) if (x.co_name, x.co_firstlineno) == key)
+
+    def _with_child(self, outer: Any, old: Any, new: Any) -> Any:
+        """A module's other statements are left out, but for imports, which change the bytecode."""
+        outer = copy.copy(outer)
+        for name, items in ast.iter_fields(outer):
+            if isinstance(items, list) and any(x is old for x in items):
+                kept = [x for x in items if x is old or self._matters(outer, x)]
+                setattr(outer, name, [new if x is old else x for x in kept])
+        return outer
+
+    def _matters(self, scope: Any, sibling: Any) -> bool:
+        is_local = any(isinstance(x, ast.FunctionDef) for x in self._path[:-1])
+        if isinstance(scope, ast.Module):
+            return self._has_imports and not isinstance(sibling, _DEFINITIONS)
+        return is_local or not isinstance(scope, ast.ClassDef)
+
+
+def _path_to(node: Any, code: types.CodeType) -> list[Any] | None:
+    is_function = isinstance(node, ast.FunctionDef)
+    if is_function and (node.name, first_line(node)) == (code.co_name, code.co_firstlineno):
+        return [node]
+    for child in ast.iter_child_nodes(node):
+        is_near = isinstance(child, ast.stmt) and has_line(child, code.co_firstlineno)
+        if (is_near or isinstance(child, ast.ExceptHandler)) and (path := _path_to(child, code)):
+            return [node, *path]
+    return None
+
+
+def syntax_of(code: types.CodeType) -> Syntax | None:
+    """None unless the source is at hand and compiles to this very code.
+
+    It does not if the file has been edited, or if an import hook has rewritten it.
+    """
+    try:
+        module = _parsed("".join(linecache.getlines(code.co_filename)))
+        path = [module] if code.co_name == "<module>" else _path_to(module, code)
+        for has_imports in (
+            (True, False) if path else ()
+        ):  # a notebook compiles each statement apart
+            syntax = Syntax(code, path or [], has_imports)
+            if _meaning(syntax.compile(syntax.definition.body)) == _meaning(code):
+                return syntax
+    except (SyntaxError, ValueError, RecursionError):
+        pass
+    return None

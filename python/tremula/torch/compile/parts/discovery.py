@@ -1,0 +1,114 @@
+"""Finds a whole program's steps and busy modules from the stack, and makes parts of them."""
+
+import collections
+import dataclasses
+import threading
+import types
+import weakref
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from tremula.core import devices
+from tremula.core.function import Function
+from tremula.core.store import Store
+from tremula.inspection import Explanation, Inspection
+from tremula.source.sites import current
+from tremula.torch.compile.parts.loops import LoopFinder, users_frames
+from tremula.torch.compile.parts.plan import give_sites
+from tremula.torch.compile.parts.splitter import Splitter, is_observed
+from tremula.torch.compile.program import Program
+
+_CALLS_BETWEEN_LOOKS = 97  # of modules. A prime, so that it keeps no step with the program
+_LOOKS_FOR_A_MODULE = 2  # that must find it running
+_CALLEES_PATIENCE = 32  # by then, a step that calls it has a program of its own
+
+
+def _is_a_modules_method(frame: types.FrameType) -> bool:
+    code = frame.f_code
+    if not code.co_argcount or code.co_varnames[0] != "self":
+        return False
+    return issubclass(type(frame.f_locals.get("self")), torch.nn.Module)
+
+
+class Discovery:
+    """It serves the thread that made it. `inspect`, `explain` and `profile` take it."""
+
+    def __init__(self) -> None:
+        self._splitter = Splitter(Function(Store(devices.engine_state)))
+        self._thread = threading.get_ident()
+        self._finders = weakref.WeakKeyDictionary[torch.optim.Optimizer, LoopFinder]()
+        self._module_calls = 0
+        self._looks = collections.Counter[types.CodeType]()
+        self._are_methods: dict[types.CodeType, bool] = {}
+        current.handler = self._splitter
+        self._splitter.clock.switch(self)
+        register_optimizer_step_pre_hook(_on_step)
+        torch.nn.Module.__call__ = _call_module  # type: ignore[assignment]
+
+    def _is_to_look(self) -> bool:
+        is_own = threading.get_ident() == self._thread and current.handler is self._splitter
+        return is_own and not is_observed()
+
+    def note_step(self, optimizer: torch.optim.Optimizer, closure: Any) -> None:
+        if not self._is_to_look():
+            return
+        plan, is_new = self._splitter.plan, optimizer not in self._finders
+        self._finders.setdefault(optimizer, LoopFinder()).note_step(plan)
+        if is_new and type(closure) is types.FunctionType:  # one step may call it very often
+            for sites in give_sites([closure.__code__]).values():
+                plan.add_function(sites, _CALLEES_PATIENCE)
+
+    def count_module_call(self) -> None:
+        self._module_calls += 1
+        if self._module_calls % _CALLS_BETWEEN_LOOKS or not self._is_to_look():
+            return
+        frames = users_frames()
+        for frame in frames:
+            if frame.f_code not in self._are_methods:
+                self._are_methods[frame.f_code] = _is_a_modules_method(frame)
+        # An outer method may be running for good, as one that trains its own module is.
+        for code in [x.f_code for x in frames if self._are_methods[x.f_code]] or [
+            x.f_code for x in frames[-1:]
+        ]:
+            self._looks[code] += 1
+            if self._looks[code] == _LOOKS_FOR_A_MODULE:
+                for sites in give_sites([code]).values():
+                    self._splitter.plan.add_function(sites, _CALLEES_PATIENCE)
+            if self._looks[code] <= 4 * _LOOKS_FOR_A_MODULE:
+                break
+
+    def _inspect(self) -> Inspection:
+        facts = self._splitter.programs.inspect()
+        return dataclasses.replace(facts, parts=self._splitter.compiled_parts())
+
+    def _explain(self) -> Explanation:
+        return self._splitter.explanation()
+
+    def _programs(self, caller: str) -> Function[Program]:
+        return self._splitter.programs
+
+
+_discoveries: list[Discovery] = []  # there is one at most
+
+
+_MODULE_CALL: Any = torch.nn.Module.__call__
+
+
+# These are plain functions, since a guard would follow a method or a closure to its object.
+def _on_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
+    if not torch.compiler.is_dynamo_compiling():
+        _discoveries[0].note_step(optimizer, args[1] if args[1:] else kwargs.get("closure"))
+
+
+def _call_module(*args: Any, **kwargs: Any) -> Any:
+    if not torch.compiler.is_dynamo_compiling():
+        _discoveries[0].count_module_call()
+    return _MODULE_CALL(*args, **kwargs)
+
+
+def discovery() -> Discovery:
+    if not _discoveries:
+        _discoveries.append(Discovery())
+    return _discoveries[0]

@@ -1,0 +1,149 @@
+"""One run of statements: it waits, is probed, and is then compiled like a function."""
+
+import math
+import types
+from collections.abc import Iterable
+from typing import Any
+
+from tremula.core.function import Function
+from tremula.source import sites
+from tremula.source.outlining import Cells, Outlined
+from tremula.source.statements import Body, Run
+from tremula.source.syntax import first_line
+from tremula.torch.compile.blame import Blame
+from tremula.torch.compile.case import Arguments, Case
+from tremula.torch.compile.function import IN_PYTORCH, TOO_SMALL, CompiledFunction
+from tremula.torch.compile.parts.probe import Probe
+from tremula.torch.compile.policy import History, Policy, shapes_of_tensors
+from tremula.torch.compile.program import Program
+from tremula.torch.obstacles import Kind, Obstacle
+from tremula.torch.reads import trust
+from tremula.torch.reads.sources import Argument, Attribute, Source, Variable
+
+FEWEST_OPERATORS = 8  # a program for fewer would save less than the part costs
+_LEAST_SAVING = 15  # microseconds, which is what moving the variables takes
+_PROBE_BACK_OFF = 16  # since a branch that holds the work may only be taken later
+_PLAIN_CALLS_FORGIVEN = 32  # of a part that has a program, before it may be split
+
+
+def _call(function: Any, first: Any, /, **inputs: Any) -> Any:
+    return function(first, **inputs)
+
+
+def _drop_own_frames(entry: types.TracebackType | None) -> None:
+    """Those of the modes through which an operator has raised."""
+    last_kept, is_past_own = entry, False
+    while entry:
+        level = trust.of_code(entry.tb_frame.f_code, entry.tb_frame.f_globals)
+        is_past_own = level is trust.Trust.OWN or (is_past_own and level is not trust.Trust.USER)
+        last_kept = last_kept if is_past_own else entry
+        entry = entry.tb_next
+    if last_kept:
+        last_kept.tb_next = None
+
+
+def _sources(names: Iterable[str]) -> frozenset[Source]:
+    """Of these variables, whether they are locals, cells or globals."""
+    forms = ((Argument(x), Variable(x), Attribute(Variable(""), x)) for x in names)
+    return frozenset(source for sources in forms for source in sources)
+
+
+class PartFunction(CompiledFunction):
+    """It keeps its obstacle for the splitter, and warns of none."""
+
+    def __init__(self, body: Body, outlined: Outlined, programs: Function[Program]) -> None:
+        super().__init__(_call, strict=False, programs=programs)
+        self.__name__ = outlined.code.co_name
+        logs, counters = _sources(outlined.appended), _sources(body.assigned_in_loops)
+        self._policy = Policy(
+            False, shapes_of_tensors, lambda: History(logs=set(logs), counters=counters)
+        )
+        self.obstacle: Obstacle | None = None
+        self.blame = Blame()
+
+    def _refuse(
+        self, obstacle: Obstacle | None, has_run: bool = False, blame: Blame | None = None
+    ) -> None:
+        if obstacle and obstacle != self.obstacle and obstacle.kind is not Kind.SURROUNDINGS:
+            self.obstacle, self.blame = obstacle, blame or Blame()
+
+    def _try(self, case: Case, objects: list[Any], arguments: Arguments) -> Any:
+        """Nobody asked for this part, so it must promise a clear gain."""
+        if case.work.saving(0, 0) > _LEAST_SAVING:
+            return super()._try(case, objects, arguments)
+        case.outcome, case.obstacle = None, TOO_SMALL
+        self._refuse(case.obstacle)
+        return IN_PYTORCH
+
+    @property
+    def compiled_calls(self) -> int:
+        return self._compiled_calls
+
+    @property
+    def gain(self) -> float:
+        """What it has saved and earned, less what it has spent."""
+        budget = self._policy.budget
+        return 0 if budget.is_unlimited else budget.balance - budget.START
+
+
+class Part:
+    def __init__(self, body: Body, run: Run, patience: float) -> None:
+        """It is probed at its `patience`-th call."""
+        self.body, self.run, self.due = body, run, patience
+        self.calls = 0
+        self.probe = Probe()
+        self.function: PartFunction | None = None
+        self.outlined: Outlined | None = None
+        self._calls_before = 0  # those before it had its function
+
+    @property
+    def lines(self) -> str:
+        first, last = first_line(self.run[0].node), self.run[-1].node.end_lineno
+        return f"{self.body.code.co_filename}:{first}" + f"-{last}" * (first != last)
+
+    @property
+    def compiled_calls(self) -> int:
+        return self.function.compiled_calls if self.function else 0
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether an obstacle keeps most of its calls in PyTorch."""
+        if self.function is None or self.function.obstacle is None:
+            return False
+        plain = self.calls - self._calls_before - self.compiled_calls
+        return not self.compiled_calls or plain > self.compiled_calls + _PLAIN_CALLS_FORGIVEN
+
+    def retire(self) -> None:
+        self.due = math.inf
+
+    def run_probed(self, frame: types.FrameType, cells: Cells, programs: Function[Program]) -> int:
+        """Gives what `Outlined.finish` does."""
+        self.due, self.probe = self.calls * _PROBE_BACK_OFF, Probe()
+        try:
+            self.outlined = self.outlined or Outlined(self.body, self.run)
+        except (SyntaxError, RecursionError):  # as when its blocks are nested too deeply
+            self.retire()
+            return 0
+        following = self._run(
+            lambda args, kwargs: self.probe.call(_call, *args, **kwargs), frame, cells
+        )
+        if self.probe.operators >= FEWEST_OPERATORS:
+            self.function = PartFunction(self.body, self.outlined, programs)
+            self.due, self._calls_before = 0, self.calls
+        return following
+
+    def attempt(self, frame: types.FrameType, cells: Cells) -> int:
+        """The same, or 0 if its statements are still to be run in place."""
+        assert self.function
+        return 0 if self.function.skips_call() else self._run(self.function.attempt, frame, cells)
+
+    def _run(self, call: Any, frame: types.FrameType, cells: Cells) -> int:
+        assert self.outlined
+        try:
+            result = call(*self.outlined.arguments(frame, cells))
+        except BaseException as error:
+            if traceback := self.outlined.recover(frame, error):
+                _drop_own_frames(traceback)
+                sites.current.traceback = error, traceback
+            raise
+        return 0 if result is IN_PYTORCH else self.outlined.finish(frame, result)

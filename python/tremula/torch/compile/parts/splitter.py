@@ -1,0 +1,153 @@
+"""Runs the parts of a plan as their sites are reached, and keeps account of them."""
+
+import collections
+import sys
+import time
+import types
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import torch
+
+from tremula.core.function import Function
+from tremula.inspection import CompiledPart, Explanation, Hindrance
+from tremula.source.outlining import Cells
+from tremula.source.sites import Sites
+from tremula.torch import private
+from tremula.torch.capture.active import active
+from tremula.torch.compile import costs
+from tremula.torch.compile.blame import Blame
+from tremula.torch.compile.budget import Budget
+from tremula.torch.compile.function import is_a_debugger
+from tremula.torch.compile.parts.part import Part
+from tremula.torch.compile.parts.plan import Plan
+from tremula.torch.compile.program import Program
+from tremula.torch.obstacles import Kind, Obstacle
+
+_MOST_DEBT = 1_500_000  # microseconds, of all parts. Beyond it, no further one is begun
+
+
+class _After(NamedTuple):
+    """Whatever runs between a part and the next site."""
+
+    part: Part
+
+
+class _Clock:
+    """It decides nothing, and only serves the reports."""
+
+    def __init__(self) -> None:
+        self.seconds = collections.defaultdict[Hashable, float](float)
+        self.running: Hashable = None
+        self._since = time.perf_counter()
+
+    def switch(self, to: Hashable) -> None:
+        now = time.perf_counter()
+        self.seconds[self.running] += now - self._since
+        self.running, self._since = to, now
+
+
+def is_observed() -> bool:
+    """Whether the statements belong to a caller's recording, or must be seen to run."""
+    if torch.compiler.is_dynamo_compiling() or active.recorded_scan or active.tracer:
+        return True
+    tracer = sys.gettrace()
+    return private.is_intercepted() or (tracer is not None and is_a_debugger(tracer))
+
+
+class Splitter:
+    def __init__(self, programs: Function[Program]) -> None:
+        self.plan, self.programs, self.clock = Plan(), programs, _Clock()
+        self.compiled_calls = 0
+        self.known: tuple[Obstacle, Blame] | None = None  # of the first part that is probed
+        self._in_programs = collections.defaultdict[Part, float](float)  # seconds
+        self._culprits: dict[Part, tuple[Obstacle, Blame]] = {}
+        self._balance = 0.0  # but for what the present parts have gained
+
+    def __call__(self, sites: Sites, number: int, frame: types.FrameType, cells: Cells) -> int:
+        """The handler of all sites."""
+        part = self.plan.parts.get((sites, number))
+        if part is None or is_observed():
+            return 0
+        part.calls += 1
+        self.clock.switch(part)
+        if part.calls < part.due or (part.function is None and not self._can_begin()):
+            self._balance += Budget.SHARE * costs.Work(part.probe.operators).eager
+            return 0
+        if part.function is None:
+            following = part.run_probed(frame, cells, self.programs)
+            if part.function and self.known:
+                self._split(sites, part, *self.known)
+            return following
+        before, seconds = part.function.compiled_calls, self.clock.seconds[part]
+        following = part.attempt(frame, cells)
+        if following:
+            self.clock.switch(_After(part))
+        if part.function.compiled_calls > before:
+            self.compiled_calls += 1
+            self._in_programs[part] += self.clock.seconds[part] - seconds
+        elif part.is_stuck and part.function.obstacle:
+            self._split(sites, part, part.function.obstacle, part.function.blame)
+        return following
+
+    def _can_begin(self) -> bool:
+        gains = (x.function.gain for x in self.plan.parts.values() if x.function)
+        return self._balance + sum(gains) > -_MOST_DEBT
+
+    def _split(self, sites: Sites, part: Part, obstacle: Obstacle, blame: Blame) -> None:
+        assert part.function
+        self.known = None
+        if self.plan.parts.get((sites, part.run[0].number)) is not part:  # recursion has split it
+            return
+        self._balance += part.function.gain
+        part.function.release()
+        part.function = None
+        part.retire()
+        if obstacle.kind is Kind.GAIN:
+            self._culprits[part] = obstacle, blame
+        elif culprit := self.plan.split(sites, part, obstacle, blame):
+            culprit.probe.operators = part.probe.operators
+            self._culprits[culprit] = obstacle, blame
+        elif len(part.run) == 1:
+            self._culprits[part] = obstacle, blame
+
+    # Reports.
+
+    def compiled_parts(self) -> list[CompiledPart]:
+        parts = [x for x in self.plan.parts.values() if x.compiled_calls]
+        return [
+            CompiledPart(x.body.code.co_name, x.lines, x.compiled_calls, self._in_programs[x])
+            for x in sorted(parts, key=lambda x: -self._in_programs[x])
+        ]
+
+    def explanation(self) -> Explanation:
+        self.clock.switch(self.clock.running)
+        seconds = {key: x for key, x in self.clock.seconds.items() if key is not None}
+        total = sum(seconds.values()) or 1
+        hindrances = [
+            Hindrance(
+                obstacle.kind.value,
+                obstacle.cause,
+                obstacle.way_out,
+                list(map(str, blame.places)) or [obstacle.line or part.lines],
+                seconds.get(part, 0) / total,
+            )
+            for part, (obstacle, blame) in self._culprits.items()
+        ]
+        left = {key: x - self._in_programs.get(key, 0) for key, x in seconds.items()}  # type: ignore[call-overload]
+        largest = max(left, key=left.__getitem__, default=None)
+        return Explanation(
+            self.compiled_parts(),
+            sorted(hindrances, key=lambda x: -x.share),
+            total,
+            self._described(largest),
+            left.get(largest, 0) / total,
+        )
+
+    def _described(self, key: Hashable) -> str:
+        if isinstance(key, _After):
+            return f"what runs after {key.part.lines}"
+        if not isinstance(key, Part):
+            return "code outside any part"
+        cause = f" ({self._culprits[key][0].cause})" if key in self._culprits else ""
+        return f"what runs from {key.lines}{cause}"

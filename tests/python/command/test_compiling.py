@@ -1,0 +1,83 @@
+"""`tremula run --compile` gives an unedited program's results, and says what it compiled."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+START = """
+import torch
+from torch import nn
+
+torch.manual_seed(0)
+layers = [layer for _ in range(4) for layer in (nn.Linear(4, 4), nn.Tanh())]
+model = nn.Sequential(*layers).double()
+optimizer = torch.optim.Adam(model.parameters(), 0.01)
+"""
+TOP_LEVEL = """
+for index in range(80):
+    x = torch.randn(8, 4).double()
+    optimizer.zero_grad()
+    loss = (model(x) - x).square().mean()
+    loss.backward()
+    optimizer.step()
+    if index % 40 == 39:
+        print(index, round(loss.item(), 8))
+print(__name__, loss.item(), sorted(name for name in globals() if name[0] != "_"))
+"""
+IN_A_MODULE = """
+class Policy(nn.Module):
+    def act(self, x):
+        return model(x).softmax(-1).argmax(-1).sum()
+
+
+def train(policy):
+    for _ in range(80):
+        x = torch.randn(8, 4).double()
+        optimizer.zero_grad()
+        (model(x) - x).square().mean().backward()
+        optimizer.step()
+    with torch.no_grad():
+        return sum(int(policy.act(torch.randn(8, 4).double())) for _ in range(200))
+"""
+
+
+def run(folder, *arguments):
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
+
+
+def numbers_rounded(text):
+    return re.sub(r"\d\.\d+", lambda found: f"{float(found[0]):.7f}", text)
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_loop_at_the_top_level(tmp_path, newline):
+    (tmp_path / "train.py").write_text(START + TOP_LEVEL, "utf-8-sig", newline=newline)
+    finished = run(tmp_path, "-m", "tremula", "run", "--compile", "train.py")
+    assert numbers_rounded(finished.stdout) == numbers_rounded(run(tmp_path, "train.py").stdout)
+    assert re.match(
+        r"Compiled 1 part, .*\n.*train.py:11-17 in <module>, \d\d calls\n", finished.stderr
+    )
+
+
+def test_a_module_with_an_imported_loop_and_a_policy(tmp_path):
+    (tmp_path / "learning.py").write_text(START + IN_A_MODULE)
+    (tmp_path / "start.py").write_text(
+        "import sys, learning as l\nprint(l.train(l.Policy()), sys.argv[1:])"
+    )
+    finished = run(tmp_path, "-m", "tremula", "run", "--compile", "-m", "start", "--flag")
+    assert finished.stdout == run(tmp_path, "-m", "start", "--flag").stdout
+    assert re.findall(r"learning.py:[\d-]+ in (\w+), ", finished.stderr) in (
+        ["train", "act"],
+        ["act", "train"],
+    )
+
+
+def test_a_program_without_pytorch_keeps_its_exit_status(tmp_path):
+    (tmp_path / "other.py").write_text("raise SystemExit(3)")
+    with pytest.raises(subprocess.CalledProcessError) as error:
+        run(tmp_path, "-m", "tremula", "run", "--compile", "other.py")
+    assert error.value.returncode == 3
+    assert "did not import PyTorch" in error.value.stderr

@@ -1,0 +1,287 @@
+"""A function that cannot be compiled whole has its runs of statements compiled."""
+
+import bdb
+import pickle
+import sys
+import time
+import traceback
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import tremula
+from twins import batch, network, run_twins
+
+
+@pytest.fixture(autouse=True)
+def unlimited_budget():
+    """In place of the usual fixture, under which a whole loop would be recorded."""
+
+
+def training():
+    model = network()
+    return model, torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
+
+
+def descend(model, optimizer, x, y):
+    optimizer.zero_grad()
+    loss = F.mse_loss(model(x), y)
+    loss.backward()
+    optimizer.step()
+    return loss.item()
+
+
+def in_parts(program, least_calls):
+    facts = run_twins(program, strict=False)
+    assert max((part.calls for part in facts.parts), default=0) >= least_calls, facts
+    return facts
+
+
+def test_the_loop_of_a_function_that_is_called_once(log):
+    def program(wrap):
+        model, optimizer = training()
+
+        @wrap
+        def train(batches):
+            total = 0
+            for index, (x, y) in enumerate(batches):
+                optimizer.zero_grad()
+                loss = F.mse_loss(model(x), y)
+                if index % 10 == 9:
+                    continue
+                loss.backward()
+                optimizer.step()
+                total += loss.item()
+                if index == 55:
+                    break
+            else:
+                total = None
+            return total, index, loss.detach()
+
+        yield train([batch() for _ in range(60)]), model, optimizer
+
+    assert in_parts(program, 20).eager_calls == 0
+    assert log == []
+
+
+def test_a_loop_in_a_callee_of_a_function_that_is_called_once():
+    def program(wrap):
+        model, optimizer = training()
+
+        def step(x, y):
+            return descend(model, optimizer, x, y)
+
+        def fit():
+            return [step(*batch()) for _ in range(50)]
+
+        yield wrap(lambda: fit())(), model
+
+    in_parts(program, 20)
+
+
+def test_the_statements_around_an_obstacle(log):
+    def program(wrap):
+        model, optimizer = training()
+
+        @wrap
+        def step(x, y):
+            first = descend(model, optimizer, x, y)
+            is_late = time.time() < 0
+            if is_late:
+                unbound = 1
+            second = descend(model, optimizer, x + first, y)
+            return second, unbound if is_late else None
+
+        for _ in range(20):
+            yield step(*batch()), model
+
+    facts = in_parts(program, 8)
+    assert len(facts.parts) == 2
+    assert facts.eager_calls < 12
+    assert len(log) == 1
+
+
+class Base(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net, self.__scale = network(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)), 2
+
+    def forward(self, x):
+        time.time()
+        return (self.net(x) * self.__scale).sin().cos()
+
+
+class Derived(Base):
+    def forward(self, x):
+        h = x.sin().cos().tanh().exp().sqrt().log1p().neg().abs()
+        time.time()
+        scale = [1 + k for k in range(len(x))][-1]
+        return super().forward(h.sin().cos().tanh().exp().sqrt().log1p().neg().abs()) * scale
+
+
+def test_methods_keep_super_and_private_names():
+    def program(wrap):
+        model = wrap(Derived())
+        for _ in range(30):
+            (y := model(batch()[0])).sum().backward()
+            yield y, model
+
+    assert len(in_parts(program, 8).parts) >= 2
+
+
+def test_closures_share_their_cells_with_a_part():
+    def program(wrap):
+        (model, optimizer), total = training(), 0.0
+
+        @wrap
+        def step(x, y):
+            nonlocal total
+            loss = None
+
+            def report():
+                return loss, total, time.time() > 0
+
+            loss = descend(model, optimizer, x, y)
+            total += loss
+            return report()
+
+        for _ in range(20):
+            yield step(*batch()), total
+
+    in_parts(program, 8)
+
+
+def test_a_generator_goes_on_between_its_parts():
+    def program(wrap):
+        model, optimizer = training()
+
+        def losses():
+            for _ in range(8):
+                loss = descend(model, optimizer, *batch())
+                time.time()
+                yield loss
+
+        total = wrap(lambda: sum(losses()))
+        for _ in range(10):
+            yield total(), model
+
+    in_parts(program, 8)
+
+
+@pytest.mark.parametrize("bad_call", range(17, 23))  # plain, probed, recorded, tried and compiled
+def test_an_exception_has_the_plain_lines_and_locals(bad_call):
+    def program(wrap):
+        model, optimizer = training()
+
+        @wrap
+        def train(rows):
+            try:
+                for row in rows:
+                    x, y = batch()
+                    stage = "indexing"
+                    x = x[row]
+                    stage = "learning"
+                    F.mse_loss(model(x), y[:1]).backward()
+                    optimizer.step()
+            except IndexError as error:
+                entries = traceback.extract_tb(error.__traceback__)
+                return stage, y, [(x.name, x.lineno) for x in entries]
+
+        yield train([torch.tensor([99 * (k == bad_call - 1)]) for k in range(30)]), model
+
+    run_twins(program, strict=False)
+
+
+def test_a_debugger_sees_each_line():
+    model, optimizer = training()
+
+    @tremula.compile
+    def train():
+        for _ in range(30):
+            F.mse_loss(model(torch.ones(6, 4)), torch.ones(6, 3)).backward()
+            optimizer.step()
+
+    class Lines(bdb.Bdb):
+        def user_line(self, frame):
+            lines.extend([frame.f_lineno] * (frame.f_code.co_name == "train"))
+
+    train()
+    before, lines = tremula.inspect(train).parts[0].calls, []
+    Lines().runcall(train)
+    assert sys.gettrace() is None
+    assert lines.count(max(lines)) == 30
+    assert tremula.inspect(train).parts[0].calls == before
+
+
+def test_lbfgs_has_its_closure_compiled():
+    def program(wrap):
+        model, (x, y) = network().double(), map(torch.Tensor.double, batch())
+        optimizer = torch.optim.LBFGS(model.parameters(), lr=0.01, max_iter=40)
+
+        @wrap
+        def step():
+            def closure():
+                optimizer.zero_grad()
+                loss = F.mse_loss(model(x), y)
+                loss.backward()
+                return loss
+
+            return optimizer.step(closure).item()
+
+        yield step(), step(), model
+
+    in_parts(program, 30)
+
+
+def test_an_edited_file_is_not_split(tmp_path):
+    text = "def f(x):\n    time.time()\n    return x" + ".sin()" * 10 + "\n"
+    (path := tmp_path / "edited.py").write_text(text.replace("sin", "cos"))
+    exec(compile(text, str(path), "exec"), names := {"time": time})
+    f, x = tremula.compile(names["f"]), torch.ones(3)
+    assert all(torch.equal(f(x), names["f"](x)) for _ in range(12))
+    assert tremula.inspect(f).parts == []
+
+
+def timed_step(model, optimizer, x, y):
+    time.time()
+    return descend(model, optimizer, x, y)
+
+
+def test_a_split_function_is_plain_when_called_by_itself():
+    f, arguments = tremula.compile(timed_step), (*training(), *batch())
+    for _ in range(12):
+        f(*arguments)
+    (part,) = tremula.inspect(f).parts
+    timed_step(*arguments)
+    assert tremula.inspect(f).parts[0].calls == part.calls
+    assert pickle.loads(pickle.dumps(f))(*arguments) > 0
+
+
+def test_explain_lists_every_obstacle():
+    model, optimizer = training()
+    numbers = iter(range(100))
+
+    def noisy(x):
+        return (model(x) + time.time() * 0).sin().cos().tanh().exp().sqrt()
+
+    @tremula.compile
+    def step(x, y):
+        descend(model, optimizer, x, y)
+        scale = next(numbers)
+        with torch.no_grad():
+            target = noisy(x.sin().cos().tanh().exp())
+        return descend(model, optimizer, x, target) * scale
+
+    for _ in range(30):
+        step(*batch())
+    found = tremula.explain(step)
+    clock, iterator = (
+        next(x for x in found.obstacles if word in x.cause) for word in ("time()", "range_iterator")
+    )
+    assert [call.rpartition(" in ")[2] for call in clock.calls] == ["step", "noisy"]
+    assert iterator.kind == "an object whose state cannot be guarded"
+    assert all(x.way_out and 0 < x.share < 1 for x in found.obstacles)
+    assert len(found.parts) == 2
+    assert clock.calls[-1] in str(found)
