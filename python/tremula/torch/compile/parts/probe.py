@@ -1,41 +1,68 @@
-"""Counts a run's operators by their lines, which is far cheaper than recording it."""
+"""Estimates a run's operators, by their lines, which is far cheaper than recording it.
+
+It is a profile function and not one of PyTorch's modes, so it changes nothing that PyTorch does.
+"""
 
 import collections
 import sys
 import types
 from typing import Any
 
+import torch
+
 from tremula.source.statements import Run
 from tremula.source.syntax import first_line
 from tremula.torch import private
 from tremula.torch.compile.blame import Place, places_below
+from tremula.torch.reads.frames import can_see_frames, restore_profiler
 
-_MOST_LOCATED = 4096  # operators. Further ones only add to the total
+_MOST_EVENTS = 100_000
+_QUESTIONS = ("size", "dim", "numel", "stride", "is_", "_is_", "has_", "_has_", "get_", "_get_")
+_SETTINGS = ("set_", "_set_", "_record_function", "_len_")
 
 
-class Probe(private.DispatchMode):
-    supports_higher_order_operators = True
+def _is_an_operator(function: Any) -> bool:
+    is_method = issubclass(type(function.__self__), torch.Tensor)
+    is_pytorchs = is_method or str(function.__module__).startswith("torch")
+    return is_pytorchs and not function.__name__.startswith(_QUESTIONS + _SETTINGS)
 
+
+def is_probing() -> bool:
+    return type(getattr(sys.getprofile(), "__self__", None)) is Probe
+
+
+class Probe:
     def __init__(self) -> None:
-        super().__init__()
-        self.operators = 0
+        self.operators = self._events = self._nodes = 0
         self._stacks = collections.Counter[tuple[Place, ...]]()
         self._frame: types.FrameType | None = None
+        self._outer: Any = None
 
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self._frame = sys._getframe()
+        self._frame, self._outer = sys._getframe(), sys.getprofile()
+        self._nodes = private.next_node_number()
         try:
-            with self:
-                return function(*args, **kwargs)
+            if can_see_frames():
+                sys.setprofile(self._on_event)
+            return function(*args, **kwargs)
         finally:
-            self._frame = None
+            self._stop()
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not getattr(op, "is_view", False) and getattr(op, "namespace", "") != "profiler":
-            self.operators += 1
-            if self.operators <= _MOST_LOCATED:
-                self._stacks[places_below(self._frame)] += 1
-        return op(*args, **kwargs or {})
+    def _stop(self) -> None:
+        if is_probing():
+            restore_profiler(self._outer)
+        self._frame = None
+
+    def _on_event(self, frame: types.FrameType, event: str, argument: Any) -> None:
+        """Python's own operators raise no event, but those with a gradient leave a node."""
+        self._events += 1
+        if self._events > _MOST_EVENTS or (event == "call" and private.starts_dynamo(frame.f_code)):
+            self._stop()
+            return
+        nodes, self._nodes = self._nodes, private.next_node_number()
+        if count := self._nodes - nodes + (event == "c_call" and _is_an_operator(argument)):
+            self.operators += count
+            self._stacks[places_below(self._frame)] += count
 
     def _below(self, file: str, run: Run) -> list[tuple[tuple[Place, ...], int]]:
         """The stacks that pass through the run, from there down, each with its count."""

@@ -21,6 +21,7 @@ from tremula.torch.compile.budget import Budget
 from tremula.torch.compile.function import is_a_debugger
 from tremula.torch.compile.parts.part import Part
 from tremula.torch.compile.parts.plan import Plan
+from tremula.torch.compile.parts.probe import is_probing
 from tremula.torch.compile.program import Program
 from tremula.torch.obstacles import Kind, Obstacle
 
@@ -52,7 +53,9 @@ def is_observed() -> bool:
     if torch.compiler.is_dynamo_compiling() or active.recorded_scan or active.tracer:
         return True
     tracer = sys.gettrace()
-    return private.is_intercepted() or (tracer is not None and is_a_debugger(tracer))
+    return (
+        private.is_intercepted() or is_probing() or (tracer is not None and is_a_debugger(tracer))
+    )
 
 
 class Splitter:
