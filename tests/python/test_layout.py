@@ -21,7 +21,7 @@ bindings capi tools
 PYTHON = """
 tremula_hooks popart popxl
 tremula
-tremula.core
+tremula.core tremula.source
 tremula.report tremula.xla
 tremula.torch tremula.tensorflow
 tremula.torch.capture tensorflow_ipu

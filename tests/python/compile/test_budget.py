@@ -27,7 +27,7 @@ def counts(monkeypatch):
 
     def counting(name, method):
         def counted(*args):
-            counts[name] += args[-1] is not None  # a glance at the first call has no funds
+            counts[name] += name == "match" or args[4] is not None  # a glance has no funds
             return method(*args)
 
         return counted
@@ -95,7 +95,7 @@ def test_only_a_short_first_call_is_recorded(operators, eager_calls, log):
 def test_a_counter_is_found_on_credit():
     f = tremula.compile(lambda x, number: x * number)
     assert [f(torch.ones(()), k) for k in range(12)] == list(range(12))
-    assert tremula.inspect(f).eager_calls == 4
+    assert tremula.inspect(f).eager_calls == 3
 
 
 def test_the_first_programs_savings_pay_for_the_second():
@@ -210,8 +210,9 @@ def test_a_loop_of_steps_is_observed_only_at_first(counts, log):
         for _ in range(5):
             yield epoch(*batch()), model
 
-    assert run_twins(program, strict=False).compilations == 0
-    assert (counts["record"], set(profilers)) == (1, {None})
+    (part,) = run_twins(program, strict=False).parts
+    assert (part.function, part.calls > 60) == ("step", True)
+    assert (counts["record"], set(profilers)) == (2, {None})  # the whole, and the part
     assert "updates its weights many times" in log[0]
 
 
@@ -241,7 +242,7 @@ def test_an_obstacle_is_not_met_again_for_each_shape(counts, capsys):
     f = tremula.compile(lambda x: print(x))
     for length in [*range(1, 6)] * 10:
         f(torch.ones(length))
-    assert counts["record"] == 2
+    assert counts["record"] == 1
 
 
 def test_a_long_call_earns_its_program(monkeypatch, counts):
@@ -302,4 +303,4 @@ def test_calls_that_wait_for_the_budget_raise_no_false_alarm(log):
 
     for number in range(60):
         step(batch()[0], number)
-    assert (tremula.inspect(step).compilations, log) == (1, [])
+    assert (tremula.inspect(step).compilations, log) == (2, [])  # the second, for its number

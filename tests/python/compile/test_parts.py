@@ -147,7 +147,7 @@ def test_closures_share_their_cells_with_a_part():
             total += loss
             return report()
 
-        for _ in range(20):
+        for _ in range(24):
             yield step(*batch()), total
 
     in_parts(program, 8)
@@ -218,7 +218,7 @@ def test_a_debugger_sees_each_line():
 def test_lbfgs_has_its_closure_compiled():
     def program(wrap):
         model, (x, y) = network().double(), map(torch.Tensor.double, batch())
-        optimizer = torch.optim.LBFGS(model.parameters(), lr=0.01, max_iter=40)
+        optimizer = torch.optim.LBFGS(model.parameters(), lr=0.01, max_iter=40, history_size=2)
 
         @wrap
         def step():
@@ -232,7 +232,7 @@ def test_lbfgs_has_its_closure_compiled():
 
         yield step(), step(), model
 
-    in_parts(program, 30)
+    in_parts(program, 20)
 
 
 def test_an_edited_file_is_not_split(tmp_path):

@@ -62,7 +62,8 @@ class PaddedProgram:
         given = self._graph.input(_I64, [max(count, 1)])
         self._symbols = [given.narrow(0, k, 1).reshape(()) for k in range(count)]
         extents = (x for x in varying.extents if fitter.is_computed(x) or not x.is_rising)
-        limits = [self._bound_of(x) - x for x in sorted(extents, key=str)]
+        gaps = (self._bound_of(x) - x for x in sorted(extents, key=str))
+        limits = [gap for gap in gaps if isinstance(gap, Formula)]
         # The caller sees to these, the bounds, and the fitter's conditions that it can evaluate.
         self.conditions = [x for x in limits if not fitter.is_computed(x)]
         self._unchecked = [x for x in (*fitter.conditions, *limits) if fitter.is_computed(x)]

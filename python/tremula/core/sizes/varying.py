@@ -211,7 +211,7 @@ class VaryingProgram:
 
 def _source_of(count: Node) -> Shape | None:
     """The shape of the data that a scalar is computed from. None if it needs only constants."""
-    found, seen, pending = None, set(), [count]
+    found, seen, pending = None, set[int](), [count]
     while pending:
         node = pending.pop()
         if node.shape and math.prod(node.shape) != 1:

@@ -96,7 +96,7 @@ class SplittingFunction(CompiledFunction):
 
     def _make_recorded_call(self, case: Case, arguments: Arguments, funds: float | None) -> Any:
         """Past its obstacle the call may turn out to train in a loop, and may be the only one."""
-        passes, finders = itertools.count(1), []
+        passes, finders = itertools.count(1), list[Any]()
 
         def on_backward() -> None:
             if next(passes) <= _SHORT_LOOP or self.strict or private.is_intercepted():

@@ -27,7 +27,7 @@ def step_of(entry: Entry) -> Hashable:
     """What must be the same at all sizes."""
     if isinstance(entry, Assumption):
         return entry.is_size or entry.values.checksum
-    return getattr(entry, "name", type(entry))
+    return getattr(entry, "name", type(entry).__name__)
 
 
 class Sample:
@@ -57,10 +57,11 @@ class Sample:
 
     def pin_against(self, other: "Sample") -> str | None:
         """The line that pinned an integer, if that is where the two part."""
-        for entry, mine, theirs in zip(self.forward.outcome.tape.entries, self.steps, other.steps):
-            if mine != theirs:
-                is_pin = isinstance(entry, Assumption) and type(theirs) is str
-                return entry.origin.line if is_pin and entry.view.dtype != torch.bool else None
+        place = next((k for k, (a, b) in enumerate(zip(self.steps, other.steps)) if a != b), None)
+        if place is not None:
+            mine, theirs = (x.forward.outcome.tape.entries[place] for x in (self, other))
+            if isinstance(mine, Assumption) and isinstance(theirs, Assumption):
+                return None if mine.view.dtype == torch.bool else mine.origin.line
         return None
 
 
