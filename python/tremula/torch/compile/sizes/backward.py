@@ -61,7 +61,7 @@ class _CheckedLaunch(PaddedLaunch):
         fitter = varying.fitter
         used = sorted({k for extent in varying.extents for k in extent.symbols})
         limits = [bounds[k] - Formula.symbol(k) for k in used]
-        conditions = (*fitter.conditions, *limits)
+        conditions = [x for x in (*fitter.conditions, *limits) if isinstance(x, Formula)]
         self.conditions += [x for x in conditions if not fitter.is_computed(x)]
 
 
