@@ -96,7 +96,7 @@ LAYERS = [
     lambda h, y, m: h * (2 if len(h) > 14 else 3),
     lambda h, y, m: h * (2 if h.shape == y.shape else 3),
     lambda h, y, m: h * sum(range(len(y) // 8)),
-    lambda h, y, m: h * torch.linspace(0, 1, len(h))[:, None],
+    lambda h, y, m: h * torch.linspace(0, 1, len(h), dtype=h.dtype)[:, None],
     lambda h, y, m: h + torch.arange(0, len(h), 16).sum(),
     lambda h, y, m: h[h[:, 0] > 0],
     lambda h, y, m: h[h[:, 1] > 1.2],

@@ -81,3 +81,10 @@ def test_a_program_without_pytorch_keeps_its_exit_status(tmp_path):
         run(tmp_path, "-m", "tremula", "run", "--compile", "other.py")
     assert error.value.returncode == 3
     assert "did not import PyTorch" in error.value.stderr
+
+
+def test_a_profile_of_the_steps_that_it_finds(tmp_path):
+    (tmp_path / "train.py").write_text(START + TOP_LEVEL)
+    finished = run(tmp_path, "-m", "tremula", "profile", "--compile", "train.py")
+    assert "WARNING" not in finished.stderr
+    assert "train.py:11, training" in (tmp_path / "profile/profile.html").read_text()

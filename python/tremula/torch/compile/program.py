@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -12,6 +13,10 @@ import tremula._engine as _engine
 from tremula.core import locks
 from tremula.core.function import CompileSettings, Function
 from tremula.core.progress import CompileProgress
+from tremula.errors import user_line
+from tremula.report import watch
+from tremula.report.measurements import Facts
+from tremula.report.watch import Watch
 from tremula.torch import private, threads
 from tremula.torch.compile.spare_grads import Allocator, new_outputs
 from tremula.torch.failures import explaining_failures
@@ -24,6 +29,13 @@ class Program:
     executable: _engine.Executable
     host_names: list[str]
     fallback_ops: list[str]
+    watch: Watch | None = None  # under `tremula profile`
+
+    def run(self, launcher: _engine.Launcher, objects: list[Any], host: Any, found: Any) -> bool:
+        if self.watch is None:
+            return launcher.run(objects, host, threads.borrowable(), found)
+        with self.watch.call():
+            return launcher.run(objects, host, threads.borrowable(), found)
 
 
 @contextlib.contextmanager
@@ -37,6 +49,20 @@ def without_collections() -> Iterator[None]:
         finally:
             if collects:
                 gc.enable()
+
+
+def _facts(ir: _engine.Program, host: Sequence[Any], progress: CompileProgress) -> Facts:
+    """A report names it by the line that is running."""
+    fallbacks = {(each.name, getattr(each, "line", "")) for each in host if each.is_fallback}
+    return Facts(
+        name=os.path.basename(user_line()),
+        training="backward=1" in ir.text(False, False),
+        iterations=1,
+        exact_stages=False,
+        state_bytes=0,  # its weights are the user's own
+        phase_seconds=progress.seconds,
+        fallbacks=sorted(fallbacks),
+    )
 
 
 def program_for(
@@ -53,7 +79,13 @@ def program_for(
             executable = function.compile(ir, settings, progress)
         assert isinstance(executable, _engine.Executable)
         fallbacks = sorted({each.name for each in host if each.is_fallback})
-        function.add(key, Program(executable, [each.name for each in host], fallbacks))
+        function.add(key, program := Program(executable, [each.name for each in host], fallbacks))
+        if watch.forced_directory:
+            facts = _facts(ir, host, progress)
+            rank = int(os.environ.get("RANK", "0"))
+            program.watch = Watch(
+                executable, program.host_names, facts, watch.forced_directory, rank
+            )
     return function.programs[key]
 
 
@@ -111,4 +143,4 @@ class Launch:
     ) -> bool:
         """Appends the outputs. False, with nothing done, if the tensors overlap in another way."""
         objects += allocate(self._outputs)
-        return self.launcher.run(objects, self._call_host, threads.borrowable(), found)
+        return self.program.run(self.launcher, objects, self._call_host, found)

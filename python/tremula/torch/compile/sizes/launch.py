@@ -138,7 +138,7 @@ class PaddedLaunch:
         given = [*objects, self._given_symbols, self._all_symbols]
         runs = self.launcher.finished_runs
         try:
-            return self.launcher.run(given, self._call_host, threads.borrowable(), found)
+            return self.program.run(self.launcher, given, self._call_host, found)
         finally:  # Ctrl-C may come just after the run
             if self.launcher.finished_runs > runs:
                 self._cut_outputs(objects)
