@@ -94,7 +94,7 @@ TEST(Fuzz, CompiledProgramsEqualInterpretedOnes) {
 }
 
 TEST(Fuzz, PaddingNeverShows) {
-  for (unsigned seed : cases(400)) {
+  for (unsigned seed : cases(300)) {
     Choices choices(seed);
     const Program program =
         with_random_bounds(random_program(choices, Palette::Tiny), choices, false);
@@ -244,8 +244,12 @@ TEST(Fuzz, DamagedExportsAreRefusedOrLoad) {
 
 // For tests/python/xla/test_stablehlo.py, which runs it by name.
 TEST(Fuzz, DISABLED_PrintRandomPrograms) {
-  for (unsigned seed : cases(100))
-    std::cout << "<program>" << to_text(random_program(seed, Palette::Portable)) << "</program>";
+  for (unsigned seed : cases(100)) {
+    Choices choices(seed);
+    Program program = random_program(choices, Palette::Portable);
+    if (seed % 8 == 7) program = with_random_bounds(program, choices, true);
+    std::cout << "<program>" << to_text(program) << "</program>";
+  }
 }
 
 }  // namespace

@@ -83,8 +83,9 @@ def test_those_programs_have_every_op():
             r"^\s*(?:%\w+ = )?(\w+)", "".join(random_programs()[: SLICES * PER_SLICE]), re.MULTILINE
         )
     )
-    # The tests below and in test_devices.py have these; a step leaves no all_gather.
-    assert ops - used <= {"elementwise", "iota", "check", "host_call", "all_gather"}
+    # The tests below and in test_devices.py have these; a step leaves no all_gather, and a repair
+    # comes only from passes that do not run for XLA.
+    assert ops - used <= {"elementwise", "iota", "check", "host_call", "all_gather", "repair"}
     assert len(ops) > 20
 
 
