@@ -70,6 +70,15 @@ class Guard {
     for (size_t n = 0; n < nodes_.size(); ++n) nodes_[n].allows_other_sizes = nodes.contains(n);
   }
 
+  /// Each check that expects an object whose id is a key expects that key's value from now on.
+  void replace(const nb::dict& by_id) {
+    for (Node& node : nodes_) {
+      if (node.check != Check::Is) continue;
+      const nb::int_ id(std::bit_cast<uintptr_t>(node.expected.ptr()));
+      if (by_id.contains(id)) node.expected = by_id[id];
+    }
+  }
+
   /// Its object must be no other such node's.
   void expect_distinct(size_t node) {
     distinct_.push_back(node);
@@ -328,6 +337,7 @@ void bind_guards(nb::module_& module) {
            "count"_a = 0)
       .def("expect_tensor", &Guard::expect_tensor)
       .def("allow_other_sizes", &Guard::allow_other_sizes)
+      .def("replace", &Guard::replace)
       .def("expect_distinct", &Guard::expect_distinct)
       .def("pin", &Guard::pin, "items"_a, "key"_a.none(), "value"_a.none())
       .def("match", &Guard::match, nb::sig("def match(self, arguments: object, /) -> list | None"))
