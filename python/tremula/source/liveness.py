@@ -11,10 +11,12 @@ _SCOPES = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef
 
 
 def own_nodes(node: ast.AST) -> Iterator[ast.AST]:
-    """As `ast.walk`, but not into functions and classes."""
+    """As `ast.walk`, but not into the bodies of functions and classes."""
     yield node
-    for child in () if isinstance(node, _SCOPES) else ast.iter_child_nodes(node):
-        yield from own_nodes(child)
+    body = node.body if isinstance(node, _SCOPES) else []
+    for child in ast.iter_child_nodes(node):
+        if child not in (body if isinstance(body, list) else [body]):
+            yield from own_nodes(child)
 
 
 def _names(nodes: Iterable[ast.AST | None], context: type) -> Names:
@@ -29,15 +31,25 @@ def read_in(*nodes: ast.AST | None) -> Names:
 
 
 def assigned_in(statements: Sequence[ast.stmt]) -> Names:
-    """All that they may bind, and perhaps more."""
-    names = set(_names(statements, ast.Store))
-    for node in (x for statement in statements for x in own_nodes(statement)):
-        if isinstance(node, ast.alias):
-            names.add(node.asname or node.name.partition(".")[0])
-        else:  # a definition, a handler or a pattern
-            bound = getattr(node, "name", None), getattr(node, "rest", None)
-            names.update(name for name in bound if isinstance(name, str))
+    """All that they may bind or unbind in their own scope."""
+    nodes = [x for statement in statements for x in own_nodes(statement)]
+    targets = (x.target for x in nodes if isinstance(x, ast.comprehension))
+    in_comprehensions = {x for target in targets for x in ast.walk(target)}
+    names = set()
+    for node in nodes:
+        match node:
+            case ast.Name(name, ast.Store() | ast.Del()) if node not in in_comprehensions:
+                names.add(name)
+            case ast.alias():
+                names.add(node.asname or node.name.partition(".")[0])
+            case _:  # a definition, a handler or a pattern
+                bound = getattr(node, "name", None), getattr(node, "rest", None)
+                names.update(x for x in bound if isinstance(x, str))
     return frozenset(names)
+
+
+def _read_by(handler: ast.ExceptHandler) -> Names:
+    return read_in(handler.type) | (read_in(*handler.body) - {handler.name})
 
 
 def _targets(node: ast.expr | None) -> Names:
@@ -89,7 +101,8 @@ class Liveness:
                 inner = self._block(node.body, live, jumps._replace(raising=jumps.raising | live))
                 return inner | read_in(*node.items)
             case ast.Try():
-                anywhere = self._after[node] | read_in(*node.handlers, *node.finalbody)
+                handlers = map(_read_by, node.handlers)
+                anywhere = self._after[node].union(read_in(*node.finalbody), *handlers)
                 guarded = jumps._replace(raising=anywhere)
                 return self._block(node.body, self._block(node.orelse, anywhere, guarded), guarded)
         return self._after[node] | read_in(node)
@@ -98,7 +111,6 @@ class Liveness:
         target, test = (node.target, None) if isinstance(node, ast.For) else (None, node.test)
         head = self._block(node.orelse, live, jumps) | read_in(target, test)
         for _ in range(2):  # the second pass knows what the next iteration needs
-            head |= self._block(node.body, head, _Jumps(live, head, jumps.raising)) - _targets(
-                target
-            )
+            body = self._block(node.body, head, _Jumps(live, head, jumps.raising))
+            head |= body - _targets(target)
         return head | read_in(getattr(node, "iter", None))

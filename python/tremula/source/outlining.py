@@ -2,19 +2,23 @@
 
 import ast
 import copy
-import ctypes
 import enum
 import sys
 import types
 from collections.abc import Callable
 from typing import Any
 
+from tremula.source import frames
 from tremula.source.liveness import assigned_in
 from tremula.source.statements import Body, Run
-from tremula.source.syntax import codes_in, compiled
+from tremula.source.syntax import codes_in, compiled, with_constants
 
 RESULT = "_tremula_result"  # the local in which a frame finds what to return
 Cells = Callable[[], Any]  # a function that closes over all of a frame's cells
+
+_NAME = "_tremula_part"
+_KEEP_FRAME, _IF_FINALIZED = b"tremula keeps the frame", b"tremula looks for a finalizer"
+_HELPERS = {_KEEP_FRAME: frames.keep_frame, _IF_FINALIZED: frames.if_finalized}
 
 
 class Exit(enum.IntEnum):
@@ -75,12 +79,17 @@ class _WithoutAnnotations(ast.NodeTransformer):
         return node
 
 
-def _assign_locals(frame: types.FrameType, values: dict[str, Any]) -> None:
-    view = frame.f_locals
-    view.update(values)
-    if sys.version_info < (3, 13):  # then it is a copy
-        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
-        view.clear()
+def _renamed(code: types.CodeType, old: str, new: str) -> types.CodeType:
+    """A lambda's qualified name starts with that of its function. Before 3.11 it is a constant."""
+
+    def change(x: Any) -> Any:
+        if type(x) is types.CodeType:
+            return _renamed(x, old, new)
+        return new + x.removeprefix(old) if type(x) is str and x.startswith(old) else x
+
+    if sys.version_info >= (3, 11):
+        code = code.replace(co_qualname=change(code.co_qualname))
+    return code.replace(co_consts=tuple(map(change, code.co_consts)))
 
 
 class Outlined:
@@ -90,7 +99,9 @@ class Outlined:
         self._body, self._end = body, run[-1].end
         self.inputs, self._outputs = body.inputs_of(run), body.outputs_of(run)
         nodes = [_WithoutAnnotations().visit(copy.deepcopy(x.node)) for x in run]
-        self._calls_super = any(getattr(x, "id", "") == "super" for n in nodes for x in ast.walk(n))
+        self._assigned = assigned_in(nodes) & body.locals
+        calls_super = any(getattr(x, "id", "") == "super" for n in nodes for x in ast.walk(n))
+        self._first = body.code.co_varnames[: min(calls_super, body.code.co_argcount)]
         methods = (x for node in nodes for x in ast.walk(node) if isinstance(x, ast.Attribute))
         self.appended = {getattr(x.value, "id", "") for x in methods if x.attr == "append"}
         self.code = self._compile(nodes)
@@ -100,18 +111,21 @@ class Outlined:
         assigned = assigned_in(nodes)
         lines = [f"nonlocal {name}" for name in sorted(assigned & body.cells)]
         lines += [f"global {name}" for name in sorted(assigned - body.cells - body.locals)]
-        lines += [f"{name}: object" for name in sorted(assigned & body.locals)]
+        lines += [f"{name}: object" for name in sorted(self._assigned)]
         lines += [f"if {x!r} in _tremula_inputs: {x} = _tremula_inputs[{x!r}]" for x in self.inputs]
-        lines += ["_tremula_outputs = {}", "try: pass\nfinally: pass"]
+        lines += ["_tremula_outputs = {}", f"try: pass\nfinally: {_KEEP_FRAME!r}()"]
         statements = parsed_at("\n".join(lines), first)
         statements[-1].body = [*map(_Exits().visit, nodes), _leaving(Exit.END, last)]
-        for name in self._outputs:
-            text = f"try: _tremula_outputs[{name!r}] = {name}\nexcept NameError: pass"
+        # A variable that nothing reads later must still let go of its old value.
+        unread = sorted(self._assigned.difference(self._outputs, self.inputs))
+        values = {x: x for x in self._outputs} | {x: f"{_IF_FINALIZED!r}({x})" for x in unread}
+        for name, value in values.items():
+            text = f"try: _tremula_outputs[{name!r}] = {value}\nexcept NameError: pass"
             statements[-1].finalbody += parsed_at(text, last)
         # The outer function provides the cells, and the class mangles private names as before.
         (outer,) = parsed_at(
             f"def outer({', '.join(sorted(body.cells))}):\n"
-            "  def part(_tremula_self, /, **_tremula_inputs): pass",
+            f"  def {_NAME}(_tremula_self, /, **_tremula_inputs): pass",
             first,
         )
         outer.body[0].body = statements
@@ -119,7 +133,9 @@ class Outlined:
             (owner,) = parsed_at(f"class {body.syntax.class_name}: pass", first)
             owner.body = [outer]
         module = compiled(ast.Module([owner if body.syntax.class_name else outer], []), body.code)
-        code = next(x for x in codes_in(module) if x.co_name == "part")
+        code = with_constants(next(x for x in codes_in(module) if x.co_name == _NAME), _HELPERS)
+        name = ".".join(filter(None, [body.syntax.class_name, "outer.<locals>", _NAME]))
+        code = _renamed(code, name, getattr(body.code, "co_qualname", body.code.co_name))
         return code.replace(co_name=body.code.co_name)
 
     def arguments(self, frame: types.FrameType, cells: Cells) -> tuple[tuple[Any, Any], Any]:
@@ -131,28 +147,30 @@ class Outlined:
         function = types.FunctionType(self.code, frame.f_globals, closure=closure)
         if self._body.is_module:
             return (function, None), {}
-        variables = frame.f_locals
-        inputs = {name: variables[name] for name in self.inputs if name in variables}
-        first = variables.get(self._body.code.co_varnames[0]) if self._calls_super else None
-        if sys.version_info < (3, 13):  # or the copy would keep the values alive
-            variables.clear()
-        return (function, first), inputs
+        first = [*frames.read_locals(frame, self._first).values()] if self._first else []
+        return (function, first[0] if first else None), frames.read_locals(frame, self.inputs)
 
     def finish(self, frame: types.FrameType, result: tuple[int, Any, dict[str, Any]]) -> int:
         """Takes the function's result. Gives the next statement's number, or else an exit."""
         how, value, outputs = result
         if how == Exit.RETURN:
             outputs = {**outputs, RESULT: value}
+        if own := frames.take_frame():  # there is none if a program has stood for the function
+            outputs = self._assigned_by(own) | {
+                name: x for name, x in outputs.items() if name in (RESULT, *self._outputs)
+            }
         if outputs:
-            _assign_locals(frame, outputs)
+            frames.assign_locals(frame, outputs)
         return self._end if how == Exit.END else how
 
     def recover(self, frame: types.FrameType, error: BaseException) -> types.TracebackType | None:
         """Hands the frame what the function had assigned when it raised. Gives its traceback."""
-        entry = error.__traceback__
-        while entry and entry.tb_frame.f_code is not self.code:
+        own, entry = frames.take_frame(), error.__traceback__
+        if own and (values := self._assigned_by(own)):
+            frames.assign_locals(frame, values)
+        while entry and entry.tb_frame is not own:
             entry = entry.tb_next
-        if entry and not self._body.is_module:
-            values = entry.tb_frame.f_locals.items()
-            _assign_locals(frame, {k: x for k, x in values if k in self._body.locals})
         return entry
+
+    def _assigned_by(self, own: types.FrameType) -> dict[str, Any]:
+        return frames.read_locals(own, self._assigned) if own.f_code is self.code else {}

@@ -11,15 +11,17 @@ import operator
 import sys
 import threading
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from tremula.source import frames
+from tremula.source.liveness import assigned_in
 from tremula.source.outlining import RESULT, Cells, Exit, parsed_at
-from tremula.source.statements import Body, Statement, body_of
+from tremula.source.statements import Body, Run, body_of
+from tremula.source.syntax import with_constants
 
 _NEXT = "_tremula_next"  # the number of the first statement that no run has stood for
-_PLACEHOLDER = b"the sites"
-_TABLE = f"{_PLACEHOLDER!r}"
+_SITES, _SWITCHES = b"tremula's sites", b"tremula's switches"  # they stand for constants
 
 # Gets the sites, a statement's number, the frame and its cells. Gives what `Outlined.finish` does.
 Handler = Callable[["Sites", int, types.FrameType, Cells], int]
@@ -33,11 +35,26 @@ class _Current(threading.local):
 current = _Current()
 
 
+class _Switches(set[int]):
+    """The numbers of the sites that are on.
+
+    Dynamo copies a constant set by iterating over it, so it finds them all off and traces the
+    plain statements. It could not read a constant of any other class of ours.
+    """
+
+    __hash__, __eq__ = object.__hash__, object.__eq__  # type: ignore[assignment]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(())
+
+
 class Sites:
     """A constant of the prepared code."""
 
-    def __init__(self, body: Body | None, count: int) -> None:
-        self.body, self.on = body, [False] * count
+    take_values = staticmethod(frames.take_values)
+
+    def __init__(self, body: Body | None) -> None:
+        self.body, self.on = body, _Switches()
 
     def enter(self, number: int, cells: Cells) -> int:
         handler = current.handler
@@ -47,11 +64,11 @@ class Sites:
         """The run's frame takes the place of its caller's, and of Tremula's between them."""
         mended, current.traceback = current.traceback, None
         if mended and mended[0] is sys.exc_info()[1]:
-            mended[0].__traceback__ = mended[1]
+            frames.replace_traceback(*mended)
 
     def __reduce__(self) -> Any:
         """cloudpickle copies a function with its code."""
-        return Sites, (None, len(self.on))
+        return Sites, (None,)
 
 
 def sites_of(code: types.CodeType) -> Sites | None:
@@ -63,25 +80,33 @@ class _Preparer:
         self._body = body
         self._cells = f"lambda: [{', '.join(sorted(body.cells))}]"
 
-    def block(self, statements: Sequence[Statement], is_in_loop: bool) -> list[ast.stmt]:
+    def block(self, statements: Run, is_in_loop: bool) -> list[ast.stmt]:
         has_sites = is_in_loop or not self._body.is_module
         nodes = parsed_at(f"{_NEXT} = 0", statements[0].node) if has_sites else []
-        for statement in statements:
+        for place, statement in enumerate(statements):
             node = copy.copy(statement.node)
             for name, inner in statement.blocks.items():
                 repeats = statement.is_loop and name == "body"
                 setattr(node, name, self.block(inner, is_in_loop or repeats))
             nodes += (
-                self._after_its_site(node, statement.number, is_in_loop) if has_sites else [node]
+                self._after_its_site(node, statements[place:], is_in_loop) if has_sites else [node]
             )
         return nodes
 
-    def _after_its_site(self, node: ast.stmt, number: int, is_in_loop: bool) -> list[ast.stmt]:
+    def _after_its_site(self, node: ast.stmt, rest: Run, is_in_loop: bool) -> list[ast.stmt]:
+        """`rest` is the longest run that may start there."""
+        number = rest[0].number
         lines = [
-            f"if {_NEXT} <= {number} and {_TABLE}.on[{number}]:",
-            f"  try: {_NEXT} = {_TABLE}.enter({number}, {self._cells})",
-            f"  except: {_TABLE}.mend_traceback(); raise",
+            f"if {_NEXT} <= {number} and {number} in {_SWITCHES!r}:",
+            f"  try: {_NEXT} = {_SITES!r}.enter({number}, {self._cells})",
+            f"  except: {_SITES!r}.mend_traceback(); raise",
         ]
+        if frames.SITES_ASSIGN and not self._body.is_module:
+            names = [RESULT, *sorted(assigned_in([x.node for x in rest]) & self._body.locals)]
+            lines += ["  finally:", f"    _tremula_values = {_SITES!r}.take_values()"]
+            lines += [
+                f"    if {x!r} in _tremula_values: {x} = _tremula_values.pop({x!r})" for x in names
+            ]
         if is_in_loop:
             lines.append(f"  if {_NEXT} == {Exit.BREAK.value}: {_NEXT} = 0; break")
             lines.append(f"  if {_NEXT} == {Exit.CONTINUE.value}: {_NEXT} = 0; continue")
@@ -103,9 +128,9 @@ def _prepared(code: types.CodeType, _: str) -> types.CodeType | None:
         new = body.syntax.compile([*body.prelude, *nodes])
     except SyntaxError:  # its blocks are nested as deeply as Python allows
         return None
-    sites = Sites(body, body.count)
-    constants = (sites if type(x) is bytes and x == _PLACEHOLDER else x for x in new.co_consts)
-    return new.replace(co_consts=tuple(constants)) if new.co_freevars == code.co_freevars else None
+    sites = Sites(body)
+    new = with_constants(new, {_SITES: sites, _SWITCHES: sites.on})
+    return new if new.co_freevars == code.co_freevars else None
 
 
 def with_inner_code(

@@ -7,12 +7,14 @@ import types
 from collections.abc import Iterator, Sequence
 
 from tremula.source.liveness import Liveness, Names, assigned_in, own_nodes
-from tremula.source.syntax import Syntax, has_line, syntax_of
+from tremula.source.syntax import Definition, Syntax, has_line, syntax_of
 
 Run = Sequence["Statement"]  # neighbours in one block
 
-# They would see that statements have moved to another frame.
-_LOOKS_AT_ITS_FRAME = {"locals", "vars", "eval", "exec", "dir", "_getframe", "currentframe"}
+# These built-ins use their caller's variables, unless they get so many arguments.
+_SEE_LOCALS = {"locals": 1, "vars": 1, "dir": 1, "eval": 2, "exec": 2}
+_GIVE_THE_FRAME = {"_getframe", "currentframe", "breakpoint", "set_trace"}
+_EVALUATE_TEXT = {"eval", "evaluate", "query"}  # methods that look for its names in their caller
 _STAY_IN_PLACE = (
     *(ast.Yield, ast.YieldFrom, ast.Await, ast.Global, ast.Nonlocal),
     *(ast.Import, ast.ImportFrom, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef),
@@ -45,6 +47,41 @@ def _unbinds(node: ast.AST) -> bool:
     return isinstance(node, ast.Name) and isinstance(node.ctx, ast.Del)
 
 
+def _has_bare_raise(node: ast.AST) -> bool:
+    """Outside any handler. It adds no line to the traceback."""
+    if isinstance(node, ast.Raise):
+        return node.exc is None
+    inner = (x for x in ast.iter_child_nodes(node) if isinstance(x, ast.stmt | ast.match_case))
+    return any(map(_has_bare_raise, inner))
+
+
+def _looks_at_its_frame(statement: ast.stmt, variables: Names) -> bool:
+    """Then it would see that statements have moved to another, or miss a variable."""
+    nodes = list(own_nodes(statement))
+    arguments = {x.func: x.args for x in nodes if isinstance(x, ast.Call)}
+    for node in nodes:
+        match node, arguments.get(node, []):  # type: ignore[call-overload]
+            case (ast.Name(name) | ast.Attribute(_, name), _) if name in _GIVE_THE_FRAME:
+                return True
+            case ast.Name(name), given if name not in variables:
+                if sum(not isinstance(x, ast.Starred) for x in given) < _SEE_LOCALS.get(name, 0):
+                    return True
+            case ast.Attribute(_, name), [ast.Constant(str()) | ast.JoinedStr(), *_]:
+                if name in _EVALUATE_TEXT:
+                    return True
+    return False
+
+
+def _own_variables(definition: Definition) -> Names:
+    """From 3.12 on, code also lists those of its comprehensions."""
+    if isinstance(definition, ast.Module):
+        return frozenset()
+    nodes = (x for statement in definition.body for x in own_nodes(statement))
+    shared = (name for x in nodes if isinstance(x, ast.Global | ast.Nonlocal) for name in x.names)
+    parameters = {x.arg for x in ast.iter_child_nodes(definition.args) if isinstance(x, ast.arg)}
+    return assigned_in(definition.body).union(parameters).difference(shared)
+
+
 class Body:
     def __init__(self, syntax: Syntax) -> None:
         self.syntax, self.code = syntax, syntax.code
@@ -53,8 +90,9 @@ class Body:
         nodes = syntax.definition.body
         self.prelude = nodes[: ast.get_docstring(syntax.definition, False) is not None]
         self.statements = self._numbered(nodes[len(self.prelude) :])
-        self.cells = frozenset(self.code.co_cellvars + self.code.co_freevars)
-        self.locals = frozenset(self.code.co_varnames) - self.cells
+        own = _own_variables(syntax.definition)
+        self.cells = own.intersection(self.code.co_cellvars).union(self.code.co_freevars)
+        self.locals = own - self.cells
 
     def _numbered(self, nodes: Sequence[ast.stmt]) -> list[Statement]:
         statements = []
@@ -82,12 +120,12 @@ class Body:
         nodes = list(own_nodes(statement.node))
         if any(isinstance(x, _STAY_IN_PLACE) or _unbinds(x) for x in nodes):
             return False
-        names = {
-            getattr(x, "id", None) or getattr(x, "attr", None) for x in ast.walk(statement.node)
-        }
+        if _has_bare_raise(statement.node):
+            return False
         caught = {x.name for x in nodes if isinstance(x, ast.ExceptHandler) and x.name}
-        unbinds_a_live_name = caught and (self.is_module or caught & self._live_after([statement]))
-        return not (names & _LOOKS_AT_ITS_FRAME or unbinds_a_live_name)
+        if self.is_module:
+            return not (caught or _looks_at_its_frame(statement.node, frozenset()))
+        return not (caught and caught & self._live_after([statement]))  # a handler unbinds its name
 
     def _live_after(self, run: Run) -> Names:
         last, jumping = run[-1].node, (x.node for x in run if _may_jump(x.node))
@@ -107,15 +145,28 @@ def _may_jump(node: ast.stmt) -> bool:
     return any(isinstance(x, ast.Break | ast.Continue) for x in own_nodes(node))
 
 
+def _is_for_another_compiler(definition: ast.FunctionDef) -> bool:
+    """One that reads bytecode would not understand the sites."""
+    names = (ast.unparse(getattr(x, "func", x)) for x in definition.decorator_list)
+    return any(name.endswith("jit") for name in names)
+
+
 def body_of(code: types.CodeType) -> Body | None:
     """None if its statements cannot be moved."""
-    is_module = code.co_name == "<module>"
-    if not is_module and _LOOKS_AT_ITS_FRAME.intersection(code.co_names):
-        return None
     if (syntax := syntax_of(code)) is None:
         return None
-    mangled = f"_{(syntax.class_name or '').lstrip('_')}__"
-    variables = code.co_varnames + code.co_cellvars + code.co_freevars
-    if syntax.class_name and any(name.startswith(mangled) for name in variables):
+    body, definition = Body(syntax), syntax.definition
+    if isinstance(definition, ast.Module):
+        return body
+    variables = body.locals | body.cells
+    if _is_for_another_compiler(definition):
         return None
-    return Body(syntax)
+    if any(_looks_at_its_frame(x, variables) for x in definition.body):
+        return None
+    if "super" in code.co_names and assigned_in(definition.body) & {*code.co_varnames[:1]}:
+        return None
+    if "UnboundLocalError" in code.co_names and body.cells:  # a run would raise NameError
+        return None
+    private = "__", f"_{(syntax.class_name or '').lstrip('_')}__"
+    is_mangled = any(x.startswith(private) and not x.endswith("__") for x in variables)
+    return None if syntax.class_name and is_mangled else body

@@ -24,6 +24,12 @@ def codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from codes_in(constant)
 
 
+def with_constants(code: types.CodeType, objects: dict[bytes, Any]) -> types.CodeType:
+    """With objects in place of the bytes that stood for them in its source."""
+    constants = (objects.get(x, x) if type(x) is bytes else x for x in code.co_consts)
+    return code.replace(co_consts=tuple(constants))
+
+
 def first_line(node: ast.stmt) -> int:
     return min(x.lineno for x in (node, *getattr(node, "decorator_list", ())))
 
@@ -48,7 +54,7 @@ def compiled(module: ast.Module, like: types.CodeType) -> types.CodeType:
 
 def _meaning(code: Any) -> Any:
     if type(code) is not types.CodeType:
-        return type(code), code
+        return code if type(code) is frozenset else repr(code)  # since 1 == 1.0, and 0.0 == -0.0
     names = code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
     return code.co_code, names, list(code.co_lines()), list(map(_meaning, code.co_consts))
 
@@ -73,7 +79,8 @@ class Syntax:
         key = code.co_name, code.co_firstlineno
         if isinstance(self.definition, ast.Module):
             return module
-        return next(x for x in codes_in(module) if (x.co_name, x.co_firstlineno) == key)
+        found = (x for x in codes_in(module) if (x.co_name, x.co_firstlineno) == key)
+        return next(found, module)  # Python drops a definition that it cannot reach
 
     def _with_child(self, outer: Any, old: Any, new: Any) -> Any:
         """A module's other statements are left out, but for imports, which change the bytecode."""
@@ -110,10 +117,10 @@ def syntax_of(code: types.CodeType) -> Syntax | None:
     try:
         module = _parsed("".join(linecache.getlines(code.co_filename)))
         path = [module] if code.co_name == "<module>" else _path_to(module, code)
-        for has_imports in (
-            (True, False) if path else ()
-        ):  # a notebook compiles each statement apart
-            syntax = Syntax(code, path or [], has_imports)
+        if path is None:
+            return None
+        for has_imports in True, False:  # a notebook compiles each statement apart
+            syntax = Syntax(code, path, has_imports)
             if _meaning(syntax.compile(syntax.definition.body)) == _meaning(code):
                 return syntax
     except (SyntaxError, ValueError, RecursionError):

@@ -1,8 +1,11 @@
 """A function that cannot be compiled whole has its runs of statements compiled."""
 
 import bdb
+import inspect
+import os
 import pickle
 import sys
+import tempfile
 import time
 import traceback
 
@@ -12,6 +15,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import tremula
+from tremula.torch.compile.parts.plan import give_sites
 from twins import batch, network, run_twins
 
 
@@ -257,6 +261,42 @@ def test_a_split_function_is_plain_when_called_by_itself():
     timed_step(*arguments)
     assert tremula.inspect(f).parts[0].calls == part.calls
     assert pickle.loads(pickle.dumps(f))(*arguments) > 0
+
+
+def test_a_folder_lasts_as_long_as_its_variable():
+    model, optimizer = training()
+
+    @tremula.compile
+    def step(x, y):
+        descend(model, optimizer, x, y)
+        folder = tempfile.TemporaryDirectory()
+        path = folder.name
+        import math
+
+        return math and os.path.exists(path)
+
+    assert all(step(*batch()) for _ in range(16))
+    assert tremula.inspect(step).parts
+
+
+def waves(x: torch.Tensor, is_odd: bool) -> torch.Tensor:
+    for _ in range(3):
+        x = x.sin().cos().tanh()
+        if is_odd:
+            print()
+    return x
+
+
+def test_other_compilers_take_a_function_that_has_sites():
+    x, source = torch.ones(3), inspect.getsource(waves)
+    wanted, (sites,) = waves(x, False), give_sites([waves.__code__]).values()
+    sites.on.update(range(sites.body.count))
+    assert inspect.getsource(waves) == source
+    whole = torch.compile(waves, backend="eager", fullgraph=True)
+    for function in whole, torch.jit.script(waves):
+        assert torch.equal(function(x, False), wanted)
+    broken = tremula.compile(torch.compile(waves, backend="eager"))
+    assert all(torch.equal(broken(x, True), wanted) for _ in range(8))
 
 
 def test_explain_lists_every_obstacle():

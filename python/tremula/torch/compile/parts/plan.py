@@ -82,7 +82,7 @@ class Plan:
     def _put(self, sites: Sites, run: Run, patience: float) -> Part:
         assert sites.body
         part = self.parts[sites, run[0].number] = Part(sites.body, run, patience)
-        sites.on[run[0].number] = True
+        sites.on.add(run[0].number)
         return part
 
     def add(self, sites: Sites, run: Run, patience: float = PATIENCE) -> list[Part]:
