@@ -14,7 +14,7 @@ from tremula.core import devices
 from tremula.core.function import Function
 from tremula.core.store import Store
 from tremula.inspection import Explanation, Inspection
-from tremula.source.sites import current
+from tremula.source.sites import current, sites_of
 from tremula.torch.compile.parts.loops import LoopFinder, users_frames
 from tremula.torch.compile.parts.plan import give_sites
 from tremula.torch.compile.parts.splitter import Splitter, is_observed
@@ -43,7 +43,7 @@ class Discovery:
         self._looks = collections.Counter[types.CodeType]()
         self._are_methods: dict[types.CodeType, bool] = {}
         current.handler = self._splitter
-        self._splitter.clock.switch(self)
+        self._splitter.clock.switch("what runs before the first part")
         register_optimizer_step_pre_hook(_on_step)
         torch.nn.Module.__call__ = _call_module  # type: ignore[assignment]
 
@@ -67,6 +67,9 @@ class Discovery:
         frames = users_frames()
         for frame in frames:
             if frame.f_code not in self._are_methods:
+                # A loop may update its weights by itself, with no optimizer to show it.
+                if (sites := sites_of(frame.f_code)) and not self._finders:
+                    self._splitter.plan.add_training_loops(sites)
                 self._are_methods[frame.f_code] = _is_a_modules_method(frame)
         # An outer method may be running for good, as one that trains its own module is.
         for code in [x.f_code for x in frames if self._are_methods[x.f_code]] or [

@@ -107,6 +107,13 @@ class Plan:
     def has_loop(self, sites: Sites, line: int) -> bool:
         return any(x.is_loop for x in path_to(sites.body.statements if sites.body else (), line))
 
+    def add_training_loops(self, sites: Sites, patience: float = PATIENCE) -> list[Part]:
+        """Those that call a `backward` or a `step`."""
+        nodes = ast.walk(sites.body.syntax.definition) if sites.body else ()
+        called = (x.func for x in nodes if isinstance(x, ast.Call))
+        lines = [x.lineno for x in called if getattr(x, "attr", "") in ("backward", "step")]
+        return [part for line in lines for part in self.add_loop(sites, line, patience)]
+
     def add_loop(self, sites: Sites, line: int, patience: float = PATIENCE) -> list[Part]:
         """The body of the innermost loop around a line, and what lies between the other loops."""
         assert sites.body

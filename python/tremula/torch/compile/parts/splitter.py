@@ -151,6 +151,6 @@ class Splitter:
         if isinstance(key, _After):
             return f"what runs after {key.part.lines}"
         if not isinstance(key, Part):
-            return "code outside any part"
+            return str(key)
         cause = f" ({self._culprits[key][0].cause})" if key in self._culprits else ""
         return f"what runs from {key.lines}{cause}"

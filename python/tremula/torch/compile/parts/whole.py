@@ -1,6 +1,5 @@
 """What `tremula.compile` returns: a function that is compiled whole, or else in parts."""
 
-import ast
 import contextlib
 import dataclasses
 import functools
@@ -84,9 +83,7 @@ class SplittingFunction(CompiledFunction):
         if code is None or (sites := sites_of(code)) is None or sites.body is None:
             return IN_PYTORCH
         function.__code__, plan = code, self._new_splitter().plan
-        calls = (x.func for x in ast.walk(sites.body.syntax.definition) if isinstance(x, ast.Call))
-        lines = [x.lineno for x in calls if getattr(x, "attr", "") in ("backward", "step")]
-        bodies = [part for line in lines for part in plan.add_loop(sites, line, _SHORT_LOOP + 1)]
+        bodies = plan.add_training_loops(sites, _SHORT_LOOP + 1)
         self._policy.history_of((args, kwargs)).plain_calls += 1
         try:
             return self._call_plain(args, kwargs)
@@ -125,7 +122,7 @@ class SplittingFunction(CompiledFunction):
 
         outer, current.handler = current.handler, splitter
         before, running = splitter.compiled_calls, splitter.clock.running
-        splitter.clock.switch(self._name)
+        splitter.clock.switch("what runs before the function's first part")
         try:
             yield
         finally:

@@ -19,7 +19,7 @@ from tremula.torch.compile.sizes.launch import PaddedLaunch
 from tremula.torch.compile.variant import Variant
 
 _PROGRAMS_ON_CREDIT = 3  # since a few samples seldom show how large the sizes get
-_LIKELY_SAVING = 1.5  # times the one that is sure
+_LIKELY_SAVING = 1.5  # of a whole step, times the one that is sure
 
 
 class FamilyVariant(Variant):
@@ -94,7 +94,8 @@ class FamilyCase(Case):
 
     def is_ready(self, budget: Budget) -> bool:
         assert self.variant
-        saving = math.inf if budget.is_unlimited else _LIKELY_SAVING * self._full_saving
+        likely = self._full_saving * (1 if self.work.stretches else _LIKELY_SAVING)
+        saving = math.inf if budget.is_unlimited else likely
         bounds = self.variant.ladder.next_bounds(self._symbols, saving, self.work.compiling)
         if bounds is not None and (self._credit > 0 or budget.covers()):
             self._credit -= 1
