@@ -63,9 +63,7 @@ class Hindrance:
     """Of the time, from its statement to the next that has a part."""
 
     def __str__(self) -> str:
-        lines = [
-            f"{self.share:4.0%} {self.kind.capitalize()}. {self.cause} {self.way_out}".rstrip()
-        ]
+        lines = [f"{self.share:4.0%} [{self.kind}] {self.cause} {self.way_out}".rstrip()]
         return "\n".join([*lines, *(f"       at {call}" for call in self.calls)])
 
 

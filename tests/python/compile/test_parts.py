@@ -325,3 +325,19 @@ def test_explain_lists_every_obstacle():
     assert all(x.way_out and 0 < x.share < 1 for x in found.obstacles)
     assert len(found.parts) == 2
     assert clock.calls[-1] in str(found)
+
+
+def test_a_program_outlives_the_splitting_of_its_callee():
+    def callee(x):
+        if x.dim() == 1:
+            time.time()
+        return x.sin().cos().tanh().exp().sqrt().log1p().neg().abs().sum()
+
+    whole, split = tremula.compile(lambda x: callee(x)), tremula.compile(callee)
+    for function, x in (whole, torch.ones(2, 2)), (split, torch.ones(2)):
+        for _ in range(12):
+            function(x)
+    before = tremula.inspect(whole).eager_calls
+    whole(torch.ones(2, 2))
+    assert tremula.inspect(split).parts
+    assert tremula.inspect(whole).eager_calls == before

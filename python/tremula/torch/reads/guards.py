@@ -1,5 +1,6 @@
 """Builds a guard's nodes. src/bindings/guards.cpp checks them."""
 
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ MISSING = object()
 _MOST_NODES = 200_000
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Guard:
     """`match(arguments)` gives each node's object, or None if the call would read other things."""
 
@@ -38,6 +39,15 @@ class Guard:
         return self.sources[self._checks.failed_node] if pin is None else self._pins[pin]
 
 
+_guards: weakref.WeakSet[Guard] = weakref.WeakSet()
+
+
+def accept_equivalents(by_id: dict[int, Any]) -> None:
+    """All guards take each of these in place of the object with that id, which must be alive."""
+    for guard in list(_guards):
+        guard._checks.replace(by_id)
+
+
 class GuardBuilder:
     def __init__(self) -> None:
         self._checks = _engine.Guard(private.tensor_reader, MISSING)
@@ -46,6 +56,7 @@ class GuardBuilder:
         self._pins: list[Source] = []
         self._nodes: dict[int, tuple[int, Any]] = {}  # by id, with the object that keeps it taken
         self.guard = Guard(self._checks.match, self.sources, self._pins, self._checks)
+        _guards.add(self.guard)
 
     def add(self, load: Load, base: int, key: Any, source: Source) -> int:
         self.sources.append(source)

@@ -6,6 +6,7 @@ import itertools
 import math
 import types
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from tremula.source.sites import Sites, prepared, sites_of, with_inner_code
 from tremula.source.statements import Run, Statement
@@ -14,6 +15,7 @@ from tremula.torch.compile.parts.part import FEWEST_OPERATORS, Part
 from tremula.torch.compile.parts.probe import Probe
 from tremula.torch.obstacles import Kind, Obstacle
 from tremula.torch.reads import trust
+from tremula.torch.reads.guards import accept_equivalents
 from tremula.torch.reads.sources import Argument, Attribute, Source, Variable, chain
 
 PATIENCE = 3  # a run's first calls often set things up, and many have no more
@@ -28,18 +30,29 @@ def give_sites(codes: Iterable[types.CodeType]) -> dict[types.CodeType, Sites]:
             found[code] = sites
             if new is not code:
                 replacements[code.co_filename, code.co_name, code.co_firstlineno] = code, new
+    if replacements:
+        _replace_everywhere(replacements)
+    return found
+
+
+def _replace_everywhere(replacements: dict[Any, tuple[types.CodeType, types.CodeType]]) -> None:
+    """Also where code is a constant of an outer function's. Guards follow, or all would fail."""
     files = {file for file, _, _ in replacements}
+    seen: list[types.CodeType] = []  # which keeps their ids taken
+    by_id: dict[int, types.CodeType] = {}
 
     def replaced(code: types.CodeType) -> types.CodeType:
-        old, new = replacements.get(
-            (code.co_filename, code.co_name, code.co_firstlineno), (0, code)
-        )
-        return with_inner_code(new if old == code else code, replaced)
+        if id(code) not in by_id:
+            key = code.co_filename, code.co_name, code.co_firstlineno
+            old, new = replacements.get(key, (None, code))
+            seen.append(code)
+            by_id[id(code)] = with_inner_code(new if old == code else code, replaced)
+        return by_id[id(code)]
 
-    for function in gc.get_objects() if files else ():
+    for function in gc.get_objects():
         if type(function) is types.FunctionType and function.__code__.co_filename in files:
             function.__code__ = replaced(function.__code__)
-    return found
+    accept_equivalents(by_id)
 
 
 def path_to(run: Run, line: int) -> list[Statement]:
