@@ -16,6 +16,7 @@ class Kind(enum.Enum):
     CODE = "a function that cannot be followed"
     OBJECT = "an object whose state cannot be guarded"
     EFFECT = "a change that a program cannot repeat"
+    COLLECTIVE = "an exchange with other processes"
     RANDOMNESS = "random numbers from outside PyTorch's generators"
     DATA = "Python that depends on the values in a tensor"
     TENSOR = "a tensor that is not plain memory on the CPU"

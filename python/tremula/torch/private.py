@@ -462,6 +462,18 @@ def set_compiled_call(module: torch.nn.Module, wrap: Callable[[Any], Any]) -> No
     vars(module)["_compiled_call_impl"] = wrap(module._call_impl)
 
 
+DISTRIBUTED_MODULES = "torch.distributed", "torch._C._distributed"
+
+
+def count_collectives() -> int:
+    """In all groups. Back ends other than Gloo and those for GPUs keep no count."""
+    count = 0
+    for group in list(torch.distributed.distributed_c10d._world.pg_map):
+        with contextlib.suppress(RuntimeError):
+            count += group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    return count
+
+
 MODULE_CALL = "_call_impl"  # the frame around each `forward`
 
 

@@ -2,7 +2,8 @@
 
 import sys
 import types
-from typing import NamedTuple
+import weakref
+from typing import Any, NamedTuple
 
 from tremula.torch.reads import trust
 from tremula.torch.reads.sources import Source
@@ -19,6 +20,7 @@ class Place(NamedTuple):
 class Blame(NamedTuple):
     places: tuple[Place, ...] = ()  # the user's frames, from the outermost
     source: Source | None = None  # that was read last, or that keeps changing
+    wrapped: tuple[weakref.ref[Any], ...] = ()  # each DistributedDataParallel that it had reached
 
 
 def is_followed(frame: types.FrameType) -> bool:

@@ -40,7 +40,7 @@ class Case:
         self.blame: Blame | None = None  # for an obstacle that it met while the call ran
         self.outcome: Outcome | None = None  # until it is compiled
         self.variant: Variant | None = None
-        self.accumulators = Accumulators(())
+        self.accumulators = Accumulators()
         self.recurrences = self.undecided_trials = 0
 
     def record(
@@ -87,7 +87,9 @@ class Case:
             self.depends_on_data |= self.obstacle.kind is Kind.ODD_DATA
             self.outcome = None
         elif self.outcome:
-            self.accumulators = Accumulators(self.outcome.leaves)
+            held = self.outcome.backward.held if self.outcome.backward else ()
+            joined = (node for _, node in held)
+            self.accumulators = Accumulators(self.outcome.leaves, recording.accumulates, joined)
 
     def match(self, arguments: Arguments) -> list[Any] | None:
         objects = self.guard.match(arguments)

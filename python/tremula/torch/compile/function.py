@@ -45,12 +45,6 @@ _MODE = Obstacle(
     "Compile the function that sets those up instead.",
     "",
 )
-_ACCUMULATOR_HOOKS = Obstacle(
-    Kind.AUTOGRAD,
-    "A weight's AccumulateGrad node has a hook.",
-    "Use the weight's register_post_accumulate_grad_hook() instead.",
-    "",
-)
 _COSTLY_PADDING = Obstacle(
     Kind.GAIN,
     "Its sizes vary, and its calls have not yet earned a program for them.",
@@ -164,8 +158,8 @@ class CompiledFunction:
                 continue
             if case.obstacle:
                 case.history.unused_recordings, obstacle = 0, case.obstacle
-            elif case.accumulators.have_hooks(objects):
-                obstacle = _ACCUMULATOR_HOOKS
+            elif hooks := case.accumulators.obstacle(objects):
+                obstacle = hooks
             elif case.variant is None:
                 waiting = waiting or (case, objects)
             elif case.variant.obstacle:

@@ -6,10 +6,12 @@ import gc
 import sys
 import threading
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 from tremula.torch import private
 from tremula.torch.capture.active import active
@@ -43,6 +45,7 @@ class Recording:
         self.obstacles, self._pause, self.buffers = Obstacles(), Pause(), Buffers()
         self._pause.depth = 1
         self._layers: dict[int, str] = {}
+        self._wrapped: list[weakref.ref[Any]] = []
         self.recorder = Recorder(self.buffers, self.obstacles, self._pause, self._layers)
         self.recorder.shapings = [] if is_sample else None
         self.tracker = Tracker(self.obstacles, self._pause, self.buffers)
@@ -64,6 +67,7 @@ class Recording:
         self.tracker.frames.on_stopped = self._modes.remove_if_safe
         self.obstacles.on_first = self._on_obstacle
         self.blame: Blame | None = None
+        self.accumulates = False  # gradients, as `backward()` does and `autograd.grad` does not
         self._caller: types.FrameType | None = None  # while the call runs
         # Sees the result with its stand-ins, while operators are still recorded.
         self.on_result: Callable[[Any], None] = lambda _: None
@@ -81,12 +85,15 @@ class Recording:
             self.stand_ins.add_optimizer(value)
         elif issubclass(type(value), torch.nn.Module):
             self._layers[id(value)] = str(self.snapshot.nodes.source_of(value))
+            if issubclass(type(value), DistributedDataParallel):
+                self._wrapped.append(weakref.ref(value))
 
     def _on_obstacle(self) -> None:
         if self._caller and threading.get_ident() == self._thread:
             with self._pause:
                 sources = self.snapshot.nodes.sources
-                self.blame = Blame(places_below(self._caller), sources[-1] if sources else None)
+                source = sources[-1] if sources else None
+                self.blame = Blame(places_below(self._caller), source, tuple(self._wrapped))
         self._stop_observing()
 
     def _stop_observing(self) -> None:
@@ -174,6 +181,7 @@ class Recording:
             return run(*args, **kwargs)
         if self.obstacles.first and not is_trial:
             self.on_unseen_backward()
+        self.accumulates |= not is_trial and kwargs.get("accumulate_grad", True)
         nodes: set[Any] = set()
         spends_all = not (inputs or keeps_graph)
         with contextlib.ExitStack() as stack:

@@ -6,7 +6,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from tremula.torch import private
+from tremula.torch import collectives, private
 from tremula.torch.obstacles import Kind, Refusal
 from tremula.torch.reads import built_ins, kinds, trust
 from tremula.torch.reads.built_ins import Verdict
@@ -95,6 +95,8 @@ class Modules:
 
     def read_library_globals(self, frame: types.FrameType) -> None:
         items = frame.f_globals
+        if items.get("__name__") == "torch.distributed.distributed_c10d":
+            self._libraries.add_getter(collectives.membership)  # no global holds the group itself
         for name in frame.f_code.co_names:
             if name in items:
                 self._read_for_library(items, name)

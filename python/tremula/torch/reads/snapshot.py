@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from tremula._engine import Check, Load
+from tremula.torch import collectives
 from tremula.torch.obstacles import Kind, Obstacles, OwnWork, Pause, Refusal
 from tremula.torch.reads import disguises, kinds, trust, watched
 from tremula.torch.reads.guards import MISSING, GuardBuilder
@@ -42,6 +43,8 @@ def _unknown(source: Source, value: Any) -> Refusal:
     if str(module).startswith("numpy.random"):
         cause = f"It uses NumPy's random numbers through {source}, which cannot be followed."
         return Refusal(Kind.RANDOMNESS, cause, "Use PyTorch's, or pass them in as a tensor.")
+    if collectives.is_for_talking(value):
+        return collectives.refusal(f"It uses {source}, which serves to talk to other processes.")
     cause = f"It uses {source}, a {type(value).__name__}, whose state cannot be followed."
     return Refusal(Kind.OBJECT, cause)
 

@@ -29,6 +29,7 @@ class Traits:
             self.is_unseen or self.is_composite or op in _SPECIAL or op in lazy_flags.SETTERS
         )
         self.is_aten = op.namespace == "aten"
+        self.is_custom = not (self.is_aten or self.is_unseen)
         self.is_collective = "c10d" in op.namespace
         self.is_metadata = short_name in _METADATA or short_name.startswith("sym_")
         self.uses_offsets = short_name.startswith(("as_strided", "set_"))

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tremula.torch import private
+from tremula.torch import collectives, private
 from tremula.torch.capture import control
 from tremula.torch.capture.origins import Origin, Origins
 from tremula.torch.obstacles import Kind, Obstacles, OwnWork, Pause, Refusal, obstacle_of
@@ -140,6 +140,8 @@ class Recorder(private.DispatchMode):
             self._refuse_lasting_effects(op, args, kwargs)
         with self._pause:
             traits = traits_of(op)
+            if traits.is_collective:
+                self.obstacles.keep(collectives.refusal().obstacle)
             if traits.is_ordinary and not self.obstacles.first:
                 with private.without_function_hooks():
                     if operands := self._buffers.known_operands(args, kwargs):
@@ -194,6 +196,7 @@ class Recorder(private.DispatchMode):
             with self.obstacles.catching():
                 given = (x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator))
                 generator = self.generators.before_draw(next(given, torch.default_generator))
+        exchanges = collectives.count() if traits.is_custom else 0
         try:
             result = traits.op(*args, **kwargs)
         except Exception:
@@ -202,6 +205,8 @@ class Recorder(private.DispatchMode):
             self.obstacles.add(Kind.ODD_DATA, cause, "Test for that case with tensors instead.")
             raise
         try:
+            if traits.is_custom and collectives.count() != exchanges:
+                raise collectives.refusal(f"{traits.name} talks to other processes.")
             if operands:
                 self._note(traits, operands, generator, result)
         except Exception as error:
@@ -221,9 +226,6 @@ class Recorder(private.DispatchMode):
     def _note(self, traits: Traits, operands: Any, generator: int | None, result: Any) -> None:
         self.on_operator()
         args, kwargs, views = operands
-        if traits.is_collective:
-            way_out = 'With DistributedDataParallel, use torch.compile(model, backend="tremula").'
-            raise Refusal(Kind.EFFECT, "It talks to other processes.", way_out)
         if traits.is_metadata:
             return
         results = self._results(traits, result)
@@ -295,7 +297,10 @@ class Recorder(private.DispatchMode):
 
     def _refuse_lasting_effects(self, op: OpOverload, args: Any, kwargs: Any) -> None:
         with self._pause, private.without_function_hooks():
-            leaves = private.pytree.tree_leaves(traits_of(op).written(args, kwargs))
+            traits = traits_of(op)
+            if traits.is_collective:
+                raise collectives.refusal("Its result's backward pass talks to other processes.")
+            leaves = private.pytree.tree_leaves(traits.written(args, kwargs))
             written = [self.view_of(x).buffer for x in leaves if isinstance(x, torch.Tensor)]
         is_old = any(x in (self._protected or ()) or x.is_old for x in written)
         draws = torch.Tag.nondeterministic_seeded in op.tags and "attention" not in op.name()

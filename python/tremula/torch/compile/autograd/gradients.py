@@ -20,6 +20,8 @@ from tremula.torch.tape.regions import Regions
 if TYPE_CHECKING:
     from tremula.torch.compile.autograd.trial import Trial
 
+OLDER_GRAPH = "Its backward pass goes on into a graph from before the call."
+
 
 class Gradients:
     def __init__(self, tensors: HeldTensors, recorder: Recorder) -> None:
@@ -54,11 +56,8 @@ class Gradients:
                 nodes.add(node)
                 pending += node.next_functions  # type: ignore[arg-type]
             elif (leaf := leaf_of(node)) is None or self._is_unreached(leaf):
-                raise Refusal(
-                    Kind.AUTOGRAD,
-                    "Its backward pass goes on into a graph from before the call. Detach that "
-                    "tensor, or compute it inside the function.",
-                )
+                way_out = "Detach that tensor, or compute it inside the function."
+                raise Refusal(Kind.AUTOGRAD, OLDER_GRAPH, way_out)
         return nodes
 
     def spend(self, nodes: set[Node]) -> None:

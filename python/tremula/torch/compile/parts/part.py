@@ -10,6 +10,7 @@ from tremula.source import sites
 from tremula.source.outlining import Cells, Outlined
 from tremula.source.statements import Body, Run
 from tremula.source.syntax import first_line
+from tremula.torch.compile.autograd.gradients import OLDER_GRAPH
 from tremula.torch.compile.blame import Blame
 from tremula.torch.compile.case import Arguments, Case
 from tremula.torch.compile.function import IN_PYTORCH, TOO_SMALL, CompiledFunction
@@ -64,6 +65,9 @@ class PartFunction(CompiledFunction):
     def _refuse(
         self, obstacle: Obstacle | None, has_run: bool = False, blame: Blame | None = None
     ) -> None:
+        if obstacle and obstacle.cause == OLDER_GRAPH:  # splitting has done that, not the user
+            cause = "Its forward pass came earlier, so autograd runs it, through any programs."
+            obstacle = obstacle._replace(cause=cause, way_out="")
         if obstacle and obstacle != self.obstacle and obstacle.kind is not Kind.SURROUNDINGS:
             self.obstacle, self.blame = obstacle, blame or Blame()
 

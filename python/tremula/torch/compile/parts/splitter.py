@@ -5,7 +5,7 @@ import sys
 import time
 import types
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,10 +18,11 @@ from tremula.torch.capture.active import active
 from tremula.torch.compile import costs
 from tremula.torch.compile.blame import Blame
 from tremula.torch.compile.budget import Budget
-from tremula.torch.compile.function import is_a_debugger
+from tremula.torch.compile.function import IN_PYTORCH, CompiledFunction, is_a_debugger
 from tremula.torch.compile.parts.part import Part
 from tremula.torch.compile.parts.plan import Plan
 from tremula.torch.compile.parts.probe import is_probing
+from tremula.torch.compile.parts.wrapped import ModulePart, add_module
 from tremula.torch.compile.program import Program
 from tremula.torch.obstacles import Kind, Obstacle
 
@@ -63,7 +64,8 @@ class Splitter:
         self.plan, self.programs, self.clock = Plan(), programs, _Clock()
         self.compiled_calls = 0
         self.known: tuple[Obstacle, Blame] | None = None  # of the first part that is probed
-        self._in_programs = collections.defaultdict[Part, float](float)  # seconds
+        self._in_programs = collections.defaultdict[Hashable, float](float)  # seconds
+        self._module_calls = collections.Counter[ModulePart]()  # that a program made
         self._culprits: dict[Part, tuple[Obstacle, Blame]] = {}
         self._balance = 0.0  # but for what the present parts have gained
 
@@ -93,6 +95,21 @@ class Splitter:
             self._split(sites, part, part.function.obstacle, part.function.blame)
         return following
 
+    def attempt_module(self, part: ModulePart, args: Any, kwargs: dict[str, Any]) -> Any:
+        if is_observed():
+            return IN_PYTORCH
+        before, running = part.compiled_calls, self.clock.running
+        self.clock.switch(part)
+        seconds = self.clock.seconds[part]
+        try:
+            return CompiledFunction.attempt(part, args, kwargs)
+        finally:
+            self.clock.switch(running)
+            if part.compiled_calls > before:
+                self.compiled_calls += 1
+                self._module_calls[part] += 1
+                self._in_programs[part] += self.clock.seconds[part] - seconds
+
     def _can_begin(self) -> bool:
         gains = (x.function.gain for x in self.plan.parts.values() if x.function)
         return self._balance + sum(gains) > -_MOST_DEBT
@@ -106,6 +123,8 @@ class Splitter:
         part.function.release()
         part.function = None
         part.retire()
+        for wrapper in filter(None, (reference() for reference in blame.wrapped)):
+            add_module(wrapper.module)
         if obstacle.kind is Kind.GAIN:
             self._culprits[part] = obstacle, blame
         elif culprit := self.plan.split(sites, part, obstacle, blame):
@@ -117,11 +136,16 @@ class Splitter:
     # Reports.
 
     def compiled_parts(self) -> list[CompiledPart]:
-        parts = [x for x in self.plan.parts.values() if x.compiled_calls]
-        return [
+        parts = [
             CompiledPart(x.body.code.co_name, x.lines, x.compiled_calls, self._in_programs[x])
-            for x in sorted(parts, key=lambda x: -self._in_programs[x])
+            for x in self.plan.parts.values()
+            if x.compiled_calls
         ]
+        parts += [
+            CompiledPart("DistributedDataParallel", x._name(), calls, self._in_programs[x])
+            for x, calls in self._module_calls.items()
+        ]
+        return sorted(parts, key=lambda x: -x.seconds)
 
     def explanation(self) -> Explanation:
         self.clock.switch(self.clock.running)
@@ -137,7 +161,7 @@ class Splitter:
             )
             for part, (obstacle, blame) in self._culprits.items()
         ]
-        left = {key: x - self._in_programs.get(key, 0) for key, x in seconds.items()}  # type: ignore[call-overload]
+        left = {key: x - self._in_programs.get(key, 0) for key, x in seconds.items()}
         largest = max(left, key=left.__getitem__, default=None)
         return Explanation(
             self.compiled_parts(),

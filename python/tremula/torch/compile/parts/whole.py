@@ -137,7 +137,9 @@ class SplittingFunction(CompiledFunction):
         if obstacle and is_for_parts and self._obstacle is None:
             self._obstacle = obstacle, blame or Blame()
             self._begin_parts(*self._obstacle)
-        super()._refuse(obstacle, has_run)
+        is_as_planned = obstacle and obstacle.kind is Kind.COLLECTIVE and self._splitter
+        if self.strict or not is_as_planned:
+            super()._refuse(obstacle, has_run)
 
     def _begin_parts(self, obstacle: Obstacle, blame: Blame) -> None:
         from tremula.torch.compile.parts.plan import give_sites
