@@ -23,7 +23,8 @@ _ROUNDING = {
     _engine.DType.bf16: 2.0**-7,
 }
 # In picoseconds: for an element of a kernel's own, one that is fused, and a term of a product.
-_FOR_AN_ELEMENT, _FOR_A_FUSED_ELEMENT, _FOR_A_TERM = 150, 30, 25
+# They price padding, and products skip most of theirs.
+_FOR_AN_ELEMENT, _FOR_A_FUSED_ELEMENT, _FOR_A_TERM = 150, 30, 10
 _FREE = "reshape", "transpose", "broadcast", "slice", "window", "piece", "iota", "constant", "read"
 
 

@@ -23,6 +23,7 @@ from tremula.torch.reads.sources import Argument, Attribute, Source, Variable
 
 FEWEST_OPERATORS = 8  # a program for fewer would save less than the part costs
 _LEAST_SAVING = 15  # microseconds, which is what moving the variables takes
+_FEW_STRETCHES = 4
 _PROBE_BACK_OFF = 16  # since a branch that holds the work may only be taken later
 _PLAIN_CALLS_FORGIVEN = 32  # of a part that has a program, before it may be split
 
@@ -73,7 +74,12 @@ class PartFunction(CompiledFunction):
 
     def _try(self, case: Case, objects: list[Any], arguments: Arguments) -> Any:
         """Nobody asked for this part, so it must promise a clear gain."""
-        if case.work.saving(0, 0) > _LEAST_SAVING:
+        work, saving = case.work, case.work.saving(0, 0)
+        if saving > _LEAST_SAVING:
+            # Each stretch of its backward pass is a program, so it must first show that it recurs.
+            if work.stretches > _FEW_STRETCHES and case.recurrences * saving < work.compiling / 2:
+                case.recurrences += 1
+                return IN_PYTORCH
             return super()._try(case, objects, arguments)
         case.outcome, case.obstacle = None, TOO_SMALL
         self._refuse(case.obstacle)
