@@ -341,3 +341,41 @@ def test_a_program_outlives_the_splitting_of_its_callee():
     whole(torch.ones(2, 2))
     assert tremula.inspect(split).parts
     assert tremula.inspect(whole).eager_calls == before
+
+
+@pytest.mark.parametrize("use", ["retain", "retain and read", "read", "hook", "tag", "read a tag"])
+@pytest.mark.parametrize("follows_an_obstacle", [False, True])
+def test_a_tensor_from_an_earlier_graph_is_the_callers_own(use, follows_an_obstacle):
+    """Each local that a part takes over in the middle of a forward pass is such a tensor."""
+
+    def program(wrap):
+        weight = torch.ones(3, requires_grad=True)
+
+        @wrap
+        def f(h):
+            if follows_an_obstacle:
+                time.time()
+            if use == "hook":
+                h.register_hook(lambda grad: grad * 3)
+            if use == "tag":
+                h.tag = 5
+            if "retain" in use:
+                h.retain_grad()
+            if use == "retain and read":
+                h.sum().backward(retain_graph=True)
+            return (
+                getattr(h, "tag", 0) if use == "read a tag" else h.grad if "read" in use else None
+            )
+
+        for k in range(12):
+            h = weight * k
+            if use == "read" and k % 8 < 2:
+                h.retain_grad()
+                h.square().sum().backward(retain_graph=True)
+            if use == "read a tag" and k % 8 < 2:
+                h.tag = k + 1
+            yield f(h)
+            h.sum().backward()
+            yield h.grad if h.retains_grad else None, weight.grad, vars(h)
+
+    run_twins(program, strict=False)

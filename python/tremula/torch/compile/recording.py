@@ -94,6 +94,8 @@ class Recording:
                 sources = self.snapshot.nodes.sources
                 source = sources[-1] if sources else None
                 self.blame = Blame(places_below(self._caller), source, tuple(self._wrapped))
+        with self._pause:
+            self.snapshot.tensors.open_gates()
         self._stop_observing()
 
     def _stop_observing(self) -> None:

@@ -73,4 +73,5 @@ def restore_originals(snapshot: Snapshot, result: Any) -> Any:
         for place, now in enumerate(list(queue)):
             if (value := original(now)) is not now:
                 queue[place] = value
+    snapshot.tensors.close_gates()
     return original(result)

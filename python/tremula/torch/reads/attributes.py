@@ -182,6 +182,10 @@ class Attributes:
             return
         if name in private.GRAD_NAMES:
             tensors.read_grad(held)
+            if held.grad_fn is not None:
+                tensors.read_property(held, "retains_grad")
+                if tensors.original(tensor).retains_grad:
+                    raise Refusal(Kind.AUTOGRAD, "It reads a gradient that was retained outside.")
         elif name in ("is_leaf", "grad_fn"):
             tensors.read_property(held, "is_leaf")
         elif name in _STATE_PROPERTIES:
@@ -190,8 +194,10 @@ class Attributes:
             tensors.read_method(held, name)
         elif name in _HOOKING:
             raise Refusal(Kind.AUTOGRAD, "It adds a hook to a tensor that outlives the call.")
-        elif name not in _TENSOR_NAMES and tensors.original(tensor) is tensor:
-            self._on_read(tensor, name)
+        elif name not in _TENSOR_NAMES:
+            original = tensors.original(tensor)
+            if original is tensor or not original.is_leaf:  # then it had no attributes to hide
+                self._on_read(tensor, name)
         self._seen[id(tensor)].add(name)
 
     def _on_module_read(self, module: types.ModuleType, name: str) -> None:

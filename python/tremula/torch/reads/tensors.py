@@ -1,5 +1,7 @@
 """The tensors that a recorded call reached through Python's objects."""
 
+import functools
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +15,8 @@ from tremula.torch.reads.sources import Attribute, chain, is_in_arguments
 from tremula.torch.tape.buffers import Buffers, is_plain
 from tremula.torch.tape.entries import View
 
+_FORWARDED = "register_hook", "retain_grad", "__reduce_ex__"
+
 
 @dataclass(eq=False)
 class HeldTensor:
@@ -25,6 +29,11 @@ class HeldTensor:
     is_input: bool  # an argument that is likely to hold samples
     grad: Any = MISSING  # until it is guarded
     guarded: set[str] = field(default_factory=set)
+
+
+def _retain_both(gate: weakref.ref[torch.Tensor], original: torch.Tensor) -> None:
+    for tensor in filter(torch.is_tensor, (gate(), original)):
+        torch.Tensor.retain_grad(tensor)
 
 
 class HeldTensors:
@@ -54,10 +63,29 @@ class HeldTensors:
         is_tensor = issubclass(type(value), torch.Tensor)
         is_new = is_tensor and self._nodes.node_of(value) is None
         if is_new and value.requires_grad and is_plain(value) and self.needs_gate(value):
+            if not value.is_leaf and (value.retains_grad or vars(value)):
+                return value  # a view would hide those
             with torch.enable_grad():
                 self._gates[id(value)] = gate = value.view_as(value)
             self._originals[id(gate)] = value
         return self._gates.get(id(value), value)
+
+    def open_gates(self) -> None:
+        """Past an obstacle the call may add hooks, which belong on the user's own tensors."""
+        for gate in self._gates.values():
+            original = self.original(gate)
+            vars(gate).update(
+                register_hook=functools.partial(torch.Tensor.register_hook, original),
+                retain_grad=functools.partial(_retain_both, weakref.ref(gate), original),
+                __reduce_ex__=functools.partial(torch.Tensor.__reduce_ex__, original),
+            )
+
+    def close_gates(self) -> None:
+        """The attributes that the call has set belong there too."""
+        for gate in self._gates.values():
+            vars(self.original(gate)).update(
+                x for x in vars(gate).items() if x[0] not in _FORWARDED
+            )
 
     @property
     def has_gates(self) -> bool:
