@@ -45,7 +45,7 @@ FORMS = [
     "        <body>\ncall = Task().run",
 ]
 STARTS = ["c = d = e = n = 1", "c = d = e = n = 2", "c = d = n = 0", "c = n = 3"]
-VARIABLES = "a b c d e n a b c d".split()
+VARIABLES = "abcdenabcd"
 LEAVES = ["<v>", "<v>", "<v>", "0", "1", "2", "5", "g", "part"]
 EXPRESSIONS = [
     "(<x> + <x>) % 11",
@@ -57,7 +57,7 @@ EXPRESSIONS = [
     "sum([<i> + <leaf> for <i> in range(2)])",
     "sum([part + 1 for part in range(2)])",
     "sum([(w := k + <leaf>) for k in range(2)]) + w",
-    "sum([f() for f in [lambda: g for g in range(2)]])",
+    "sum([f() for f in [lambda: j for j in range(2)]])",
     "sum(<leaf> for _ in range(2))",
     "(lambda k=<x>: k + <leaf>)()",
     "len(str(sys.exc_info()[0]))",

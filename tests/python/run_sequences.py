@@ -34,8 +34,8 @@ def executors(seed):
     return {"equal": 1}
 
 
-def written_step(seed, shrink):
-    outcome = runner.check_seed(seed)
+def written_step(seed, shrink, is_split=False):
+    outcome = runner.check_seed(seed, is_split)
     if outcome.aspect:
         print(f"Seed {seed}: {shrinker.shrink(outcome) if shrink else outcome}", flush=True)
     return {
@@ -65,7 +65,7 @@ def start_worker(jobs, caches):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kind", choices=["compile", "sizes", "executors", "steps"])
+    parser.add_argument("kind", choices=["compile", "sizes", "executors", "steps", "parts"])
     parser.add_argument("first", type=int)
     parser.add_argument("count", type=int)
     parser.add_argument("--jobs", type=int, default=1, help="processes to share the seeds")
@@ -78,6 +78,7 @@ def main():
         "sizes": functools.partial(compiled_function, size_sequences),
         "executors": executors,
         "steps": steps,
+        "parts": functools.partial(steps, is_split=True),
     }[args.kind]
     check = functools.partial(from_a_warm_cache, check) if args.warm else check
     seeds = range(args.first, args.first + args.count)

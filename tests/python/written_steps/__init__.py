@@ -2,5 +2,5 @@
 
 `syntax` and `definitions` are the grammar, which `writer` expands and `script` surrounds with
 calls. `runner` runs a script twice, `snapshots` compares the runs, `rounding` rules out false
-alarms, and `shrinker` cuts a failure down.
+alarms, and `shrinker` cuts a failure down. With `splitting`, the twin is compiled in random parts.
 """

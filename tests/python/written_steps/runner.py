@@ -23,6 +23,7 @@ from support import logged
 from written_steps.rounding import OtherRounding
 from written_steps.script import STEADY_CALLS, write_script
 from written_steps.snapshots import SCRIPT, Floats, Snapshot, differs, first_difference
+from written_steps.splitting import RandomSplitter
 
 
 @dataclasses.dataclass
@@ -37,6 +38,7 @@ class Event:
 @dataclasses.dataclass
 class Outcome:
     source: str
+    is_split: bool
     is_compiled: bool
     aspect: str = ""  # of the first difference, if there is one
     difference: str = ""
@@ -93,8 +95,11 @@ def run(source, wrap):
     events, context = [], contextvars.copy_context()
     with fresh_module(source) as module, contextlib.redirect_stdout(io.StringIO()) as printed:
         module.wrap, names = wrap, vars(module)
+        if is_split := isinstance(wrap, RandomSplitter):
+            wrap.drop_thresholds(module.patch)
         for statement in ast.parse(source).body:
             code, error = compile(ast.Module([statement], []), module.__file__, "exec"), None
+            code = wrap.prepare(code) if is_split else code
             try:
                 context.run(exec, code, names)
             except Exception as raised:
@@ -149,12 +154,12 @@ def describe(got, wanted, key):
     return text
 
 
-def compare(source, plain):
+def compare(source, plain, is_split=False):
     """Gives None if the twins differ, but rounding can explain that."""
-    compiler = Compiler()
+    compiler = RandomSplitter() if is_split else Compiler()
     with logged() as messages:
         events = run(source, compiler)
-    outcome = functools.partial(Outcome, source, compiler.is_compiled)
+    outcome = functools.partial(Outcome, source, is_split, compiler.is_compiled)
     for index, (got, wanted) in enumerate(zip(events, plain, strict=True)):
         if key := first_difference(got.facts, wanted.facts):
             if is_half_a_backward_pass(got, wanted, key):
@@ -169,14 +174,14 @@ def compare(source, plain):
     return outcome()
 
 
-def check_seed(seed):
+def check_seed(seed, is_split=False):
     """Writes another script if one mostly raises, or if its results depend on rounding."""
     ill_conditioned = 0
     for attempt in itertools.count():
-        source = write_script(random.Random(f"{seed} {attempt}"))
+        source = write_script(random.Random(f"{seed} {attempt}"), has_flows=is_split)
         plain = run_plain(source)
         if sum(event.error is not None for event in plain[: STEADY_CALLS + 1]) > 1:
             continue
-        if outcome := compare(source, plain):
+        if outcome := compare(source, plain, is_split):
             return dataclasses.replace(outcome, ill_conditioned=ill_conditioned)
         ill_conditioned += 1

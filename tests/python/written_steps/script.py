@@ -80,18 +80,21 @@ def mentions(source, name):
     return re.search(rf"(?<![\w.]){name}\b", source) is not None
 
 
-def write_step(writer):
+def write_step(writer, has_flows):
     """Gives the step's body, and the caller's names for the results that have a graph."""
     scope = Scope(dict(ARGUMENTS), 2, is_step=True)
     purpose = writer.choose(["compute", "compute", "train", "forward"])
     kinds = [writer.statement] * writer.random.randint(1, 3)
+    if has_flows:
+        kinds += [writer.flow] * writer.random.randint(1, 2)
     if writer.chance(OBSTACLE_SHARE):
         kinds.append(writer.obstacle)
     if writer.chance(0.4 if purpose == "train" else 0.1):
         kinds.append(writer.backward)
     writer.random.shuffle(kinds)
     if purpose == "train":
-        kinds += [writer.update] * writer.choose([1, 1, 1, 2])
+        update = writer.training_loop if has_flows and writer.chance(0.5) else writer.update
+        kinds += [update] * writer.choose([1, 1, 1, 2])
     lines = [kind(scope) for kind in kinds]
 
     # All variables are returned, so that no statement is dead.
@@ -176,10 +179,10 @@ class Caller:
         return self.start() + [line for episode in episodes for line in episode()]
 
 
-def write_script(random):
+def write_script(random, has_flows=False):
     """A script that needs `wrap`, and pytest's `MonkeyPatch` as `patch`."""
     writer = Writer(random)
-    body, graphs = write_step(writer)
+    body, graphs = write_step(writer, has_flows)
     if graphs or mentions(body, "optimizer") or mentions(body, "parameters"):
         writer.optimizer()
     names = ["x", *(name for name in "yznk" if mentions(body, name)), *writer.arguments]

@@ -14,7 +14,7 @@ def lists_in(tree):
             yield node.body
 
 
-def try_script(source):
+def try_script(source, is_split):
     """Its outcome, or None if the cut broke it."""
     try:
         plain = run_plain(source)
@@ -22,7 +22,7 @@ def try_script(source):
         return None
     if any(isinstance(event.error, NameError) for event in plain):
         return None
-    return compare(source, plain)
+    return compare(source, plain, is_split)
 
 
 def shrink(outcome):
@@ -33,7 +33,7 @@ def shrink(outcome):
         for items in lists_in(tree):
             for index in reversed(range(len(items))):
                 dropped = items.pop(index)
-                smaller = try_script(ast.unparse(tree))
+                smaller = try_script(ast.unparse(tree), outcome.is_split)
                 if smaller and smaller.aspect == outcome.aspect:
                     outcome = smaller
                 else:

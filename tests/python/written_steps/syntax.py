@@ -311,6 +311,66 @@ HANDLERS = [
     "try:\n    $n = <attempt>\nexcept <error> as error:\n    raise LookupError from error",
 ]
 
+# Variables cross their jumps and handlers, so they test the edges of parts.
+FLOWS = [
+    (
+        "$t = <real>\nfor $i in range(3):\n    $v = <real $t=real $i=count>\n"
+        "    if <flag $i=count>:\n        <break|continue>\n"
+        "    $t = $v.tanh()\n    <block $i=count>\nelse:\n    print('done', $i)",
+        "$t=real $v=real $i=count",
+    ),
+    (
+        "$t, $i = <grid>, 0\nwhile $i < 3 and $t.sum() > <number>:\n    $i += 1\n"
+        "    $t = $t - <0.5|1>\n    print($i, $t.tolist())\n    <block $i=count $t=grid>",
+        "$t=grid $i=count",
+    ),
+    (
+        "$t = <graph>\nfor $i in range(<2|3>):\n    $v = $t\n    $t = <layer>($t).tanh() + $v\n"
+        "    if <flag $i=count>:\n        break",
+        "$t=graph $v=graph",
+    ),
+    (
+        "$n = $v = 0\nfor $i in range(3):\n    try:\n        $v = <count $i=count>\n"
+        "        $n = <attempt>\n        $v += 1\n    except <error> as error:\n"
+        "        print(type(error).__name__, $v)\n        <continue|break|pass>\n"
+        "    finally:\n        <log>.append($v)\n    <block $v=count>",
+        "$n=float $v=count",
+    ),
+    (
+        "$t = $n = None\ntry:\n    $t = <grid>\n    <block $t=grid>\n    $n = <attempt>\n"
+        "    $t = $t + 1\nexcept Exception:\n    print('failed', $t is None)",
+        "$t=other $n=other",
+    ),
+    (
+        "$n = 0\nwith contextlib.suppress(<error>), torch.no_grad():\n    $n = <count>\n"
+        "    print($n)\n    $n = <attempt>\n    <block>",
+        "$n=float",
+    ),
+    (
+        "def $items(v):\n    for i in range(3):\n        v = <grid v=grid i=count>\n"
+        "        if <flag i=count>:\n            <return|continue>\n        yield v\n"
+        "$a = [*$items(<grid>)]",
+        "$a=other",
+    ),
+    (
+        "def $search(v):\n    for i in range(3):\n        v = v - 0.5\n"
+        "        if v.sum() < <number>:\n            return v\n        print(i)\n    return -v\n"
+        "$t = $search(<grid>)",
+        "$t=grid",
+    ),
+    (
+        "if <flag>:\n    $v = <real>\ntry:\n    $t = $v * 2\nexcept NameError:\n    $t = x",
+        "$t=other",
+    ),
+]
+
+TRAINING_LOOPS = [
+    "$n = 0\nfor $i in range(3):\n    <update>\n    $n += <float>\n    print($i, <count>)",
+    "$n = 0\nfor $i in range(3):\n    if <flag $i=count>:\n        <continue|break>\n"
+    "    <update>\n    $n += <float>",
+    "$n = 0\nwhile True:\n    <update>\n    $n += 1\n    if $n > 2 or <flag>:\n        break",
+]
+
 # Backward passes that keep the graph, so that later statements may use it again.
 BACKWARDS = [
     ("<loss>.backward(retain_graph=True)", ""),

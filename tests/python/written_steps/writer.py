@@ -23,6 +23,11 @@ class Scope:
     def inner(self, **variables):
         return Scope(self.variables | variables, self.depth - 1, self.is_step)
 
+    def forget_graphs(self):
+        self.variables = {
+            name: "other" if kind == "graph" else kind for name, kind in self.variables.items()
+        }
+
 
 def parse_variables(words):
     return dict(word.split("=") for word in words)
@@ -231,14 +236,24 @@ class Writer:
         kinds = {self.assignment: 3, self.listed: 5, self.write: 2, self.handler: 1.5}
         return self.random.choices(list(kinds), kinds.values())[0](scope)
 
+    def flow(self, scope):
+        error, attempt = self.choose(syntax.RISKS)
+        template, variables = self.choose(syntax.FLOWS)
+        return self.declare(template.replace("<attempt>", attempt), variables, scope, error=error)
+
+    def training_loop(self, scope):
+        """Each iteration needs a graph of its own."""
+        scope.forget_graphs()
+        update = self.choose(syntax.UPDATES).replace("\n", "\n    ")
+        template = self.choose(syntax.TRAINING_LOOPS).replace("<update>", update)
+        return self.declare(template, "$n=float", scope)
+
     def backward(self, scope):
         return self.declare(*self.choose(syntax.BACKWARDS), scope)
 
     def update(self, scope):
         text = self.fill(self.choose(syntax.UPDATES), scope)
-        scope.variables = {
-            name: "other" if kind == "graph" else kind for name, kind in scope.variables.items()
-        }
+        scope.forget_graphs()
         return text
 
     def obstacle(self, scope):
