@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tremula.source import frames
-from tremula.source.liveness import assigned_in
+from tremula.source.liveness import assigned_in, read_in
 from tremula.source.statements import Body, Run
 from tremula.source.syntax import codes_in, compiled, with_constants
 
@@ -109,7 +109,8 @@ class Outlined:
     def _compile(self, nodes: list[ast.stmt]) -> types.CodeType:
         body, first, last = self._body, nodes[0], nodes[-1]
         assigned = assigned_in(nodes)
-        lines = [f"nonlocal {name}" for name in sorted(assigned & body.cells)]
+        # Undeclared, a cell is lost to a comprehension's variable of its name, from 3.12 on.
+        lines = [f"nonlocal {name}" for name in sorted((assigned | read_in(*nodes)) & body.cells)]
         lines += [f"global {name}" for name in sorted(assigned - body.cells - body.locals)]
         lines += [f"{name}: object" for name in sorted(self._assigned)]
         lines += [f"if {x!r} in _tremula_inputs: {x} = _tremula_inputs[{x!r}]" for x in self.inputs]
