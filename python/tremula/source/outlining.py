@@ -122,7 +122,7 @@ class Outlined:
         values = {x: x for x in self._outputs} | {x: f"{_IF_FINALIZED!r}({x})" for x in unread}
         for name, value in values.items():
             text = f"try: _tremula_outputs[{name!r}] = {value}\nexcept NameError: pass"
-            statements[-1].finalbody += parsed_at(text, last)
+            statements[-1].finalbody += parsed_at(text, first)  # a line that surely ran
         # The outer function provides the cells, and the class mangles private names as before.
         (outer,) = parsed_at(
             f"def outer({', '.join(sorted(body.cells))}):\n"
