@@ -15,5 +15,5 @@ def from_a_warm_cache(check, seed):
     check(seed)
     before = entries()
     result = check(seed)
-    assert entries() <= before, "the second run compiled something"
+    assert entries() - before == set(), "the second run compiled something"
     return result

@@ -210,10 +210,11 @@ class Session:
     def stop_sharing(self, arguments: Arguments) -> None:
         """From now on these sizes have a program of their own, as an export needs."""
         with locks.compiling, self.store.lock:
-            self._refuse_if_running()
             signature = self._captures.signature(arguments, [])
             variant = self._captures.latest(signature)
-            if not (variant and variant.script):  # for which `exporting` compiles one
+            has_script = variant and variant.script  # for which `exporting` compiles one
+            if signature in self.sharing.signatures and not has_script:
+                self._refuse_if_running()
                 self.sharing.leave(signature)
 
     def follow_changed_numbers(self) -> None:

@@ -8,6 +8,7 @@ import copy
 import dis
 import functools
 import operator
+import os
 import sys
 import threading
 import types
@@ -33,6 +34,8 @@ class _Current(threading.local):
 
 
 current = _Current()
+# A loader's worker lives for one epoch, which would not pay for its programs.
+os.register_at_fork(after_in_child=lambda: setattr(current, "handler", None))
 
 
 class _Switches(set[int]):

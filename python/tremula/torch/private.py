@@ -501,11 +501,15 @@ NODE_HOOK_METHODS = "register_hook", "register_prehook", "_register_hook_dict"
 def around_backward(wrapper: Callable[..., Any]) -> Iterator[None]:
     """Each backward pass becomes `wrapper(run, roots, gradients, keeps_graph, ...)`."""
     run = torch.autograd._engine_run_backward
-    torch.autograd._engine_run_backward = functools.partial(wrapper, run)
+    run_backward_by(functools.partial(wrapper, run))
     try:
         yield
     finally:
-        torch.autograd._engine_run_backward = run
+        run_backward_by(run)
+
+
+def run_backward_by(run: Callable[..., Any]) -> None:
+    torch.autograd._engine_run_backward = run
 
 
 def starts_backward(code: types.CodeType) -> bool:

@@ -211,9 +211,8 @@ def test_a_loop_of_steps_is_observed_only_at_first(counts, log):
             yield epoch(*batch()), model
 
     (part,) = run_twins(program, strict=False).parts
-    assert (part.function, part.calls > 60) == ("step", True)
-    assert (counts["record"], set(profilers)) == (2, {None})  # the whole, and the part
-    assert "updates its weights many times" in log[0]
+    assert (part.function, part.calls > 120) == ("step", True)
+    assert (counts["record"], set(profilers), log) == (1, {None}, [])
 
 
 def halve_until_small(x):

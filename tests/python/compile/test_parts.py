@@ -379,3 +379,15 @@ def test_a_tensor_from_an_earlier_graph_is_the_callers_own(use, follows_an_obsta
             yield h.grad if h.retains_grad else None, weight.grad, vars(h)
 
     run_twins(program, strict=False)
+
+
+def test_a_callee_that_makes_two_steps_in_each_call():
+    def program(wrap):
+        first, second = training(), training()
+
+        def step(x, y):
+            return descend(*first, x, y), descend(*second, x, y)
+
+        yield wrap(lambda: [step(*batch()) for _ in range(40)])(), first, second
+
+    in_parts(program, 20)

@@ -49,7 +49,7 @@ class Case:
         arguments: Arguments,
         is_graph: bool,
         funds: float | None,
-        on_unseen_backward: Callable[[], None] = lambda: None,
+        on_unseen_backward: Callable[[], bool] = lambda: False,
     ) -> Any:
         """Makes the call, and gives its result. Past one step, it records while `funds` last.
         With none, it records only a small function."""

@@ -83,6 +83,7 @@ class Modes:
     def __init__(self, dispatch_mode: Any, function_mode: Any, pause: Pause) -> None:
         self._dispatch_mode, self._function_mode, self._pause = dispatch_mode, function_mode, pause
         self._are_on = self._is_withdrawing = False
+        self._patches = contextlib.ExitStack()
         self.backward_passes = 0  # that are running. Each puts back the modes that it found
 
     @contextlib.contextmanager
@@ -90,14 +91,20 @@ class Modes:
         self._outer_profiler, self._are_on = sys.getprofile(), True
         patches = Patches()
         patches.replace(torch.inference_mode, "__exit__", self._leaving_inference_mode())
+        self._patches.callback(patches.undo)
         self._dispatch_mode.__enter__()
         self._function_mode.__enter__()
         try:
-            with hidden_from_fast_paths(self._function_mode, lambda: self._is_withdrawing):
-                yield
+            hidden = hidden_from_fast_paths(self._function_mode, lambda: self._is_withdrawing)
+            self._patches.enter_context(hidden)
+            yield
         finally:
             self._remove()
-            patches.undo()
+            self.undo_patches()
+
+    def undo_patches(self) -> None:
+        """Once the modes are off, and outside inference mode."""
+        self._patches.close()
 
     def withdraw(self) -> None:
         """At the next point where none of PyTorch's own code counts on them."""

@@ -71,7 +71,8 @@ class Recording:
         self._caller: types.FrameType | None = None  # while the call runs
         # Sees the result with its stand-ins, while operators are still recorded.
         self.on_result: Callable[[Any], None] = lambda _: None
-        self.on_unseen_backward: Callable[[], None] = lambda: None  # after an obstacle
+        # Told of each backward pass after an obstacle, until it answers True.
+        self.on_unseen_backward: Callable[[], bool] = lambda: False
 
     def _predicted_leaf(self, number: Number) -> Callable[..., Any]:
         if (node := number.node) is not None:
@@ -181,8 +182,10 @@ class Recording:
         inputs = rest[1] if len(rest) > 1 else kwargs.get("inputs")
         if threading.get_ident() != self._thread:
             return run(*args, **kwargs)
-        if self.obstacles.first and not is_trial:
-            self.on_unseen_backward()
+        if self.obstacles.first and not is_trial and self.on_unseen_backward():
+            # Programs that are made during the rest of the call must not count on its patches.
+            private.run_backward_by(run)
+            self._modes.undo_patches()
         self.accumulates |= not is_trial and kwargs.get("accumulate_grad", True)
         nodes: set[Any] = set()
         spends_all = not (inputs or keeps_graph)

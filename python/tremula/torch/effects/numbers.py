@@ -212,6 +212,8 @@ _STAND_IN = disguises.opaque_type(_members(), property(_class_of))
 class Numbers:
     """Those of one recorded call."""
 
+    is_recording = False  # once it is released, when another thread may still be in a shadow
+
     def __init__(self, recorder: Recorder, pause: Pause) -> None:
         self._recorder, self._pause = recorder, pause
         self._thread = threading.get_ident()

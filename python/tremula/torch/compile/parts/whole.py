@@ -95,9 +95,9 @@ class SplittingFunction(CompiledFunction):
         """Past its obstacle the call may turn out to train in a loop, and may be the only one."""
         passes, finders = itertools.count(1), list[Any]()
 
-        def on_backward() -> None:
+        def on_backward() -> bool:
             if next(passes) <= _SHORT_LOOP or self.strict or private.is_intercepted():
-                return
+                return False
             from tremula.torch.compile.parts.loops import LoopFinder
 
             splitter = self._splitter or self._new_splitter()
@@ -105,7 +105,9 @@ class SplittingFunction(CompiledFunction):
                 finders.append(LoopFinder())
                 stack.enter_context(self._in_parts(splitter))
                 active.recorded_scan = None  # the recording is over, so parts may make their own
-            finders[0].note_step(splitter.plan)
+            is_over = finders[0].note_step(splitter.plan)
+            self._has_long_loop = bool(splitter.plan.parts)
+            return is_over
 
         with contextlib.ExitStack() as stack:
             return case.record(self._plain, arguments, False, funds, on_backward)

@@ -105,9 +105,11 @@ class _Divider:
         with outside_the_call():
             grid = points.all_points(box)
         while failure := self._first_failure(part, grid):
-            point = tuple(grid[:, failure.where][:, 0].tolist())
-            sample = self._caller.sample_at(point)
-            line = sample.difference(part.samples[-1])
+            for end in (0, -1):  # the smallest sizes are often special
+                point = tuple(grid[:, failure.where][:, end].tolist())
+                sample = self._caller.sample_at(point)
+                if (line := sample.difference(part.samples[-1])) is None:
+                    break
             if line is None and (better := self._with_sample(part, sample)):
                 part = better  # the condition only marked a guess
                 continue
