@@ -1,5 +1,6 @@
 """Runs a check a second time, when all its programs must come from the disk cache."""
 
+import gc
 from pathlib import Path
 
 from tremula import environment
@@ -12,8 +13,12 @@ def entries(kind=""):
 
 
 def from_a_warm_cache(check, seed):
-    check(seed)
-    before = entries()
-    result = check(seed)
+    gc.disable()  # an entry holds the kernels that were not loaded, and a collection unloads some
+    try:
+        check(seed)
+        before = entries()
+        result = check(seed)
+    finally:
+        gc.enable()
     assert entries() - before == set(), "the second run compiled something"
     return result
