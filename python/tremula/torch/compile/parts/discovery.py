@@ -16,6 +16,7 @@ from tremula.core.store import Store
 from tremula.inspection import Explanation, Inspection
 from tremula.source.sites import current, sites_of
 from tremula.torch.compile.parts.loops import LoopFinder, users_frames
+from tremula.torch.compile.parts.part import Part
 from tremula.torch.compile.parts.plan import give_sites
 from tremula.torch.compile.parts.splitter import Splitter, is_observed
 from tremula.torch.compile.program import Program
@@ -40,7 +41,8 @@ class Discovery:
         self._thread = threading.get_ident()
         self._finders = weakref.WeakKeyDictionary[torch.optim.Optimizer, LoopFinder]()
         self._module_calls = 0
-        self._looks = collections.Counter[types.CodeType]()
+        self._looks = collections.Counter[tuple[str, int]]()
+        self._parts: dict[tuple[str, int], list[Part]] = {}
         self._are_methods: dict[types.CodeType, bool] = {}
         current.handler = self._splitter
         self._splitter.clock.switch("what runs before the first part")
@@ -71,16 +73,23 @@ class Discovery:
                 if (sites := sites_of(frame.f_code)) and not self._finders:
                     self._splitter.plan.add_training_loops(sites)
                 self._are_methods[frame.f_code] = _is_a_modules_method(frame)
-        # An outer method may be running for good, as one that trains its own module is.
-        for code in [x.f_code for x in frames if self._are_methods[x.f_code]] or [
-            x.f_code for x in frames[-1:]
-        ]:
-            self._looks[code] += 1
-            if self._looks[code] == _LOOKS_FOR_A_MODULE:
-                for sites in give_sites([code]).values():
-                    self._splitter.plan.add_function(sites, _CALLEES_PATIENCE)
-            if self._looks[code] <= 4 * _LOOKS_FOR_A_MODULE:
+        methods = [x.f_code for x in frames if self._are_methods[x.f_code]]
+        for code in methods or [x.f_code for x in frames[-1:]]:
+            if self._takes_the_module(code):
                 break
+
+    def _takes_the_module(self, code: types.CodeType) -> bool:
+        """Not if it can have no parts, or is running for good, as a method that trains is."""
+        key = code.co_filename, code.co_firstlineno  # its code changes when it gets sites
+        self._looks[key] += 1
+        if self._looks[key] == _LOOKS_FOR_A_MODULE:
+            plan = self._splitter.plan
+            given = give_sites([code]).values()
+            self._parts[key] = [x for s in given for x in plan.add_function(s, _CALLEES_PATIENCE)]
+        if self._looks[key] <= 4 * _LOOKS_FOR_A_MODULE:
+            return True
+        parts = self._parts[key]
+        return any(part.calls for part in parts) if parts else sites_of(code) is not None
 
     def _inspect(self) -> Inspection:
         facts = self._splitter.programs.inspect()
