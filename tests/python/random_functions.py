@@ -138,10 +138,8 @@ class Writer:
 
 
 def lines(error):
-    """An empty cell raises NameError in a run, and its subclass in the function that owns it."""
-    kind = NameError if isinstance(error, NameError) else type(error)
     entries = [(x.name, x.lineno) for x in traceback.extract_tb(error.__traceback__)]
-    return kind.__name__, entries, error.__context__ is None
+    return type(error).__name__, entries, error.__context__ is None
 
 
 def iterate(result):

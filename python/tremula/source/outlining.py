@@ -8,17 +8,21 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from tremula.source import frames
+from tremula.source import frames, unbound
 from tremula.source.liveness import assigned_in, read_in
 from tremula.source.statements import Body, Run
-from tremula.source.syntax import codes_in, compiled, with_constants
+from tremula.source.syntax import codes_in, compiled, parsed_at, with_constants
 
 RESULT = "_tremula_result"  # the local in which a frame finds what to return
 Cells = Callable[[], Any]  # a function that closes over all of a frame's cells
 
 _NAME = "_tremula_part"
 _KEEP_FRAME, _IF_FINALIZED = b"tremula keeps the frame", b"tremula looks for a finalizer"
-_HELPERS = {_KEEP_FRAME: frames.keep_frame, _IF_FINALIZED: frames.if_finalized}
+_HELPERS = {
+    _KEEP_FRAME: frames.keep_frame,
+    _IF_FINALIZED: frames.if_finalized,
+    unbound.MEND: unbound.mend,
+}
 
 
 class Exit(enum.IntEnum):
@@ -28,16 +32,6 @@ class Exit(enum.IntEnum):
     BREAK = -2
     CONTINUE = -3
     RETURN = -4
-
-
-def parsed_at(text: str, place: ast.stmt) -> list[Any]:
-    """Statements that seem to be on that one's first line. Only identifiers go into the text."""
-    statements = ast.parse(text).body
-    for node in (x for statement in statements for x in ast.walk(statement)):
-        if isinstance(node, ast.stmt | ast.expr | ast.arg | ast.excepthandler):
-            node.lineno = node.end_lineno = place.lineno
-            node.col_offset = node.end_col_offset = place.col_offset
-    return statements
 
 
 def _leaving(how: Exit, place: ast.stmt, value: ast.expr | None = None) -> ast.stmt:
@@ -116,7 +110,9 @@ class Outlined:
         lines += [f"if {x!r} in _tremula_inputs: {x} = _tremula_inputs[{x!r}]" for x in self.inputs]
         lines += ["_tremula_outputs = {}", f"try: pass\nfinally: {_KEEP_FRAME!r}()"]
         statements = parsed_at("\n".join(lines), first)
-        statements[-1].body = [*map(_Exits().visit, nodes), _leaving(Exit.END, last)]
+        own_cells = body.cells.difference(body.code.co_freevars)
+        moved = unbound.with_own_errors(list(map(_Exits().visit, nodes)), own_cells)
+        statements[-1].body = [*moved, _leaving(Exit.END, last)]
         # A variable that nothing reads later must still let go of its old value.
         unread = sorted(self._assigned.difference(self._outputs, self.inputs))
         values = {x: x for x in self._outputs} | {x: f"{_IF_FINALIZED!r}({x})" for x in unread}

@@ -17,9 +17,9 @@ from typing import Any
 
 from tremula.source import frames
 from tremula.source.liveness import assigned_in
-from tremula.source.outlining import RESULT, Cells, Exit, parsed_at
+from tremula.source.outlining import RESULT, Cells, Exit
 from tremula.source.statements import Body, Run, body_of
-from tremula.source.syntax import with_constants
+from tremula.source.syntax import parsed_at, with_constants
 
 _NEXT = "_tremula_next"  # the number of the first statement that no run has stood for
 _SITES, _SWITCHES = b"tremula's sites", b"tremula's switches"  # they stand for constants
@@ -58,9 +58,10 @@ class Sites:
 
     def __init__(self, body: Body | None) -> None:
         self.body, self.on = body, _Switches()
+        self.fallback: Handler | None = None  # for a thread that has no handler
 
     def enter(self, number: int, cells: Cells) -> int:
-        handler = current.handler
+        handler = current.handler or self.fallback
         return handler(self, number, sys._getframe(1), cells) if handler else 0
 
     def mend_traceback(self) -> None:

@@ -165,8 +165,6 @@ def body_of(code: types.CodeType) -> Body | None:
         return None
     if "super" in code.co_names and assigned_in(definition.body) & {*code.co_varnames[:1]}:
         return None
-    if "UnboundLocalError" in code.co_names and body.cells:  # a run would raise NameError
-        return None
     private = "__", f"_{(syntax.class_name or '').lstrip('_')}__"
     is_mangled = any(x.startswith(private) and not x.endswith("__") for x in variables)
     return None if syntax.class_name and is_mangled else body

@@ -126,3 +126,13 @@ def syntax_of(code: types.CodeType) -> Syntax | None:
     except (SyntaxError, ValueError, RecursionError):
         pass
     return None
+
+
+def parsed_at(text: str, place: ast.stmt) -> list[Any]:
+    """Statements that seem to be on that one's first line. Only identifiers go into the text."""
+    statements = ast.parse(text).body
+    for node in (x for statement in statements for x in ast.walk(statement)):
+        if isinstance(node, ast.stmt | ast.expr | ast.arg | ast.excepthandler):
+            node.lineno = node.end_lineno = place.lineno
+            node.col_offset = node.end_col_offset = place.col_offset
+    return statements

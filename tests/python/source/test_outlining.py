@@ -1,5 +1,6 @@
 """A function means the same with sites, and with any of its runs outlined."""
 
+import contextlib
 import random
 import types
 import weakref
@@ -96,3 +97,34 @@ def test_which_functions_stay_whole(tmp_path, decorator, line, has_sites):
     constants = compile(path.read_text(), str(path), "exec").co_consts
     code = prepared(next(x for x in constants if type(x) is types.CodeType))
     assert bool(code and sites_of(code)) == has_sites
+
+
+def described(error):
+    return type(error), error.args, error.name
+
+
+def reads_an_unbound_cell(way):
+    if way == "never":
+        captured = None
+    inner = lambda: captured  # noqa: E731
+    if way == "handler":
+        try:
+            return captured
+        except UnboundLocalError as error:
+            return described(error)
+    if way == "with":
+        with contextlib.suppress(UnboundLocalError):
+            return captured
+        return "suppressed"
+    return inner() if way == "inner" else captured
+
+
+@pytest.mark.parametrize("way", ["plain", "handler", "with", "inner"])
+def test_an_unbound_captured_variable_raises_as_in_plain_python(way):
+    def outcome(call, *arguments):
+        try:
+            return call(*arguments)
+        except NameError as error:
+            return described(error), error.__context__
+
+    assert outcome(split, reads_an_unbound_cell, way) == outcome(reads_an_unbound_cell, way)
