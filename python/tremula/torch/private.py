@@ -453,6 +453,11 @@ def children(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def print_options() -> tuple[Any, ...]:
+    """All that a tensor's text depends on."""
+    return *vars(torch._tensor_str.PRINT_OPTS).values(), torch.get_default_dtype()
+
+
 def compiled_call(module: Any) -> Any:
     """What `nn.Module.compile` would set."""
     return vars(module).get("_compiled_call_impl")

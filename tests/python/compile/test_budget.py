@@ -118,7 +118,7 @@ def test_training_has_credit_after_evaluation():
 
 
 def test_a_refused_function_is_recorded_once_and_seldom_checked(counts, log, capsys):
-    f = tremula.compile(lambda x: print(x))
+    f = tremula.compile(lambda x: print(object))
     for _ in range(2000):
         f(torch.ones(2))
     assert capsys.readouterr().out.count("\n") == tremula.inspect(f).eager_calls == 2000
@@ -127,7 +127,7 @@ def test_a_refused_function_is_recorded_once_and_seldom_checked(counts, log, cap
 
 
 def test_an_obstacle_after_a_branch_is_not_met_again_and_again(counts, log, capsys):
-    f = tremula.compile(lambda x: print(x) if x.sum() > 0 else None)
+    f = tremula.compile(lambda x: print(object) if x.sum() > 0 else None)
     for _ in range(500):
         f(torch.ones(2))
     assert (counts["record"], len(log)) == (2, 1)
@@ -135,7 +135,7 @@ def test_an_obstacle_after_a_branch_is_not_met_again_and_again(counts, log, caps
 
 def test_a_function_is_compiled_once_its_obstacle_has_gone(capsys):
     state, inner = types.SimpleNamespace(is_verbose=True), training_step(network())
-    step = tremula.compile(lambda *x: print(x) if state.is_verbose else inner(*x))
+    step = tremula.compile(lambda *x: print(object) if state.is_verbose else inner(*x))
     for _ in range(30):
         step(*batch())
     state.is_verbose = False
@@ -238,7 +238,7 @@ def test_a_long_loop_without_tensors_is_observed_only_at_first(monkeypatch, log)
 
 
 def test_an_obstacle_is_not_met_again_for_each_shape(counts, capsys):
-    f = tremula.compile(lambda x: print(x))
+    f = tremula.compile(lambda x: print(object))
     for length in [*range(1, 6)] * 10:
         f(torch.ones(length))
     assert counts["record"] == 1

@@ -212,8 +212,8 @@ def refused():
 
     return {
         "appends to the list seen": lambda x: (seen.append(x.sum().item()), list(seen)),
-        r"calls print\(\)": lambda x: print(x),
-        r"calls random\(\)": lambda x: x * random.random(),
+        r"calls print\(\)": lambda x: print(object),
+        r"calls getrandbits\(\)": lambda x: x * random.getrandbits(4),
         r"calls time\(\)": lambda x: x * (time.time() > 0),
         "NumPy's random numbers": lambda x: np.random.shuffle([1, 2]),
         "bit_generator of one of NumPy's": lambda x: own.bit_generator.random_raw(),

@@ -14,6 +14,7 @@ import tremula
 from twins import assert_compiles, run_twins
 
 X = torch.arange(1.0, 5)
+WEIGHT = torch.nn.Parameter(X.clone())
 COUNT = 10
 
 
@@ -46,6 +47,9 @@ PRINTS = {
     "several": several,
     "f-string": lambda k, x: print(f"step {k:5d} of {len(x)}: {x.sum().item():.3f}", f"{-k=}"),
     "tensor": lambda k, x: print(f"{(x.requires_grad_() * 2).sum():.2e} and {x.argmax() + k}"),
+    "whole": lambda k, x: print(x, [x.argmax(), x > 300], x.bfloat16().expand(30, 4), WEIGHT),
+    "with a node": lambda k, x: print((x * WEIGHT).sum(), {"all": x + WEIGHT}, (x * WEIGHT)[:2]),
+    "whole in a text": lambda k, x: print(f"{x * WEIGHT} {x.sum()=} {x.sum() > 1040}", "%s" % -x),
     "format": lambda k, x: print("{:.1%} at {k}".format(x.mean().item(), k=-k)),  # noqa: UP032
     "percent": lambda k, x: print("[%d, %5d] 9%% %.3f %s" % (7, k, x.sum().item(), -k)),  # noqa: UP031
     "one": lambda k, x: print("loss: %.1e" % x.numpy().sum()),  # noqa: UP031
@@ -81,6 +85,12 @@ def redirected(k, x):
         print(x.sum().item())
 
 
+def briefly(k, x):
+    torch.set_printoptions(precision=1)
+    print(x)
+    torch.set_printoptions(profile="default")
+
+
 def rounded(k, x):
     with np.printoptions(precision=1):
         print(x.numpy())
@@ -91,7 +101,10 @@ def rounded(k, x):
     [
         redirected,
         rounded,
-        lambda k, x: print(x),
+        briefly,
+        lambda k, x: (print(x), x.add_(1)),
+        lambda k, x: print(len(f"{x}")),
+        lambda k, x: print(x.to_sparse()),
         lambda k, x: print("%d" % x.sum().item()),  # noqa: UP031
         lambda k, x: print("%12s" % [x.sum().item()]),  # noqa: UP031
         lambda k, x: print(len(f"{x.sum().item()}")),
@@ -132,6 +145,7 @@ def test_logs_follow_levels_and_handlers_and_name_their_line():
         def step(k, x):
             logger.info("step %d: %.2f", k, x.sum().item())
             logger.debug(f"mean {x.mean():.3f}")
+            logger.info("all: %s %.1f", x + 1, x.sum())
             return x * 2
 
         for k, x in inputs():

@@ -55,7 +55,7 @@ class Outcome:
     result: Template
     backward: Graph | None
     leaves: tuple[int, ...]  # the nodes of the tensors that its own backward passes may reach
-    samplers: tuple[int, ...]  # the nodes of its draws from NumPy's generators
+    samplers: tuple[int, ...]  # the nodes of its draws from NumPy's and Python's generators
     prediction: Prediction
     shapings: tuple[Shaping, ...]  # if it is a sample of varying sizes
 

@@ -19,6 +19,7 @@ from tremula.torch.compile.modes import intended_call
 from tremula.torch.compile.trace import Trace
 from tremula.torch.effects import sizes
 from tremula.torch.effects.arrays import becomes_tensor, exposed, tensor_of
+from tremula.torch.effects.edges import Edges
 from tremula.torch.effects.numbers import has_numbers, is_number, number_of, plain
 from tremula.torch.effects.scalars import FACTORS, name_of, with_factor_applied
 from tremula.torch.effects.stand_ins import StandIns
@@ -52,6 +53,11 @@ _CONVERSIONS = {
     Tensor.__complex__,
     Tensor.__repr__,
     Tensor.__format__,
+}
+_AT_THE_EDGES: dict[Any, Any] = {
+    Tensor.numpy: Edges.array_of,
+    Tensor.__format__: Edges.format_tensor,
+    Tensor.__repr__: Edges.repr_tensor,
 }
 # Their C++ reads the integer tensors among these arguments straight from memory.
 _READ_INTEGERS = {torch.tensor_split, Tensor.tensor_split, *private.PACKING, *RECURRENT_LAYERS}
@@ -185,10 +191,9 @@ class Rewrites(TorchFunctionMode):
         if function is Tensor.item and is_plain(args[0]):
             return self._stand_ins.item(args[0])
         edges = self._stand_ins.edges
-        if function is Tensor.numpy or function is Tensor.__format__:
-            follow = edges.array_of if function is Tensor.numpy else edges.format_tensor
-            if (result := follow(*args, **kwargs)) is not NotImplemented:
-                return result
+        follow = _AT_THE_EDGES.get(function)
+        if follow and (result := follow(edges, *args, **kwargs)) is not NotImplemented:
+            return result
         if (name := getattr(function, "__name__", "")) in UNSEEN_USES:
             self._recorder.obstacles.add(*unseen_use(name).obstacle)
         if function is Tensor.tolist:

@@ -1,6 +1,7 @@
 """Notes a call's uses of PyTorch, and its values, in a form that compares with another's."""
 
 import contextlib
+import logging
 import os
 import weakref
 from collections.abc import Callable, Iterator
@@ -23,8 +24,8 @@ from tremula.torch.tape.buffers import is_plain
 Tensor = torch.Tensor
 
 _PYTORCH = torch.__path__[0] + os.sep
-# A recording takes other ways through these, and they treat any number alike.
-_UNTRACED = tuple(_PYTORCH + name + os.sep for name in ("optim", "amp"))
+# A recording takes other ways through these, and they treat any number alike. It sees no log.
+_UNTRACED = *(_PYTORCH + name + os.sep for name in ("optim", "amp")), logging.__file__
 _READS = Tensor.item, Tensor.__float__, Tensor.__int__
 _COMMON_VALUES = frozenset((int, float, bool, str, type(None), torch.dtype))
 
@@ -111,6 +112,8 @@ class Trace:
             result = run(function, args, kwargs)
         finally:
             self._depth -= 1
+        if function is Tensor.__repr__:  # a recording does not see the ones that `print` makes
+            return result
         with pause, private.unrecorded():
             answer = result
             if function in _READS and is_plain(args[0]):  # a recording makes `item` of the others

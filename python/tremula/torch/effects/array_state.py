@@ -108,6 +108,9 @@ class ArrayState:
 
     def _pin_step(self, step: Step) -> None:
         nodes = self._snapshot.nodes
+        if step.tensor is not None and step.function:
+            cause = "It formats a tensor for more than a print or a log."
+            raise Refusal(Kind.TENSOR, cause, "Return the tensor, and format it outside.")
         if step.tensor is not None:
             cause = "It computes with a tensor's numpy(), and needs the answer before it ends."
             raise Refusal(Kind.TENSOR, cause, "Compute with the tensor instead.")
@@ -133,8 +136,8 @@ class ArrayState:
     def finish(self) -> None:
         writes, nodes = self._buffers.writes, self._snapshot.nodes
         if any(writes[buffer] != count for buffer, count in self._read_buffers.items()):
-            cause = "It reads a tensor's numpy(), and later writes to that tensor."
-            raise Refusal(Kind.TENSOR, cause, "Use clone().numpy().", "")
+            cause = "It reads a tensor's numpy() or prints it, and later writes to that tensor."
+            raise Refusal(Kind.TENSOR, cause, "Use its clone() for that.", "")
         written = {x.node: x.tensor for x in self._snapshot.tensors if writes[x.view.buffer]}
         if written and self._read_after_writes:
             objects = self._read_after_writes | written

@@ -1,5 +1,6 @@
 """Puts together what Python does at the edges of a program: NumPy, reports and TorchScript."""
 
+import contextlib
 import functools
 import sys
 import types
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tremula.torch import private
 from tremula.torch.effects import numpy_rules
 from tremula.torch.effects.formulas import Number
 from tremula.torch.effects.numbers import Numbers, pinned, plain
@@ -16,8 +18,9 @@ from tremula.torch.effects.numpy_calls import NumpyCalls
 from tremula.torch.effects.reports import Reports
 from tremula.torch.effects.samplers import Samplers
 from tremula.torch.effects.scripts import Scripts
+from tremula.torch.effects.shown_tensors import step_to_show
 from tremula.torch.effects.sizes import Sizes
-from tremula.torch.effects.steps import Step
+from tremula.torch.effects.steps import Step, Unfollowed
 from tremula.torch.effects.texts import Texts
 from tremula.torch.reads import flow, trust
 from tremula.torch.reads.tracker import Tracker
@@ -25,7 +28,14 @@ from tremula.torch.tape.buffers import is_plain
 from tremula.torch.tape.recorder import Recorder
 
 _NUMPY = {name: getattr(np, name) for name in numpy_rules.UNDISPATCHED}
-_FORMATTERS = torch.Tensor.__format__.__code__, torch.overrides.handle_torch_function.__code__
+_FORMATTERS = [
+    function.__code__
+    for function in (
+        torch.Tensor.__format__,
+        torch.Tensor.__repr__,
+        torch.overrides.handle_torch_function,
+    )
+]
 
 
 def _formatting_frame() -> types.FrameType:
@@ -84,6 +94,8 @@ class Edges:
 
     def format_tensor(self, tensor: torch.Tensor, spec: str) -> Any:
         """NotImplemented if its values must be assumed."""
+        if not spec and (tensor.dim() or tensor.dtype == torch.bool):
+            return self._whole_text(format, tensor)
         is_scalar = type(tensor) is torch.Tensor and is_plain(tensor) and not tensor.dim()
         if not (is_scalar and self._can_follow()) or tensor.is_complex():
             return NotImplemented
@@ -92,6 +104,19 @@ class Edges:
             return NotImplemented
         is_followed = self._formats(format, number := self._numbers.item(tensor), (spec,), frame)
         return format(plain(number), spec) if is_followed else NotImplemented
+
+    def repr_tensor(self, tensor: torch.Tensor, **options: Any) -> Any:
+        """The same."""
+        return NotImplemented if any(options.values()) else self._whole_text(repr, tensor)
+
+    def _whole_text(self, function: Callable[[Any], str], tensor: torch.Tensor) -> Any:
+        if not self._can_follow():
+            return NotImplemented
+        with private.unrecorded(), contextlib.suppress(Unfollowed):
+            step = step_to_show(tensor, self._tracker.snapshot, self._recorder)
+            if self._formats(function, step, (), _formatting_frame()):
+                return function(tensor)
+        return NotImplemented
 
     def _formats(
         self, function: Callable[..., Any], stand_in: Any, spec: Any, frame: types.FrameType

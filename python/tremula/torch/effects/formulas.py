@@ -16,6 +16,7 @@ class Number:
     is_computed: bool = False  # from a tensor, so that only the program knows it
     is_mixed: bool = False  # an int or a float, as the data decides
     is_optimizers: bool = False  # computed from nothing but PyTorch's counts of steps
+    is_drawn: bool = False  # it follows from a draw of NumPy's or Python's
     is_pinned: bool = False
     tensor: torch.Tensor | None = None
     stand_in: Any = None

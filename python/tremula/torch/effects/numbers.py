@@ -207,6 +207,7 @@ def _members() -> dict[str, Any]:
 
 
 _STAND_IN = disguises.opaque_type(_members(), property(_class_of))
+_MOST_TOSSES = 2  # each doubles the paths
 
 
 class Numbers:
@@ -226,6 +227,7 @@ class Numbers:
         self.derived: dict[Any, Number] = {}  # by function and operands
         self._disguised: list[Number] = []
         self._finite: list[torch.Tensor] = []
+        self._tosses = 0  # the branches that draws have decided
         self._copies: dict[tuple[Number, torch.dtype], tuple[list[Any], torch.Tensor]] = {}
         # Calls one of PyTorch's functions, with a stand-in among the arguments.
         self.call_torch: Callable[[Any, Any, dict[str, Any]], Any] = call_with_pinned
@@ -240,8 +242,8 @@ class Numbers:
         """Other threads may meet a stand-in or a shadow too."""
         return self.is_recording and threading.get_ident() == self._thread
 
-    def source(self, value: Any, node: int, is_optimizers: bool) -> Any:
-        self.sources.append(number := Number(value, node=node))
+    def source(self, value: Any, node: int, is_optimizers: bool, is_drawn: bool = False) -> Any:
+        self.sources.append(number := Number(value, node=node, is_drawn=is_drawn))
         if self.computes_in_program:
             number.tensor = self._input_for(number)
             number.is_computed, number.is_optimizers = True, is_optimizers
@@ -318,6 +320,12 @@ class Numbers:
         if number is None:
             return function(*map(value_of, operands))
         if DTYPES[type(number.value)] is torch.bool:
+            self._tosses += number.is_drawn and not number.is_pinned
+            if self._tosses > _MOST_TOSSES:
+                cause = (
+                    "Its random numbers decide too many branches for each path to have a program."
+                )
+                self._recorder.obstacles.add(Kind.RANDOMNESS, cause, "Use torch.where.")
             self.pin(number)
         return self._stand_in(number)
 
@@ -343,6 +351,7 @@ class Numbers:
             return None
         number = self.derived[key] = Number(value, function, operands, is_computed=bool(computed))
         number.is_optimizers = bool(computed) and all(x.is_optimizers for x in computed)
+        number.is_drawn = any(x.is_drawn for x in numbers)
         self._note_type(number)
         if computed and self.is_recording:
             self._check_later(number)
@@ -411,6 +420,9 @@ class Numbers:
         number.is_pinned = True
         self.pinned.append(number)
         if not number.is_computed:
+            if number.is_drawn and DTYPES[type(number.value)] is not torch.bool:
+                cause = "It needs a random number as a plain one, as an index or a size does."
+                self._recorder.obstacles.add(Kind.RANDOMNESS, cause, "Make it a tensor first.")
             return
         is_setting = self.computes_in_program and isinstance(number.value, float)
         if not (is_setting and self._pin_sources(number)):

@@ -143,8 +143,12 @@ class NumpyCalls:
         run, operands = self._bind(function, Rule.EARLY, (generator, *args), kwargs)
         value = run(*[x.value for x in operands])
         with self._snapshot.noting():
-            if not _can_stand_for(value, False) or any(value is x.value for x in operands):
-                raise Refusal(Kind.RANDOMNESS, f"It draws with NumPy's {function.__name__}().")
+            is_filled = type(value) is np.ndarray and any(value is x.value for x in operands)
+            if is_filled or not _can_stand_for(value, False):
+                raise Refusal(
+                    Kind.RANDOMNESS,
+                    f"It fills an array, or draws a long list, with {function.__name__}().",
+                )
             return self._result(self._step(run, operands, value))
         return value
 
@@ -243,7 +247,7 @@ class NumpyCalls:
             cause = next((x for x in operands if x not in steps or not x.is_steady), operands[0])
             given = list(map(self._node, operands))
             node = nodes.apply(_quiet(run), given, nodes.sources[self._node(cause)])
-            return Step(value, node, is_drawn=any(x.is_drawn for x in steps))
+            return Step(value, node, is_drawn=any(x.is_drawn for x in operands))
         shown = [x.buffers for x in steps if type(value) in (np.ndarray, tuple, list)]
         if type(value) is np.ndarray:
             shown = [x.buffers for x in steps if np.may_share_memory(x.value, value)]
@@ -279,5 +283,5 @@ class NumpyCalls:
             return value
         if kind in arithmetic.DTYPES:
             nodes.expect(step.node, Check.Type, kind)
-            return self._numbers.source(value, step.node, is_optimizers=False)
+            return self._numbers.source(value, step.node, False, step.is_drawn)
         return self.state.add(self, step)

@@ -16,10 +16,13 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from tremula._engine import Check
 from tremula.errors import line_of
+from tremula.torch import private
 from tremula.torch.effects.numpy_calls import NumpyCalls
+from tremula.torch.effects.shown_tensors import step_to_show
 from tremula.torch.effects.steps import Step, Unfollowed, bind, leaves_of
 from tremula.torch.effects.texts import Texts
 from tremula.torch.obstacles import Kind, Refusal
@@ -80,7 +83,7 @@ def _holds_a_model(display: Any) -> bool:
 
 
 def _surroundings() -> tuple[Any, ...]:
-    return sys.stdout, sys.stderr, np.get_printoptions()
+    return sys.stdout, sys.stderr, np.get_printoptions(), private.print_options()
 
 
 def _arguments(frame: types.FrameType) -> tuple[list[Any], dict[str, Any]]:
@@ -132,8 +135,8 @@ class Reports:
         try:
             self._add(print, caller, args, kwargs)
         except Unfollowed:
-            cause = "It calls print() with more than texts, numbers and arrays."
-            raise Refusal(Kind.CODE, cause, "Print a tensor's item().") from None
+            cause = "It calls print() with more than texts, numbers, arrays and its own tensors."
+            raise Refusal(Kind.CODE, cause, "Print the object's values.") from None
         if kwargs.get("file") is None:
             self._add_audience(None, lambda: (sys.stdout,), lambda: type(sys.stdout), caller)
 
@@ -155,6 +158,10 @@ class Reports:
             raise Unfollowed
 
         def operand_of(value: Any) -> Any:
+            # A display's own code might keep a tensor, write to it or differentiate it.
+            is_shown = function is print or id(function.__code__) in _LOG_FUNCTIONS
+            if is_shown and issubclass(type(value), torch.Tensor):
+                return step_to_show(value, self._snapshot, self._recorder)
             is_stream = issubclass(type(value), io.IOBase)
             return value if is_stream else texts.get(id(value)) or self._calls.operand_of(value)
 

@@ -1,4 +1,4 @@
-"""Follows draws from NumPy's random generators.
+"""Follows draws from NumPy's random generators, and from Python's.
 
 A guard repeats them on a copy, so that it changes nothing. The user's generator takes the copy's
 state just before the program runs, and goes back if that fails.
@@ -7,24 +7,29 @@ state just before the program runs, and goes back if that fails.
 import copy
 import functools
 import operator
-import types
+import random
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tremula._engine import Check
-from tremula.torch.effects import arrays
+from tremula.torch.effects import arrays, numbers
 from tremula.torch.effects.numpy_calls import NumpyCalls
 from tremula.torch.effects.steps import Step, Unfollowed
 from tremula.torch.obstacles import Kind, Refusal
-from tremula.torch.reads import disguises
+from tremula.torch.reads import disguises, trust
 from tremula.torch.reads.snapshot import Snapshot
 from tremula.torch.reads.sources import Variable
 from tremula.torch.tape.recorder import Recorder
 
-_KINDS = np.random.Generator, np.random.RandomState
+_KINDS = np.random.Generator, np.random.RandomState, random.Random
 _NO_DRAWS = {"seed", "get_state", "set_state", "spawn", "bit_generator", "shuffle", "bytes"}
+_CHOICES = {"choice", "choices", "sample"}
+_PYTHONS_DRAWS = {
+    *("random", "uniform", "randint", "randrange", "gauss", "triangular", *_CHOICES),
+    *(name for name in vars(random.Random) if name.endswith("variate")),
+}
 
 
 def _with_lists(state: Any) -> Any:
@@ -34,14 +39,26 @@ def _with_lists(state: Any) -> Any:
     return state.tolist() if type(state) is np.ndarray else state
 
 
+def _is_pythons(generator: Any) -> bool:
+    return issubclass(type(generator), random.Random)
+
+
+def _library_of(generator: Any) -> str:
+    return "Python" if _is_pythons(generator) else "NumPy"
+
+
 def _state_of(generator: Any) -> Any:
+    if _is_pythons(generator):
+        return generator.getstate()
     if issubclass(type(generator), np.random.RandomState):
         return _with_lists(generator.get_state(legacy=False))
     return _with_lists(generator.bit_generator.state)
 
 
 def _set_state(generator: Any, state: Any) -> None:
-    if issubclass(type(generator), np.random.RandomState):
+    if _is_pythons(generator):
+        generator.setstate(state)
+    elif issubclass(type(generator), np.random.RandomState):
         generator.set_state(state)
     else:
         generator.bit_generator.state = state
@@ -75,8 +92,18 @@ def commit_all(all_draws: Sequence[Draws]) -> bool:
     return True
 
 
-def _is_draw(name: str) -> bool:
+def _is_draw(generator: Any, name: str) -> bool:
+    if _is_pythons(generator):
+        return name in _PYTHONS_DRAWS and not trust.has_users_code(getattr(random.Random, name))
     return not name.startswith("_") and name not in _NO_DRAWS
+
+
+def _has_only_numbers(population: Any) -> bool:
+    """Python chooses the objects themselves, and a step could only give copies of them."""
+    kind = disguises.real_type(population)
+    if kind not in (list, tuple):
+        return kind is range
+    return all(type(numbers.plain(x)) in (int, float, bool) for x in population)
 
 
 _lookups: dict[int, Callable[[str], Any]] = {}  # by the ids of the generators that are disguised
@@ -103,7 +130,7 @@ class Samplers:
         self.is_recording_here: Callable[[], bool] = lambda: False
 
     def watch(self, node: int, generator: Any) -> bool:
-        """Tells whether it is one of NumPy's."""
+        """Tells whether it is a generator."""
         kind: type = type(generator)
         if kind not in _KINDS:
             return False
@@ -113,10 +140,17 @@ class Samplers:
         disguises.disguise(generator, _watched_kind(kind))
         return True
 
-    def stand_in_for(self, node: int, method: types.MethodType) -> Any:
-        """The functions of `numpy.random` are methods of one generator."""
-        kind, name = disguises.real_type(method.__self__), getattr(method.__func__, "__name__", "")
-        if kind not in _KINDS or not _is_draw(name) or vars(kind).get(name) is not method.__func__:
+    def stand_in_for(self, node: int, method: Any) -> Any:
+        """The functions of `random` and of `numpy.random` are methods of one generator."""
+        kind = disguises.real_type(method.__self__)
+        if kind not in _KINDS or not _is_draw(
+            method.__self__, name := getattr(method, "__name__", "")
+        ):
+            return None
+        if (
+            getattr(kind, name, None) is None
+            or getattr(kind, name).__get__(method.__self__) != method
+        ):
             return None
         self._snapshot.nodes.expect(node, Check.Is, method)
         return self._following(method.__self__, name, method)
@@ -127,8 +161,8 @@ class Samplers:
         with self._snapshot.noting():
             if not hasattr(generator, name):
                 return None
-            if not _is_draw(name):
-                cause = f"It uses {name} of one of NumPy's random generators."
+            if not _is_draw(generator, name):
+                cause = f"It uses {name} of one of {_library_of(generator)}'s random generators."
                 raise Refusal(Kind.RANDOMNESS, cause)
             return self._following(generator, name, getattr(generator, name))
         return None
@@ -138,13 +172,14 @@ class Samplers:
             if self._recorder.pause.depth or not self.is_recording_here():
                 return arrays.call_with_exposed(method, args, kwargs)
             with self._recorder.pause:
+                called = f"{_library_of(generator)}'s {name}()"
                 try:
                     return self._draw(generator, name, args, kwargs)
                 except Unfollowed:
-                    cause = f"It draws with NumPy's {name}(), in a way that cannot be followed."
+                    cause = f"It draws with {called}, in a way that cannot be followed."
                     self._recorder.obstacles.add(Kind.RANDOMNESS, cause, "Use PyTorch's instead.")
                 except Exception:
-                    cause = f"NumPy's {name}() raised an exception, and the function went on."
+                    cause = f"{called} raised an exception, and the function went on."
                     self._recorder.obstacles.add(Kind.ODD_DATA, cause, "Test for that case first.")
                     raise
             return method(*args, **kwargs)
@@ -154,6 +189,12 @@ class Samplers:
 
     def _draw(self, generator: Any, name: str, args: Any, kwargs: Any) -> Any:
         if not self._calls.can_follow():
+            raise Unfollowed
+        if (
+            _is_pythons(generator)
+            and name in _CHOICES
+            and not (args and _has_only_numbers(args[0]))
+        ):
             raise Unfollowed
         with self._snapshot.noting():
             self._check()
@@ -166,13 +207,15 @@ class Samplers:
     def _first_step(self, generator: Any) -> Step:
         nodes = self._snapshot.nodes
         begin = functools.partial(Draws, copy.deepcopy(generator), generator)
-        self.nodes.append(node := nodes.apply(begin, [], Variable("NumPy's random numbers")))
+        self.nodes.append(
+            node := nodes.apply(begin, [], Variable(f"{_library_of(generator)}'s random numbers"))
+        )
         nodes.expect(node, Check.Type, Draws)
         return Step(generator, nodes.call(node, operator.attrgetter("copy")), is_drawn=True)
 
     def _check(self) -> None:
         if any(_state_of(step.value) != state for step, state in self._drawn.values()):
-            cause = "Code that cannot be followed draws from NumPy's generator too."
+            cause = "Code that cannot be followed draws from its random generator too."
             raise Refusal(Kind.RANDOMNESS, cause, "Give the function a generator of its own.")
 
     finish = _check

@@ -105,7 +105,7 @@ class StandIns:
             return None
         if kind is np.ndarray:
             return self._for_array(node, value)
-        if kind is types.MethodType and self.edges.is_on:
+        if kind in (types.MethodType, types.BuiltinMethodType) and self.edges.is_on:
             return self.edges.samplers.stand_in_for(node, value)
         if kind is kinds.CACHED_FUNCTION:
             return self._for_cache(node, value)

@@ -26,7 +26,7 @@ class Step:
     node: int | None = None
     function: Callable[..., Any] | None = None  # of a late one. It gets the operands' values
     operands: tuple["Step | Number", ...] = ()
-    tensor: torch.Tensor | None = None  # that it is the array of
+    tensor: torch.Tensor | None = None  # that it is the array of, or that `function` gets
     buffers: frozenset[Buffer] = frozenset()  # the tensors' memory that it shows
     is_drawn: bool = False  # from a random generator
     is_steady: bool = False  # it has not been seen to change

@@ -126,7 +126,7 @@ class Templates:
     def _of_step(self, step: Step) -> Template:
         if (node := step.node) is not None:
             return lambda objects, *_: objects[node]
-        recipe = (step.function, step.operands) if step.function else (_NUMPY, (step.tensor,))
+        recipe = step.function or _NUMPY, step.operands if step.tensor is None else (step.tensor,)
         return self._of_objects.get(id(step)) or self._of_recipe(step, *recipe)
 
     def _of_tensor(self, tensor: torch.Tensor) -> Template:

@@ -46,7 +46,9 @@ _ASIDE = {
 }
 _ENVIRONMENT_LOOKUP = _code_of(type(os.environ).__getitem__)
 _REFUSED = {
-    id(_code_of(logging.Logger.findCaller)): "It logs more than texts, numbers and arrays.",
+    id(
+        _code_of(logging.Logger.findCaller)
+    ): "It logs more than texts, numbers, arrays and tensors.",
     id(_code_of(torch.manual_seed)): "It calls manual_seed().",
     id(_code_of(type(os.environ).__iter__)): "It goes through all environment variables.",
 }

@@ -5,6 +5,7 @@ import contextvars
 import gc
 import io
 import logging
+import random
 import threading
 import types
 from collections.abc import Iterable
@@ -22,7 +23,7 @@ from tremula.torch.reads.sources import is_in_arguments
 _MOST_OBJECTS = 300_000
 _HOLDERS = (
     *(dict, list, set, collections.deque, types.CellType, contextvars.ContextVar, threading.local),
-    *(np.ndarray, np.random.Generator, np.random.RandomState),
+    *(np.ndarray, np.random.Generator, np.random.RandomState, random.Random),
 )
 _EXITS = {"exit", "_exit", "quit"}
 TRAINED = torch.nn.Module, torch.nn.Parameter, torch.optim.Optimizer
