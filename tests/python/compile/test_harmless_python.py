@@ -144,13 +144,14 @@ def test_frames_outside_the_call_and_their_variables_are_refused():
     assert_refused(lambda x: x * len(variables()), "frames of its callers")
 
 
-def test_ids_that_key_a_calls_own_table_let_other_objects_pass():
+@pytest.mark.parametrize("limit", [9, 2**40])  # which might be an id
+def test_ids_that_key_a_calls_own_table_let_other_objects_pass(limit):
     def total(a, b):
         memo = {}
         for x in (a, b):
             if id(x) not in memo:
                 memo[id(x)] = x.sum()
-        return sum(memo.values())
+        return sum(memo.values()).clamp(max=limit)
 
     def program(wrap):
         function, kept = wrap(total), [torch.randn(4) for _ in range(12)]

@@ -14,7 +14,7 @@ class Identities:
     def __init__(self, nodes: GuardBuilder) -> None:
         self._nodes = nodes
         self._keys: dict[int, int] = {}  # the nodes, by their objects' ids
-        self._may_be_kept = False
+        self._lasting: set[int] = set()  # integers in Python's state that may be ids
 
     def add(self, value: Any, is_only_a_key: bool) -> None:
         if (node := self._nodes.node_of(value)) is None:
@@ -26,11 +26,16 @@ class Identities:
 
     def note_lasting(self, value: Any) -> None:
         """The call has read this from Python's state, or leaves it there."""
-        self._may_be_kept |= type(value) is int and value >= _LEAST_ADDRESS
+        if type(value) is int and value >= _LEAST_ADDRESS:
+            self._lasting.add(value)
 
     def finish(self) -> None:
-        for identity, node in self._keys.items() if self._may_be_kept else ():
-            self._pin(node, identity)
+        nodes, lasting = self._nodes, frozenset(self._lasting)
+        for identity, node in self._keys.items() if lasting else ():
+            if identity in lasting:
+                self._pin(node, identity)
+            else:  # any other object will do that those integers do not name either
+                nodes.expect(nodes.call(node, lambda x: id(x) in lasting), Check.Is, False)
 
     def _pin(self, node: int, identity: int) -> None:
         self._nodes.expect(self._nodes.call(node, id), Check.Equal, identity)
