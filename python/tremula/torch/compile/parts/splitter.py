@@ -2,6 +2,7 @@
 
 import collections
 import sys
+import threading
 import time
 import types
 from collections.abc import Hashable
@@ -68,9 +69,18 @@ class Splitter:
         self._module_calls = collections.Counter[ModulePart]()  # that a program made
         self._culprits: dict[Part, tuple[Obstacle, Blame]] = {}
         self._balance = 0.0  # but for what the present parts have gained
+        self._lock = threading.RLock()
 
     def __call__(self, sites: Sites, number: int, frame: types.FrameType, cells: Cells) -> int:
-        """The handler of all sites."""
+        """The handler of all sites. While one thread is in a part, others run the statements."""
+        if not self._lock.acquire(blocking=False):
+            return 0
+        try:
+            return self._enter(sites, number, frame, cells)
+        finally:
+            self._lock.release()
+
+    def _enter(self, sites: Sites, number: int, frame: types.FrameType, cells: Cells) -> int:
         part = self.plan.parts.get((sites, number))
         if part is None or is_observed():
             return 0
