@@ -15,7 +15,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import tremula
-from tremula.torch.compile.parts.plan import give_sites
+from tremula.torch.compile.parts.loops import LoopFinder
+from tremula.torch.compile.parts.plan import Plan, give_sites
 from twins import batch, network, run_twins
 
 
@@ -391,3 +392,61 @@ def test_a_callee_that_makes_two_steps_in_each_call():
         yield wrap(lambda: [step(*batch()) for _ in range(40)])(), first, second
 
     in_parts(program, 20)
+
+
+@pytest.mark.parametrize("through", ["a lambda", "its own step"])
+def test_the_closure_of_lbfgs_behind_code_that_can_have_no_parts(through):
+    def program(wrap):
+        model, (x, y) = network().double(), (x.double() for x in batch())
+        optimizer = torch.optim.LBFGS(model.parameters(), lr=0.2, max_iter=3)
+
+        def closure():
+            optimizer.zero_grad()
+            loss = F.mse_loss(model(x).sin(), y)
+            loss.backward()
+            return loss
+
+        step = wrap((lambda f: optimizer.step(f)) if through == "a lambda" else optimizer.step)
+        for _ in range(16):
+            yield step(closure).item(), model
+
+    facts = in_parts(program, 12)
+    assert [part.function for part in facts.parts] == ["closure"]
+    assert facts.eager_calls <= 10
+
+
+def test_a_loop_takes_from_an_iterator_and_appends_to_a_dict_of_lists():
+    def program(wrap):
+        model, optimizer = training()
+
+        @wrap
+        def train(batches, history, model, optimizer):
+            for _ in range(60):
+                x, y = next(batches)
+                loss = F.mse_loss(model(x), y)
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+                history["loss"].append(loss.item())
+            return history
+
+        yield train((batch() for _ in range(60)), {"loss": []}, model, optimizer), model
+
+    (part,) = in_parts(program, 20).parts
+    first, last = map(int, part.lines.rpartition(":")[2].split("-"))
+    assert last - first == 4
+
+
+def test_the_end_of_an_epoch_does_not_make_the_loop_over_epochs_a_step():
+    finder, plan = LoopFinder(), Plan()
+
+    def epoch():
+        for _ in range(4):  # so the steps that are compared lie in two epochs
+            finder.note_step(plan)
+
+    def run():
+        for _ in range(5):
+            epoch()
+
+    run()
+    assert {part.body.code.co_name for part in plan.parts.values()} == {"epoch"}

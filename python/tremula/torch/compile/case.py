@@ -57,13 +57,13 @@ class Case:
         recording.stand_ins.edges.follow(recording.stand_ins.sizes)
         recording.snapshot.logs = self.history.logs
         recording.on_unseen_backward = on_unseen_backward
-        self._grown: list[Source] = []
+        self.grown: list[Source] = []
         meter = Meter(recording, funds or 0)
         if funds is None:
             meter.allow_only_a_glance()
 
         def finish(result: Any) -> None:
-            self._grown = note_growth(recording.snapshot)
+            self.grown = note_growth(recording.snapshot)
             self.outcome = sum_up(recording, result)
 
         try:
@@ -140,7 +140,7 @@ class Case:
         """For a source that differs in each call."""
         if self.obstacle:
             return self.obstacle
-        if source in self._grown:
+        if source in self.grown:
             cause = f"It appends to the list {source}, and reads it."
             return Obstacle(Kind.EFFECT, cause, "Return the value, and append it outside.", "")
         cause = f"It reads {source}, which is different in each call."

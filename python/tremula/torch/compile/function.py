@@ -243,7 +243,7 @@ class CompiledFunction:
             if last and self._policy.are_new_sizes(last.other_sizes(arguments)):
                 return IN_PYTORCH
             change = last.what_differs(arguments) if last else None
-            if last and history.keeps_differing(change) and change:
+            if last and history.keeps_differing(change, change in last.grown) and change:
                 self._refuse(last.obstacle_from(change), blame=last.blame or Blame((), change))
             if not self._policy.can_pay_to_record(history, change) or not can_see_frames():
                 return IN_PYTORCH
@@ -262,7 +262,8 @@ class CompiledFunction:
         policy = self._policy
         if sampler.obstacle:
             if policy.sets_of_sizes > _MOST_CASES // 2 and not self.strict:
-                self._refuse(sampler.obstacle)
+                changes = filter(None, (x.what_differs(arguments) for x in self._cases))
+                self._refuse(sampler.obstacle, blame=Blame((), next(changes, None)))
             return _FIXED
         sampler.missed += 1
         served = self._compiled_calls - sampler.calls_before

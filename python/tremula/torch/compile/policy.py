@@ -97,12 +97,12 @@ class History:
                 self.differences, self.last_change = 0, None
         return len(seen) > most
 
-    def keeps_differing(self, change: Source | None) -> bool:
-        """Told what kept the last recording from being used."""
+    def keeps_differing(self, change: Source | None, has_grown: bool = False) -> bool:
+        """Told what kept the last recording from being used, and if that call appended to it."""
         is_same = bool(self.unused_recordings) and change == self.last_change
         self.differences = self.differences + 1 if is_same else 0
         # Calls that were not recorded prove less, since they may be like each other.
-        is_constant = self.differences >= (3 if self.futile_changes >= 2 else 8)
+        is_constant = self.differences >= (3 if self.futile_changes >= 2 or has_grown else 8)
         return is_constant or self.unused_recordings >= _FREE_RECORDINGS
 
     def is_futile(self, change: Source | None) -> bool:

@@ -92,8 +92,8 @@ class Recording:
     def _on_obstacle(self) -> None:
         if self._caller and threading.get_ident() == self._thread:
             with self._pause:
-                sources = self.snapshot.nodes.sources
-                source = sources[-1] if sources else None
+                node = self.snapshot.last_node
+                source = None if node is None else self.snapshot.nodes.sources[node]
                 self.blame = Blame(places_below(self._caller), source, tuple(self._wrapped))
         with self._pause:
             self.snapshot.tensors.open_gates()

@@ -12,7 +12,7 @@ from tremula.torch.reads.attributes import HOOKS
 from tremula.torch.reads.guards import MISSING
 from tremula.torch.reads.holders import Namespace, slot_value
 from tremula.torch.reads.snapshot import Snapshot
-from tremula.torch.reads.sources import Attribute, Source, is_in_arguments
+from tremula.torch.reads.sources import Argument, Attribute, Source
 from tremula.torch.reads.tensors import HeldTensor
 from tremula.torch.tape.buffers import Buffers
 
@@ -123,7 +123,7 @@ def note_growth(snapshot: Snapshot) -> list[Source]:
     grown = [sources[x.node] for x in snapshot.lists if list.__len__(x.items) > len(x.before)]
     queues = (x for x in snapshot.probes if type(x.value) is collections.deque)
     grown += [sources[x.node] for x in queues if not _are_same(x.question(x.value), x.answer)]
-    snapshot.logs.update(source for source in grown if not is_in_arguments(source))
+    snapshot.logs.update(source for source in grown if not isinstance(source, Argument))
     return grown
 
 

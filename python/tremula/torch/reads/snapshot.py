@@ -54,6 +54,7 @@ class Snapshot:
         self._obstacles, self._pause, self.scope = obstacles, pause, scope
         self.buffers = buffers
         self.nodes = GuardBuilder()
+        self.last_node: int | None = None  # whose object was reached last
         self.tensors = HeldTensors(self.nodes, buffers, self.reach)
         self.identities = Identities(self.nodes)
         self.watched = watched.WatchedContainers(
@@ -119,7 +120,7 @@ class Snapshot:
         return value
 
     def _reach(self, node: int, value: Any, replaceable: bool) -> Any:
-        kind = disguises.real_type(value)
+        kind, self.last_node = disguises.real_type(value), node
         if kind is int:
             self.identities.note_lasting(value)
         if replaceable and (stand_in := self.stand_in_for(node, value)) is not None:

@@ -27,6 +27,7 @@ class LoopFinder:
     def __init__(self) -> None:
         self._steps = self._tries = 0
         self._before: list[types.FrameType] = []
+        self._loops: set[tuple[str, int]] = set()  # the functions that hold those it has found
 
     def note_step(self, plan: Plan) -> bool:
         """Of one that runs in PyTorch. Tells whether a search has ended with it."""
@@ -37,12 +38,22 @@ class LoopFinder:
             return False
         frames = users_frames()
         shared = sum(a is b for a, b in zip(self._before, frames))
+        if any(_key(x) in self._loops for x in frames[shared:]):  # an epoch has just ended
+            self._before = frames
+            return False
         self._tries += 1
         # One iteration may make several steps, as a GAN's does.
         is_found = shared > 0 and _add_parts(plan, frames[shared - 1], frames[shared:])
+        if is_found:
+            self._loops.add(_key(frames[shared - 1]))
         if is_found or self._tries >= _MOST_TRIES:
             self._before = []
         return not self._before
+
+
+def _key(frame: types.FrameType) -> tuple[str, int]:
+    """Its code changes when it gets sites."""
+    return frame.f_code.co_filename, frame.f_code.co_firstlineno
 
 
 def _add_parts(plan: Plan, loop: types.FrameType, called: list[types.FrameType]) -> bool:

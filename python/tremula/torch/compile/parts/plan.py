@@ -55,6 +55,17 @@ def _replace_everywhere(replacements: dict[Any, tuple[types.CodeType, types.Code
     accept_equivalents(by_id)
 
 
+def outermost_workers(probe: Probe) -> Iterable[Sites]:
+    """Gives sites to the first function in each chain of calls that can have them."""
+    firsts = (next((x for x in chain if _can_have_sites(x)), None) for chain in probe.calls())
+    codes = dict.fromkeys(filter(None, firsts))
+    return give_sites(x for x in codes if probe.operators_under(x) >= FEWEST_OPERATORS).values()
+
+
+def _can_have_sites(code: types.CodeType) -> bool:
+    return code.co_name.isidentifier() and prepared(code) is not None
+
+
 def path_to(run: Run, line: int) -> list[Statement]:
     """The statements around a line, from the outermost."""
     for statement in run:

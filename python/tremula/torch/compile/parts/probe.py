@@ -87,6 +87,10 @@ class Probe:
             if any((x.code.co_filename, x.code.co_firstlineno) == key for x in stack)
         )
 
+    def calls(self) -> list[list[types.CodeType]]:
+        """Each chain of calls that led to an operator, from the outermost."""
+        return [[x.code for x in stack] for stack in self._stacks]
+
     def callees_of(self, file: str, run: Run) -> collections.Counter[types.CodeType]:
         """The functions that it calls, with their operators. Lambdas and the like are skipped."""
         callees = collections.Counter[types.CodeType]()

@@ -52,6 +52,7 @@ class SplittingFunction(CompiledFunction):
         self._may_loop = not strict  # until its first call has shown
         self._has_long_loop = False
         self._calls_with_parts = 0
+        self._seeks_callees = False  # in its next plain call, since it can have no parts itself
 
     def _source(self) -> types.FunctionType | None:
         module = self._module()
@@ -113,10 +114,23 @@ class SplittingFunction(CompiledFunction):
             return case.record(self._plain, arguments, False, funds, on_backward)
 
     def _call_plain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._seeks_callees and not self.strict and not private.is_intercepted():
+            return self._call_probed(args, kwargs)
         if (splitter := self._splitter) is None or self.strict:
             return super()._call_plain(args, kwargs)
         with self._in_parts(splitter):
             return super()._call_plain(args, kwargs)
+
+    def _call_probed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Makes parts of the functions that do its work, such as an optimizer's closure."""
+        from tremula.torch.compile.parts.plan import outermost_workers
+        from tremula.torch.compile.parts.probe import Probe
+
+        self._seeks_callees, probe = False, Probe()
+        result = probe.call(super()._call_plain, args, kwargs)
+        for sites in outermost_workers(probe):
+            (self._splitter or self._new_splitter()).plan.add_function(sites, patience=1)
+        return result
 
     @contextlib.contextmanager
     def _in_parts(self, splitter: "Splitter") -> Iterator[None]:
@@ -154,10 +168,11 @@ class SplittingFunction(CompiledFunction):
             is_one_part = len(splitter.plan.add_function(sites, patience=1)) == 1
             if is_one_part and not self._compiled_calls and len(codes) == 1:
                 splitter.known = obstacle, blame
+        self._seeks_callees = self._splitter is None
 
     def _how_it_runs(self) -> str:
         in_parts = "runs in PyTorch, uncompiled but for the parts that can be"
-        return in_parts if self._splitter else super()._how_it_runs()
+        return in_parts if self._splitter or self._seeks_callees else super()._how_it_runs()
 
     def _inspect(self) -> Inspection:
         facts = super()._inspect()
@@ -173,6 +188,6 @@ class SplittingFunction(CompiledFunction):
         if self._obstacle is None or explanation.obstacles:
             return explanation
         obstacle, blame = self._obstacle
-        calls = list(map(str, blame.places)) or [obstacle.line]
+        calls = list(map(str, blame.places)) or list(filter(None, [obstacle.line]))
         only = Hindrance(obstacle.kind.value, obstacle.cause, obstacle.way_out, calls, 1.0)
         return dataclasses.replace(explanation, obstacles=[only])
