@@ -1,4 +1,4 @@
-"""e3nn: an equivariant network learns an energy of small clusters, which depends on their angles."""
+"""e3nn: an equivariant network learns an energy that depends on the angles in a cluster."""
 
 import torch
 from e3nn import o3

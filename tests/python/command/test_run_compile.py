@@ -1,10 +1,13 @@
 """`tremula run --compile` gives an unedited program's results, and says what it compiled."""
 
 import re
+import socket
 import subprocess
 import sys
 
 import pytest
+import torch
+from torch.testing import assert_close
 
 START = """
 import torch
@@ -41,6 +44,21 @@ def train(policy):
     with torch.no_grad():
         return sum(int(policy.act(torch.randn(8, 4).double())) for _ in range(200))
 """
+UNDER_DDP = """
+import torch.distributed as dist
+
+dist.init_process_group("gloo")
+wrapper = nn.parallel.DistributedDataParallel(model)
+torch.manual_seed(dist.get_rank())
+for _ in range(80):
+    x = torch.randn(8, 4).double()
+    optimizer.zero_grad()
+    loss = (wrapper(x) - x).square().mean()
+    loss.backward()
+    optimizer.step()
+torch.save(model.state_dict(), f"{dist.get_rank()}.pt")
+dist.destroy_process_group()
+"""
 
 
 def run(folder, *arguments):
@@ -73,6 +91,26 @@ def test_a_module_with_an_imported_loop_and_a_policy(tmp_path):
         ["train", "act"],
         ["act", "train"],
     )
+
+
+def test_two_processes_under_torchrun_train_as_one_with_both_batches(tmp_path, monkeypatch):
+    (tmp_path / "train.py").write_text(START + UNDER_DDP)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = "--master-addr=127.0.0.1", f"--master-port={server.getsockname()[1]}"
+    torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", *address
+    finished = run(tmp_path, *torchrun, "-m", "tremula", "run", "--compile", "train.py")
+    assert re.findall(r"Compiled (\d+) part", finished.stderr) == ["2"]
+
+    exec(START, plain := {})
+    generators = [torch.Generator().manual_seed(rank) for rank in range(2)]
+    for _ in range(80):
+        x = torch.cat([torch.randn(8, 4, generator=g) for g in generators]).double()
+        plain["optimizer"].zero_grad()
+        (plain["model"](x) - x).square().mean().backward()
+        plain["optimizer"].step()
+    for rank in range(2):
+        assert_close(torch.load(tmp_path / f"{rank}.pt"), plain["model"].state_dict())
 
 
 def test_a_program_without_pytorch_keeps_its_exit_status(tmp_path):

@@ -64,7 +64,9 @@ def test_a_program_is_compiled_and_trains_as_in_eager(name, tmp_path):
 
 def test_each_recipe_is_a_line_of_its_program():
     page = (ROOT / "docs/parts.md").read_text()
-    rows = re.findall(r"^\| \[.*\]\(\.\./benchmarks/programs/(.*?)\) \| `(.*?)`", page, re.MULTILINE)
+    rows = re.findall(
+        r"^\| \[.*\]\(\.\./benchmarks/programs/(.*?)\) \| `(.*?)`", page, re.MULTILINE
+    )
     assert sorted(name for name, _ in rows) == PROGRAMS
     for name, line in rows:
         assert f"if run.uses_recipe: {line} " in " ".join((FOLDER / name).read_text().split())
