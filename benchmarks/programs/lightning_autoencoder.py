@@ -40,7 +40,7 @@ def main() -> None:
         accelerator="cpu", max_steps=run.steps, logger=False, enable_checkpointing=False
     )
     if run.uses_recipe:
-        module.training_step = tremula.compile(module.training_step)
+        module.training_step = tremula.compile(module.training_step)  # type: ignore[method-assign]
     with run.training(module.parameters()):
         trainer.fit(module, DataLoader(TensorDataset(points), 32, shuffle=True))
 
