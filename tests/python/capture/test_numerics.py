@@ -59,6 +59,16 @@ def test_special_values(name):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_nextafter_gives_the_very_bits(dtype):
+    info = torch.finfo(dtype)
+    edges = torch.tensor([info.max, info.tiny, info.tiny * info.eps], dtype=dtype)
+    values = torch.cat([SPECIAL[:-1].to(dtype), edges, -edges])
+    pairs = values[:, None], values[None]
+    got, wanted = infer(torch.nextafter, *pairs), torch.nextafter(*pairs)
+    assert torch.equal(got.view(torch.uint8), wanted.view(torch.uint8))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_logarithms_of_powers_are_whole(dtype):
     twos, tens = torch.arange(-120, 121, dtype=dtype), torch.arange(10, dtype=dtype)
     assert infer(torch.log2, 2**twos).equal(twos)

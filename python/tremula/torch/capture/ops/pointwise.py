@@ -347,6 +347,18 @@ def signbit(call: Call, x: Value) -> Value:
     return x.widened().bitcast(torch.int64 if x.dtype == torch.float64 else torch.int32) < 0
 
 
+@lowers("nextafter", "prims::nextafter")
+def nextafter(call: Call, x: Value, towards: Value) -> Value:
+    """The bits of a float, but for its sign, count up with its magnitude."""
+    if x.dtype != towards.dtype or x.dtype not in (torch.float32, torch.float64):
+        return NotImplemented
+    integer = torch.int64 if x.dtype == torch.float64 else torch.int32
+    bits, sign = x.bitcast(integer), towards.bitcast(integer) & torch.iinfo(integer).min
+    moved = where((x < towards).eq(x > 0), bits + 1, bits - 1)
+    moved = where(x.eq(0), sign + 1, moved).bitcast(x.dtype)
+    return where(x.ne(x) | towards.ne(towards), math.nan, where(x.eq(towards), towards, moved))
+
+
 @functools.cache
 def _out_of_range(source: torch.dtype, target: torch.dtype) -> list[int]:
     """What PyTorch makes of a float that is too high, too low or NaN. Processors differ."""
