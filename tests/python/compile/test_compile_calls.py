@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import tremula
-from twins import assert_compiles, batch, network
+from twins import assert_compiles, batch, network, run_twins
 
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -209,3 +209,14 @@ def test_a_forked_child_does_without_openmp():
 def test_what_is_no_function():
     with pytest.raises(TypeError, match="a function, a method or a module"):
         tremula.compile(nn.Linear)
+
+
+@pytest.mark.parametrize("reads_it", [False, True], ids=["its length", "its first rows"])
+def test_a_batch_beside_the_data_set_that_it_is_a_slice_of(reads_it):
+    def program(wrap):
+        data = torch.randn(100, 3)
+        step = wrap(lambda x: x * len(data) + (data[:4] if reads_it else 1))
+        for start in [0] * 4 + list(range(0, 96, 4)):
+            yield step(data[start : start + 4])
+
+    assert run_twins(program, strict=False).eager_calls <= (28 if reads_it else 3)

@@ -62,6 +62,7 @@ class Buffers:
         self._new_numbers = itertools.count()
         self._addresses: list[int] = []  # of the old ones
         self.writes = collections.Counter[Buffer]()
+        self.operands: set[View] = set()  # of any operator, also one that only makes a view
 
     def __contains__(self, tensor: torch.Tensor) -> bool:
         return is_plain(tensor) and private.storage_id(tensor) in self._by_storage

@@ -226,6 +226,7 @@ class Recorder(private.DispatchMode):
     def _note(self, traits: Traits, operands: Any, generator: int | None, result: Any) -> None:
         self.on_operator()
         args, kwargs, views = operands
+        self._buffers.operands.update(views)
         if traits.is_metadata:
             return
         results = self._results(traits, result)

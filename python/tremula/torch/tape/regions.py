@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -24,7 +25,7 @@ from tremula.torch.tape.entries import (
 )
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class _Stretch:
     start: int
     end: int
@@ -44,19 +45,32 @@ def _overlapping(owners: Iterable[Owner], buffers: Buffers) -> list[_Stretch]:
     return stretches
 
 
+def _idle_wholes(stretch: _Stretch, buffers: Buffers) -> list[Owner]:
+    """Such as a data set that is only asked for its length. Each batch lies elsewhere in it."""
+    spans = [x.view.span for x in stretch.owners if x.view in buffers.operands]
+    longest = max(spans, default=math.inf)
+    return [x for x in stretch.owners if x.view.span > longest]
+
+
 class Regions:
-    def __init__(self, owners: Iterable[Owner], buffers: Buffers, is_sample: bool = False) -> None:
+    def __init__(self, owners: Sequence[Owner], buffers: Buffers, is_sample: bool = False) -> None:
         self._buffers, self._is_sample = buffers, is_sample
         self._stretches = _overlapping(owners, buffers)
+        idle = [x for s in self._stretches if s.owners[1:] for x in _idle_wholes(s, buffers)]
+        if idle:
+            self._stretches = _overlapping((x for x in owners if x not in idle), buffers)
+        apart = [stretch for x in idle for stretch in _overlapping([x], buffers)]
         self._starts = [stretch.start for stretch in self._stretches]
-        self._by_start: dict[int, Region] = {}
+        self._regions: dict[_Stretch, Region] = {}
         self._resolved: dict[int, tuple[View, View]] = {}  # by the id of the first
         # Numbered by their owners' places, so that addresses leave no trace.
-        for stretch in sorted(self._stretches, key=lambda x: min(o.place for o in x.owners)):
-            buffer = Buffer(len(self._by_start), stretch.end - stretch.start, is_old=True)
+        for stretch in sorted(
+            self._stretches + apart, key=lambda x: min(o.place for o in x.owners)
+        ):
+            buffer = Buffer(len(self._regions), stretch.end - stretch.start, is_old=True)
             moved = (x._replace(view=self._moved(x.view, buffer, stretch)) for x in stretch.owners)
-            self._by_start[stretch.start] = Region(buffer, tuple(moved))
-        self.all = tuple(self._by_start.values())
+            self._regions[stretch] = Region(buffer, tuple(moved))
+        self.all = tuple(self._regions.values())
         self.owner_views = {x.place: x.view for region in self.all for x in region.owners}
 
     def _moved(self, view: View, buffer: Buffer, stretch: _Stretch) -> View:
@@ -71,7 +85,7 @@ class Regions:
             return view
         if id(view) not in self._resolved:
             stretch = self._stretch_of(view, line)
-            moved = self._moved(view, self._by_start[stretch.start].buffer, stretch)
+            moved = self._moved(view, self._regions[stretch].buffer, stretch)
             self._resolved[id(view)] = view, moved
         return self._resolved[id(view)][1]
 
