@@ -44,6 +44,33 @@ def in_parts(program, least_calls):
     return facts
 
 
+def test_a_loop_that_slices_its_batches_and_resets_its_sum():
+    def program(wrap):
+        model, optimizer = training()
+        inputs, targets = (torch.cat(x) for x in zip(*(batch() for _ in range(200))))
+        size = len(inputs) // 200
+
+        @wrap
+        def train():
+            total, sums = 0.0, []
+            for start in range(0, len(inputs), size):
+                x, y = inputs[start : start + size], targets[start : start + size]
+                optimizer.zero_grad()
+                loss = F.mse_loss(model(x), y)
+                loss.backward()
+                optimizer.step()
+                total += loss.item()
+                if start % (20 * size) == 0:
+                    sums.append(total)
+                    total = 0
+            return sums
+
+        yield train(), model.state_dict()
+
+    facts = in_parts(program, 150)
+    assert len(facts.parts) == 1 and not facts.varying_sizes
+
+
 def test_the_loop_of_a_function_that_is_called_once(log):
     def program(wrap):
         model, optimizer = training()
@@ -450,3 +477,28 @@ def test_the_end_of_an_epoch_does_not_make_the_loop_over_epochs_a_step():
 
     run()
     assert {part.body.code.co_name for part in plan.parts.values()} == {"epoch"}
+
+
+def test_a_run_that_leaves_many_results_has_its_busiest_callee_compiled():
+    def program(wrap):
+        model, optimizer = training()
+
+        def features(x):
+            hidden = model(x)
+            for _ in range(6):
+                hidden = hidden.sin() * 0.9 + 0.1
+            return hidden
+
+        @wrap
+        def terms(x):
+            time.time()
+            hidden = features(x)
+            return [hidden * k for k in range(8)]
+
+        for _ in range(20):
+            optimizer.zero_grad()
+            (sum(terms(batch()[0])) / 28).square().mean().backward()
+            optimizer.step()
+        yield model.state_dict()
+
+    assert [part.function for part in in_parts(program, 5).parts] == ["features"]

@@ -123,10 +123,16 @@ class Case:
             return None
         conditions = self._conditions
         if not conditions.hold(objects):
-            is_int = conditions.failed_by_an_int and conditions.failed_node is not None
-            return (objects[conditions.failed_node or 0],) if is_int else None
+            return (objects[conditions.failed_node or 0],) if self.pinned_source else None
         is_match = self.guard.match(arguments) is not None
         return None if is_match else tuple(objects[node].shape for node in self._tensor_nodes)
+
+    @property
+    def pinned_source(self) -> Source | None:
+        """Of the integer that has just failed its condition, if one has."""
+        node = self._conditions.failed_node
+        is_int = self._conditions.failed_by_an_int and node is not None
+        return self.guard.sources[node or 0] if is_int else None
 
     def what_differs(self, arguments: Arguments) -> Source | None:
         """In a call that it does not stand for."""

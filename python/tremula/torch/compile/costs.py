@@ -43,8 +43,8 @@ class Work:
 
     @functools.cached_property
     def eager(self) -> float:
-        operators = max(self.operators + self.unseen_operators, 1)
-        return _TO_RUN * operators + _FOR_AN_ELEMENT * self.elements + _FOR_AN_EVENT * self.events
+        operators = of_operators(self.operators + self.unseen_operators)
+        return operators + _FOR_AN_ELEMENT * self.elements + _FOR_AN_EVENT * self.events
 
     @property
     def overhead(self) -> float:
@@ -80,6 +80,11 @@ class Work:
     def break_even(self) -> int:
         """The plain calls that take twice as long as recording and compiling the operators."""
         return math.ceil(2 * (_TO_RECORD + _TO_COMPILE) * max(self.operators, 1) / self.eager)
+
+
+def of_operators(count: int) -> float:
+    """In PyTorch, whatever their sizes."""
+    return _TO_RUN * max(count, 1)
 
 
 def of_a_miss(guards: Sequence[Work]) -> float:

@@ -30,13 +30,14 @@ from tremula.torch.compile.variant import FAILED, OTHER_MEMORY, Variant
 from tremula.torch.obstacles import Kind, Obstacle, obstacle_of
 from tremula.torch.reads.frames import can_see_frames
 from tremula.torch.reads.guards import Guard
+from tremula.torch.reads.sources import Source
 
 if TYPE_CHECKING:
     from tremula.torch.compile.sizes.sampler import Sampler
 
 _FIXED = object()  # in place of a result: the call is to be treated as one with fixed sizes
 IN_PYTORCH = object()  # in place of a result: the call is still to be made
-_MOST_CASES = 32
+_MOST_CASES, _CASES_COMPARED = 32, 3
 _MOST_WRONG_PATHS = 8  # after so many, a quarter of the calls must not take one
 _LONG_WAIT = 256  # calls with varying sizes, after which the user is told that none was compiled
 _MODE = Obstacle(
@@ -239,9 +240,10 @@ class CompiledFunction:
                 return result
             if not self._policy.is_due(history, has_program):
                 return IN_PYTORCH
-            last = next((case for case in self._cases if case.history is history), None)
-            if last and self._policy.are_new_sizes(last.other_sizes(arguments)):
+            cases = [case for case in self._cases if case.history is history]
+            if self._has_new_sizes(cases, arguments):
                 return IN_PYTORCH
+            last = cases[0] if cases else None
             change = last.what_differs(arguments) if last else None
             if last and history.keeps_differing(change, change in last.grown) and change:
                 self._refuse(last.obstacle_from(change), blame=last.blame or Blame((), change))
@@ -251,6 +253,18 @@ class CompiledFunction:
             return record(Case(settings, history, change), arguments)
         finally:
             locks.compiling.release()
+
+    def _has_new_sizes(self, cases: Sequence[Case], arguments: Arguments) -> bool:
+        """The last case may be an odd one, as is the call after a sum was reset to 0."""
+        for case in cases[:_CASES_COMPARED]:
+            if (sizes := case.other_sizes(arguments)) is not None:
+                if source := case.pinned_source:
+                    self._note_pinned(case, source)
+                return self._policy.are_new_sizes(sizes)
+        return False
+
+    def _note_pinned(self, case: Case, source: Source) -> None:
+        """For subclasses: only this integer has kept the case from standing for a call."""
 
     def _sample(self, arguments: Arguments, settings: Any) -> Any:
         """Records the call as a sample of varying sizes, which may complete a family."""

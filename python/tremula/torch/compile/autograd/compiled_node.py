@@ -19,6 +19,7 @@ from tremula.torch.obstacles import Obstacle, obstacle_of
 from tremula.torch.tape.buffers import is_plain
 
 _MOST_SLOW_QUESTIONS = 2  # after these, an input counts as wanted unless more would be freed for it
+_MOST_COPIED = 8192  # elements. Copying them takes less time than calling an operator by its name
 _MODIFIED = (
     "one of the variables needed for gradient computation has been modified by an inplace "
     "operation: a tensor of shape {shape}, which a compiled call saved, is at version {now}; "
@@ -37,8 +38,9 @@ class Passes:
 
 def _anchor(tensor: torch.Tensor) -> torch.Tensor:
     """It keeps the edge that the tensor has now, even past a write in place, but not its memory."""
-    anchor = private.unsafe_view(tensor, tensor.shape)
-    anchor.data = torch.empty(0, dtype=tensor.dtype)
+    is_small = tensor.numel() <= _MOST_COPIED
+    anchor = tensor.clone() if is_small else private.unsafe_view(tensor, tensor.shape)
+    anchor.data = tensor.new_empty(0)
     return anchor
 
 

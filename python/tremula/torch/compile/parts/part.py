@@ -15,6 +15,7 @@ from tremula.torch.compile.blame import Blame
 from tremula.torch.compile.case import Arguments, Case
 from tremula.torch.compile.function import IN_PYTORCH, TOO_SMALL, CompiledFunction
 from tremula.torch.compile.parts.probe import Probe
+from tremula.torch.compile.parts.reading import line_that_reads
 from tremula.torch.compile.policy import History, Policy, shapes_of_tensors
 from tremula.torch.compile.program import Program
 from tremula.torch.obstacles import Kind, Obstacle
@@ -26,6 +27,12 @@ _LEAST_SAVING = 15  # microseconds, which is what moving the variables takes
 _FEW_STRETCHES = 4
 _PROBE_BACK_OFF = 16  # since a branch that holds the work may only be taken later
 _PLAIN_CALLS_FORGIVEN = 32  # of a part that has a program, before it may be split
+_FRAYED = Obstacle(
+    Kind.AUTOGRAD,
+    "It leaves many tensors that need gradients, so its busiest callee is compiled instead.",
+    "",
+    "",
+)
 
 
 def _call(function: Any, first: Any, /, **inputs: Any) -> Any:
@@ -53,9 +60,12 @@ def _sources(names: Iterable[str]) -> frozenset[Source]:
 class PartFunction(CompiledFunction):
     """It keeps its obstacle for the splitter, and warns of none."""
 
-    def __init__(self, body: Body, outlined: Outlined, programs: Function[Program]) -> None:
+    def __init__(
+        self, body: Body, run: Run, outlined: Outlined, probe: Probe, programs: Function[Program]
+    ) -> None:
         super().__init__(_call, strict=False, programs=programs)
-        self.__name__ = outlined.code.co_name
+        self.__name__, self._file = outlined.code.co_name, body.code.co_filename
+        self._statements, self._probe = run, probe
         logs, counters = _sources(outlined.appended), _sources(body.assigned_in_loops)
         self._policy = Policy(
             False, shapes_of_tensors, lambda: History(logs=set(logs), counters=counters)
@@ -72,17 +82,28 @@ class PartFunction(CompiledFunction):
         if obstacle and obstacle != self.obstacle and obstacle.kind is not Kind.SURROUNDINGS:
             self.obstacle, self.blame = obstacle, blame or Blame()
 
+    def _note_pinned(self, case: Case, source: Source) -> None:
+        """To leave an early `data[i : i + n]` in Python costs less than to sample its offsets."""
+        line = line_that_reads(self._statements, source) or math.inf
+        early = [x for x in self._statements if first_line(x.node) <= line]
+        if early and 4 * self._probe.operators_in(self._file, early) < self._probe.operators:
+            self._refuse(case.obstacle_from(source), blame=Blame((), source))
+
     def _try(self, case: Case, objects: list[Any], arguments: Arguments) -> Any:
         """Nobody asked for this part, so it must promise a clear gain."""
         work, saving = case.work, case.work.saving(0, 0)
-        if saving > _LEAST_SAVING:
-            # Each stretch of its backward pass is a program, so it must first show that it recurs.
-            if work.stretches > _FEW_STRETCHES and case.recurrences * saving < work.compiling / 2:
-                case.recurrences += 1
-                return IN_PYTORCH
+        # Each stretch of its backward pass is a program, and a node of autograd's.
+        is_frayed = work.stretches > _FEW_STRETCHES and saving < work.overhead / 3
+        if is_frayed and (places := self._probe.calls_with_most_work()):
+            case.outcome, case.obstacle = None, _FRAYED
+            self._refuse(case.obstacle, blame=Blame(places))
+        elif saving <= _LEAST_SAVING:
+            case.outcome, case.obstacle = None, TOO_SMALL
+            self._refuse(case.obstacle)
+        elif work.stretches > _FEW_STRETCHES and case.recurrences * saving < work.compiling / 2:
+            case.recurrences, case.history.differences = case.recurrences + 1, 0
+        else:
             return super()._try(case, objects, arguments)
-        case.outcome, case.obstacle = None, TOO_SMALL
-        self._refuse(case.obstacle)
         return IN_PYTORCH
 
     @property
@@ -138,7 +159,7 @@ class Part:
             lambda args, kwargs: self.probe.call(_call, *args, **kwargs), frame, cells
         )
         if self.probe.operators >= FEWEST_OPERATORS:
-            self.function = PartFunction(self.body, self.outlined, programs)
+            self.function = PartFunction(self.body, self.run, self.outlined, self.probe, programs)
             self.due, self._calls_before = 0, self.calls
         return following
 

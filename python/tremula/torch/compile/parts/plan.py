@@ -13,10 +13,10 @@ from tremula.source.statements import Run, Statement
 from tremula.torch.compile.blame import Blame, Place
 from tremula.torch.compile.parts.part import FEWEST_OPERATORS, Part
 from tremula.torch.compile.parts.probe import Probe
+from tremula.torch.compile.parts.reading import line_that_reads
 from tremula.torch.obstacles import Kind, Obstacle
 from tremula.torch.reads import trust
 from tremula.torch.reads.guards import accept_equivalents
-from tremula.torch.reads.sources import Argument, Attribute, Source, Variable, chain
 
 PATIENCE = 3  # a run's first calls often set things up, and many have no more
 
@@ -73,28 +73,6 @@ def path_to(run: Run, line: int) -> list[Statement]:
             inner = (path_to(block, line) for block in statement.blocks.values())
             return [statement, *next(filter(None, inner), ())]
     return []
-
-
-def _names_of(source: Source | None) -> list[str]:
-    """That a statement which reads it may have in it, the most telling first."""
-    names = []
-    for link in chain(source) if source else ():
-        if isinstance(link, Attribute | Variable) and link.name != "self":
-            names.append(link.name)
-        elif isinstance(link, Argument) and link.key != "self":
-            names.append(str(link.key))
-    return names
-
-
-def _line_that_reads(run: Run, source: Source | None) -> int | None:
-    for name in _names_of(source):
-        for node in (x for statement in run for x in ast.walk(statement.node)):
-            match node:
-                case ast.Name(found, ast.Load()) | ast.Attribute(_, found, ast.Load()) if (
-                    found == name
-                ):
-                    return node.lineno
-    return None
 
 
 class Plan:
@@ -178,7 +156,7 @@ class Plan:
         if places and not path_to(part.run, places[0].line):
             places = []
         if len(places) <= 1 and (not places or places[0].line == places[0].code.co_firstlineno):
-            line = _line_that_reads(part.run, blame.source)  # a frame's names are read as it starts
+            line = line_that_reads(part.run, blame.source)  # a frame's names are read as it starts
             places = [Place(part.body.code, line)] if line else places
         if not places:
             self._split_blindly(sites, part, obstacle)
@@ -191,7 +169,7 @@ class Plan:
             if inner.body and inner not in self._planned:
                 self._planned.add(inner)
                 if line == code.co_firstlineno:
-                    line = _line_that_reads(inner.body.statements, blame.source) or line
+                    line = line_that_reads(inner.body.statements, blame.source) or line
                 steps.append((inner, inner.body.statements, line))
         return self._cut_all(steps, part.probe, at_a_loop=obstacle.kind is Kind.LENGTH)
 

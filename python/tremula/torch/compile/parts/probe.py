@@ -91,6 +91,15 @@ class Probe:
         """Each chain of calls that led to an operator, from the outermost."""
         return [[x.code for x in stack] for stack in self._stacks]
 
+    def calls_with_most_work(self) -> tuple[Place, ...]:
+        """They lead to the innermost function with over half of the operators, if a callee has."""
+        counts = collections.Counter[tuple[tuple[Place, ...], types.CodeType]]()
+        for stack, count in self._stacks.items():
+            for depth in range(1, len(stack)):
+                counts[stack[:depth], stack[depth].code] += count
+        heavy = (calls for (calls, _), count in counts.items() if 2 * count > self.operators)
+        return max(heavy, key=len, default=())
+
     def callees_of(self, file: str, run: Run) -> collections.Counter[types.CodeType]:
         """The functions that it calls, with their operators. Lambdas and the like are skipped."""
         callees = collections.Counter[types.CodeType]()

@@ -87,7 +87,7 @@ class Splitter:
         part.calls += 1
         self.clock.switch(part)
         if part.calls < part.due or (part.function is None and not self._can_begin()):
-            self._balance += Budget.SHARE * costs.Work(part.probe.operators).eager
+            self._balance += Budget.SHARE * costs.of_operators(part.probe.operators)
             return 0
         if part.function is None:
             following = part.run_probed(frame, cells, self.programs)
