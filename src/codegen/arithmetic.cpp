@@ -2,6 +2,7 @@
 
 #include <llvm/IR/Module.h>
 
+#include "codegen/approximations.h"
 #include "ir/error.h"
 
 namespace tremula {
@@ -123,9 +124,11 @@ Reg float_fn(Emitter& e, Fn fn, Reg a, Reg b) {
     case Fn::Sqrt: return unary(intrinsic::sqrt);
     default: break;
   }
-  auto reference = [&] { return call_reference(e, fn, a, b); };
-  return a->getType()->getScalarType()->isFloatTy() ? emit_approximation(e, fn, a, b, reference)
-                                                    : reference();
+  const int lanes = Emitter::lanes_of(a);
+  const auto approximations = a->getType()->getScalarType()->isFloatTy()
+                                  ? float32_approximations(e, lanes)
+                                  : float64_approximations(e, lanes);
+  return approximations->emit(fn, a, b, [&] { return call_reference(e, fn, a, b); });
 }
 
 Reg divide(Emitter& e, Fn fn, Reg a, Reg b, bool is_signed) {

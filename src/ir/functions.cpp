@@ -24,8 +24,6 @@ double log_gamma(double x) {
 #define INTEGER(expression) \
   [](I a, [[maybe_unused]] I b) -> I { return static_cast<I>(expression); }
 
-constexpr int kLibraryCall = 200;  // one call for each lane
-
 // In the order of `Fn`. No function traps: dividing an integer by zero gives zero.
 const std::array kFunctions = {
     FnDef{"copy", 1, Any, 0, REAL(a), INTEGER(a)},
@@ -74,7 +72,7 @@ const std::array kFunctions = {
     FnDef{"acosh", 1, Float, 56, REAL(std::acosh(a))},
     FnDef{"atanh", 1, Float, 48, REAL(std::atanh(a))},
     FnDef{"erfc", 1, Float, 56, REAL(std::erfc(a))},
-    FnDef{"lgamma", 1, Float, kLibraryCall, REAL(log_gamma(a))},
+    FnDef{"lgamma", 1, Float, 72, REAL(log_gamma(a))},
     FnDef{"pow", 2, Float, 80, REAL(std::pow(a, b))},
     FnDef{"atan2", 2, Float, 36, REAL(std::atan2(a, b))},
     FnDef{"random_bits", 2, Special, 18},

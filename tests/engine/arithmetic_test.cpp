@@ -28,13 +28,15 @@ std::vector<double> samples(int count, unsigned seed) {
 void expect_close(const Tensor& got, const Tensor& wanted, const Tensor& input, Value node) {
   const DType dtype = node->dtype();
   double tolerance = dtype == DType::F32 ? 6e-7 : 0;
+  if (dtype == DType::F64 && is_transcendental(node->attrs.fn)) tolerance = 1.2e-15;
   if (is_half(dtype) && (node->is(Fn::Sqrt) || is_transcendental(node->attrs.fn)))
     tolerance = 0x1p-7;
   const std::vector<double> a = elements_of(got);
   const std::vector<double> b = elements_of(wanted);
   for (size_t i = 0; i < a.size(); ++i) {
     if (a[i] == b[i] || (std::isnan(a[i]) && std::isnan(b[i]))) continue;
-    ASSERT_LE(std::abs(a[i] - b[i]), tolerance * (std::abs(b[i]) + 1e-37))
+    ASSERT_LE(std::abs(a[i] - b[i]),
+              tolerance * (std::abs(b[i]) + (dtype == DType::F64 ? 1e-307 : 1e-37)))
         << definition(node->attrs.fn).name << " from " << name_of(input.type().dtype) << " to "
         << name_of(dtype) << " of " << elements_of(input)[i] << " is " << a[i] << ", not " << b[i];
   }
