@@ -85,7 +85,12 @@ std::vector<int> Accesses::by_stride(bool reduced) const {
   auto strides = [&](int axis) {
     Dims key = {reduced && has(guarded, axis)};
     for (const Access& access : ranked) {
-      const int64_t stride = std::abs(access.index->coefficient(axis));
+      int64_t stride = std::abs(access.index->coefficient(axis));
+      // Along an axis that only its indices follow, a gather or scatter moves in their units.
+      for (const auto& [atom, unit] : access.index->terms()) {
+        if (!stride && atom.kind == Index::Atom::Kind::Data && has(dependencies.of(atom), axis))
+          stride = std::abs(unit);
+      }
       key.push_back(stride ? stride : std::numeric_limits<int64_t>::max());
     }
     return key;
