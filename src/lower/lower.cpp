@@ -126,6 +126,7 @@ class Lowering {
     std::vector<Member> outputs;
     for (Value result : program.main.results) {
       outputs.push_back({result, dense(result->type, BufferKind::Output, std::ssize(outputs))});
+      offer_output(outputs.back());
     }
     plan_.commands =
         lower_block(program.main, {.yielded = outputs, .threads = target.threads}).commands;
@@ -162,9 +163,20 @@ class Lowering {
   }
 
   Place laid_out(Value node, BufferKind kind = BufferKind::Temporary) {
+    if (const auto output = outputs_.find(node); output != outputs_.end()) return output->second;
     return allocate({kind, node->type,
                      strides_for(node->type, node->attrs.minor, contracted_.contains(node)),
                      node->attrs.id});
+  }
+
+  /// A result that is put together from parts can be put together in its output, and needs no copy.
+  void offer_output(const Member& output) {
+    Value first = output.value;
+    while (in_place_.overwrites.contains(first)) first = first->operands[0];
+    const bool has_parts = first->op == Op::Concat || changes_part(first) || scatters(first);
+    if (has_parts && output.place.strides ==
+                         strides_for(first->type, first->attrs.minor, contracted_.contains(first)))
+      outputs_.try_emplace(first, output.place);
   }
 
   Place variable(Value read_or_write) {
@@ -188,7 +200,11 @@ class Lowering {
       }
     }
     fusion.segment = 0;
-    for (const Member& member : frame.yielded) fusion.add(member);
+    for (const Member& member : frame.yielded) {
+      const auto own = storage_.places.find(member.value);
+      if (own == storage_.places.end() || own->second.buffer != member.place.buffer)
+        fusion.add(member);
+    }
     Commits commits(fusion, storage_);
     auto commit = [&](const Member& member, bool after_effects) {
       const bool is_there = in_place_.overwrites.contains(member.value) &&
@@ -443,6 +459,7 @@ class Lowering {
   std::unordered_set<Value> contracted_;
   std::map<std::pair<Value, size_t>, Value> results_;  // null if unused
   std::map<int64_t, Place> variables_;
+  std::unordered_map<Value, Place> outputs_;  // of the values that are made in them
 };
 
 }  // namespace
