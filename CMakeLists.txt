@@ -56,7 +56,8 @@ tremula_layer(export compiler)
 target_link_libraries(tremula_export PRIVATE archive_libraries llvm_jit)
 target_link_libraries(tremula_codegen PRIVATE llvm_jit)
 target_link_libraries(tremula_target PRIVATE hwloc ${CMAKE_DL_LIBS} PUBLIC Threads::Threads)
-set_source_files_properties(src/runtime/peak.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+set_source_files_properties(src/runtime/peak.cpp src/routines/triangular.cpp
+                            PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 set_source_files_properties(src/routines/twister.cpp PROPERTIES COMPILE_OPTIONS -O3)  # to vectorise
 
 if(TREMULA_TESTS OR NOT SKBUILD)

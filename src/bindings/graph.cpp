@@ -271,6 +271,8 @@ void bind_graph(nb::module_& module) {
           },
           kBorrowed)
       .def("argsort", &Graph::argsort, kBorrowed)
+      .def("cholesky", &Graph::cholesky, kBorrowed)
+      .def("solve_triangular", &Graph::solve_triangular, kBorrowed)
       .def("contract", &Graph::contract, kBorrowed)
       .def("bound", &Graph::bound, kBorrowed)
       .def(

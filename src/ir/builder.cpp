@@ -193,6 +193,15 @@ Value Builder::scan(Value x, int axis, Reducer reducer) {
   return add(Op::Scan, x->type, {x}, {.reducer = reducer, .axes = {axis}});
 }
 
+Value Builder::cholesky(Value x) {
+  return add(Op::Cholesky, x->type, {x}, {.axes = {x->rank() - 2, x->rank() - 1}});
+}
+
+Value Builder::solve_triangular(Value a, Value b, bool is_upper) {
+  return add(Op::SolveTriangular, b->type, {a, b},
+             {.axes = {b->rank() - 2}, .descending = is_upper});
+}
+
 Value Builder::argsort(Value x, int axis, int64_t count, bool descending) {
   Dims shape = x->shape();
   shape.at(axis) = count;

@@ -54,6 +54,9 @@ class Builder {
   Value scan(Value x, int axis, Reducer reducer);
   /// The first `count` of the order.
   Value argsort(Value x, int axis, int64_t count, bool descending = false);
+  /// Both work on the last two axes: see ops_triangular.cpp.
+  Value cholesky(Value x);
+  Value solve_triangular(Value a, Value b, bool is_upper);
   Value contract(Value lhs, Value rhs, std::vector<Subscripts> subscripts, Dims shape,
                  std::vector<Value> indices = {});
   /// `fast` where it is finite, and elsewhere the contraction that it stands for.

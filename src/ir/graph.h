@@ -16,7 +16,7 @@ enum class Op : uint8_t {
   Input, Constant, Iota, Read, Counter, Carry, Result,             // sources
   Reshape, Transpose, Broadcast, Slice, Window, Piece, Pad,        // views
   Elementwise, Concat, Update, Gather, Scatter, Reduce, Contract, Repair, Scan, ArgSort,
-  AllGather,
+  Cholesky, SolveTriangular, AllGather,
   Bound, Unbound, Regroup,                                         // sizes that vary
   Loop, Write, Check, Exit, HostCall,                              // control and effects
 };

@@ -8,7 +8,7 @@ namespace {
 const std::vector<OpDef>& all_ops() {
   static const std::vector<OpDef> table = [] {
     std::vector<OpDef> ops;
-    for (auto family : {view_ops(), compute_ops(), control_ops(), size_ops()}) {
+    for (auto family : {view_ops(), compute_ops(), triangular_ops(), control_ops(), size_ops()}) {
       ops.insert(ops.end(), family.begin(), family.end());
     }
     std::ranges::sort(ops, {}, &OpDef::op);

@@ -62,6 +62,7 @@ UserError check_failure(const std::string& message, const std::string& where, in
 // The tables behind `definition`, and what they share.
 std::span<const OpDef> view_ops();
 std::span<const OpDef> compute_ops();
+std::span<const OpDef> triangular_ops();
 std::span<const OpDef> control_ops();
 std::span<const OpDef> size_ops();
 bool distinct_axes(const Dims& axes, int rank);

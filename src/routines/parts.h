@@ -11,6 +11,7 @@ namespace tremula {
 
 Routine scan_routine(const Node& scan, int threads);
 Routine sort_routine(const Node& argsort, int threads);
+Routine triangular_routine(const Node& node, int threads);
 
 /// A tensor as [outer, length, inner], around one axis.
 struct Lines {

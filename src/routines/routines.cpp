@@ -51,6 +51,8 @@ Routine routine_of_node(const Node& node, int threads) {
     case Op::Check: return check_routine(node, threads);
     case Op::Scan: return scan_routine(node, threads);
     case Op::ArgSort: return sort_routine(node, threads);
+    case Op::Cholesky:
+    case Op::SolveTriangular: return triangular_routine(node, threads);
     default: throw InternalError(cat(name_of(node), " has no routine"));
   }
 }

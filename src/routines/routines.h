@@ -5,14 +5,15 @@
 
 #include "ir/graph.h"
 
-// Checks, scans and sorts. Their loops depend on the data, so no kernel is generated for them.
+// Checks, scans, sorts and triangular systems. Each of their steps depends on the last, so no
+// kernel is generated for them.
 
 namespace tremula {
 
 /// All that a routine follows from.
 struct RoutineCall {
   Op op = Op::Check;
-  Type operand;
+  Type operand;  // the first
   Type result;
   Attrs attrs;
   std::shared_ptr<const Origin> origin;
@@ -20,7 +21,7 @@ struct RoutineCall {
 };
 
 struct Routine {
-  /// The buffers are dense and row-major: the operand, any result, and any scratch memory.
+  /// The buffers are dense and row-major: the operands, any result, and any scratch memory.
   std::function<void(std::span<void* const> buffers, int share)> run;
   int shares = 1;  // which may run at the same time
   int64_t scratch_bytes = 0;

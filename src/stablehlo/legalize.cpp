@@ -49,6 +49,7 @@ class Legalizer : public Rewriter {
       case Op::Contract: return contract(*node);
       case Op::Update: return update(*node);
       case Op::ArgSort: return argsort(*node);
+      case Op::Cholesky: return cholesky(mapped(node->operands[0]));
       case Op::Scatter:
         return node->attrs.reducer == Reducer::Replace ? replace(*node) : clone(node);
       default: return clone(node);
@@ -191,6 +192,46 @@ class Legalizer : public Rewriter {
     Value x = mapped(node.operands[0]);
     Value order = b_.argsort(x, node.axis(), x->shape()[node.axis()], node.attrs.descending);
     return b_.slice_axis(order, node.axis(), 0, node.shape()[node.axis()]);
+  }
+
+  /// Row by row, since XLA's own gives NaN throughout for a failure, and so hides where it was.
+  Value cholesky(Value given) {
+    const Dims& shape = given->shape();
+    const int last = given->rank() - 1;
+    auto select = [&](Value is, Value yes, Value no) {
+      return b_.apply(Fn::Select, {is, yes, no});
+    };
+    auto positions = [&](int axis) {
+      return b_.broadcast(b_.iota(DType::I64, shape[axis]), shape, {axis});
+    };
+    Value rows = positions(last - 1);
+    Value columns = positions(last);
+    Value zero = b_.full(given->type, 0);
+    // The elements at which `is_chosen` holds, repeated along the axis.
+    auto spread = [&](Value x, Value is_chosen, int axis) {
+      Dims others = sequence(last + 1);
+      others.erase(others.begin() + axis);
+      return b_.broadcast(b_.reduce(select(is_chosen, x, zero), {axis}), shape, others);
+    };
+    Dims swapped = sequence(last + 1);
+    std::swap(swapped[last - 1], swapped[last]);
+    auto step = [&](Value k, const Values& carried) -> Values {
+      Value rest = carried[0];
+      Value was_sound = carried[1];
+      Value is_row = b_.apply(Fn::Eq, {rows, k});
+      Value is_column = b_.apply(Fn::Eq, {columns, k});
+      Value row = spread(rest, is_row, last - 1);
+      Value pivot = spread(row, is_column, last);
+      Value root = b_.apply(Fn::Sqrt, {pivot});
+      row = select(is_column, root, b_.apply(Fn::Div, {row, root}));
+      Value is_sound = b_.apply(Fn::And, {was_sound, b_.apply(Fn::Lt, {zero, pivot})});
+      Value stopped = select(b_.apply(Fn::And, {was_sound, is_column}), pivot, given);
+      Value below = b_.apply(Fn::Sub, {rest, b_.apply(Fn::Mul, {row, b_.transpose(row, swapped)})});
+      rest = select(b_.apply(Fn::Lt, {k, rows}), below, rest);
+      return {select(is_row, select(is_sound, row, stopped), rest), is_sound};
+    };
+    Value factor = b_.loop(shape[last], {given, b_.full({DType::Bool, shape}, 1)}, {}, step)[0];
+    return select(b_.apply(Fn::Le, {rows, columns}), factor, zero);
   }
 
   /// XLA lets any of the updates to one place win, so this finds the last of them first.

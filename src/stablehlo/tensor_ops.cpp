@@ -220,6 +220,10 @@ Ssa write_tensor_op(Writer& w, const Node& node, const Ssas& operands) {
     case Op::Contract: return write_contraction(w, node, operands);
     case Op::Scan: return write_scan(w, node, operands[0]);
     case Op::ArgSort: return write_argsort(w, node, operands[0]);
+    case Op::SolveTriangular:
+      return w.op("triangular_solve", operands, node.type,
+                  cat("left_side = true, lower = ", attrs.descending ? "false" : "true",
+                      ", unit_diagonal = false, transpose_a = #stablehlo<transpose NO_TRANSPOSE>"));
     default:
       throw InternalError(cat(name_of(node), " has no meaning outside a step", located(node)));
   }

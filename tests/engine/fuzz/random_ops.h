@@ -206,7 +206,26 @@ class RandomOps : public ValuePool {
     return b_.add(Op::Scatter, x->type, {x, indices, updates}, {.reducer = how, .axes = {a}});
   }
 
+  /// A diagonal of ones among numbers up to 1 keeps every step whole.
+  Value triangular(Value x) {
+    const DType type = c_.among({DType::F32, DType::F64});
+    const int last = x->rank() - 1;
+    const int64_t rows = x->shape()[last - 1];
+    Dims square = x->shape();
+    square[last] = rows;
+    if (rows > 18 || product(square) > most_elements()) return x;
+    auto positions = [&](int axis) {
+      return b_.broadcast(b_.iota(DType::I32, rows), square, {axis});
+    };
+    Value a = b_.apply(
+        Fn::Select, {b_.apply(Fn::Eq, {positions(last - 1), positions(last)}), b_.full({type}, 1),
+                     exact_.within(shaped(square, type), type, {1, true})});
+    if (c_.one_in(3)) return b_.cholesky(a);
+    return b_.solve_triangular(a, exact_.within(x, type, ExactValues::kSmall), c_.one_in(2));
+  }
+
   Value along_axis(Value x) {
+    if (x->rank() >= 2 && c_.one_in(4)) return triangular(x);
     const int a = axis_of(x);
     if (c_.one_in(2)) {
       const int64_t length = x->shape()[a];
