@@ -19,6 +19,7 @@ _KINDS = {
     "reduce": "reductions",
     **dict.fromkeys(("copy", "pad", "pack", "gather", "scatter"), "moving data"),
     **dict.fromkeys(("check", "scan", "argsort"), "checks, scans and sorts"),
+    **dict.fromkeys(("cholesky", "solve_triangular"), "triangular systems"),
 }
 
 

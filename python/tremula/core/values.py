@@ -402,6 +402,14 @@ class Value:
         """The first `count` of the stable order, in which NaN is the largest."""
         return self._call("argsort", axis % self.rank, count or self.shape[axis], descending)
 
+    def cholesky(self) -> Value:
+        """The upper factor, from the upper triangle. As LAPACK's, it stops at a pivot that is not
+        positive, and leaves that on the diagonal."""
+        return self._call("cholesky")
+
+    def solve_triangular(self, b: Value, is_upper: bool) -> Value:
+        return self._call("solve_triangular", b.node, is_upper)
+
     def search(self, keys: Value, side: str = "left") -> Value:
         """Where each key belongs along the last axis, which is sorted."""
         bits = min(math.ceil(self.shape[-1].bit_length() / _SEARCHED_BITS) * _SEARCHED_BITS, 62)

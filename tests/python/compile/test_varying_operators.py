@@ -35,6 +35,12 @@ def distinct(x):
     return means, labels.bincount(), x.repeat_interleave(labels % 3, 0)
 
 
+def triangular(x):
+    factor = torch.linalg.cholesky(x @ x.T + torch.eye(len(x)))
+    few = torch.linalg.cholesky(x[:, :, None] * x[:, None] + torch.eye(4))
+    return factor, x.cholesky_solve(factor), torch.linalg.solve_triangular(few[0], x.T, upper=False)
+
+
 # Each gets a matrix with four columns, and gives several results.
 CASES = {
     "moments": lambda x: (x.mean(0), x.var(0), x.std(), F.mse_loss(x, x.cos()), x / len(x)),
@@ -44,6 +50,7 @@ CASES = {
     "searches": lambda x: (torch.searchsorted(x[:, 0].sort()[0], x.detach()), x + 1),
     "moves": lambda x: (x.flip(0), x.roll(1, 0), x[::2], torch.cat([x[1:], x])),
     "squares": lambda x: ((x @ x.T).tril(), (x @ x.T).fill_diagonal_(0), x[:, 0].diag()),
+    "triangular systems": triangular,
     "spacing": lambda x: (x[:, 0] * torch.linspace(1, 2, len(x), dtype=x.dtype),),
     "an inferred extent": lambda x: (x.view(len(x), -1),),
     "batch norm": lambda x: (F.batch_norm(x, None, None, training=True),),
@@ -68,7 +75,10 @@ CASES = {
     "distinct values": distinct,
 }
 # The others get their rows through a mask, where a program also serves none and one.
-OF_AN_ARGUMENT = "order", "pools", "a scale", "patches", "frames", "a wide diagonal", "masks"
+OF_AN_ARGUMENT = (
+    *("order", "pools", "a scale", "patches", "frames", "a wide diagonal", "masks"),
+    "triangular systems",
+)
 ROWS = 80  # among which a mask selects
 
 

@@ -19,6 +19,10 @@ from tremula.core.values import SIZE_MESSAGE, Graph, Value, concat, where
 _I64, _F64 = _engine.DType.i64, _engine.DType.f64
 
 
+def _matrix_axes(node: Node) -> Sequence[int]:
+    return range(len(node.shape))[-2:]
+
+
 def _dense_rank(shape: Shape) -> int:
     """How many leading axes the dense form merges."""
     return max(axis + 1 for axis, extent in enumerate(shape) if isinstance(extent, Formula))
@@ -261,6 +265,24 @@ class PaddedProgram:
         if order.shape == x.shape and isinstance(source.shape[axis], Formula):
             order = order.with_node(self._engine.unbound(order.node, axis, 0))
         return self._bound(order.pad_axis(axis, 0, padded[axis]), node.shape, [axis])
+
+    def _triangle(self, node: Node) -> Value:
+        """The padding is the identity's, so its unknowns do not touch the others."""
+        x = self._unbound(node, _matrix_axes(node))
+        if not has_formulas(node.shape[-2:]):
+            return x
+        rows, columns = (self._graph.positions(x.shape[-2:], axis) for axis in (0, 1))
+        is_one = rows.eq(columns) & (rows >= self._scalar(node.shape[-1]))
+        return where(self._bound(is_one.broadcast_to(x.shape), node.shape[:-2]), 1, x)
+
+    def _cholesky(self, node: Node) -> Value:
+        factor = self._triangle(node.operands[0]).cholesky()
+        return self._bound(factor, node.shape, _matrix_axes(node))
+
+    def _solve_triangular(self, node: Node) -> Value:
+        a, b, rows = *node.operands, node.model.axes
+        x = self._like(node, [self._triangle(a), self._unbound(b, rows)], self._padded(node.shape))
+        return self._bound(x, node.shape, rows)
 
     def _check(self, node: Node) -> None:
         x = self._value(node.operands[0])

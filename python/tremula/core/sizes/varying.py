@@ -201,6 +201,8 @@ class VaryingProgram:
             self._add_work(_FOR_A_TERM, tuple(extents.values()))
         elif node.op in ("reduce", "scatter"):
             self._add_work(_FOR_AN_ELEMENT, node.operands[-1].shape)
+        elif node.op in ("cholesky", "solve_triangular"):
+            self._add_work(_FOR_A_TERM, (*node.shape, node.shape[-2]))
         elif node.op == "elementwise":
             self._add_work(_FOR_A_FUSED_ELEMENT, node.shape)
         elif node.op not in _FREE:

@@ -21,6 +21,7 @@ from tremula.torch.capture.ops import (  # noqa: F401 (importing a family regist
     resampling,
     shapes,
     special,
+    triangular,
 )
 from tremula.torch.capture.ops.complex_numbers import find_complex_form
 from tremula.torch.capture.ops.decompositions import find_decomposition

@@ -1,4 +1,4 @@
-"""Factorisations and solvers for small matrices, as loops over their rows."""
+"""LU factorisations of small matrices, as loops over their rows, and what follows from them."""
 
 import functools
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.linalg import solve_triangular
 
 from tremula.torch.capture.control import Tensors, scan
 from tremula.torch.capture.ops.decompositions import decomposes
@@ -44,71 +45,6 @@ def _identity(like: Tensor) -> Tensor:
 def _first_true(flags: Tensor) -> Tensor:
     """Counted from 1, or 0 for none: LAPACK's `info`."""
     return ((flags.int().argmax(-1) + 1) * flags.any(-1)).int()
-
-
-@_if_small("linalg_solve_triangular")
-def solve_triangular(
-    a: Tensor, b: Tensor, upper: bool, left: bool = True, unitriangular: bool = False
-) -> Tensor:
-    if not left:
-        return solve_triangular(a.mT, b.mT, not upper, True, unitriangular).mT
-    places = torch.arange(a.shape[-1])
-
-    def eliminate(carried: Tensors, row: Tensors) -> tuple[Tensors, Tensors]:
-        (x,), (k, column, pivot) = carried, row
-        solved = _row(x, places == k)[..., None, :] / (
-            1 if unitriangular else pivot[..., None, None]
-        )
-        waiting = (places < k if upper else places > k)[:, None]
-        return [
-            solved.where(places[:, None] == k, (x - column[..., None] * solved).where(waiting, x))
-        ], []
-
-    b = b.expand(*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), -1, -1)
-    rows = [places, a.movedim(-1, 0), _diagonal(a).movedim(-1, 0)]
-    return scan(eliminate, [b], rows, reverse=upper)[0][0]
-
-
-@decomposes("triangular_solve")
-def triangular_solve(
-    b: Tensor, a: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False
-) -> Any:
-    x = torch.linalg.solve_triangular(
-        a.mT if transpose else a, b, upper=upper != transpose, unitriangular=unitriangular
-    )
-    return x, a.expand(*x.shape[:-2], -1, -1).clone()
-
-
-@_if_small("linalg_cholesky_ex")
-def cholesky(a: Tensor, upper: bool = False, check_errors: bool = False) -> Any:
-    places = torch.arange(a.shape[-1])
-
-    def eliminate(carried: Tensors, row: Tensors) -> tuple[Tensors, Tensors]:
-        column = _row(carried[0].mT, places == row[0])
-        column = (column / _row(column[..., None], places == row[0]).sqrt()).where(
-            places >= row[0], 0
-        )
-        return [carried[0] - column[..., :, None] * column[..., None, :]], [column]
-
-    lower = scan(eliminate, [a.mT if upper else a], [places])[1][0].movedim(0, -1)
-    info = _first_true(~(_diagonal(lower) > 0))
-    if check_errors:
-        torch.ops.aten._linalg_check_errors(info, "linalg.cholesky_ex", is_matrix=True)
-    return lower.mT if upper else lower, info
-
-
-@decomposes("cholesky_solve")
-def cholesky_solve(b: Tensor, factor: Tensor, upper: bool = False) -> Tensor:
-    lower = factor.mT if upper else factor
-    halfway = torch.linalg.solve_triangular(lower, b, upper=False)
-    return torch.linalg.solve_triangular(lower.mT, halfway, upper=True)
-
-
-@decomposes("cholesky_inverse")
-def cholesky_inverse(factor: Tensor, upper: bool = False) -> Tensor:
-    return (
-        NotImplemented if factor.is_complex() else cholesky_solve(_identity(factor), factor, upper)
-    )
 
 
 def _swap_rows(matrix: Tensor, first: Tensor, second: Tensor) -> Tensor:
@@ -172,11 +108,11 @@ def lu_solve(
     if not left:
         return lu_solve(lu, pivots, b.mT, True, not adjoint).mT
     if adjoint:
-        x = solve_triangular(lu.mT, solve_triangular(lu.mT, b, False), True, unitriangular=True)
+        halfway = solve_triangular(lu.mT, b, upper=False)
+        x = solve_triangular(lu.mT, halfway, upper=True, unitriangular=True)
         return _permuted(x, pivots, undo=True)
-    return solve_triangular(
-        lu, solve_triangular(lu, _permuted(b, pivots), False, unitriangular=True), True
-    )
+    halfway = solve_triangular(lu, _permuted(b, pivots), upper=False, unitriangular=True)
+    return solve_triangular(lu, halfway, upper=True)
 
 
 @functools.cache
