@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from torch.testing._internal.common_methods_invocations import binary_ufuncs, unary_ufuncs
 
 import poptorch
+import tremula
 from support import Function, infer
 
 MAGNITUDES = [0.0, 1e-30, 1e-4, 0.5, 1.0, 2.0, 3.0, 10.5, 100.0, 1e4, 1e30, math.inf]
@@ -145,6 +146,32 @@ LONG = {
 def test_long_sums_under_a_large_mean(name):
     x = torch.rand(1 << 23) + 1000
     assert_close(infer(LONG[name], x).double(), LONG[name](x.double()), rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+def test_the_median_of_a_long_tensor(dtype):
+    def medians(*rows):
+        return [(x.median(), x.nanmedian()) for x in rows]
+
+    x = torch.randn(5000).to(dtype)
+    rows = x, x[1:] - 3, x.round().exp(), x.log(), x * math.nan, x.abs() * -math.inf
+    assert_close(infer(medians, *rows), medians(*rows), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("mode", ["reflect", "replicate"])
+@pytest.mark.parametrize("padding", [(1, 1, 1, 1), (4, 0, 2, 3), (-1, 3, 2, -2), (4, -5, 0, 0)])
+def test_padding_from_the_edges(mode, padding):
+    run, x = value_and_gradient(lambda x: F.pad(x, padding, mode).square()), torch.randn(2, 3, 5, 7)
+    assert_close(infer(run, x), run(x))
+
+
+def test_a_copy_with_given_strides_is_native():
+    def filled(x):
+        return x.T.index_fill(0, torch.tensor([1]), 5)
+
+    model, x = poptorch.inferenceModel(Function(filled)), torch.randn(3, 4)
+    assert_close(model(x), filled(x))
+    assert tremula.inspect(model).fallback_ops == []
 
 
 @pytest.mark.parametrize("divide", [torch.floor_divide, torch.remainder, torch.fmod])

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
-from tremula.core.values import Value, where
+from tremula.core.values import Value, apply, where
 from tremula.torch.capture.ops.pointwise import formula
 from tremula.torch.capture.ops.registry import Call, lowers
 
 _SHORT = 128  # terms, over which float32's rounding errors stay small
+_LONGEST_SORTED = 4096  # elements, of which only the median is wanted
 
 Dims = int | Sequence[int] | None
 
@@ -146,6 +147,25 @@ def kthvalue(call: Call, x: Value, k: int, dim: int = -1, keepdim: bool = False)
     return [part.narrow(dim, k - 1, 1) for part in _sorted(x, dim, False, k)]
 
 
+def _at_rank(x: Value, rank: Value) -> Value:
+    """The element of a vector of floats that so many precede. It finds one bit in each pass."""
+    x = x.widened()
+    width = torch.finfo(x.dtype).bits
+    whole = torch.int32 if width == 32 else torch.int64
+    most = torch.iinfo(whole).max
+
+    def in_order(bits: Value) -> Value:  # it is its own inverse
+        return where(bits < 0, bits ^ most, bits)
+
+    def narrow_down(counter: Value, found: list[Value]) -> list[Value]:
+        tried = found[0] + apply("shift_left", 1, (width - 1 - counter).to(whole))
+        return [where((keys < tried).to(whole).sum() <= rank.to(whole), tried, found[0])]
+
+    keys = where(x.eq(x), in_order(x.bitcast(whole)), most)
+    (key,) = x.graph.loop(width, [x.graph.full((), -most - 1, whole)], narrow_down)
+    return in_order(key).bitcast(x.dtype)
+
+
 @lowers("median", "nanmedian")
 def median(call: Call, x: Value, dim: int | None = None, keepdim: bool = False) -> list[Value]:
     if dim is None or x.rank == 0:
@@ -155,6 +175,9 @@ def median(call: Call, x: Value, dim: int | None = None, keepdim: bool = False) 
     middle = (numbers - 1).at_least(0) / 2
     if call.name == "median":
         middle = where(numbers.eq(x.shape[dim]), middle, numbers)
+    is_long = not call.graph.is_sample and _LONGEST_SORTED < x.size < 2**31
+    if is_long and len(call.outputs) == 1 and x.dtype.is_floating_point:
+        return [_at_rank(x, middle.reshape(()))]
     return [part.gather(dim, middle) for part in _sorted(x, dim, False)]
 
 

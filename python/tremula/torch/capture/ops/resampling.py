@@ -162,6 +162,8 @@ def _margins(x: Value, padding: Shape) -> list[tuple[int, int, int]]:
 
 @lowers(*(f"{name}.default" for name in _EDGE_PADS))
 def edge_pad(call: Call, x: Value, padding: Shape) -> Value:
+    """The middle is a plain copy, and only the margins are gathered."""
+    sources, offsets = {}, [0] * x.rank
     for axis, before, after in _margins(x, padding):
         places = call.graph.arange(call.shape[axis]) - before
         last = call.graph.size(x.shape[axis]) - 1
@@ -170,8 +172,20 @@ def edge_pad(call: Call, x: Value, padding: Shape) -> Value:
             places = last - (last - places.map("abs")).map("abs")
         else:
             call.graph.assume(last >= 0)
-        x = x.take(axis, places.at_least(0).at_most(last).to(torch.int32))
-    return x
+        sources[axis], offsets[axis] = places.at_least(0).at_most(last).to(torch.int32), before
+    steps = [1] * x.rank
+    padded = x.pad(offsets, steps, call.shape)
+    for axis, before, after in _margins(x, padding):
+        extent = call.shape[axis]
+        for count, is_first in (min(before, extent), True), (min(after, extent), False):
+            if count <= 0:
+                continue
+            start = 0 if is_first else extent - count
+            margin = x.take(axis, sources[axis].narrow(0, start, count))
+            for other in sources:
+                margin = margin if other == axis else margin.take(other, sources[other])
+            padded = padded.update(margin, [start * (a == axis) for a in range(x.rank)], steps)
+    return padded
 
 
 @lowers(*(f"{name}_backward.default" for name in _EDGE_PADS))

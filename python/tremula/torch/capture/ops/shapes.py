@@ -20,6 +20,11 @@ def clone(call: Call, x: Value) -> Value:
     return x
 
 
+@lowers("prims::copy_strided", takes_complex=True)
+def copy_strided(call: Call, x: Value, strides: list[int]) -> Value:
+    return x
+
+
 @lowers("_neg_view", takes_complex=True)
 def negated(call: Call, x: Value) -> Value:
     return -x

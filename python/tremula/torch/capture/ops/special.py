@@ -10,6 +10,7 @@ from tremula.torch.capture.ops.registry import Call, lowers
 # B(2), B(4), ...
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
 _SHIFT = 10  # from here on, the asymptotic series converge to double precision
+_MOST_FACTORS = 8  # of a whole power that is multiplied out
 
 
 def _cotangent(x: Value) -> Value:
@@ -35,30 +36,42 @@ def digamma(call: Call, x: Value) -> Value:
     return where(_is_pole(x), at_pole, where(x < 0, result - _cotangent(x), result))
 
 
-def _hurwitz(s: Value, q: Value) -> Value:
+def _hurwitz(s: Operand, q: Value) -> Value:
     """The sum of (q + k) ** -s over k >= 0, for positive q, by Euler and Maclaurin's formula."""
+
+    def inverse_power(x: Value) -> Value:
+        return math.prod([1 / x] * s) if isinstance(s, int) else apply("pow", x, -s)
+
     far = q + _SHIFT
-    edge = apply("pow", far, -s)
+    edge = inverse_power(far)
     result, term = edge * (far / (s - 1) + 0.5), edge * s / far
     for k, bernoulli in enumerate(_BERNOULLI, 1):
         result += term * (bernoulli / math.factorial(2 * k))
         term *= (s + (2 * k - 1)) * (s + 2 * k) / (far * far)
     for k in range(_SHIFT):
-        result += apply("pow", q + k, -s)
+        result += inverse_power(q + k)
     return result
 
 
-def _zeta(s: Value, q: Value) -> Value:
+def _zeta(s: Operand, q: Value) -> Value:
     # For negative q, the terms below zero are those of two positive series, mirrored.
     fraction = q - q.map("floor")
-    mirrored = (_hurwitz(s, 1 - fraction) - _hurwitz(s, 1 - q)) * apply("pow", -1.0, s)
+    sign = (-1) ** s if isinstance(s, int) else apply("pow", -1.0, s)
+    mirrored = (_hurwitz(s, 1 - fraction) - _hurwitz(s, 1 - q)) * sign
     result = _hurwitz(s, where(q < 0, fraction, q)) + where(q < 0, mirrored, 0)
-    return where(s < 1, math.nan, where(s.eq(1) | _is_pole(q), math.inf, result))
+    return where(_is_pole(q), math.inf, result)
 
 
 @lowers("special_zeta", "prims::zeta")
 def zeta(call: Call, s: Operand, q: Operand) -> Value:
-    return _zeta(call.operand(s, torch.float64), call.operand(q, torch.float64))
+    s, q = call.operand(s, torch.float64), call.operand(q, torch.float64)
+    return where(s < 1, math.nan, where(s.eq(1), math.inf, _zeta(s, q)))
+
+
+def _trigamma(x: Value) -> Value:
+    positive = _hurwitz(2, where(x < 0, 1 - x, x))
+    cosecant = math.pi / ((x - x.map("round")) * math.pi).map("sin")
+    return where(x < 0, cosecant * cosecant - positive, positive)
 
 
 @lowers("polygamma.default", "polygamma.out")
@@ -67,7 +80,11 @@ def polygamma(call: Call, order: int, x: Value) -> Value:
         return NotImplemented
     if order == 0:
         return digamma(call, x)
-    return zeta(call, order + 1, x) * ((-1) ** (order + 1) * float(math.factorial(order)))
+    if order == 1:
+        return _trigamma(call.operand(x))
+    x = x.to(torch.float64)
+    power = order + 1 if order < _MOST_FACTORS else call.operand(order + 1, torch.float64)
+    return _zeta(power, x) * ((-1) ** (order + 1) * float(math.factorial(order)))
 
 
 def _scaled_erfc(x: Value) -> Value:
