@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <limits>
-#include <unordered_set>
 #include <utility>
 
 #include "ir/ops.h"
@@ -14,36 +13,14 @@ using Values = std::vector<Value>;
 
 constexpr int64_t kMaxSlicedTaps = 16;
 
-bool makes_whole(const Node& node) {
-  return node.is(Fn::Floor) || node.is(Fn::Ceil) || node.is(Fn::Trunc) || node.is(Fn::Round) ||
-         (node.is(Fn::Convert) && !is_float(node.dtype()) && node.dtype() != DType::Bool);
-}
-
-/// The float values from which a whole number is made element by element.
-std::unordered_set<Value> made_whole(const Program& program) {
-  std::unordered_set<Value> found;
-  Values pending;
-  walk(program.main, [&](Value node) {
-    if (makes_whole(*node)) pending.push_back(node->operands[0]);
-  });
-  while (!pending.empty()) {
-    Value x = pending.back();
-    pending.pop_back();
-    if (is_float(x->dtype()) && found.insert(x).second && (is_view(x) || x->op == Op::Elementwise))
-      pending.insert(pending.end(), x->operands.begin(), x->operands.end());
-  }
-  return found;
-}
-
 class Legalizer : public Rewriter {
  public:
-  explicit Legalizer(const Program& source) : Rewriter(source), made_whole_(made_whole(source)) {}
+  using Rewriter::Rewriter;
 
  private:
   Value rewrite(Value node) override {
     switch (node->op) {
       case Op::Elementwise:
-        if (node->is(Fn::Div) && made_whole_.contains(node)) return exact_quotient(*node);
         return elementwise(node->attrs.fn, mapped(node->operands), node->dtype());
       case Op::Window: return window(*node, mapped(node->operands[0]));
       case Op::Contract: return contract(*node);
@@ -59,14 +36,6 @@ class Legalizer : public Rewriter {
   /// Applies `fn` with a constant as the second operand.
   Value with(Fn fn, Value x, double constant) {
     return b_.apply(fn, {x, b_.full({x->dtype(), {}}, constant)});
-  }
-
-  /// A GPU's float32 quotient may be an ulp too low, and 6 / 3 must not be cut to 1.
-  Value exact_quotient(const Node& node) {
-    Values in = mapped(node.operands);
-    for (Value& operand : in) operand = b_.convert(operand, DType::F64);
-    return b_.convert(b_.convert(b_.apply(Fn::Div, in), arithmetic_type(node.dtype())),
-                      node.dtype());
   }
 
   Value elementwise(Fn fn, Values in, DType to) {
@@ -309,8 +278,6 @@ class Legalizer : public Rewriter {
     }
     return terms;
   }
-
-  std::unordered_set<Value> made_whole_;
 };
 
 }  // namespace

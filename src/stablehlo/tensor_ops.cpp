@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <limits>
 #include <map>
 
 #include "ir/ops.h"
@@ -33,8 +34,36 @@ std::string op_name(Fn fn, DType dtype) {
   return cat(std::ranges::count(kInChlo, fn) ? "chlo." : "", definition(fn).name);
 }
 
+/// XLA's float32 quotients and roots are approximate on a GPU, and it turns a constant divisor into
+/// a factor everywhere. But a later rounding or comparison, also the user's own, must see 123 / 41
+/// as 3. A float64 result is so near that it rounds to IEEE's float32 one.
+Ssa write_quotient(Writer& w, const Ssas& in) {
+  if (in[0].type.dtype == DType::F64) {
+    const Ssa quotient =
+        w.apply("divide", w.several("optimization_barrier", in, {in[0].type, in[1].type}));
+    // XLA may drop a barrier before its last rewrite, which would join the divisors of a / b / c.
+    const Ssa nan = w.full(quotient.type, {.real = std::numeric_limits<double>::quiet_NaN()});
+    return w.apply("select", {w.compare(quotient, "NE", quotient), nan, quotient});
+  }
+  // LLVM would narrow a plain float64 quotient again.
+  const Ssa divisor = w.convert(in[1], DType::F64);
+  const Ssa inverse = w.apply("divide", {w.full(divisor.type, {.real = 1}), divisor});
+  return w.convert(w.apply("multiply", {w.convert(in[0], DType::F64), inverse}), DType::F32);
+}
+
+/// As for a quotient. The scaling is exact, and keeps LLVM from narrowing it.
+Ssa write_root(Writer& w, const Ssa& x) {
+  if (x.type.dtype == DType::F64) return w.apply("sqrt", {x});
+  auto scaled = [&](const Ssa& y, double factor) {
+    return w.apply("multiply", {y, w.full(y.type, {.real = factor})});
+  };
+  return w.convert(scaled(w.apply("sqrt", {scaled(w.convert(x, DType::F64), 4)}), 0.5), DType::F32);
+}
+
 Ssa write_elementwise(Writer& w, const Node& node, const Ssas& in) {
+  if (node.is(Fn::Div) && is_float(node.dtype())) return write_quotient(w, in);
   switch (node.attrs.fn) {
+    case Fn::Sqrt: return write_root(w, in[0]);
     case Fn::Eq: return w.compare(in[0], "EQ", in[1]);
     case Fn::Ne: return w.compare(in[0], "NE", in[1]);
     case Fn::Lt: return w.compare(in[0], "LT", in[1]);

@@ -3,6 +3,8 @@ H100, which needs no GPU. scripts/h100-check uses it."""
 
 import functools
 import re
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -22,6 +24,8 @@ dnn_version_info { major: 9  minor: 12 }
 runtime_version { major: 13  minor: 0 }
 device_description_str: "NVIDIA H100 80GB HBM3"
 """
+# XLA builds these functions from approximate quotients and roots of its own.
+APPROXIMATED = r'"(chlo\.\w+|stablehlo\.(tanh?|atan2|exponential_minus_one|log_plus_one|power))"'
 
 
 @functools.cache
@@ -33,7 +37,8 @@ def gpus(count):
     ).devices
 
 
-def compiled_text(module, count):
+def compiled(module, count):
+    """The optimized HLO, and the kernels as LLVM's IR and as PTX."""
     from jax.interpreters import mlir
     from jaxlib import xla_client
     from jaxlib.mlir import ir
@@ -43,11 +48,15 @@ def compiled_text(module, count):
     devices = gpus(count)
     parsed = ir.Module.parse(module.text, mlir.make_ir_context())
     listed = xla_client.DeviceList(tuple(devices))
-    compiled = devices[0].client.compile(parsed, listed, compile_options(devices))
-    return compiled.hlo_modules()[0].to_string()
+    options = compile_options(devices)
+    with tempfile.TemporaryDirectory() as folder:
+        options.executable_build_options.debug_options.xla_dump_to = folder
+        executable = devices[0].client.compile(parsed, listed, options)
+        files = [*Path(folder).glob("*.ir-with-opt.ll"), *Path(folder).glob("*.ptx")]
+        return executable.hlo_modules()[0].to_string(), "".join(map(Path.read_text, files))
 
 
-def check(module, text):
+def check(module, text, kernels):
     header, *lines = text.splitlines()
     assert len(re.findall(r"(may|must)-alias", header)) == len(module.written), header
     # TF32 holds a half exactly, so convolutions of halves may use it.
@@ -56,6 +65,11 @@ def check(module, text):
     for line in lines:
         if re.search(rf"= \(?f32.*({products})", line):
             assert "highest" in line.lower(), line
+    assert ".entry" in kernels or " fusion(" not in text, "XLA wrote no PTX"
+    # CUDA's fmod is exact, and LLVM's own remainder is not.
+    assert not re.findall(r"= frem .*", kernels)
+    if not re.search(APPROXIMATED, module.text):
+        assert not re.findall(r"div\.full[.\w]*|sqrt\.approx[.\w]*\.f32", kernels)
 
 
 @pytest.fixture(autouse=True)
@@ -71,4 +85,4 @@ def _also_for_an_h100(monkeypatch):
     monkeypatch.setattr(executable, "to_module", noting)
     yield
     for module, count in modules:
-        check(module, compiled_text(module, count))
+        check(module, *compiled(module, count))

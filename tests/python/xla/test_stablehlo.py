@@ -140,3 +140,23 @@ def test_a_whole_quotient_is_not_cut_to_the_one_below(divisor):
     inputs = [(wholes * divisor).astype("f"), np.full(wholes.shape, divisor, "f")]
     for actual, _ in both(graph.engine.finish([each.node for each in results]), inputs):
         np.testing.assert_array_equal(actual, wholes)
+
+
+@pytest.mark.parametrize("dtype", [DType.f16, DType.f32, DType.f64], ids=lambda dtype: dtype.name)
+def test_quotients_roots_and_remainders_are_rounded_as_ieee_says(dtype):
+    """XLA would multiply by a constant's inverse, join two divisors, and invert a root."""
+    graph, random = Graph(), np.random.default_rng(0)
+    special = [x.ravel() for x in np.meshgrid([0, -0.0, 1, -3, np.inf, np.nan], [0, 7, np.inf])]
+    wholes = np.arange(1, 1000)
+    a = np.concatenate([special[0], wholes * 49, wholes**2 % 2048, random.uniform(1, 9, 999)])
+    b = np.concatenate([special[1], np.full(999, 49), wholes, random.uniform(1, 9, 999)])
+    a, b = inputs = [x.astype(numpy_dtype(dtype)) for x in (a, b)]
+    x, y = (graph.input(dtype, a.shape) for _ in range(2))
+    root = y.map("sqrt")
+    results = x / y, x / 49, x / y / y, root, x / root, 1 / root, apply("rem", x, y), x / 49 < y
+    with np.errstate(all="ignore"):
+        root = np.sqrt(b)
+        expected = a / b, a / 49, a / b / b, root, a / root, 1 / root, np.fmod(a, b), a / 49 < b
+    outcomes = both(graph.engine.finish([each.node for each in results]), inputs)
+    for (actual, _), wanted in zip(outcomes, expected, strict=True):
+        np.testing.assert_array_equal(actual, wanted)
