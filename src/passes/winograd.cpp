@@ -166,9 +166,12 @@ class WinogradRewriter : public Rewriter {
   };
 
   Value rewrite(Value node) override {
-    auto is_float32 = [](Value v) { return v->dtype() == DType::F32 && v->type.elements() > 0; };
-    if (node->op != Op::Contract || !std::ranges::all_of(node->operands, is_float32))
-      return clone(node);
+    // The transforms widen halves, which would leave nothing for a dot instruction.
+    auto suits = [&](Value v) {
+      return arithmetic_type(v->dtype()) == DType::F32 && v->type.elements() > 0 &&
+             (v->dtype() != DType::BF16 || target_.dot < 0);
+    };
+    if (node->op != Op::Contract || !std::ranges::all_of(node->operands, suits)) return clone(node);
     Contraction c{mapped(node->operands), node->attrs.subscripts, node->shape()};
     move_windows_to_operands(c.subscripts);
     Value direct = contract(c);

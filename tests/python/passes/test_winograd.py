@@ -72,6 +72,22 @@ def with_gradients(convolve):
     return run
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_halves_are_rounded_once(dtype, monkeypatch):
+    monkeypatch.setenv("TREMULA_DOTS", "none")
+    run = with_gradients(partial(F.conv2d, padding=1))
+    shapes = (8, 64, 16, 16), (64, 64, 3, 3), (8, 64, 16, 16)
+    given = [torch.randn(shape).to(dtype) for shape in shapes]
+    given[0][1, 2, 5, 5] = nan
+    fast, direct = (poptorch.inferenceModel(Function(run)) for _ in range(2))
+    for got, want in zip(fast(*given), run(*(x.double() for x in given)), strict=True):
+        assert got.dtype == dtype
+        assert_close(got.double(), want, rtol=torch.finfo(dtype).eps / 2, atol=3e-3, equal_nan=True)
+    monkeypatch.setenv("TREMULA_DIRECT_CONVOLUTIONS", "1")
+    direct(*given)
+    assert tremula.inspect(direct).kernels < tremula.inspect(fast).kernels
+
+
 @pytest.mark.parametrize(
     ("convolve", "image", "filters"),
     [
