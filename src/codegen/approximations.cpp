@@ -44,10 +44,13 @@ Reg Approximations::power_of_two(Reg exponent) {
       e_.CreateShl(e_.CreateAdd(exponent, i(format_.bias)), format_.fraction_bits), reals_);
 }
 
+bool Approximations::scales_at_once(Reg x) const {
+  return e_.has_avx512 && Emitter::lanes_of(x) * size_of(format_.real) == 64;
+}
+
 /// Without an instruction for it, in two steps, since 2^n itself may be out of range.
 Reg Approximations::scale(Reg x, Reg n) {
-  const int lanes = Emitter::lanes_of(x);
-  if (e_.has_avx512 && lanes * size_of(format_.real) == 64) {
+  if (const int lanes = Emitter::lanes_of(x); scales_at_once(x)) {
     constexpr int kUsualRounding = 4;
     return e_.CreateIntrinsic(format_.real == DType::F32
                                   ? llvm::Intrinsic::x86_avx512_mask_scalef_ps_512
@@ -89,7 +92,10 @@ Reg Approximations::turned(Reg sine, Reg cosine, Reg quarter_turns) {
 Reg Approximations::small_expm1(Reg r) { return mul_add(mul(r, r), exp_series(r), r); }
 
 Reg Approximations::exp(Reg x) {
-  const auto [n, r] = reduce(at_least(at_most(x, format_.most_exponent), format_.least_exponent));
+  Reg limited = at_most(x, format_.most_exponent);
+  // The instruction leaves a zero as it is, however low the power.
+  const auto [n, r] =
+      reduce(scales_at_once(x) ? limited : at_least(limited, format_.least_exponent));
   // Masks bring many x that give zero, and a product that underflows takes some processors a
   // hundred cycles.
   return scale(if_below(x, format_.least_exponent, c(0), add(small_expm1(r), c(1))), n);

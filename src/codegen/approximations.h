@@ -116,6 +116,7 @@ class Approximations {
   Reg bits_of(Reg x) { return e_.CreateBitCast(x, integers_); }
   Reg in_all_lanes(Reg holds);
   Reg is_below(Reg x, double limit);
+  bool scales_at_once(Reg x) const;
   Reg whole_bits(Reg n);
   Reg power_of_two(Reg exponent);
   Reg small_expm1(Reg r);

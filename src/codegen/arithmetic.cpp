@@ -1,6 +1,7 @@
 #include "codegen/arithmetic.h"
 
 #include <llvm/IR/Module.h>
+#include <llvm/IR/PatternMatch.h>
 
 #include "codegen/approximations.h"
 #include "ir/error.h"
@@ -101,8 +102,10 @@ Reg call_reference(Emitter& e, Fn fn, Reg a, Reg b) {
 Reg float_fn(Emitter& e, Fn fn, Reg a, Reg b) {
   auto unary = [&](intrinsic::ID id) { return e.CreateUnaryIntrinsic(id, a); };
   // The inner select is one instruction, which gives its second operand if either is NaN.
-  auto extreme = [&](Reg a_wins) {
-    return e.CreateSelect(is_nan(e, a), a, e.CreateSelect(a_wins, a, b));
+  auto extreme = [&](llvm::CmpInst::Predicate a_wins) {
+    if (llvm::PatternMatch::match(b, llvm::PatternMatch::m_NonNaN()))  // a constant
+      return e.CreateSelect(e.CreateFCmp(llvm::CmpInst::getUnorderedPredicate(a_wins), a, b), a, b);
+    return e.CreateSelect(is_nan(e, a), a, e.CreateSelect(e.CreateFCmp(a_wins, a, b), a, b));
   };
   switch (fn) {
     case Fn::Neg: return e.CreateFNeg(a);
@@ -111,8 +114,8 @@ Reg float_fn(Emitter& e, Fn fn, Reg a, Reg b) {
     case Fn::Sub: return e.CreateFSub(a, b);
     case Fn::Mul: return e.CreateFMul(a, b);
     case Fn::Div: return e.CreateFDiv(a, b);
-    case Fn::Max: return extreme(e.CreateFCmpOGT(a, b));
-    case Fn::Min: return extreme(e.CreateFCmpOLT(a, b));
+    case Fn::Max: return extreme(llvm::CmpInst::FCMP_OGT);
+    case Fn::Min: return extreme(llvm::CmpInst::FCMP_OLT);
     case Fn::Eq: return e.CreateFCmpOEQ(a, b);
     case Fn::Ne: return e.CreateFCmpUNE(a, b);
     case Fn::Lt: return e.CreateFCmpOLT(a, b);

@@ -5,6 +5,13 @@
 #include <map>
 
 namespace tremula {
+namespace {
+
+double reach_of(const Accesses::Access& access) {
+  return (access.index->highest() - access.index->lowest() + 1.0) * access.bytes;
+}
+
+}  // namespace
 
 Accesses::Accesses(const Kernel& kernel, const Costs& costs)
     : kernel(kernel), costs(costs), dependencies(kernel) {
@@ -61,8 +68,7 @@ double Accesses::least_traffic() const {
   std::map<int, double> read;
   double total = 0;
   for (const Access& access : all) {
-    const double reach = (access.index->highest() - access.index->lowest() + 1.0) * access.bytes;
-    const double bytes = std::min(footprint(access, extents), reach);
+    const double bytes = std::min(footprint(access, extents), reach_of(access));
     if (access.load < 0) {
       total += bytes;
     } else {
@@ -80,7 +86,7 @@ std::vector<int> Accesses::by_stride(bool reduced) const {
   Dims extents;
   for (const Kernel::Axis& axis : kernel.axes) extents.push_back(axis.extent);
   std::ranges::stable_sort(ranked, std::greater<>(), [&](const Access& access) {
-    return footprint(access, extents) * (access.load < 0 ? 1.5 : 1);
+    return std::min(footprint(access, extents), reach_of(access)) * (access.load < 0 ? 1.5 : 1);
   });
   auto strides = [&](int axis) {
     Dims key = {reduced && has(guarded, axis)};

@@ -15,9 +15,9 @@ PAGE = """\
 Of the {total} static-shape operators in PyTorch {version}'s own test database
 (`OpInfo`), **{native} ({share:.1%}) run natively**, forward and backward. The other {fallback} run
 in PyTorch from inside the program, with one warning; they still train.
-`tremula.inspect(executor).fallback_ops` lists those that a model uses. Cholesky factors and triangular
-solves are native up to 512 rows, and other factorisations and solvers up to 64; larger ones go to
-PyTorch's LAPACK.
+`tremula.inspect(executor).fallback_ops` lists those that a model uses. Cholesky factors and
+triangular solves are native up to 512 rows, and other factorisations and solvers up to 64; larger
+ones go to PyTorch's LAPACK.
 
 `python tests/python/operator_sweep.py` compared {checked} samples with eager PyTorch, values and
 gradients, and found {faults} wrong results or crashes. For each operator it draws up to {counts}.

@@ -59,7 +59,7 @@ def test_special_values(name):
     agrees_in_some_precision(function, *arguments)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
 def test_nextafter_gives_the_very_bits(dtype):
     info = torch.finfo(dtype)
     edges = torch.tensor([info.max, info.tiny, info.tiny * info.eps], dtype=dtype)
@@ -126,6 +126,22 @@ def test_samples_outside_an_image_do_not_see_a_nan_in_its_corner(mode, padding):
     image[..., 0, 0] = math.nan
     run = value_and_gradient(lambda x: F.grid_sample(x, grid, mode, padding, False))
     assert_close(infer(run, image), run(image), rtol=1e-4, atol=1e-4, equal_nan=True)
+
+
+@pytest.mark.parametrize("channels", [2, 19])
+@pytest.mark.parametrize(
+    "mode, rank", [("bilinear", 2), ("nearest", 2), ("bicubic", 2), ("bilinear", 3)]
+)
+def test_both_gradients_of_sampling(mode, rank, channels):
+    def run(*given):
+        image, grid = (x.clone().requires_grad_() for x in given)
+        with torch.enable_grad():
+            y = F.grid_sample(image, grid, mode, align_corners=False)
+            return y.detach(), torch.autograd.grad(y.sin().sum(), (image, grid))
+
+    image = torch.randn(2, channels, *(9, 8, 5)[:rank], dtype=torch.float64)
+    args = image, torch.rand(2, *(6, 7, 3)[:rank], rank, dtype=torch.float64) * 3 - 1.5
+    assert_close(infer(run, *args), run(*args))
 
 
 LONG = {

@@ -108,6 +108,14 @@ def test_lgamma_of_float32():
     assert_close(infer(torch.lgamma, x).double(), x.double().lgamma(), rtol=6e-7, atol=0)
 
 
+def test_inverse_error_functions_of_float32():
+    y = both_signs(between(0, 1), sizes(-30, 0), 1 - sizes(-7, 0)).float()
+    p = torch.cat([between(0, 1), sizes(-44, 0)]).float()
+    got = infer(lambda y, p: (y.erfinv(), torch.special.ndtri(p)), y, p)
+    wanted = y.double().erfinv(), torch.special.ndtri(p.double())
+    assert_close([x.double() for x in got], list(wanted), rtol=1e-6, atol=0)
+
+
 @pytest.mark.parametrize("order", [1, 2, 5, 9])
 def test_polygamma(order):
     x = torch.cat([between(0, 12), sizes(-3, 8), between(-5, 0)])

@@ -2,7 +2,7 @@
 
 import math
 
-from tremula.core.values import Value, apply, where
+from tremula.core.values import Value, where
 from tremula.torch.capture.ops.pointwise import clamp, div, formula, sigmoid
 from tremula.torch.capture.ops.registry import Call, lowers
 
@@ -12,7 +12,7 @@ _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 @formula("silu")
 def silu(x: Value) -> Value:
-    return x * sigmoid(x)
+    return x / (1 + (-x).map("exp"))
 
 
 @formula("silu_backward")
@@ -24,7 +24,7 @@ def silu_backward(grad: Value, x: Value) -> Value:
 @formula("hardsigmoid")
 def hardsigmoid(x: Value) -> Value:
     """It multiplies, since a division would take longer than all the rest."""
-    return apply("min", apply("max", x + 3, 0), 6) * (1 / 6)
+    return where(x + 3 < 0, 0, x + 3).at_most(6) * (1 / 6)
 
 
 @formula("hardswish")

@@ -1,4 +1,4 @@
-"""`grid_sample` in two dimensions.
+"""`grid_sample` in two and three dimensions.
 
 PyTorch's own decomposition reads the first pixel for each tap outside the image, and multiplies it
 by zero. A NaN there would reach every such result, so this one masks the pixel instead.
@@ -6,6 +6,7 @@ by zero. A NaN there would reach every such result, so this one masks the pixel 
 
 import functools
 import itertools
+import math
 import operator
 from typing import Any
 
@@ -18,6 +19,7 @@ from tremula.torch.dtypes import arithmetic_dtype
 _BILINEAR, _NEAREST, _BICUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
 _CUBIC_SLOPE = -0.75  # of the kernel at a distance of one pixel
+_FEW_CHANNELS = 4
 
 
 def _folded(x: Tensor, size: int, padding: int, align_corners: bool) -> Tensor:
@@ -58,25 +60,34 @@ def _taps(
     ]
 
 
-@decomposes("grid_sampler_2d")
+@decomposes("grid_sampler_2d", "grid_sampler_3d")
 def grid_sample(
     image: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool
 ) -> Tensor:
-    samples, channels, height, width = image.shape
-    pixels = image.to(arithmetic_dtype(image.dtype)).flatten(2)
-    points = grid.to(pixels.dtype).flatten(1, 2)[:, None]
-    columns = _taps(points[..., 0], width, mode, padding, align_corners)
-    rows = _taps(points[..., 1], height, mode, padding, align_corners)
+    samples, channels, *sizes = image.shape
+    # With the channels last, the gradient adds to a pixel as a vector.
+    axis = 2 if channels <= _FEW_CHANNELS else 1
+    pixels = image.to(arithmetic_dtype(image.dtype)).flatten(2).movedim(2, axis)
+    points = grid.to(pixels.dtype).flatten(1, -2).unsqueeze(3 - axis)
+    taps = [
+        _taps(points[..., -1 - k], size, mode, padding, align_corners)
+        for k, size in enumerate(sizes)
+    ]
     terms = []
-    for (y, y_weight), (x, x_weight) in itertools.product(rows, columns):
-        inside = (x >= 0) & (x < width) & (y >= 0) & (y < height)
-        index = y.where(inside, 0).long() * width + x.where(inside, 0).long()
-        found = pixels.gather(2, index.expand(-1, channels, -1)).where(inside, 0)
-        terms.append(found * (x_weight * y_weight))
-    total = functools.reduce(operator.add, terms)
-    return total.view(samples, channels, *grid.shape[1:3]).to(image.dtype)
+    for corner in itertools.product(*taps):
+        places, weights = zip(*corner)
+        inside = functools.reduce(
+            operator.and_, ((x >= 0) & (x < n) for x, n in zip(places, sizes))
+        )
+        index = places[0].where(inside, 0).long()
+        for x, size in zip(places[1:], sizes[1:]):
+            index = index * size + x.where(inside, 0).long()
+        index = index.movedim(axis, 2).expand(-1, channels, -1).movedim(2, axis)
+        terms.append(pixels.gather(axis, index).where(inside, 0) * math.prod(weights))
+    total = functools.reduce(operator.add, terms).movedim(axis, 2)
+    return total.reshape(samples, channels, *grid.shape[1:-1]).to(image.dtype)
 
 
-@decomposes("grid_sampler_2d_backward")
+@decomposes("grid_sampler_2d_backward", "grid_sampler_3d_backward")
 def grid_sample_backward(gradient: Tensor, image: Tensor, grid: Tensor, *settings: Any) -> Any:
     return pull_back(lambda x, y: grid_sample(x, y, *settings[:3]), gradient, image, grid)

@@ -350,9 +350,9 @@ def signbit(call: Call, x: Value) -> Value:
 @lowers("nextafter", "prims::nextafter")
 def nextafter(call: Call, x: Value, towards: Value) -> Value:
     """The bits of a float, but for its sign, count up with its magnitude."""
-    if x.dtype != towards.dtype or x.dtype not in (torch.float32, torch.float64):
+    if x.dtype != towards.dtype or not x.dtype.is_floating_point:
         return NotImplemented
-    integer = torch.int64 if x.dtype == torch.float64 else torch.int32
+    integer = {2: torch.int16, 4: torch.int32, 8: torch.int64}[x.dtype.itemsize]
     bits, sign = x.bitcast(integer), towards.bitcast(integer) & torch.iinfo(integer).min
     moved = where((x < towards).eq(x > 0), bits + 1, bits - 1)
     moved = where(x.eq(0), sign + 1, moved).bitcast(x.dtype)

@@ -73,6 +73,23 @@ def constant_pad(call: Call, x: Value, padding: list[int], value: float = 0) -> 
     return x.pad(offsets, [1] * x.rank, call.shape, value)
 
 
+@lowers("slice_scatter")
+def slice_scatter(
+    call: Call,
+    x: Value,
+    part: Value,
+    dim: int = 0,
+    start: int | None = None,
+    end: int | None = None,
+    step: int = 1,
+) -> Value:
+    if call.graph.is_sample:  # where the slice starts may depend on a clamp
+        return NotImplemented
+    offsets, steps = [0] * x.rank, [1] * x.rank
+    offsets[dim], steps[dim] = range(x.shape[dim])[start:end:step].start, step
+    return x.update(part.to(x.dtype), offsets, steps)
+
+
 @lowers("slice_backward")
 def slice_backward(
     call: Call, grad: Value, shape: list[int], dim: int, start: int, end: int, step: int

@@ -1,6 +1,7 @@
 """The special functions that probability distributions use, as series."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 
@@ -11,6 +12,22 @@ from tremula.torch.capture.ops.registry import Call, lowers
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
 _SHIFT = 10  # from here on, the asymptotic series converge to double precision
 _MOST_FACTORS = 8  # of a whole power that is multiplied out
+# Fits of erfinv(y) / y for float32, in w = -log(1 - y^2), as Giles proposed.
+_INVERSE_ERF_NEAR = (
+    *(7.07941955e-10, -5.43665869e-09, -2.01650976e-08, 4.47690289e-07, -1.7616682e-06),
+    *(-1.27040252e-05, 0.000195083113, -0.000836204258, -0.00573814499, 0.241630415, 1.62354201),
+)
+_INVERSE_ERF_FAR = (
+    *(-456.302893, -25.3223538, 30.5111205, 7.16400605, -0.533836108, 0.558271349),
+    *(0.0805943352, -0.198175032, 0.959945913),
+)
+
+
+def _polynomial(x: Value, highest_first: Sequence[float]) -> Value:
+    total = x.graph.full((), highest_first[0], x.dtype)
+    for coefficient in highest_first[1:]:
+        total = total * x + coefficient
+    return total
 
 
 def _cotangent(x: Value) -> Value:
@@ -115,12 +132,14 @@ def _inverse_erfc(tail: Value) -> Value:
 
 def _inverse_erf(y: Value, tail: Value) -> Value:
     """`tail` is 1 - |y|, which has lost too many digits where y is small."""
+    if y.dtype != torch.float64:
+        w = -(tail * (2 - tail)).map("log")
+        root = w.map("sqrt")
+        far = root * _polynomial(1 / root - 0.25, _INVERSE_ERF_FAR)
+        return y * where(w < 6, _polynomial(w - 3, _INVERSE_ERF_NEAR), far)
     x, z = _inverse_erfc(tail), y * (math.sqrt(math.pi) / 2)
-    series = z.graph.full((), 0, z.dtype)
-    for coefficient in 34807 / 178200, 4369 / 22680, 127 / 630, 7 / 30, 1 / 3, 1:
-        series = series * (z * z) + coefficient
-    is_small = y.map("abs") < (0.05 if y.dtype == torch.float64 else 0.25)
-    return where(is_small, series * z, where(y < 0, -x, x))
+    series = _polynomial(z * z, (34807 / 178200, 4369 / 22680, 127 / 630, 7 / 30, 1 / 3, 1))
+    return where(y.map("abs") < 0.05, series * z, where(y < 0, -x, x))
 
 
 @lowers("erfinv", "prims::erf_inv")
