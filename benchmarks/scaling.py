@@ -7,6 +7,8 @@ work, with timm and transformers: those take 32 samples for each update, or one 
 import argparse
 import copy
 import functools
+import itertools
+import math
 import os
 from typing import Any
 
@@ -16,6 +18,8 @@ from training import hand_port, prepared
 from workloads import WORKLOADS, Batch, Classifier, Workload
 
 import tremula
+import tremula._engine as _engine
+from tremula.inspection import executor_behind
 from tremula.machine import describe_machine
 
 DEFAULT_MODELS = ["mnist_cnn", "resnet18", "bert_mini"]
@@ -44,7 +48,8 @@ def on_threads(threads: int, call: Call) -> None:
     call()
 
 
-def measure(name: str, counts: list[int], with_eager: bool) -> None:
+def measure(name: str, counts: list[int], with_eager: bool) -> tuple[Any, list[float]]:
+    """The trainer of one thread, and the speed-ups."""
     workload, batch = load(name)
     model = Classifier(workload.network())
     calls = {f"Tremula {n}": compiled_for(n, workload, model, batch) for n in counts}
@@ -60,6 +65,30 @@ def measure(name: str, counts: list[int], with_eager: bool) -> None:
         if eager := seconds.get(f"eager {n}"):
             row += f" {seconds['eager 1'] / eager:.2f} | {eager / ours:.2f} |"
         print(row, flush=True)
+    return calls["Tremula 1"].func, [seconds["Tremula 1"] / seconds[f"Tremula {n}"] for n in counts]
+
+
+def fit(measured: list[tuple[Any, list[float]]], counts: list[int]) -> None:
+    """Finds the constants of src/target/interconnect.h whose worst prediction is best."""
+    samples = []
+    for trainer, speedups in measured:
+        program = executor_behind(trainer, "fit")._programs("fit").latest
+        samples.append((_engine.time_plans(program.executable, counts, 3), speedups))
+
+    def worst_error(constants: tuple[float, ...]) -> float:
+        costs = _engine.Interconnect()
+        costs.handover_seconds, costs.line_seconds = (ns * 1e-9 for ns in constants[:2])
+        costs.bytes_per_second = constants[2] * 1e9
+        worst = 0.0
+        for plans, speedups in samples:
+            seconds = [math.fsum(t for *_, t, _ in plan.replay(costs)) for plan in plans]
+            worst = max(worst, *(abs(seconds[0] / t / s - 1) for t, s in zip(seconds, speedups)))
+        return worst
+
+    grid = itertools.product([50, 100, 200, 400], [1, 2, 4, 6, 8, 10, 14, 20], [50, 100, 200, 400])
+    best = min(grid, key=worst_error)
+    print("A handover takes {} ns, a line {} ns, and memory gives {} GB/s.".format(*best))
+    print(f"The worst prediction is then off by {worst_error(best):.0%}.")
 
 
 def predict(name: str, counts: list[int], rows: int) -> None:
@@ -75,6 +104,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", default=DEFAULT_MODELS)
     parser.add_argument("--threads", type=int, nargs="+", help="default: 2, 4, ... and all")
     parser.add_argument("--predict", action="store_true", help="only predict, for any threads")
+    parser.add_argument("--fit", action="store_true", help="fit the prediction to the run")
     parser.add_argument("--rows", type=int, default=5, help="of each prediction's bottlenecks")
     parser.add_argument("--no-eager", action="store_true")
     args = parser.parse_args()
@@ -87,6 +117,8 @@ def main() -> None:
     most = int(machine["Threads"])
     counts = sorted({1, *(args.threads or [most, *(2**k for k in range(most.bit_length()))])})
     print("| Model | Threads | ms a call | Speed-up | Predicted | Eager's | Times eager |")
+    if args.fit:
+        return fit([measure(name, counts, not args.no_eager) for name in args.names], counts)
     for name in args.names:
         measure(name, counts, not args.no_eager)
 

@@ -14,7 +14,7 @@ _ROUNDS = 3
 
 
 class Bottleneck(NamedTuple):
-    """Equal kernels from one source line, at which threads wait."""
+    """Equal kernels from one source line, at which threads wait for each other or for data."""
 
     name: str
     line: str
@@ -25,7 +25,7 @@ class Bottleneck(NamedTuple):
 
 @dataclass(frozen=True)
 class Scaling:
-    """A prediction, which leaves out memory bandwidth. Print it for a table."""
+    """A prediction. Print it for a table."""
 
     threads: int
     seconds: float
@@ -34,6 +34,8 @@ class Scaling:
     """Over the program compiled for one thread."""
     bottlenecks: list[Bottleneck]
     """The worst first."""
+    moved_bytes: float = 0
+    """That cores take from each other's caches in a call."""
 
     @property
     def efficiency(self) -> float:
@@ -42,7 +44,8 @@ class Scaling:
     def table(self, rows: int = 10) -> str:
         lines = [
             f"Predicted for {self.threads} threads: {self.seconds * 1e3:.2f} ms, "
-            f"{self.speedup:.1f} times as fast as one ({self.efficiency:.0%}).",
+            f"{self.speedup:.1f} times as fast as one ({self.efficiency:.0%}). "
+            f"{self.moved_bytes / 1e6:,.1f} MB move between cores.",
             " idle  threads  kernel",
         ]
         lines += (
@@ -57,14 +60,15 @@ class Scaling:
 def predict(executable: object, thread_counts: Sequence[int]) -> list[Scaling]:
     if not isinstance(executable, _engine.Executable):
         raise Error("Only the CPU engine predicts scaling. Set TREMULA_DEVICE=cpu.")
-    alone, *tables = _engine.predicted_commands(executable, [1, *thread_counts], _ROUNDS)
-    seconds_alone = sum(elapsed for *_, elapsed in alone)
+    plans = _engine.time_plans(executable, [1, *thread_counts], _ROUNDS)
+    alone, *tables = (plan.replay(_engine.Interconnect()) for plan in plans)
+    seconds_alone = sum(elapsed for *_, elapsed, _ in alone)
     predictions = []
     for threads, commands in zip(thread_counts, tables):
-        seconds = sum(elapsed for *_, elapsed in commands)
+        seconds = sum(elapsed for *_, elapsed, _ in commands)
         idle: dict[tuple[str, str, int], float] = collections.defaultdict(float)
         layers: dict[tuple[str, str, int], str] = {}
-        for name, line, layer, used, work, elapsed in commands:
+        for name, line, layer, used, work, elapsed, _ in commands:
             idle[name, line, used] += (elapsed - work / threads) / seconds
             layers.setdefault((name, line, used), layer)
         bottlenecks = [
@@ -73,7 +77,8 @@ def predict(executable: object, thread_counts: Sequence[int]) -> list[Scaling]:
             if share > 0
         ]
         speedup = seconds_alone / seconds if seconds else 1
-        predictions.append(Scaling(threads, seconds, speedup, bottlenecks))
+        moved_bytes = sum(moved for *_, moved in commands)
+        predictions.append(Scaling(threads, seconds, speedup, bottlenecks, moved_bytes))
     return predictions
 
 

@@ -56,21 +56,19 @@ auto temporaries(const Executable& executable) {
   return rows;
 }
 
-/// For each count of threads, its commands: (name, line, layer, threads, work, elapsed seconds)
-auto predicted_commands(const Executable& executable, const std::vector<int>& threads, int rounds) {
-  std::vector<std::vector<std::tuple<std::string, std::string, std::string, int, double, double>>>
-      tables;
-  for (const Prediction& prediction : predict_scaling(executable, threads, rounds, check_signals)) {
-    auto& rows = tables.emplace_back();
-    for_each_command(prediction.plan.commands, [&](const Command& command) {
-      const auto [work, elapsed] = prediction.replay.commands[command.id];
-      const Origin origin = command.origin ? *command.origin : Origin{};
-      if (work > 0 || elapsed > 0)
-        rows.emplace_back(command.name, origin.line, origin.module,
-                          threads_of({&command, 1}) - command.sharing.first_thread, work, elapsed);
-    });
-  }
-  return tables;
+/// (name, line, layer, threads, work, elapsed seconds, moved bytes)
+auto replayed_commands(const TimedPlan& timed, const Interconnect& interconnect) {
+  const Replay replayed = replay(timed.plan, timed.seconds, timed.traffic, interconnect);
+  std::vector<std::tuple<std::string, std::string, std::string, int, double, double, double>> rows;
+  for_each_command(timed.plan.commands, [&](const Command& command) {
+    const auto [work, elapsed, moved_bytes] = replayed.commands[command.id];
+    const Origin origin = command.origin ? *command.origin : Origin{};
+    if (work > 0 || elapsed > 0)
+      rows.emplace_back(command.name, origin.line, origin.module,
+                        threads_of({&command, 1}) - command.sharing.first_thread, work, elapsed,
+                        moved_bytes);
+  });
+  return rows;
 }
 
 }  // namespace
@@ -94,7 +92,19 @@ void bind_profile(nb::module_& module) {
       },
       "executable"_a, "recording"_a.none());
   module.def("temporaries", temporaries);
-  module.def("predicted_commands", predicted_commands, nb::call_guard<nb::gil_scoped_release>());
+  nb::class_<Interconnect>(module, "Interconnect", "See src/target/interconnect.h.")
+      .def(nb::init<>())
+      .def_rw("handover_seconds", &Interconnect::handover_seconds)
+      .def_rw("line_seconds", &Interconnect::line_seconds)
+      .def_rw("bytes_per_second", &Interconnect::bytes_per_second);
+  nb::class_<TimedPlan>(module, "TimedPlan", "See src/compiler/scaling.h.")
+      .def("replay", replayed_commands);
+  module.def(
+      "time_plans",
+      [](const Executable& executable, const std::vector<int>& threads, int rounds) {
+        return time_plans(executable, threads, rounds, check_signals);
+      },
+      nb::call_guard<nb::gil_scoped_release>());
   module.def("scheduling_costs", [] {
     std::map<std::string, double> costs;
     for_each_scheduling_cost(

@@ -24,6 +24,7 @@ class Executable {
   const std::shared_ptr<const Program>& shared_program() const { return program_; }
   /// Those that choose the plan, without what calls back or is shared.
   const CompileOptions& options() const { return options_; }
+  const State& state() const { return *state_; }
   const Plan& plan() const { return plan_; }
   /// Null when interpreting.
   Runner* runner() const { return runner_.get(); }

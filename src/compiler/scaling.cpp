@@ -8,9 +8,9 @@
 
 namespace tremula {
 
-std::vector<Prediction> predict_scaling(const Executable& executable,
-                                        const std::vector<int>& thread_counts, int rounds,
-                                        const std::function<void()>& poll) {
+std::vector<TimedPlan> time_plans(const Executable& executable,
+                                  const std::vector<int>& thread_counts, int rounds,
+                                  const std::function<void()>& poll) {
   if (!executable.runner())
     throw UserError("The interpreter has no kernels to time. Unset TREMULA_INTERPRET.");
   for_each_command(executable.plan().commands, [](const Command& command) {
@@ -38,25 +38,36 @@ std::vector<Prediction> predict_scaling(const Executable& executable,
   std::vector<void*> outputs;
   std::ranges::transform(program.inputs, std::back_inserter(inputs), zeros);
   std::ranges::transform(program.main.results, std::back_inserter(outputs), zeros, &Node::type);
+  std::vector<std::pair<void*, int64_t>> bound;
   for (const Variable& variable : program.variables) {
     if (variable.is_bound) {
       inputs.push_back(zeros(variable.type));
+      bound.emplace_back(inputs.back(), variable.type.bytes());
     } else {
-      state->write(variable, Memory(variable.type.bytes()).data());
+      const Memory values(variable.type.bytes());
+      // A loss scale of zero would make NaNs, which send Winograd's kernels on their slow path.
+      const bool is_setting = variable.role == VariableRole::Setting || variable.type.rank() == 0;
+      if (is_setting && executable.state().holds(variable.name))
+        executable.state().read(variable.name, variable.type, values.data());
+      state->write(variable, values.data());
     }
   }
   std::memset(state->arena(state->arena_bytes()), 0, state->arena_bytes());
 
   for (int round = 0; round < rounds; ++round) {
-    for (ChunkTimer& timer : timers) timer.run(inputs, outputs, poll);
+    for (ChunkTimer& timer : timers) {
+      timer.run(inputs, outputs, poll);
+      // Their update takes its settings as inputs, and so may have divided by zero.
+      for (const auto& [address, bytes] : bound) std::memset(address, 0, bytes);
+    }
   }
-  const double handover = measure_handover_seconds();
-  std::vector<Prediction> predictions;
+  const int64_t cache_bytes = executable.options().target.l2_bytes;
+  std::vector<TimedPlan> timed;
   for (size_t i = 0; i < timers.size(); ++i) {
     const Plan& plan = executables[i].plan();
-    predictions.push_back({plan, replay(plan, timers[i], handover)});
+    timed.push_back({plan, timers[i].medians(), trace_traffic(plan, cache_bytes, poll)});
   }
-  return predictions;
+  return timed;
 }
 
 }  // namespace tremula

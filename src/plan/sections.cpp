@@ -6,11 +6,20 @@
 #include <limits>
 
 #include "plan/plan.h"
+#include "target/interconnect.h"
 
 namespace tremula {
 namespace {
 
 constexpr int64_t kMostChunksEach = 4096;
+
+/// A run of threads.
+struct Threads {
+  int first = 0;
+  int count = 1;
+
+  bool operator==(const Threads&) const = default;
+};
 
 struct Touch {
   const Buffer* buffer;
@@ -130,14 +139,32 @@ class SectionPlanner {
     }
   }
 
-  /// List scheduling: each command goes where it would start soonest.
-  void assign_threads(std::span<Command> section, int threads) const {
+  /// What each of these threads spends on taking a kernel's tensors from the cores that wrote them.
+  /// Equal runs of threads are taken to cut a tensor alike.
+  double moving_cycles(const Command& command, Threads to) const {
+    double bytes = 0;
+    for (int b : command.buffers) {
+      const auto writers = writers_.find(b);
+      if (writers == writers_.end() || writers->second == to) continue;
+      const Threads from = writers->second;
+      const double kept = from.first == to.first ? 1.0 / std::max(from.count, to.count) : 0;
+      const int64_t cached = std::min(plan_.buffers[b].bytes(), from.count * target_.l2_bytes);
+      bytes += (1 - kept) * static_cast<double>(cached);
+    }
+    const double lines = std::min(bytes, plan_.kernels[command.number].schedule.bytes) / kLineBytes;
+    return lines / to.count * Interconnect{}.line_seconds * Interconnect::kCyclesPerSecond;
+  }
+
+  /// List scheduling: each command goes where it would start soonest, with its operands at hand.
+  void assign_threads(std::span<Command> section, int threads) {
     const double handover = target_.min_shared_cycles / 2;
     std::vector<double> free_at(threads, handover);
     free_at[0] = 0;
     std::vector<double> ends;
     for (Command& command : section) {
       const int count = command.sharing.threads;
+      // The cost of a line was fitted on four cores and more.
+      const bool weighs_moves = threads > 2 && command.kind == Command::Kind::Kernel;
       double soonest = std::numeric_limits<double>::infinity();
       for (int first = 0; first + count <= threads; first += count) {
         double start = *std::max_element(&free_at[first], &free_at[first] + count);
@@ -147,11 +174,13 @@ class SectionPlanner {
           const bool stays = count == 1 && other.threads == 1 && other.first_thread == first;
           start = std::max(start, ends[earlier] + (stays ? 0 : handover));
         }
+        if (weighs_moves) start += moving_cycles(command, {first, count});
         // What follows will have to fetch its result from there.
         if (start + (first ? handover : 0) >= soonest) continue;
         soonest = start;
         command.sharing.first_thread = first;
       }
+      for (int b : plan_.written_by(command)) writers_[b] = {command.sharing.first_thread, count};
       ends.push_back(soonest + cycles_of(command) / count);
       std::fill_n(&free_at[command.sharing.first_thread], count, ends.back());
     }
@@ -159,6 +188,7 @@ class SectionPlanner {
 
   Plan& plan_;
   const Target& target_;
+  std::map<int, Threads> writers_;  // the latest, by buffer
 };
 
 }  // namespace

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <bit>
+#include <ctime>
 #include <numeric>
 
 #include "ir/error.h"
-#include "target/topology.h"
 
 namespace tremula {
 namespace {
@@ -13,12 +13,15 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr int64_t kTimedIterations = 3;
-constexpr double kLinesInFlight = 8;       // that one core can wait for at once
-constexpr double kSlowestHandover = 2e-6;  // any slower, and the threads had to share a core
-constexpr double kUsualHandover = 150e-9;  // then, or with one core
 
 double seconds_since(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
+}
+
+double thread_seconds() {
+  timespec time{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+  return static_cast<double>(time.tv_sec) + 1e-9 * static_cast<double>(time.tv_nsec);
 }
 
 double median(std::vector<double> samples) {
@@ -29,8 +32,9 @@ double median(std::vector<double> samples) {
 
 class Replayer {
  public:
-  Replayer(const Plan& plan, const ChunkTimer& timer, double handover)
-      : timer_(timer), handover_(handover) {
+  Replayer(const Plan& plan, const ChunkSeconds& seconds, const Traffic& traffic,
+           const Interconnect& interconnect)
+      : seconds_(seconds), traffic_(traffic), interconnect_(interconnect) {
     result_.commands.resize(plan.command_count);
     add(std::span(plan.commands).subspan(plan.prologue_commands), 1);
   }
@@ -53,19 +57,27 @@ class Replayer {
     }
   }
 
-  /// From the end of a command's last chunk until another thread knows of it: that chunk's line
-  /// goes there and back, and the thread reads the line of each share.
-  double signal(int shares) const { return handover_ * (2 + shares / kLinesInFlight); }
+  /// The times of its chunks, which one core alone took without any other's lines or competition.
+  std::vector<double> with_traffic(const Command& command, int threads) const {
+    std::vector<double> chunks = seconds_[command.id];
+    for (size_t chunk = 0; chunk < chunks.size(); ++chunk) {
+      const auto [moved, far] = traffic_[command.id][chunk];
+      chunks[chunk] =
+          std::max(chunks[chunk] + moved * interconnect_.line_seconds,
+                   (moved + far) * kLineBytes * threads / interconnect_.bytes_per_second);
+    }
+    return chunks;
+  }
 
   void add_section(std::span<const Command> section, double runs) {
     std::vector<double> clocks(threads_of(section));
+    const double handover = interconnect_.handover_seconds;
     // The caller wakes the others one by one.
-    for (size_t t = 1; t < clocks.size(); ++t) clocks[t] = handover_ * static_cast<double>(t + 1);
-    if (clocks.size() > 1) clocks[0] = clocks.back() - handover_;
+    for (size_t t = 1; t < clocks.size(); ++t) clocks[t] = handover * static_cast<double>(t + 1);
+    if (clocks.size() > 1) clocks[0] = clocks.back() - handover;
     std::vector<double> ends;
     double latest = 0;
     for (const Command& command : section) {
-      const std::vector<double> chunks = timer_.seconds_of(command);
       const int threads = std::max(command.sharing.threads, command.routine.shares);
       const std::span<double> own =
           std::span(clocks).subspan(command.sharing.first_thread, threads);
@@ -75,15 +87,19 @@ class Replayer {
         const bool stays = threads == 1 && other.threads == 1 &&
                            other.first_thread == command.sharing.first_thread;
         for (double& clock : own)
-          clock = std::max(clock, ends[earlier] + (stays ? 0 : signal(other.threads)));
+          clock = std::max(
+              clock, ends[earlier] + (stays ? 0 : interconnect_.signal_seconds(other.threads)));
       }
-      share_out(chunks, own);
+      share_out(with_traffic(command, threads), own);
       ends.push_back(std::ranges::max(own));
       double end = std::max(latest, ends.back());
       if (&command == &section.back() && clocks.size() > 1)
-        end += signal(static_cast<int>(clocks.size()));
-      result_.commands[command.id] = {runs * std::reduce(chunks.begin(), chunks.end()),
-                                      runs * (end - latest)};
+        end += interconnect_.signal_seconds(static_cast<int>(clocks.size()));
+      Replay::Time& time = result_.commands[command.id];
+      time.work = runs * std::reduce(seconds_[command.id].begin(), seconds_[command.id].end());
+      time.elapsed = runs * (end - latest);
+      for (const Misses& misses : traffic_[command.id])
+        time.moved_bytes += runs * misses.moved * kLineBytes;
       latest = end;
     }
     result_.seconds += runs * latest;
@@ -99,12 +115,14 @@ class Replayer {
       const int64_t thread = std::ranges::min_element(clocks) - clocks.begin();
       int64_t share = thread;
       while (next[share] == start_of(share + 1)) share = (share + 1) % threads;
-      clocks[thread] += chunks[next[share]++] + (share == thread ? 0 : handover_);
+      clocks[thread] +=
+          chunks[next[share]++] + (share == thread ? 0 : interconnect_.handover_seconds);
     }
   }
 
-  const ChunkTimer& timer_;
-  double handover_;
+  const ChunkSeconds& seconds_;
+  const Traffic& traffic_;
+  Interconnect interconnect_;
   Replay result_;
 };
 
@@ -157,44 +175,26 @@ void ChunkTimer::time_chunk(const Command& command, int64_t chunk,
                             const std::function<void()>& work) {
   auto& samples = samples_[command.id];
   samples.resize(std::max<size_t>(samples.size(), chunk + 1));
+  const double used = thread_seconds();
   const Clock::time_point before = Clock::now();
   const Clock::time_point start = Clock::now();
   work();
   const double reading = std::chrono::duration<double>(start - before).count();
-  samples[chunk].push_back(std::max(seconds_since(start) - reading, 0.0));
+  const double passed = std::max(seconds_since(start) - reading, 0.0);
+  // The thread's own clock is slow to read, but it stops while another process has the core.
+  samples[chunk].push_back(std::min(passed, thread_seconds() - used));
 }
 
-std::vector<double> ChunkTimer::seconds_of(const Command& command) const {
-  std::vector<double> medians;
-  std::ranges::transform(samples_[command.id], std::back_inserter(medians), median);
-  return medians;
+ChunkSeconds ChunkTimer::medians() const {
+  ChunkSeconds seconds;
+  for (const auto& chunks : samples_)
+    std::ranges::transform(chunks, std::back_inserter(seconds.emplace_back()), median);
+  return seconds;
 }
 
-double measure_handover_seconds() {
-  constexpr int kTrials = 50;
-  constexpr int kHits = 100;
-  if (Topology::host().processors().size() < 2) return kUsualHandover;
-  std::vector<double> trials;
-  for (int trial = 0; trial < kTrials; ++trial) {
-    std::atomic<int> ball = 0;
-    Clock::time_point start;
-    auto play = [&](int side) {
-      for (int hit = side; hit < kHits; hit += 2) {
-        for (Spinner spinner; ball != hit;) spinner.spin();
-        if (hit == 2) start = Clock::now();  // the other thread is awake
-        ball = hit + 1;
-      }
-    };
-    if (!Pool::instance().try_run(2, play)) break;
-    const double seconds = seconds_since(start) / kHits;
-    if (seconds > kSlowestHandover) break;
-    trials.push_back(seconds);
-  }
-  return trials.empty() ? kUsualHandover : median(trials);
-}
-
-Replay replay(const Plan& plan, const ChunkTimer& timer, double handover_seconds) {
-  return Replayer(plan, timer, handover_seconds).take();
+Replay replay(const Plan& plan, const ChunkSeconds& seconds, const Traffic& traffic,
+              const Interconnect& interconnect) {
+  return Replayer(plan, seconds, traffic, interconnect).take();
 }
 
 }  // namespace tremula

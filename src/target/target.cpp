@@ -179,7 +179,12 @@ int Target::threads_for(double cycles) const {
 
 double Target::sharing_efficiency(double cycles) const {
   constexpr double kOnTwoCores = 0.8;
-  return kOnTwoCores * cycles / (cycles + std::max(threads - 2, 0) * min_shared_cycles / 2);
+  // Each further thread fetches its own copy of operands that others wrote. On 4 to 16 cores, that
+  // cost large models this share of their work for each thread.
+  constexpr double kLostToEachThread = 0.05;
+  const int further = std::max(threads - 2, 0);
+  return kOnTwoCores * cycles /
+         (cycles * (1 + further * kLostToEachThread) + further * min_shared_cycles / 2);
 }
 
 int64_t Target::chunks_for(double cycles) const {

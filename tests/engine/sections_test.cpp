@@ -39,6 +39,39 @@ TEST(Sections, IndependentKernelsGetDifferentThreads) {
   check_against_interpreter(program, {.target = kEightCores});
 }
 
+TEST(Sections, ALightKernelStaysWithItsOperand) {
+  Program program;
+  Builder b(program);
+  auto scatter_of = [&](Value updates) {
+    return b.scatter(b.input({DType::I64, {1}}), b.input(updates->type), updates, 0,
+                     Reducer::Replace);
+  };
+  const Type type{DType::I64, {6000}};
+  Value made = b.scatter(b.input(type), b.input({DType::I64, {8}}), b.input({DType::I64, {8}}), 0,
+                         Reducer::Replace);
+  program.main.results = {scatter_of(made), b.apply(Fn::Neg, {made}), serial_work(b)};
+  const Plan plan = make_plan(program, {.target = kEightCores});
+  EXPECT_EQ(commands_named(plan, "neg").at(0)->sharing.first_thread,
+            commands_named(plan, "scatter i64[6000]").at(0)->sharing.first_thread)
+      << plan.text();
+}
+
+TEST(Sections, ManyCoresKeepAllSamplesInTiles) {
+  Program program;
+  Builder b(program);
+  Value x = b.input({DType::F32, {400, 64, 96}});
+  for (const char* name : {"first", "second"}) {
+    Value weight = b.read(b.declare(name, {DType::F32, {96, 96}}, VariableRole::Model));
+    x = b.contract(x, weight, {{{0}, {1}, {2}}, {{2}, {3}}, {{0}, {1}, {3}}}, x->shape());
+  }
+  program.main.results = {x};
+  const Plan plan =
+      make_plan(program, {.target = {.vectors = Target::Vectors::Avx512, .threads = 16}});
+  for (const Command& command : plan.commands)
+    EXPECT_FALSE(command.name.starts_with("contract")) << plan.text();
+  EXPECT_EQ(commands_named(plan, "loop").at(0)->workers, 16);
+}
+
 TEST(Sections, ThreadsGrowWithTheWork) {
   auto threads = [](int64_t elements) {
     Program program;
