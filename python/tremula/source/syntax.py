@@ -3,9 +3,11 @@
 import __future__
 
 import ast
+import contextlib
 import copy
 import functools
 import linecache
+import re
 import types
 import warnings
 from collections.abc import Iterator
@@ -38,16 +40,30 @@ def has_line(node: ast.stmt, line: int) -> bool:
     return first_line(node) <= line <= (node.end_lineno or node.lineno)
 
 
+@contextlib.contextmanager
+def _without_warnings_of(file: str) -> Iterator[None]:
+    """The compiler's, which the import has given. Only those have a file's name as their module.
+
+    `catch_warnings` would silence all threads, and make Python forget which warnings it has shown.
+    """
+    filters: Any = warnings.filters
+    entry = "ignore", None, Warning, re.compile(re.escape(file.removesuffix(".py"))), 0
+    filters.insert(0, entry)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ValueError):  # another thread may have reset them
+            filters.remove(entry)
+
+
 @functools.lru_cache(maxsize=8)
 def _parsed(text: str) -> ast.Module:
-    with warnings.catch_warnings():  # the import has given them
-        warnings.simplefilter("ignore")
-        return ast.parse(text)
+    with _without_warnings_of("<source>"):
+        return ast.parse(text, "<source>")
 
 
 def compiled(module: ast.Module, like: types.CodeType) -> types.CodeType:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with _without_warnings_of(like.co_filename):
         flags = like.co_flags & _FUTURES
         return compile(ast.fix_missing_locations(module), like.co_filename, "exec", flags, True)
 
