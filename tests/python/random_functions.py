@@ -73,6 +73,8 @@ SIMPLE = [
     "t: int = <x>\nnote(t)",
     "assert <x> != 1",
     "if <x> == 2:\n    del <v>",
+    "e = <x>\nnote(e)\ndel e",
+    "b = <x>\nif <x> % 2:\n    del b\n    b = <x>",
     "if <x> == 1:\n    raise",
     "if <x> % 2:\n    return <x>",
     "if depth == 0:\n    note(len(list(iterate(call(<x>, 1, 1)))))",
@@ -188,7 +190,8 @@ def run_from(body, number):
     blocks = [body.statements, *(block for x in every for block in x.blocks.values())]
     block = next(block for block in blocks if every[number] in block)
     rest = block[block.index(every[number]) :]
-    return rest[: next((k for k, x in enumerate(rest) if not body.can_move(x)), len(rest))]
+    can_move, run = next(body.runs_in(rest))
+    return run if can_move else []
 
 
 class RandomRuns:

@@ -52,6 +52,12 @@ def _read_by(handler: ast.ExceptHandler) -> Names:
     return read_in(handler.type) | (read_in(*handler.body) - {handler.name})
 
 
+def bound_by(statement: ast.stmt) -> Names:
+    """The variables that it surely binds, if it is an assignment."""
+    targets = statement.targets if isinstance(statement, ast.Assign) else ()
+    return _NONE.union(*map(_targets, targets))
+
+
 def _targets(node: ast.expr | None) -> Names:
     """The variables that assigning to it surely binds."""
     if isinstance(node, ast.Tuple | ast.List):

@@ -73,6 +73,14 @@ class _WithoutAnnotations(ast.NodeTransformer):
         return node
 
 
+class _WithoutDeletions(ast.NodeTransformer):
+    """A variable gets None instead, which its frame can be given."""
+
+    def visit_Delete(self, node: ast.Delete) -> ast.stmt:
+        names = [x.id for x in node.targets if isinstance(x, ast.Name)]
+        return parsed_at(" = ".join([*names, "None"]), node)[0] if names else node
+
+
 def _renamed(code: types.CodeType, old: str, new: str) -> types.CodeType:
     """A lambda's qualified name starts with that of its function. Before 3.11 it is a constant."""
 
@@ -93,6 +101,7 @@ class Outlined:
         self._body, self._end = body, run[-1].end
         self.inputs, self._outputs = body.inputs_of(run), body.outputs_of(run)
         nodes = [_WithoutAnnotations().visit(copy.deepcopy(x.node)) for x in run]
+        nodes = list(map(_WithoutDeletions().visit, nodes))
         self._assigned = assigned_in(nodes) & body.locals
         calls_super = any(getattr(x, "id", "") == "super" for n in nodes for x in ast.walk(n))
         self._first = body.code.co_varnames[: min(calls_super, body.code.co_argcount)]

@@ -6,7 +6,7 @@ import functools
 import types
 from collections.abc import Iterator, Sequence
 
-from tremula.source.liveness import Liveness, Names, assigned_in, own_nodes
+from tremula.source.liveness import Liveness, Names, assigned_in, bound_by, own_nodes
 from tremula.source.syntax import Definition, Syntax, has_line, syntax_of
 
 Run = Sequence["Statement"]  # neighbours in one block
@@ -115,10 +115,45 @@ class Body:
         every = (inner for statement in self.statements for inner in statement.walk())
         return assigned_in([x.node for x in every if x.is_loop])
 
-    def can_move(self, statement: Statement) -> bool:
-        """Whether it would mean the same in a function of its own."""
+    def runs_in(self, block: Run) -> Iterator[tuple[bool, Run]]:
+        """Divides it, and tells of each piece whether it may move to a function of its own."""
+        run: list[Statement] = []
+        bound: Names = frozenset()
+        for statement in block:
+            if self.can_move(statement, bound):
+                run.append(statement)
+                bound |= bound_by(statement.node)
+                continue
+            if run:
+                yield True, run
+            yield False, [statement]
+            run, bound = [], frozenset()
+        if run:
+            yield True, run
+
+    def _releases(self, statement: Statement, bound: Names) -> Iterator[ast.AST]:
+        """The targets of `del` that could be set to None instead, since nothing reads them later.
+
+        The run must have `bound` them itself, or its frame would keep their values alive.
+        """
+        if isinstance(node := statement.node, ast.Delete):
+            names = [x for x in node.targets if isinstance(x, ast.Name)]
+            free = (bound & self.locals) - self._liveness.after(node)
+            yield from names if len(free & {x.id for x in names}) == len(node.targets) else ()
+        for block in statement.blocks.values():
+            inner = bound
+            for each in block:
+                yield from self._releases(each, inner)
+                inner |= bound_by(each.node)
+
+    def can_move(self, statement: Statement, bound: Names = frozenset()) -> bool:
+        """Whether it would mean the same in a function of its own, which has `bound` these."""
         nodes = list(own_nodes(statement.node))
-        if any(isinstance(x, _STAY_IN_PLACE) or _unbinds(x) for x in nodes):
+        if any(isinstance(x, _STAY_IN_PLACE) for x in nodes):
+            return False
+        if (deleted := set(filter(_unbinds, nodes))) and deleted != {
+            *self._releases(statement, bound)
+        }:
             return False
         if _has_bare_raise(statement.node):
             return False

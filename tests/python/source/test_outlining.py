@@ -3,6 +3,7 @@
 import contextlib
 import random
 import types
+import warnings
 import weakref
 
 import pytest
@@ -128,3 +129,31 @@ def test_an_unbound_captured_variable_raises_as_in_plain_python(way):
             return described(error), error.__context__
 
     assert outcome(split, reads_an_unbound_cell, way) == outcome(reads_an_unbound_cell, way)
+
+
+def test_a_run_deletes_only_a_variable_that_it_has_assigned():
+    def function(given):
+        references = [weakref.ref(given)]
+        del given
+        is_gone = references[0]() is None
+        own = Thing()
+        references.append(weakref.ref(own))
+        del own
+        return is_gone, references[1]() is None
+
+    body = sites_of(prepared(function.__code__)).body
+    runs = [(can_move, len(run)) for can_move, run in body.runs_in(body.statements)]
+    assert runs == [(True, 1), (False, 1), (True, 5)]
+    assert split(function, Thing())[1]
+
+
+def test_preparing_code_neither_warns_nor_makes_a_warning_repeat(tmp_path):
+    (path := tmp_path / "old.py").write_text(text := "def f(x):\n    return x is 1, '\\d'\n")
+    with pytest.warns((SyntaxWarning, DeprecationWarning)):
+        exec(compile(text, str(path), "exec"), names := {})
+    with warnings.catch_warnings(record=True) as shown:
+        warnings.simplefilter("default")
+        for _ in range(2):
+            warnings.warn("once", stacklevel=1)
+            assert prepared(names["f"].__code__)
+    assert [str(x.message) for x in shown] == ["once"]
