@@ -303,3 +303,12 @@ def test_calls_that_wait_for_the_budget_raise_no_false_alarm(log):
     for number in range(60):
         step(batch()[0], number)
     assert (tremula.inspect(step).compilations, log) == (2, [])  # the second, for its number
+
+
+def test_products_of_many_sizes_are_recorded_once(counts):
+    layer = nn.Linear(512, 512)
+    function = tremula.compile(lambda batch: layer(batch.rows.tanh()).sum().backward())
+    for rows in itertools.islice(itertools.cycle(range(200, 212)), 36):
+        function(types.SimpleNamespace(rows=torch.ones(rows, 512)))
+    assert counts["record"] <= 1
+    assert tremula.inspect(function).compilations == 0

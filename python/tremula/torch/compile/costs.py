@@ -52,6 +52,10 @@ class Work:
         return self.eager - _FOR_AN_ELEMENT * self.elements
 
     @property
+    def is_mostly_arithmetic(self) -> bool:
+        return self.eager + self.products > 2 * self.overhead
+
+    @property
     def lowering(self) -> float:
         return _TO_LOWER * self.operators
 
@@ -69,17 +73,23 @@ class Work:
         """A cached program is charged the same, so that a run's bits do not depend on the cache."""
         return _FOR_A_COMPILATION * (1 + self.stretches) + _TO_COMPILE * self.operators
 
+    @property
+    def _saved(self) -> float:
+        saved: float = _SURELY_SAVED * max(self.operators + self.unseen_operators, 1)
+        saved += _SAVED_OF_ELEMENTS * _FOR_AN_ELEMENT * self.elements
+        return saved + _FOR_AN_EVENT * self.events
+
     def saving(self, fallbacks: int, draws: int) -> float:
         """Of a call that a program makes. It is negative if PyTorch would be faster."""
-        saved: float = _SURELY_SAVED * (self.operators + self.unseen_operators)
-        saved += _SAVED_OF_ELEMENTS * _FOR_AN_ELEMENT * self.elements + _FOR_AN_EVENT * self.events
         added = _FOR_A_LAUNCH + _TO_CHECK_A_NODE * self.nodes + _FOR_A_STRETCH * self.stretches
-        return saved - added - _FOR_A_FALLBACK * fallbacks - _FOR_A_DRAW * draws
+        return self._saved - added - _FOR_A_FALLBACK * fallbacks - _FOR_A_DRAW * draws
 
     @property
     def break_even(self) -> int:
-        """The plain calls that take twice as long as recording and compiling the operators."""
-        return math.ceil(2 * (_TO_RECORD + _TO_COMPILE) * max(self.operators, 1) / self.eager)
+        """The calls in which a program saves the time of recording and compiling the operators.
+        It is taken to save half of a plain call at most."""
+        cost = (_TO_RECORD + _TO_COMPILE) * max(self.operators, 1)
+        return math.ceil(cost / min(self.eager / 2, self._saved))
 
 
 def of_operators(count: int) -> float:

@@ -62,6 +62,10 @@ def shapes_of_tensors(arguments: Any) -> Hashable:
     return tuple([value.shape for value in arguments[1].values() if is_plain(value)])
 
 
+def _is_promising(work: Work) -> bool:
+    return work.saving(0, 0) > _LEAST_GAIN * (work.eager + work.products)
+
+
 @dataclass
 class History:
     """Of the calls with one signature."""
@@ -218,6 +222,12 @@ class Policy:
     def sizes_vary(self) -> bool:
         return self.sets_of_sizes > _FIXED_SETS or self.wrong_sizes > 1
 
+    @property
+    def has_little_to_gain(self) -> bool:
+        """Whether its sizes vary, and a whole recording has shown it to be mostly arithmetic."""
+        work = self._last if self.sizes_vary and self.last_obstacle is None else None
+        return work is not None and work.is_mostly_arithmetic and not _is_promising(work)
+
     def are_new_sizes(self, sizes: Hashable) -> bool:
         """Notes those that kept a recording from matching. They may never come again."""
         if sizes is None or hash(sizes) in self._hidden_sizes:
@@ -230,12 +240,13 @@ class Policy:
     def can_pay_to_sample(self, served: int, missed: int, work: Work | None) -> bool:
         """Of the calls since the last family was made, it has `served` some and `missed` others.
         `work` is the last sample's."""
+        if work is None and self.has_little_to_gain:
+            work = self._last
         if work is None or self.budget.is_unlimited:
             return self.is_on_credit or self.budget.covers()
         if missed < served // _RARE_MISSES and missed < work.break_even:
             return False
-        is_promising = work.saving(0, 0) > _LEAST_GAIN * (work.eager + work.products)
-        if is_promising:
+        if _is_promising(work):
             return self.is_on_credit or self.budget.covers()
         self._end_credit()  # a program for one of many sizes would gain even less
         return self.budget.covers(FEWEST_SAMPLES * work.recording)
@@ -252,6 +263,8 @@ class Policy:
     ) -> bool:
         """`recurrences` are the calls so far that the program would have stood for."""
         is_restless = history.compilations >= _FREE_COMPILATIONS
+        if not history.is_for_samples and not self.budget.is_unlimited:
+            is_restless |= self.has_little_to_gain  # and this size may be a rare one
         if change and not self.budget.is_unlimited:
             is_restless |= history.compiled_changes[change] >= _FREE_CHANGES
         if not (recurrences >= work.break_even if is_restless else self._is_common(history)):
