@@ -6,6 +6,7 @@ import types
 from collections.abc import Sequence
 from pathlib import Path
 
+from tremula.source.paths import PACKAGE_FOLDERS
 from tremula.source.sites import with_loops_prepared
 
 
@@ -25,7 +26,7 @@ class _Finder:
         spec = importlib.machinery.PathFinder.find_spec(name, path, target)
         if spec and spec.origin and type(spec.loader) is importlib.machinery.SourceFileLoader:
             file = Path(spec.origin)
-            is_installed = not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
+            is_installed = not PACKAGE_FOLDERS.isdisjoint(file.parts)
             if not is_installed and any(map(file.is_relative_to, self._folders)):
                 spec.loader = _Loader(name, spec.origin)
         return spec

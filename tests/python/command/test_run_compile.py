@@ -44,6 +44,39 @@ def train(policy):
     with torch.no_grad():
         return sum(int(policy.act(torch.randn(8, 4).double())) for _ in range(200))
 """
+LIBRARY = """
+import warnings
+
+
+def both_passes(model, x):
+    x = x.double()
+    loss = (model(x) - x).square().mean()
+    del x
+    loss.backward()
+    return loss.detach()
+
+
+def update(optimizer):
+    warnings.warn("shown once")
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def epoch(model, optimizer, batches):
+    for x in batches:
+        loss = both_passes(model, x)
+        update(optimizer)
+    return loss
+"""
+WITH_THE_LIBRARY = """
+import sys
+
+sys.path.append("site-packages")
+import library
+
+for _ in range(3):
+    print(library.epoch(model, optimizer, torch.randn(40, 8, 4)).item())
+"""
 UNDER_DDP = """
 import torch.distributed as dist
 
@@ -76,7 +109,7 @@ def test_a_loop_at_the_top_level(tmp_path, newline):
     finished = run(tmp_path, "-m", "tremula", "run", "--compile", "train.py")
     assert numbers_rounded(finished.stdout) == numbers_rounded(run(tmp_path, "train.py").stdout)
     assert re.match(
-        r"Compiled 1 part, .*\n.*train.py:11-17 in <module>, \d\d calls\n", finished.stderr
+        r"Compiled 1 part, .*\n.*% train.py:11-17 in <module>, \d\d calls\n", finished.stderr
     )
 
 
@@ -91,6 +124,19 @@ def test_a_module_with_an_imported_loop_and_a_policy(tmp_path):
         ["train", "act"],
         ["act", "train"],
     )
+
+
+def test_an_installed_loop_whose_passes_and_update_are_in_two_callees(tmp_path):
+    (tmp_path / "site-packages").mkdir()
+    (tmp_path / "site-packages/library.py").write_text(LIBRARY)
+    (tmp_path / "train.py").write_text(START + WITH_THE_LIBRARY)
+    finished = run(tmp_path, "-m", "tremula", "run", "--compile", "train.py")
+    assert numbers_rounded(finished.stdout) == numbers_rounded(run(tmp_path, "train.py").stdout)
+    parts = re.findall(r"% (\S+) in (\w+), (\d+) calls", finished.stderr)
+    assert sorted(name for _, name, _ in parts) == ["both_passes", "update"]
+    assert all(int(calls) > 100 for *_, calls in parts)
+    assert "library.py:6-10" in [lines for lines, *_ in parts]
+    assert finished.stderr.count("UserWarning: shown once") == 1
 
 
 def test_two_processes_under_torchrun_train_as_one_with_both_batches(tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import bdb
 import inspect
+import math
 import os
 import pickle
 import sys
@@ -15,6 +16,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import tremula
+from tremula.source.sites import sites_of
+from tremula.torch.compile.parts import splitter
 from tremula.torch.compile.parts.loops import LoopFinder
 from tremula.torch.compile.parts.plan import Plan, give_sites
 from twins import batch, network, run_twins
@@ -299,9 +302,9 @@ def test_a_folder_lasts_as_long_as_its_variable():
         descend(model, optimizer, x, y)
         folder = tempfile.TemporaryDirectory()
         path = folder.name
-        import math
+        import gc
 
-        return math and os.path.exists(path)
+        return gc and os.path.exists(path)
 
     assert all(step(*batch()) for _ in range(16))
     assert tremula.inspect(step).parts
@@ -502,3 +505,41 @@ def test_a_run_that_leaves_many_results_has_its_busiest_callee_compiled():
         yield model.state_dict()
 
     assert [part.function for part in in_parts(program, 5).parts] == ["features"]
+
+
+def test_the_site_of_a_retired_part_goes_off_unless_another_function_needs_it(monkeypatch):
+    monkeypatch.setattr(splitter, "_LEAST_TIMED", math.inf)  # so that no clock decides
+
+    def step(x):
+        y = x.sin().cos().tanh().exp().sqrt().log1p().neg().abs().sin()
+        time.time()
+        return y
+
+    first, x = tremula.compile(step), torch.ones(2)
+    wanted = step(x)
+    for _ in range(1100):
+        first(x)
+    sites = sites_of(step.__code__)
+    assert [number in sites.on for number in range(3)] == [True, False, True]
+    (other := Plan()).add(sites, sites.body.statements[1:])
+    for _ in range(4):
+        torch.testing.assert_close(first(x), wanted)
+    assert 1 in sites.on and other.parts
+
+
+def test_a_fused_update_by_itself_is_not_recorded_at_once():
+    model = network()
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+
+    @tremula.compile
+    def step(x, y):
+        optimizer.zero_grad()
+        F.mse_loss(model(x).sin().cos(), y).backward()
+        time.time()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+
+    for calls, parts in (40, 1), (1000, 2):
+        for _ in range(calls):
+            step(*batch())
+        assert len(tremula.inspect(step).parts) == parts

@@ -8,6 +8,7 @@ from typing import Any
 from tremula.core.function import Function
 from tremula.source import sites
 from tremula.source.outlining import Cells, Outlined
+from tremula.source.paths import shortened
 from tremula.source.statements import Body, Run
 from tremula.source.syntax import first_line
 from tremula.torch.compile.autograd.gradients import OLDER_GRAPH
@@ -26,6 +27,9 @@ FEWEST_OPERATORS = 8  # a program for fewer would save less than the part costs
 _LEAST_SAVING = 15  # microseconds, which is what moving the variables takes
 _FEW_STRETCHES = 4
 _PROBE_BACK_OFF = 16  # since a branch that holds the work may only be taken later
+_LAST_PROBE = 100_000  # calls, after which a run with few operators is left alone
+_SMALL_FUNCTION = 64  # operators. A glance at more would be cut short
+_CALLS_TO_REPAY_UNFUSING = 1000  # of an optimizer's step, whose program saves only its Python
 _PLAIN_CALLS_FORGIVEN = 32  # of a part that has a program, before it may be split
 _FRAYED = Obstacle(
     Kind.AUTOGRAD,
@@ -89,6 +93,10 @@ class PartFunction(CompiledFunction):
         if early and 4 * self._probe.operators_in(self._file, early) < self._probe.operators:
             self._refuse(case.obstacle_from(source), blame=Blame((), source))
 
+    def _glance(self, case: Case, arguments: Arguments) -> Any:
+        is_small = self._probe.operators <= _SMALL_FUNCTION
+        return super()._glance(case, arguments) if is_small else IN_PYTORCH
+
     def _try(self, case: Case, objects: list[Any], arguments: Arguments) -> Any:
         """Nobody asked for this part, so it must promise a clear gain."""
         work, saving = case.work, case.work.saving(0, 0)
@@ -111,6 +119,10 @@ class PartFunction(CompiledFunction):
         return self._compiled_calls
 
     @property
+    def has_little_to_gain(self) -> bool:
+        return self._policy.has_little_to_gain
+
+    @property
     def gain(self) -> float:
         """What it has saved and earned, less what it has spent."""
         budget = self._policy.budget
@@ -122,6 +134,7 @@ class Part:
         """It is probed at its `patience`-th call."""
         self.body, self.run, self.due = body, run, patience
         self.calls = 0
+        self.is_timed: bool | None = None  # once it has been passed many times
         self.probe = Probe()
         self.function: PartFunction | None = None
         self.outlined: Outlined | None = None
@@ -130,7 +143,7 @@ class Part:
     @property
     def lines(self) -> str:
         first, last = first_line(self.run[0].node), self.run[-1].node.end_lineno
-        return f"{self.body.code.co_filename}:{first}" + f"-{last}" * (first != last)
+        return f"{shortened(self.body.code.co_filename)}:{first}" + f"-{last}" * (first != last)
 
     @property
     def compiled_calls(self) -> int:
@@ -143,6 +156,10 @@ class Part:
             return False
         plain = self.calls - self._calls_before - self.compiled_calls
         return not self.compiled_calls or plain > self.compiled_calls + _PLAIN_CALLS_FORGIVEN
+
+    @property
+    def is_retired(self) -> bool:
+        return self.due == math.inf
 
     def retire(self) -> None:
         self.due = math.inf
@@ -158,9 +175,14 @@ class Part:
         following = self._run(
             lambda args, kwargs: self.probe.call(_call, *args, **kwargs), frame, cells
         )
-        if self.probe.operators >= FEWEST_OPERATORS:
+        is_fused = self.probe.is_a_fused_update and self.probe.operators <= _SMALL_FUNCTION
+        if is_fused and self.calls < _CALLS_TO_REPAY_UNFUSING:
+            self.due = _CALLS_TO_REPAY_UNFUSING
+        elif self.probe.operators >= FEWEST_OPERATORS:
             self.function = PartFunction(self.body, self.run, self.outlined, self.probe, programs)
             self.due, self._calls_before = 0, self.calls
+        elif self.calls >= _LAST_PROBE:
+            self.retire()
         return following
 
     def attempt(self, frame: types.FrameType, cells: Cells) -> int:

@@ -5,6 +5,7 @@ import gc
 import itertools
 import math
 import types
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from tremula.torch.reads import trust
 from tremula.torch.reads.guards import accept_equivalents
 
 PATIENCE = 3  # a run's first calls often set things up, and many have no more
+_plans = weakref.WeakSet["Plan"]()  # which share the sites of a function
 
 
 def give_sites(codes: Iterable[types.CodeType]) -> dict[types.CodeType, Sites]:
@@ -80,6 +82,8 @@ class Plan:
         self.parts: dict[tuple[Sites, int], Part] = {}  # by their first statements
         self._planned: set[Sites] = set()
         self._opened_loops: set[tuple[Sites, int]] = set()  # whose bodies have had their parts
+        self.loops_left_to_callees: set[tuple[str, int]] = set()  # by their functions' first lines
+        _plans.add(self)
 
     def _put(self, sites: Sites, run: Run, patience: float) -> Part:
         assert sites.body
@@ -87,13 +91,30 @@ class Plan:
         sites.on.add(run[0].number)
         return part
 
+    def switch_off(self, sites: Sites, number: int) -> bool:
+        """The site of a retired part, unless something else needs it."""
+        parts = (plan.parts.get((sites, number)) for plan in list(_plans))
+        counts_calls = number == 0 and sites.fallback is not None
+        if counts_calls or any(x and not x.is_retired for x in parts):
+            return False
+        sites.on.discard(number)
+        return True
+
+    def parts_around(self, frame: types.FrameType | None) -> Iterator[Part]:
+        """Those whose statements it and its callers are running in place."""
+        while frame:
+            if found := sites_of(frame.f_code):
+                own = [part for (sites, _), part in self.parts.items() if sites is found]
+                yield from (x for x in own if path_to(x.run, frame.f_lineno))
+            frame = frame.f_back
+
     def add(self, sites: Sites, run: Run, patience: float = PATIENCE) -> list[Part]:
         """All of the run, but for the statements that must stay in their frame."""
         assert sites.body
         added = []
-        for can_move, statements in itertools.groupby(run, sites.body.can_move):
+        for can_move, statements in sites.body.runs_in(run):
             if can_move:
-                added.append(self._put(sites, list(statements), patience))
+                added.append(self._put(sites, statements, patience))
                 continue
             for block in (x for statement in statements for x in statement.blocks.values()):
                 added += self.add(sites, block, patience)

@@ -34,6 +34,7 @@ def is_probing() -> bool:
 class Probe:
     def __init__(self) -> None:
         self.operators = self._events = self._nodes = 0
+        self._has_fused_update = self._has_forward_pass = False
         self._stacks = collections.Counter[tuple[Place, ...]]()
         self._frame: types.FrameType | None = None
         self._outer: Any = None
@@ -62,7 +63,14 @@ class Probe:
         nodes, self._nodes = self._nodes, private.next_node_number()
         if count := self._nodes - nodes + (event == "c_call" and _is_an_operator(argument)):
             self.operators += count
+            self._has_forward_pass |= self._nodes > nodes
+            self._has_fused_update |= event == "c_call" and argument.__name__.startswith("_fused_")
             self._stacks[places_below(self._frame)] += count
+
+    @property
+    def is_a_fused_update(self) -> bool:
+        """An optimizer's, which is one operator here, but many for each weight in a recording."""
+        return self._has_fused_update and not self._has_forward_pass
 
     def _below(self, file: str, run: Run) -> list[tuple[tuple[Place, ...], int]]:
         """The stacks that pass through the run, from there down, each with its count."""

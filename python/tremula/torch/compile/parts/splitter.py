@@ -1,6 +1,7 @@
 """Runs the parts of a plan as their sites are reached, and keeps account of them."""
 
 import collections
+import math
 import sys
 import threading
 import time
@@ -28,6 +29,8 @@ from tremula.torch.compile.program import Program
 from tremula.torch.obstacles import Kind, Obstacle
 
 _MOST_DEBT = 1_500_000  # microseconds, of all parts. Beyond it, no further one is begun
+_MANY_CALLS = 1024  # after which a part that waits or is retired is passed quickly
+_LEAST_TIMED = 2e-4  # seconds for each call. The clock would slow down a shorter one
 
 
 class _After(NamedTuple):
@@ -73,21 +76,42 @@ class Splitter:
 
     def __call__(self, sites: Sites, number: int, frame: types.FrameType, cells: Cells) -> int:
         """The handler of all sites. While one thread is in a part, others run the statements."""
+        if (part := self.plan.parts.get((sites, number))) is None:
+            return 0
+        if _MANY_CALLS <= part.calls < part.due - 1:
+            part.calls += 1
+            if part.is_timed is not False or part.due == math.inf:
+                self._pass(sites, number, part)
+            return 0
         if not self._lock.acquire(blocking=False):
             return 0
         try:
-            return self._enter(sites, number, frame, cells)
+            return self._enter(sites, part, frame, cells)
         finally:
             self._lock.release()
 
-    def _enter(self, sites: Sites, number: int, frame: types.FrameType, cells: Cells) -> int:
-        part = self.plan.parts.get((sites, number))
-        if part is None or is_observed():
+    def _pass(self, sites: Sites, number: int, part: Part) -> None:
+        """It changes nothing but the reports."""
+        if part.is_timed is None:
+            part.is_timed = self.clock.seconds[part] > _LEAST_TIMED * part.calls
+        if part.is_timed:
+            self.clock.switch(part)
+        elif part.is_retired and not self.plan.switch_off(sites, number):
+            part.is_timed = True
+
+    def earn(self, operators: int) -> None:
+        """For those that have run in PyTorch."""
+        self._balance += Budget.SHARE * costs.of_operators(operators)
+
+    def _enter(self, sites: Sites, part: Part, frame: types.FrameType, cells: Cells) -> int:
+        if is_observed():
             return 0
         part.calls += 1
         self.clock.switch(part)
-        if part.calls < part.due or (part.function is None and not self._can_begin()):
-            self._balance += Budget.SHARE * costs.of_operators(part.probe.operators)
+        if part.function is None and part.calls >= part.due and not self._can_begin(frame):
+            part.due = part.calls * 5 // 4 + 1
+        if part.calls < part.due:
+            self.earn(part.probe.operators)
             return 0
         if part.function is None:
             following = part.run_probed(frame, cells, self.programs)
@@ -120,7 +144,10 @@ class Splitter:
                 self._module_calls[part] += 1
                 self._in_programs[part] += self.clock.seconds[part] - seconds
 
-    def _can_begin(self) -> bool:
+    def _can_begin(self, frame: types.FrameType) -> bool:
+        callers = self.plan.parts_around(frame.f_back)
+        if any(x.function and x.function.has_little_to_gain for x in callers):
+            return False  # its recordings would show the same again
         gains = (x.function.gain for x in self.plan.parts.values() if x.function)
         return self._balance + sum(gains) > -_MOST_DEBT
 
