@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <ranges>
+#include <utility>
 
 #include "codegen/dot_product.h"
 #include "codegen/fetch_ahead.h"
@@ -18,13 +19,11 @@ class LoopNest {
         e_(context.e),
         kernel_(context.kernel),
         s_(schedule),
-        blocked_axis_(!s_.reduced_order.empty() &&
-                              s_.block[s_.reduced_order[0]] < extent(s_.reduced_order[0])
-                          ? s_.reduced_order[0]
-                          : -1),
+        blocked_axis_(s_.cuts_sum(kernel_) ? s_.reduced_order[0] : -1),
         packs_(context, schedule),
         reduction_(packs_.context(), schedule, blocked_axis_ >= 0),
-        stored_(s_.stores_by_block ? s_.block : s_.tile),
+        fetcher_(context, schedule),
+        stored_(s_.stored()),
         origin_(kernel_.rank(), e_.index(0)),
         corner_(origin_),
         within_(origin_) {}
@@ -62,7 +61,7 @@ class LoopNest {
             block();
           });
     }
-    if (!s_.stores_by_block) return;
+    if (!s_.stores_by_block || s_.strip_axes) return;
     if (blocked_axis_ >= 0) origin_[blocked_axis_] = e_.index(0);
     corner_ = origin_;
     points(0, stored_, [&] { vectors(e_.index(0)); });
@@ -91,7 +90,21 @@ class LoopNest {
                : e_.index(size);
   }
 
+  /// Whether the block is the last of the sum.
+  Reg is_finishing() {
+    if (blocked_axis_ < 0) return e_.getTrue();
+    return e_.CreateICmpSGE(corner_[blocked_axis_],
+                            e_.index(extent(blocked_axis_) - s_.block[blocked_axis_]));
+  }
+
   void tiles(size_t depth, Reg slot) {
+    tiles_along(depth, slot);
+    if (depth == 0 || std::cmp_not_equal(depth, s_.strip_axes)) return;
+    for (int axis : std::span(s_.kept_order).subspan(depth)) corner_[axis] = origin_[axis];
+    e_.when(is_finishing(), [&] { points(0, stored_, [&] { vectors(slot); }); });
+  }
+
+  void tiles_along(size_t depth, Reg slot) {
     if (depth == s_.kept_order.size()) return tile(slot);
     const int axis = s_.kept_order[depth];
     Reg length =
@@ -105,16 +118,9 @@ class LoopNest {
   }
 
   void tile(Reg slot) {
-    Reg finished = e_.getTrue();
-    Reg resumes = nullptr;
-    if (blocked_axis_ >= 0) {
-      resumes = e_.CreateIsNotNull(corner_[blocked_axis_]);
-      finished = e_.CreateICmpSGE(corner_[blocked_axis_],
-                                  e_.index(extent(blocked_axis_) - s_.block[blocked_axis_]));
-    }
-    if (!s_.prefetched.empty())
-      e_.when(finished, [&] { points(0, s_.tile, [&] { prefetch_row(); }); });
-    fetch_ahead(context_, s_, origin_, corner_, next_origin_);
+    Reg finished = is_finishing();
+    Reg resumes = blocked_axis_ < 0 ? nullptr : e_.CreateIsNotNull(corner_[blocked_axis_]);
+    reduction_.set_requests(fetcher_.request(origin_, corner_, next_origin_, finished));
     packs_.select_panels(origin_, corner_);
     if (dot_) {
       dot_->accumulate(origin_, corner_, reduction_.sums_in(slot),
@@ -207,20 +213,6 @@ class LoopNest {
     return at;
   }
 
-  void prefetch_row() {
-    const int axis = s_.storing.axis;
-    within_[axis] = e_.index(0);
-    Evaluator evaluator(context_, current_point());
-    for (int number : s_.prefetched) {
-      const Store* store = number < 0 ? &kernel_.stores[-1 - number] : nullptr;
-      const Expr& expr = kernel_.exprs[store ? store->value : number];
-      for (int64_t at = 0; at < s_.tile[axis]; at += kLineBytes / size_of(expr.dtype)) {
-        evaluator.prefetch(store ? store->buffer : expr.buffer, expr.dtype,
-                           (store ? store->index : expr.index) + at, 2);
-      }
-    }
-  }
-
   void point(Reg slot, Reg mask) {
     const Regs at = current_point();
     Evaluator evaluator(context_, at, s_.storing);
@@ -246,11 +238,12 @@ class LoopNest {
   int blocked_axis_;  // the reduced axis that is cut into blocks, or -1
   PackedFactors packs_;
   TileReduction reduction_;
+  Fetcher fetcher_;
   std::optional<DotProduct> dot_;
-  const Dims& stored_;  // the sizes of what is stored in one go
-  Regs origin_;         // of the block
-  Regs corner_;         // of the tile
-  Regs within_;         // the tile
+  Dims stored_;  // the sizes of what is stored in one go
+  Regs origin_;  // of the block
+  Regs corner_;  // of the tile
+  Regs within_;  // the tile
   Regs next_origin_;
   Regs staged_;
 };

@@ -8,6 +8,11 @@ namespace tremula {
 namespace {
 
 constexpr int64_t kMostBytesAhead = 2 * kLineBytes;  // each request takes the place of a load
+constexpr int64_t kRowsAtOnce = 8;  // that a copy reads; each may take a way of the same set
+
+Reg moved(Emitter& e, Reg from, Reg steps, int64_t stride) {
+  return e.CreateAdd(from, e.CreateMul(steps, e.index(stride)));
+}
 
 }  // namespace
 
@@ -42,9 +47,7 @@ PackedFactors::PackedFactors(const KernelContext& original, const Schedule& sche
 /// them. So all of those tiles fetch the next panel, each an equal part.
 void PackedFactors::add_stream(Packed& packed) {
   const PackLayout& layout = packed.layout;
-  int64_t sharers = 1;
-  for (int axis : s_.kept_order)
-    sharers *= layout.strides[axis] ? 1 : ceil_div(s_.block[axis], s_.tile[axis]);
+  const int64_t sharers = count_sharers(s_, original_.dependencies.of(packed.pack.expr));
   const int64_t row = layout.strides[layout.reduced.back()];
   if (sharers * kMostBytesAhead < row * size_of(layout.dtype)) return;
   packed.bytes_ahead = ceil_div(row * size_of(layout.dtype), sharers);
@@ -60,8 +63,7 @@ void PackedFactors::aim_stream(const Packed& packed, Reg chunk, const Regs& orig
   const int outer = layout.reduced.front();
   const int64_t row = layout.strides[layout.reduced.back()];
   const int64_t steps_each = layout.strides[outer] / row;
-  Reg sharer =
-      sharer_of(e_, s_, original_.dependencies.of(packed.pack.expr), origin, corner).number;
+  Reg sharer = sharer_of(e_, s_, original_.dependencies.of(packed.pack.expr), origin, corner);
   int64_t panels = 1;
   for (int axis : layout.kept) panels *= ceil_div(s_.block[axis], s_.tile[axis]);
   // The same panel's next block of the sum or, after the last, the start of the next task's.
@@ -110,32 +112,62 @@ void PackedFactors::fill(const Regs& origin) {
   }
 }
 
+Reg PackedFactors::clipped(int axis, Reg start, int64_t size) {
+  if (extent(axis) % size == 0) return e_.index(size);
+  return e_.smaller(e_.index(size), e_.CreateSub(e_.index(extent(axis)), start));
+}
+
+/// Calls `body` with the start of each of the block's panels along the axis, and with its place.
+void PackedFactors::panels(const PackLayout& layout, int axis, Reg origin, Reg place,
+                           const std::function<void(Reg, Reg)>& body) {
+  const int64_t size = layout.sizes[axis];
+  if (size == s_.block[axis]) return body(origin, place);
+  e_.loop(e_.index(0), clipped(axis, origin, s_.block[axis]), size, [&](Reg offset) {
+    Reg number = e_.CreateUDiv(offset, e_.index(size));
+    body(e_.CreateAdd(origin, offset), moved(e_, place, number, layout.panel_strides[axis]));
+  });
+}
+
 void PackedFactors::copy(const Packed& packed, std::span<const int> axes, const Regs& origin,
                          Regs point, Reg place) {
   if (axes.empty()) return copy_vectors(packed, point, place);
   const PackLayout& layout = packed.layout;
   const int axis = axes.front();
+  if (axes.size() == 2 && axes[1] == packed.pack.minor_axis && layout.panel_strides[axes[1]] &&
+      !layout.panel_strides[axis] && layout.transposed_axis < 0)
+    return copy_rows(packed, axis, origin, point, place);
   const bool has_vectors = axis == packed.pack.minor_axis || axis == layout.transposed_axis;
-  auto clipped = [&](Reg start, int64_t size) {
-    return extent(axis) % size
-               ? e_.smaller(e_.index(size), e_.CreateSub(e_.index(extent(axis)), start))
-               : e_.index(size);
-  };
-  auto moved = [&](Reg from, Reg steps, int64_t stride) {
-    return e_.CreateAdd(from, e_.CreateMul(steps, e_.index(stride)));
-  };
-  const int64_t size = layout.sizes[axis];
-  auto panel = [&](Reg offset) {
-    Reg start = e_.CreateAdd(origin[axis], offset);
-    Reg first = moved(place, e_.CreateUDiv(offset, e_.index(size)), layout.panel_strides[axis]);
-    e_.loop(
-        e_.index(0), clipped(start, size), has_vectors ? packed.pack.lanes : 1, [&](Reg within) {
-          point[axis] = e_.CreateAdd(start, within);
-          copy(packed, axes.subspan(1), origin, point, moved(first, within, layout.strides[axis]));
+  panels(layout, axis, origin[axis], place, [&](Reg start, Reg first) {
+    e_.loop(e_.index(0), clipped(axis, start, layout.sizes[axis]),
+            has_vectors ? packed.pack.lanes : 1, [&](Reg within) {
+              point[axis] = e_.CreateAdd(start, within);
+              copy(packed, axes.subspan(1), origin, point,
+                   moved(e_, first, within, layout.strides[axis]));
+            });
+  });
+}
+
+/// Each row of the original goes to all panels. Stores that miss the cache wait for each other, so
+/// a panel gets several rows at a time, which the hardware sees as a stream.
+void PackedFactors::copy_rows(const Packed& packed, int axis, const Regs& origin, Regs point,
+                              Reg place) {
+  const PackLayout& layout = packed.layout;
+  const int minor = packed.pack.minor_axis;
+  Reg rows = clipped(axis, origin[axis], s_.block[axis]);
+  e_.loop(e_.index(0), rows, kRowsAtOnce, [&](Reg first_row) {
+    Reg end = e_.smaller(e_.plus(first_row, kRowsAtOnce), rows);
+    panels(layout, minor, origin[minor], place, [&](Reg start, Reg first) {
+      Reg length = clipped(minor, start, layout.sizes[minor]);
+      e_.loop(first_row, end, 1, [&](Reg row) {
+        point[axis] = e_.CreateAdd(origin[axis], row);
+        e_.loop(e_.index(0), length, packed.pack.lanes, [&](Reg within) {
+          point[minor] = e_.CreateAdd(start, within);
+          copy_vectors(packed, point,
+                       moved(e_, e_.CreateAdd(first, within), row, layout.strides[axis]));
         });
-  };
-  if (size == s_.block[axis]) return panel(e_.index(0));
-  e_.loop(e_.index(0), clipped(origin[axis], s_.block[axis]), size, panel);
+      });
+    });
+  });
 }
 
 /// One vector or, if it transposes, a square of them.

@@ -29,6 +29,11 @@ class PackedFactors {
   void aim_stream(const Packed& packed, Reg chunk, const Regs& origin, const Regs& corner);
   void copy(const Packed& packed, std::span<const int> axes, const Regs& origin, Regs point,
             Reg place);
+  void copy_rows(const Packed& packed, int axis, const Regs& origin, Regs point, Reg place);
+  void panels(const PackLayout& layout, int axis, Reg origin, Reg place,
+              const std::function<void(Reg, Reg)>& body);
+  /// How much of a run of `size` from `start` lies inside the axis.
+  Reg clipped(int axis, Reg start, int64_t size);
   void copy_vectors(const Packed& packed, const Regs& point, Reg place);
   int64_t extent(int axis) const { return kernel_.axes[axis].extent; }
 

@@ -28,12 +28,13 @@ TileReduction::TileReduction(const KernelContext& context, const Schedule& sched
       slot_strides_(context.kernel.rank()) {
   std::vector<int> order = schedule.storing_order;
   std::ranges::stable_partition(order, [&](int axis) { return axis != schedule.storing.axis; });
-  // The stack holds either the block as one array, or one tile after another.
+  // The stack holds either the block or a strip as one array, or one tile after another.
   int64_t size = 1;
+  const Dims waiting = schedule.stores_by_block && whole_block ? schedule.block : schedule.stored();
   for (int axis : std::views::reverse(order)) {
     spill_strides_[axis] = size;
-    if (schedule.stores_by_block) slot_strides_[axis] = size * schedule.tile[axis];
-    size *= (schedule.stores_by_block ? schedule.block : schedule.tile)[axis];
+    if (waiting[axis] > schedule.tile[axis]) slot_strides_[axis] = size * schedule.tile[axis];
+    size *= waiting[axis];
     if (schedule.stores_by_block && size % kCrowdedRow == 0) size += kCrowdedRow / 16;
   }
   size = round_up(size, schedule.reducing.count);
@@ -109,10 +110,14 @@ Regs TileReduction::join(const Regs& a, const Regs& b) {
   return joined;
 }
 
-void TileReduction::look_ahead(const Regs& point) {
+void TileReduction::look_ahead(const Regs& point, int steps) {
   Evaluator evaluator(context_, point);
+  if (requests_) {
+    Reg entry = e_.CreateGEP(e_.getPtrTy(), requests_, point[schedule_.reduced_order[0]]);
+    e_.prefetch(e_.CreateLoad(e_.getPtrTy(), entry), 2);
+  }
   for (const auto& [buffer, index, bytes] : context_.streams) {
-    for (int64_t at = 0; at < bytes; at += kLineBytes)
+    for (int64_t at = 0; at < bytes * steps; at += kLineBytes)
       evaluator.prefetch(buffer, DType::U8, index + at, 2);
   }
   for (const auto& [load, elements] : schedule_.lookaheads) {
@@ -162,7 +167,6 @@ std::vector<std::pair<int64_t, Dims>> TileReduction::terms_in_order() const {
 }
 
 Regs TileReduction::add_terms(const Regs& point, Regs partial, int64_t lanes_in_use) {
-  look_ahead(point);
   const auto [axis, lanes] = schedule_.reducing;
   Evaluator evaluator(context_, point, schedule_.reducing);
   for (const auto& [number, offset] : terms_in_order()) {
@@ -193,8 +197,15 @@ Regs TileReduction::add_terms(const Regs& point, Regs partial, int64_t lanes_in_
 }
 
 Regs TileReduction::loop_over(size_t depth, const Regs& point, Regs partial) {
-  if (depth == schedule_.reduced_order.size())
-    return add_terms(point, std::move(partial), schedule_.reducing.count);
+  if (depth == schedule_.reduced_order.size()) {
+    look_ahead(point, unroll_);
+    for (int step = 0; step < unroll_; ++step) {
+      Regs at = point;
+      if (step) at[schedule_.reduced_order[0]] = e_.plus(at[schedule_.reduced_order[0]], step);
+      partial = add_terms(at, std::move(partial), schedule_.reducing.count);
+    }
+    return partial;
+  }
   const int axis = schedule_.reduced_order[depth];
   const int64_t extent = context_.kernel.axes[axis].extent;
   auto at = [&](Reg position) {
@@ -206,7 +217,7 @@ Regs TileReduction::loop_over(size_t depth, const Regs& point, Regs partial) {
     for (int64_t i = 0; i < extent; ++i) partial = level(depth + 1, at(e_.index(i)), partial);
     return partial;
   }
-  const int64_t step = schedule_.tile[axis];
+  const int64_t step = schedule_.tile[axis] * unroll_;
   const int64_t whole = extent / step * step;
   Reg begin = point[axis];
   Reg block_end = e_.plus(begin, schedule_.block[axis]);
@@ -215,7 +226,7 @@ Regs TileReduction::loop_over(size_t depth, const Regs& point, Regs partial) {
   auto unchanged = [&] { return partial; };
   auto full_steps = [&] {
     return loop_past_padding(
-        context_, schedule_, point, axis, end, partial,
+        context_, schedule_, point, axis, end, step, partial,
         [&](Reg i, Regs carried) { return level(depth + 1, at(i), std::move(carried)); });
   };
   if (whole == extent) return full_steps();
@@ -299,6 +310,7 @@ void TileReduction::spill(const Regs& values, const Dims& offsets, Reg slot, Reg
 void TileReduction::accumulate(const Regs& point, const Dims& sizes, Reg slot, Reg resumes) {
   const int lanes = schedule_.reducing.count;
   sizes_ = sizes;
+  unroll_ = sizes == schedule_.tile ? schedule_.unroll : 1;  // edges are not worth the code
   offsets_ = tile_offsets();
   Regs identities;
   for (size_t s = 0; s < sums_.size(); ++s) {

@@ -20,6 +20,9 @@ class TileReduction {
 
   bool empty() const { return sums_.empty(); }
 
+  /// Step `i` of the sum is to ask for the address at `requests[i]`.
+  void set_requests(Reg requests) { requests_ = requests; }
+
   /// Reduces the tile of these `sizes` at `point`, over the block of the outermost reduced axis
   /// that starts there. `resumes`, unless null, says whether earlier blocks are in the slot.
   void accumulate(const Regs& point, const Dims& sizes, Reg slot, Reg resumes);
@@ -36,7 +39,7 @@ class TileReduction {
 
   Regs level(size_t depth, Regs point, Regs partial);
   Regs loop_over(size_t depth, const Regs& point, Regs partial);
-  void look_ahead(const Regs& point);
+  void look_ahead(const Regs& point, int steps);
   Regs add_terms(const Regs& point, Regs partial, int64_t lanes_in_use);
   Regs join(const Regs& a, const Regs& b);
   Regs across_lanes(std::vector<Regs> vectors);
@@ -56,6 +59,8 @@ class TileReduction {
   Dims slot_strides_;
   // Of the tile in hand:
   Dims sizes_;
+  int unroll_ = 1;
+  Reg requests_ = nullptr;
   std::vector<Dims> offsets_;  // of each accumulator
 };
 

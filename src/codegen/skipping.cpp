@@ -84,9 +84,9 @@ Reg is_all_padding(const KernelContext& context, const Regs& corner, const Dims&
 }
 
 Regs loop_past_padding(const KernelContext& context, const Schedule& schedule, const Regs& point,
-                       int axis, Reg end, Regs partial, const Emitter::LoopBody& body) {
+                       int axis, Reg end, int64_t step, Regs partial,
+                       const Emitter::LoopBody& body) {
   Emitter& e = context.e;
-  const int64_t step = schedule.tile[axis];
   std::vector<TermMask> masks = context.kernel.masks;
   std::erase_if(masks, [&](auto& mask) { return !can_follow(context, schedule, mask, axis); });
   if (masks.empty()) return e.loop(point[axis], end, step, std::move(partial), body);

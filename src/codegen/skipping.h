@@ -11,6 +11,7 @@ Reg is_all_padding(const KernelContext& context, const Regs& corner, const Dims&
 
 /// A loop along a reduced axis, from `point` to `end`, that jumps over runs of padding.
 Regs loop_past_padding(const KernelContext& context, const Schedule& schedule, const Regs& point,
-                       int axis, Reg end, Regs partial, const Emitter::LoopBody& body);
+                       int axis, Reg end, int64_t step, Regs partial,
+                       const Emitter::LoopBody& body);
 
 }  // namespace tremula

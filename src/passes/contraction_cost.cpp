@@ -57,18 +57,19 @@ std::vector<ContractionCosts::Choice> ContractionCosts::choices(const Node& cont
     }
   }
   std::vector<Choice> choices;
+  const int bytes = size_of(contraction.dtype() == DType::F64 ? DType::F64 : DType::F32);
   for (int label = -1; label < std::ssize(axes); ++label) {
     if (label >= 0 && (axes[label].guarded || axes[label].extent == 1 || contains(strided, label)))
       continue;
-    auto [entry, is_new] = known_.try_emplace({axes, label});
-    if (is_new) entry->second = best_register_tile(axes, label, target_).cycles;
+    const int lanes = label < 0 ? 1 : target_.lanes_for(axes[label].extent, bytes);
+    auto [entry, is_new] = known_.try_emplace({axes, label, lanes});
+    if (is_new) entry->second = best_register_tile(axes, label, lanes, target_).cycles;
     double cycles = entry->second;
     if (label >= 0 && contains(sliding, label)) cycles *= target_.costs.unaligned_loads;
     const bool is_depthwise =
         label >= 0 && axes[label].in_lhs && axes[label].in_rhs && !axes[label].reduced;
     if (is_depthwise && !sliding.empty() && std::ranges::none_of(axes, &ContractionAxis::guarded)) {
       // Overlapping windows share their loads; see `slide_window`.
-      const int lanes = target_.lanes_for(axes[label].extent);
       double vectors = 1 / (lanes * balance(axes[label].extent, lanes));
       for (const ContractionAxis& axis : axes) vectors *= axis.extent;
       cycles = std::min(cycles, target_.costs.sliding_term * vectors);

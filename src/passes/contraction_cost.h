@@ -26,7 +26,7 @@ class ContractionCosts {
 
  private:
   const Target& target_;
-  std::map<std::pair<std::vector<ContractionAxis>, int>, double> known_;
+  std::map<std::tuple<std::vector<ContractionAxis>, int, int>, double> known_;
 };
 
 }  // namespace tremula

@@ -117,12 +117,12 @@ void transfer(auto& io, Is<Schedule::Pack> auto& pack) {
 
 void transfer(auto& io, Is<Schedule> auto& schedule) {
   auto& [reducing, storing, tile, block, kept_order, reduced_order, storing_order, stores_by_block,
-         prefetched, fetched_ahead, lookaheads, packs, dot, unrolled, transposed_axis,
-         transposed_loads, tasks, threads, cycles, bytes] = schedule;
+         strip_axes, prefetched, fetched_ahead, lookaheads, packs, dot, unrolled, unroll,
+         transposed_axis, transposed_loads, tasks, threads, cycles, bytes] = schedule;
   auto& [instruction, row_axis] = dot;
   io(reducing, storing, tile, block, kept_order, reduced_order, storing_order, stores_by_block,
-     prefetched, fetched_ahead, lookaheads, packs, instruction, row_axis, unrolled, transposed_axis,
-     transposed_loads, tasks, threads, cycles, bytes);
+     strip_axes, prefetched, fetched_ahead, lookaheads, packs, instruction, row_axis, unrolled,
+     unroll, transposed_axis, transposed_loads, tasks, threads, cycles, bytes);
 }
 
 void transfer(auto& io, Is<Plan::ScheduledKernel> auto& scheduled) {

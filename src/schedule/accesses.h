@@ -47,6 +47,12 @@ void slide_window(const Accesses& accesses, std::span<const Accesses::Access> fa
                   const Target& target, Schedule& schedule);
 Schedule schedule_loops(const Accesses& accesses, const Target& target);
 
+/// Whether each block of a sum with one axis is a multiple of so many steps.
+inline bool divides_sum(int steps, const Schedule& s, const Kernel& kernel) {
+  return s.block[s.reduced_order[0]] % steps == 0 &&
+         kernel.axes[s.reduced_order[0]].extent % steps == 0;
+}
+
 /// The block size that cuts an axis into `pieces` nearly equal runs of whole tiles.
 inline int64_t block_for(int64_t extent, int64_t tile, int64_t pieces) {
   return ceil_div(ceil_div(extent, tile), pieces) * tile;

@@ -35,6 +35,9 @@ PackLayout::PackLayout(const Schedule::Pack& pack, const Schedule& schedule, con
     const bool has_vectors = axis == pack.minor_axis || axis == transposed_axis;
     elements *= has_vectors ? round_up(sizes[axis], pack.lanes) : sizes[axis];
   }
+  // A copy fills all panels at once, so they must not start in the same set of the cache.
+  if (!pack.once && elements * size_of(dtype) % (2 * kLineBytes) == 0)
+    elements += kLineBytes / size_of(dtype);
   for (int axis : std::views::reverse(kept)) {
     panel_strides[axis] = elements;
     elements *= ceil_div(span(axis), schedule.tile[axis]);
@@ -102,8 +105,10 @@ bool is_valid(const Schedule::Pack& pack, const Schedule& schedule, const Kernel
 
 int64_t scratch_bytes(const Schedule& schedule, const Kernel& kernel) {
   int64_t sums = 1;
-  for (int axis : schedule.kept_order) sums *= schedule.block[axis];
-  int64_t bytes = (sums + sums / 4) * size_of(DType::F32) + 4 * kLineBytes;  // with spread rows
+  const Dims waiting = schedule.cuts_sum(kernel) ? schedule.block : schedule.stored();
+  for (int axis : schedule.kept_order) sums *= waiting[axis];
+  const DType dtype = std::ranges::find(kernel.exprs, Expr::Kind::Reduce, &Expr::kind)->dtype;
+  int64_t bytes = (sums + sums / 4) * size_of(dtype) + 8 * kLineBytes;  // with spread rows
   for (const Schedule::Pack& pack : schedule.packs) {
     const PackLayout layout(pack, schedule, kernel);
     if (!pack.once) bytes += layout.elements * size_of(layout.dtype);

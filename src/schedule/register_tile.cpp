@@ -8,6 +8,8 @@ namespace tremula {
 namespace {
 
 constexpr int64_t kMaxUnroll = 28;
+// With more, LLVM may spill a sum and then move all the others in each step.
+constexpr int kMostRegisters = 30;
 
 /// Up to three axes are unrolled: the vector axis, counted in vectors, and two more.
 using Unrolled = std::array<int, 3>;
@@ -15,12 +17,12 @@ using Counts = std::array<int64_t, 3>;
 
 class Search {
  public:
-  Search(const std::vector<ContractionAxis>& axes, int vector_axis, const Target& target)
+  Search(const std::vector<ContractionAxis>& axes, int vector_axis, int lanes, const Target& target)
       : costs_(target.costs),
         axes_(axes),
         vector_axis_(vector_axis),
-        registers_(target.registers()) {
-    if (vector_axis >= 0) lanes_ = target.lanes_for(axes[vector_axis].extent);
+        registers_(std::min(target.registers(), kMostRegisters)),
+        lanes_(lanes) {
     double unguarded_steps = 1;
     for (int a = 0; a < std::ssize(axes); ++a) {
       const auto count = static_cast<double>(units(a));
@@ -140,7 +142,7 @@ class Search {
   const std::vector<ContractionAxis>& axes_;
   int vector_axis_;
   int registers_;
-  int lanes_ = 1;
+  int lanes_;
   double steps_ = 1;
   double results_ = 1;
   double guard_ = 0;
@@ -151,8 +153,8 @@ class Search {
 }  // namespace
 
 RegisterTile best_register_tile(const std::vector<ContractionAxis>& axes, int vector_axis,
-                                const Target& target) {
-  return Search(axes, vector_axis, target).run();
+                                int lanes, const Target& target) {
+  return Search(axes, vector_axis, lanes, target).run();
 }
 
 }  // namespace tremula

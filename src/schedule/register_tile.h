@@ -29,6 +29,6 @@ struct RegisterTile {
 /// An operand that has the axis is loaded in vectors; the other is broadcast. If the axis is
 /// reduced, the lanes are added up at the end.
 RegisterTile best_register_tile(const std::vector<ContractionAxis>& axes, int vector_axis,
-                                const Target& target);
+                                int lanes, const Target& target);
 
 }  // namespace tremula

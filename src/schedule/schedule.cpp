@@ -19,12 +19,14 @@ void for_each_decision(auto& s, const auto& visit) {
   visit("reduced_order", s.reduced_order);
   visit("storing_order", s.storing_order);
   visit("stores_by_block", s.stores_by_block);
+  visit("strip_axes", s.strip_axes);
   visit("prefetched", s.prefetched);
   visit("fetched_ahead", s.fetched_ahead);
   visit("lookaheads", s.lookaheads);
   visit("packs", s.packs);
   visit("dot", s.dot);
   visit("unrolled", s.unrolled);
+  visit("unroll", s.unroll);
   visit("transposed_axis", s.transposed_axis);
   visit("transposed_loads", s.transposed_loads);
 }
@@ -72,10 +74,13 @@ bool is_variant(const Schedule& s, const Schedule& chosen, const Accesses& acces
       if (!is_reduced && !has(accesses.guarded, a) && !chosen.has_dot()) rest.tile[a] = s.tile[a];
       if (!is_reduced || a == chosen.reduced_order[0]) rest.block[a] = s.block[a];
     }
-    rest.kept_order = s.kept_order;
+    if (!chosen.strip_axes) rest.kept_order = s.kept_order;
+    if (chosen.strip_axes && s.unroll >= 1 && s.unroll <= 8 && divides_sum(s.unroll, s, kernel))
+      rest.unroll = s.unroll;
     if (!chosen.has_dot()) rest.packs = s.packs;
     if (s.lookaheads.empty()) rest.lookaheads.clear();
-    if (s.fetched_ahead.empty()) rest.fetched_ahead.clear();
+    std::erase_if(rest.fetched_ahead,
+                  [&](int load) { return !std::ranges::count(s.fetched_ahead, load); });
     if (s.prefetched.empty()) rest.prefetched.clear();
   }
   return rest.text() == s.text() && (!is_product || scratch_bytes(s, kernel) <= kScratchBytes);
@@ -91,6 +96,16 @@ Schedule choose_schedule(const Kernel& kernel, const Target& target) {
           "lanes would store to the same element");
   count_tasks(schedule, accesses);
   return schedule;
+}
+
+bool Schedule::cuts_sum(const Kernel& kernel) const {
+  return !reduced_order.empty() && block[reduced_order[0]] < kernel.axes[reduced_order[0]].extent;
+}
+
+Dims Schedule::stored() const {
+  Dims sizes = stores_by_block ? block : tile;
+  for (int axis : std::span(kept_order).first(strip_axes)) sizes[axis] = tile[axis];
+  return sizes;
 }
 
 std::string Schedule::text() const {

@@ -14,7 +14,8 @@ namespace tremula {
 ///           accumulate the tile's reductions, and spill them
 ///           after the last reduced block, for each point of the tile: evaluate and store
 ///
-/// With `stores_by_block`, the last line runs once for the whole block instead, in long rows.
+/// With `stores_by_block`, the last line runs once for the whole block instead, in long rows; or
+/// once for each *strip* of it, which has one tile along each of the `strip_axes`.
 struct Schedule {
   struct Lanes {
     int axis = -1;
@@ -29,10 +30,12 @@ struct Schedule {
   std::vector<int> reduced_order;  // outermost first
   std::vector<int> storing_order;  // the kept axes again, as the stores walk them
   bool stores_by_block = false;
+  int strip_axes = 0;  // so many at the front of `kept_order`
   /// What the stores will read (an expression) or write (-1 - its number), if it is likely to be
   /// far from the core. Each tile asks for its part while it accumulates.
   std::vector<int> prefetched;
-  /// Factors that come from far away. The tiles of a block together ask for the next block's part.
+  /// Factors that come from far away. The tiles of a block together ask for the next block's part,
+  /// or those of a strip for the next strip's.
   std::vector<int> fetched_ahead;
   /// A factor whose rows lie too far apart for the hardware to foresee. Each step of the reduction
   /// asks for what lies this many elements past its own.
@@ -56,6 +59,7 @@ struct Schedule {
   };
   Dot dot;
   AxisSet unrolled = 0;  // reduced axes
+  int unroll = 1;  // steps in each iteration of a whole tile's sum, which share its prefetches
   /// Loads that are contiguous along this axis instead: they are transposed in square tiles.
   int transposed_axis = -1;
   std::vector<int> transposed_loads;
@@ -66,6 +70,9 @@ struct Schedule {
   double bytes = 0;   // that it has to read and write
 
   bool has_dot() const { return dot.instruction >= 0; }
+  bool cuts_sum(const Kernel& kernel) const;
+  /// The sizes of what is stored in one go.
+  Dims stored() const;
   /// One line that has every decision.
   std::string text() const;
 };

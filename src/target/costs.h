@@ -38,6 +38,14 @@ struct Costs {
   double element_trip = 1;      // to write a tensor and read it back
   double kernel_start = 7000;
 
+  // Strips.
+  double fewest_strips = 16;
+  double held_bytes = 0.5;      // in second-level caches
+  double foreseen_byte = 0.03;  // from far away, but asked for early
+  double awaited_byte = 0.25;   // that a copy reads from far away
+  double resumed_tile = 80;     // to add to its sums of an earlier block
+  double unrolled_sums = 50;    // multiply-adds in one iteration, at most
+
   // Packing.
   double packed_element = 0.15;
   double tiles_worth_packing = 16;  // that read each element of a factor whose rows lie far apart
@@ -69,6 +77,12 @@ void for_each_scheduling_cost(Visit visit) {
   visit("score_bytes", &Costs::score_bytes);
   visit("dot_slowdown", &Costs::dot_slowdown);
   visit("dot_reads", &Costs::dot_reads);
+  visit("fewest_strips", &Costs::fewest_strips);
+  visit("held_bytes", &Costs::held_bytes);
+  visit("foreseen_byte", &Costs::foreseen_byte);
+  visit("awaited_byte", &Costs::awaited_byte);
+  visit("resumed_tile", &Costs::resumed_tile);
+  visit("unrolled_sums", &Costs::unrolled_sums);
   visit("packed_element", &Costs::packed_element);
   visit("tiles_worth_packing", &Costs::tiles_worth_packing);
 }

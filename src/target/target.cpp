@@ -192,12 +192,14 @@ int64_t Target::chunks_for(double cycles) const {
   return static_cast<int64_t>(std::clamp(cycles / (16 * min_shared_cycles + 1), 1.0, kMostChunks));
 }
 
-int Target::lanes() const { return std::array{4, 4, 8, 16}[static_cast<int>(vectors)]; }
+int Target::lanes(int bytes) const {
+  return std::array{16, 16, 32, 64}[static_cast<int>(vectors)] / bytes;
+}
 
 int Target::registers() const { return std::array{16, 32, 16, 32}[static_cast<int>(vectors)]; }
 
-int Target::lanes_for(int64_t extent) const {
-  int count = lanes();
+int Target::lanes_for(int64_t extent, int bytes) const {
+  int count = lanes(bytes);
   while (count > 1 && count / 2 >= extent) count /= 2;
   return count;
 }

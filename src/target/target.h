@@ -36,11 +36,11 @@ struct Target {
   /// Into how many chunks to cut one thread's work, so that threads that finish early can help.
   int64_t chunks_for(double cycles) const;
 
-  /// float32 elements in a vector register.
-  int lanes() const;
+  /// Elements of so many bytes in a vector register.
+  int lanes(int bytes = 4) const;
   int registers() const;
   /// Fewer lanes for a short axis, since masked lanes cost as much as used ones.
-  int lanes_for(int64_t extent) const;
+  int lanes_for(int64_t extent, int bytes = 4) const;
   std::string vectors_name() const;
 };
 
