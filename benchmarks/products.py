@@ -29,7 +29,9 @@ class Product(nn.Module):
     def __init__(self, form: str, weight: torch.Tensor) -> None:
         super().__init__()
         self.form = form
-        self.weight = nn.Parameter(weight.clone() if form == "x @ weight" else torch.empty(0), False)
+        self.weight = nn.Parameter(
+            weight.clone() if form == "x @ weight" else torch.empty(0), False
+        )
 
     def forward(self, x: torch.Tensor, *given: torch.Tensor) -> torch.Tensor:
         y = given[0] if given else self.weight

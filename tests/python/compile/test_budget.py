@@ -312,3 +312,36 @@ def test_products_of_many_sizes_are_recorded_once(counts):
         function(types.SimpleNamespace(rows=torch.ones(rows, 512)))
     assert counts["record"] <= 1
     assert tremula.inspect(function).compilations == 0
+
+
+def test_a_lasting_change_gets_a_program_in_debt(counts):
+    step = tremula.compile(training_step(model := network(nn.Dropout())))
+    for k in range(200):
+        model.train(k < 4)
+        step(*batch())
+    assert (counts["record"], tremula.inspect(step).compilations) == (2, 2)
+    assert tremula.inspect(step).eager_calls < 120
+
+
+def test_changes_that_never_end_get_ever_fewer_programs():
+    dropout = nn.Dropout()
+    f = tremula.compile(lambda x: sum(dropout(x) for _ in range(10)))
+    for k in range(1200):
+        dropout.p = (1 + k // 20) / 1000
+        f(torch.ones(4))
+    assert 2 <= tremula.inspect(f).compilations <= 4
+
+
+def test_a_rare_branch_leaves_the_credit_for_numbers():
+    inner = training_step(network())
+
+    @tremula.compile
+    def step(x, y, number, scale):
+        return inner(x * scale, y) + (1 if number % 12 else x.sum().item())
+
+    for number in range(1, 40):
+        step(*batch(), number, 1.0)
+    before = tremula.inspect(step).eager_calls
+    for number in range(40, 80):
+        step(*batch(), number, 1 / number)
+    assert tremula.inspect(step).eager_calls - before < 12

@@ -201,7 +201,7 @@ class CompiledFunction:
 
     def _note_use(self, case: Case) -> None:
         self._compiled_calls += 1
-        case.history.unused_recordings = case.history.differences = self._policy.misses = 0
+        self._policy.note_use(case.history)
         budget = self._policy.budget
         budget.earn(case.work.eager, case.saving)
         if not budget.covers() and case.saving < -budget.SHARE * case.work.eager:

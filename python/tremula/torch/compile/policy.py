@@ -5,6 +5,7 @@ It counts calls and reads no clock, so that a run can be repeated bit for bit.
 
 import collections
 import itertools
+import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -33,6 +34,8 @@ _FREE_CHANGES = 2  # the same, for the changes of one value
 _FREE_RECORDINGS = 6  # in a row that no later call matched; then they grow rare
 _RECORDINGS_ON_CREDIT = 6  # towards a first program
 _NUMBERS_ON_CREDIT = 2  # recordings in debt, for numbers that change after a program was made
+_RECORDINGS_AFTER_A_CHANGE = 3  # in debt, once no program has served for long
+_PATIENCE_GROWTH = 4  # each such credit makes the next wait so much longer
 _BACK_OFF = 32  # each recording that fares as the last did makes the next wait so much longer
 _FREE_MISSES = 8  # in a row; then calls may skip the guards
 _SHARE_FOR_MISSES = Budget.SHARE / 8
@@ -118,7 +121,8 @@ class History:
 
 
 class Policy:
-    """All is paid from the budget, but a first program may be made in debt."""
+    """All is paid from the budget. But a first program may be made in debt, and so may the one
+    that follows a lasting change."""
 
     def __init__(
         self,
@@ -135,7 +139,10 @@ class Policy:
         self._credit = dict.fromkeys((False, True), _RECORDINGS_ON_CREDIT)
         self.last_obstacle: Obstacle | None = None
         self._credit_for_numbers = _NUMBERS_ON_CREDIT
-        self.misses = 0  # in a row
+        self._misses = 0  # in a row
+        self._uses = 0  # of programs, in a row
+        self._idle_calls = 0  # by which misses have lately outnumbered uses
+        self._patience = math.inf  # so many of those show that a change has come to stay
         self._hidden_sizes: set[int] = set()  # hashes of those that no signature shows
         self.wrong_sizes = 0  # calls whose data gave other sizes than a recording's
         self._last_counted: object = None
@@ -183,7 +190,9 @@ class Policy:
             return False
         if self.budget.covers(history.price):
             return True
-        if change in history.numbers and history.compilations and self._credit_for_numbers > 0:
+        is_rare = self._uses >= _RARE_MISSES  # as the branch is that reports every 50th step
+        is_new_number = change in history.numbers and history.compilations
+        if is_new_number and not is_rare and self._credit_for_numbers > 0:
             self._credit_for_numbers -= 1  # the same program is likely to serve, as in a new epoch
             history.has_credit = True
             return True
@@ -197,7 +206,7 @@ class Policy:
             self._credit[torch.is_grad_enabled()] -= 1
 
     def end_recording(self, history: History, work: Work, obstacle: Obstacle | None) -> None:
-        self._last, self.misses = work, 0
+        self._last, self._misses = work, 0
         self.budget.earn(work.eager)
         self.budget.spend(work.recording)
         is_repeated = obstacle is not None and obstacle == history.last_obstacle
@@ -253,7 +262,7 @@ class Policy:
 
     @property
     def is_on_credit(self) -> bool:
-        """Whether the function has yet to get its first program."""
+        """Whether the function's next program may be made in debt."""
         return torch.is_grad_enabled() in self._credit
 
     # Programs.
@@ -279,6 +288,14 @@ class Policy:
         if change:
             history.compiled_changes[change] += 1
         self._end_credit()
+        self._idle_calls = 0
+        if self._patience == math.inf and self._last:
+            self._patience = self._last.break_even / 2
+
+    def note_use(self, history: History) -> None:
+        history.unused_recordings = history.differences = self._misses = 0
+        self._uses += 1
+        self._idle_calls -= self._idle_calls > 0
 
     # Calls in PyTorch.
 
@@ -293,10 +310,14 @@ class Policy:
         if self.budget.is_unlimited or self._last is None:
             return 0
         cost, eager = costs.of_a_miss(guards), self._last.eager
-        self.misses += 1
+        self._misses, self._uses = self._misses + 1, 0
         # The pauses grow slowly, and vary so as not to keep step with a cycle of the caller's.
         longest = int(2 * cost / (_SHARE_FOR_MISSES * eager))
-        self._pause = max(self.misses - _FREE_MISSES, 0) % (longest + 1)
+        self._pause = max(self._misses - _FREE_MISSES, 0) % (longest + 1)
         self.budget.earn((1 + self._pause) * eager)
         self.budget.spend(cost)
+        self._idle_calls += 1 + self._pause
+        if self._idle_calls > self._patience:  # as when a warm-up has ended
+            self._patience *= _PATIENCE_GROWTH
+            self._credit.setdefault(torch.is_grad_enabled(), _RECORDINGS_AFTER_A_CHANGE)
         return self._pause
