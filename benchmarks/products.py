@@ -1,9 +1,10 @@
-"""Races matrix products of many shapes against MKL, oneDNN and ONNX Runtime, in float32.
+"""Races matrix products of many shapes against MKL, oneDNN and ONNX Runtime.
 
 A `weight` is the same in each call, so a contender may prepare it. The others are inputs, and `t`
 marks one that lies transposed in memory.
 """
 
+import argparse
 import statistics
 from collections.abc import Callable
 from typing import Any
@@ -29,9 +30,7 @@ class Product(nn.Module):
     def __init__(self, form: str, weight: torch.Tensor) -> None:
         super().__init__()
         self.form = form
-        self.weight = nn.Parameter(
-            weight.clone() if form == "x @ weight" else torch.empty(0), False
-        )
+        self.weight = nn.Parameter(weight.clone(), False) if form == "x @ weight" else None
 
     def forward(self, x: torch.Tensor, *given: torch.Tensor) -> torch.Tensor:
         y = given[0] if given else self.weight
@@ -40,7 +39,8 @@ class Product(nn.Module):
 
 def onnx_runtime(form: str, x: torch.Tensor, y: torch.Tensor) -> Call:
     def described(name: str, shape: tuple[int, ...] | None) -> onnx.ValueInfoProto:
-        return onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape)
+        element = onnx.helper.np_dtype_to_tensor_dtype(x.numpy().dtype)
+        return onnx.helper.make_tensor_value_info(name, element, shape)
 
     feeds = {"x": x.numpy()} | ({} if form == "x @ weight" else {"y": y.numpy()})
     flags: dict[str, Any] = {"transA": int(form == "xt @ y"), "transB": int(form == "x @ yt")}
@@ -68,13 +68,17 @@ def contenders(form: str, rows: int, depth: int, columns: int) -> dict[str, Call
     torch.testing.assert_close(ours(*arguments), model(*arguments), rtol=0, atol=1e-5 * depth)
     calls = {"MKL": lambda: model(*arguments), "ONNX Runtime": onnx_runtime(form, x, y)}
     linear = torch.ops.mkldnn._linear_pointwise  # which takes only these forms
-    if form in ("x @ weight", "x @ yt"):
+    if form in ("x @ weight", "x @ yt") and x.dtype == torch.float32:
         weight = y if form == "x @ yt" else torch.ops.mkldnn._reorder_linear_weight(y.T, rows)
         calls["oneDNN"] = lambda: linear(x, weight, None, "none", [], "")
     return calls | {"Tremula": lambda: ours(*arguments)}
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--float64", action="store_true", help="which oneDNN lacks")
+    if parser.parse_args().float64:
+        torch.set_default_dtype(torch.float64)
     print(f"{'Times the best peer':20}" + "".join(f"{form:>12}" for form in FORMS))
     ratios = []
     for shape in SHAPES:

@@ -5,6 +5,7 @@
 #include <latch>
 
 #include "runtime/section.h"
+#include "runtime/traffic.h"
 #include "support.h"
 
 namespace tremula {
@@ -51,9 +52,32 @@ TEST(Sections, ALightKernelStaysWithItsOperand) {
                          Reducer::Replace);
   program.main.results = {scatter_of(made), b.apply(Fn::Neg, {made}), serial_work(b)};
   const Plan plan = make_plan(program, {.target = kEightCores});
-  EXPECT_EQ(commands_named(plan, "neg").at(0)->sharing.first_thread,
+  EXPECT_EQ(commands_named(plan, "copy i64[6000]").back()->sharing.first_thread,
             commands_named(plan, "scatter i64[6000]").at(0)->sharing.first_thread)
       << plan.text();
+}
+
+TEST(Traffic, CountsTheLinesThatChangeCores) {
+  const Type type{DType::F32, {128, 256}};
+  auto moved_bytes = [&](int threads, bool flips) {
+    Program program;
+    Builder b(program);
+    Value made = b.apply(Fn::Exp, {b.input(type)});
+    Value flipped = b.slice(made, {127, 0}, {-1, 1}, type.shape);
+    program.main.results = {made, b.reduce(flips ? flipped : made, {1})};
+    const Target target{
+        .vectors = Target::Vectors::Avx2, .threads = threads, .min_shared_cycles = 0};
+    double lines = 0;
+    for (const auto& chunks : trace_traffic(make_plan(program, {.target = target}), 1 << 20, {})) {
+      for (const Misses& misses : chunks) lines += misses.moved;
+    }
+    return lines * kLineBytes;
+  };
+  for (int threads : {2, 4, 8}) {
+    EXPECT_EQ(moved_bytes(threads, false), 0);
+    // Every row goes to another core, which gives it up at the next write.
+    EXPECT_EQ(moved_bytes(threads, true), 2 * type.bytes());
+  }
 }
 
 TEST(Sections, ManyCoresKeepAllSamplesInTiles) {

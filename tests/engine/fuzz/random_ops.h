@@ -245,7 +245,7 @@ class RandomOps : public ValuePool {
     const int64_t work = x->type.elements() * std::min(product(other), product(result));
     if (std::max(product(other), product(result)) > most_elements() || work > 400 * most_elements())
       return x;
-    DType type = c_.one_in(3) ? dtype() : DType::F32;
+    DType type = c_.one_in(3) ? dtype() : c_.among({DType::F32, DType::F32, DType::F64});
     if (type == DType::Bool || (portable_ && !is_float(type))) type = DType::F32;
     const bool finite = depth_ || std::ranges::any_of(subscripts, [](const Subscripts& tensor) {
                           return std::ranges::any_of(tensor, &Subscript::is_window);

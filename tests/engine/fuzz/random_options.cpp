@@ -21,6 +21,7 @@ void for_each_setting(auto& options, const auto& visit) {
   visit("dot", options.target.dot);
   visit("dot_handicap", options.target.costs.dot_handicap);
   visit("has_uneven_cores", options.target.has_uneven_cores);
+  visit("fewest_strips", options.target.costs.fewest_strips);
 }
 
 /// Products of these sizes would never choose the instruction for its speed.
@@ -47,6 +48,7 @@ CompileOptions random_options(Choices& choices) {
       .recompute = choices.one_in(3)};
   force_dot(options.target, choices.among({-1, 0, 1}));
   options.target.has_uneven_cores = choices.one_in(4);
+  options.target.costs.fewest_strips = choices.among({16., 2.});
   return options;
 }
 

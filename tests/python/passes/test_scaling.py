@@ -67,24 +67,6 @@ def test_a_prediction_names_what_one_thread_must_do():
     assert "Predicted for 16 threads" in str(prediction)
 
 
-@pytest.mark.parametrize("threads", [2, 4, 8])
-def test_a_prediction_counts_the_data_that_changes_cores(threads):
-    x = torch.randn(512, 512)
-
-    def moved_bytes(use):
-        def run(x):
-            made = x.exp()
-            return made, use(made)
-
-        model = poptorch.inferenceModel(Function(run))
-        model(x)
-        return tremula.predict_scaling(model, [threads])[0].moved_bytes
-
-    assert moved_bytes(lambda y: y.logsumexp(1)) < 0.02 * x.nbytes
-    # Every row goes to another core, which gives it up at the next write.
-    assert moved_bytes(lambda y: y.flip(0).sin()) == pytest.approx(2 * x.nbytes, rel=0.02)
-
-
 def test_a_compiled_function_is_predicted_without_touching_its_tensors():
     total = torch.zeros(100)
     add = tremula.compile(lambda x: total.add_(x + 1).sum())
