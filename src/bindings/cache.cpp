@@ -20,10 +20,11 @@ void bind_cache(nb::module_& module) {
   nb::class_<CacheEntry>(module, "CacheEntry", "See src/codegen/cache_entry.h.")
       .def(
           "__init__",
-          [](CacheEntry* self, std::string_view kind, const nb::bytes& key) {
-            new (self) CacheEntry(cache_directory(), kind, {view_of(key)});
+          [](CacheEntry* self, std::string_view kind, const nb::bytes& key,
+             const std::string& directory) {
+            new (self) CacheEntry(cache_directory(directory), kind, {view_of(key)});
           },
-          "kind"_a, "key"_a)
+          "kind"_a, "key"_a, "directory"_a = "")
       .def("load",
            [](const CacheEntry& entry) {
              const auto found = entry.load();

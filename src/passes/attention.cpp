@@ -158,6 +158,17 @@ Value without_reshapes(Value value) {
   return value;
 }
 
+bool is_plain_product(Value node) {
+  if (node->op != Op::Contract) return false;
+  const std::vector<Subscripts> plain = {{{0}, {1}, {2}}, {{0}, {2}, {3}}, {{0}, {1}, {3}}};
+  return node->attrs.subscripts == plain && node->operands[0]->dtype() == node->dtype();
+}
+
+std::pair<Value, Dims> as_transposition(Value value) {
+  return value->op == Op::Transpose ? std::pair(value->operands[0], value->attrs.axes)
+                                    : std::pair(value, sequence(3));
+}
+
 std::vector<Attention> find_attentions(const Block& block, int64_t least_scores) {
   std::vector<Value> softmaxes;
   for (const auto& node : block.nodes) {

@@ -38,6 +38,13 @@ std::pair<int64_t, int64_t> labels_of(const Attention& attention, Value product)
 /// Of a product's tensor, once its leading axes are one; or -1.
 int axis_of(Value product, int tensor, int64_t label);
 Value without_reshapes(Value value);
+/// Of a product of matrices as PyTorch's `bmm` has it.
+bool is_plain_product(Value node);
+/// A tensor of three axes, as the order in which it shows those of a source.
+std::pair<Value, Dims> as_transposition(Value value);
+
+/// Gives PyTorch's attention of halves to cuDNN: see ir/fused_attention.h.
+Program fuse_attention(const Program& program);
 
 /// Drops the parts of masks that are the same everywhere. In a softmax's gradient, takes the sum
 /// over each row from the attention's result, so that no tile needs a whole row.

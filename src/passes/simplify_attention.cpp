@@ -13,13 +13,6 @@ using Values = std::vector<Value>;
 
 constexpr size_t kMostFactors = 8;
 
-/// Of a product of matrices as PyTorch's `bmm` has it.
-bool is_plain_product(Value node) {
-  const std::vector<Subscripts> plain = {{{0}, {1}, {2}}, {{0}, {2}, {3}}, {{0}, {1}, {3}}};
-  return node->op == Op::Contract && node->attrs.subscripts == plain &&
-         node->operands[0]->dtype() == node->dtype();
-}
-
 /// Sorted, so that equal products have equal lists.
 Values factors_of(Value value) {
   Values factors = {without_reshapes(value)};
@@ -34,12 +27,6 @@ Values factors_of(Value value) {
   }
   std::ranges::sort(factors);
   return factors;
-}
-
-/// A tensor of three axes, as the order in which it shows those of a source.
-std::pair<Value, Dims> as_transposition(Value value) {
-  return value->op == Op::Transpose ? std::pair(value->operands[0], value->attrs.axes)
-                                    : std::pair(value, sequence(3));
 }
 
 class AttentionSimplifier : public Rewriter {

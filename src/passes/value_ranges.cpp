@@ -11,7 +11,6 @@ namespace {
 using Range = ValueRanges::Range;
 using Box = ValueRanges::Box;
 
-constexpr int64_t kMostEvaluated = 1 << 15;  // elements; the reference is slow
 constexpr int kDeepest = 200;
 constexpr double kLargestWhole = 0x1p30;  // sums of two such neither wrap nor round
 
@@ -116,7 +115,9 @@ Range ValueRanges::of(Value value, const Box& box) {
 Range ValueRanges::find(Value value, const Box& box) {
   if (value->op == Op::Iota)
     return {static_cast<double>(box[0].first), static_cast<double>(box[0].second - 1)};
-  if (is_view(value)) return of(value->operands[0], operand_box(*value, box));
+  // A box does not survive splitting or merging its axes.
+  if (is_view(value) && !(value->op == Op::Reshape && evaluated(value)))
+    return of(value->operands[0], operand_box(*value, box));
   if (const Tensor* tensor = evaluated(value)) return range_in(*tensor, box);
   return value->op == Op::Elementwise ? of_elementwise(value, box) : Range{};
 }
@@ -144,11 +145,11 @@ const Tensor* ValueRanges::evaluated(Value value) {
   if (auto known = tensors_.find(value); known != tensors_.end()) return known->second.get();
   const auto evaluate = definition(value->op).evaluate;
   bool is_known = evaluate && value->op != Op::Contract &&
-                  value->type.elements() <= kMostEvaluated && depth_ < kDeepest;
+                  value->type.elements() <= most_evaluated_ && depth_ < kDeepest;
   std::vector<const Tensor*> operands;
   ++depth_;
   for (Value operand : value->operands)
-    is_known = is_known && operand->type.elements() <= kMostEvaluated &&
+    is_known = is_known && operand->type.elements() <= most_evaluated_ &&
                operands.emplace_back(evaluated(operand));
   --depth_;
   std::shared_ptr<Tensor> result = is_known ? std::make_shared<Tensor>(value->type) : nullptr;

@@ -23,6 +23,9 @@ class ValueRanges {
   /// The first position and the end, along each axis.
   using Box = std::vector<std::pair<int64_t, int64_t>>;
 
+  /// It evaluates constants of up to so many elements. The reference is slow.
+  explicit ValueRanges(int64_t most_evaluated = 1 << 15) : most_evaluated_(most_evaluated) {}
+
   static Box whole(const Dims& shape);
   Range of(Value value, const Box& box);
 
@@ -32,6 +35,7 @@ class ValueRanges {
   /// Null unless it is small and follows from constants alone.
   const Tensor* evaluated(Value value);
 
+  int64_t most_evaluated_;
   std::map<std::pair<Value, Box>, Range> ranges_;
   std::unordered_map<Value, std::shared_ptr<const Tensor>> tensors_;
   int depth_ = 0;

@@ -4,19 +4,19 @@
 #include <array>
 #include <optional>
 
+#include "ir/fused_attention.h"
 #include "ir/ops.h"
 #include "stablehlo/writer.h"
 
 namespace tremula::stablehlo {
 namespace {
 
-// Without this, a GPU would round float32 factors to ten bits.
-constexpr std::string_view kFullPrecision =
-    "precision_config = [#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]";
-
-// Halves lose nothing that way, so their float32 sums may use the tensor cores.
-constexpr std::string_view kHalfPrecision =
-    "precision_config = [#stablehlo<precision DEFAULT>, #stablehlo<precision DEFAULT>]";
+/// By default, a GPU rounds float32 factors to TF32.
+std::string precision(Rounding rounding) {
+  const std::string each =
+      cat("#stablehlo<precision ", rounding == Rounding::None ? "HIGHEST" : "DEFAULT", '>');
+  return cat("precision_config = [", each, ", ", each, ']');
+}
 
 Dims labels_of(const Subscripts& subscripts) {
   Dims labels;
@@ -118,9 +118,10 @@ Ssa in_order(Writer& w, const Node& node, const Ssa& x, const Dims& axes) {
   return w.broadcast(w.transpose(w.reshape(x, shape), order), node.shape(), rising);
 }
 
-Ssa dot(Writer& w, const Node& node, Ssas factors) {
+Ssa dot(Writer& w, const Node& node, Ssas factors, Rounding rounding) {
   Form form(node, 0);
   const bool has_own_sums = !form.by_tensors[1].empty() || !form.by_tensors[2].empty();
+  if (has_own_sums) rounding = Rounding::None;
   for (int t = 0; t < 2; ++t) {
     if (has_own_sums || factors[0].type.dtype != factors[1].type.dtype)
       factors[t] = w.convert(factors[t], node.dtype());
@@ -140,12 +141,12 @@ Ssa dot(Writer& w, const Node& node, Ssas factors) {
       cat("dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = ", of(0, form.groups()),
           ", rhs_batching_dimensions = ", of(1, form.groups()),
           ", lhs_contracting_dimensions = ", of(0, form.summed()),
-          ", rhs_contracting_dimensions = ", of(1, form.summed()), ">, ", kFullPrecision));
+          ", rhs_contracting_dimensions = ", of(1, form.summed()), ">, ", precision(rounding)));
   return in_order(w, node, product, form.axes_of(2, labels));
 }
 
-Ssa convolution(Writer& w, const Node& node, const Form& form, const Ssa& image,
-                const Ssa& kernel) {
+Ssa convolution(Writer& w, const Node& node, const Form& form, const Ssa& image, const Ssa& kernel,
+                Rounding rounding) {
   std::array<Dims, 3> spatial;
   Dims strides;
   Dims image_dilations;
@@ -178,21 +179,25 @@ Ssa convolution(Writer& w, const Node& node, const Form& form, const Ssa& image,
     for (int64_t axis : spatial[t]) merged.push_back(shape[axis]);
     return merged;
   };
+  const DType dtype = rounding == Rounding::Result ? image.type.dtype : node.dtype();
   auto arranged = [&](int t, const Ssa& x) {
-    return w.reshape(w.transpose(w.convert(x, node.dtype()), axes(t)),
-                     merged_shape(t, x.type.shape));
+    return w.reshape(w.transpose(w.convert(x, dtype), axes(t)), merged_shape(t, x.type.shape));
   };
-  const bool are_halves = is_half(image.type.dtype) && is_half(kernel.type.dtype);
   const std::string places = listed(sequence(std::ssize(strides)));
-  const Ssa result = w.op(
+  Ssa result = w.op(
       "convolution", {arranged(0, image), arranged(1, w.reverse(kernel, reversed))},
-      {node.dtype(), merged_shape(2, node.shape())},
+      {dtype, merged_shape(2, node.shape())},
       cat("dimension_numbers = #stablehlo.conv<[b, f, ", places, "]x[o, i, ", places, "]->[b, f, ",
           places, "]>, window_strides = ", array(strides), ", padding = dense<[", padding,
           "]> : tensor<", strides.size(), "x2xi64>, lhs_dilation = ", array(image_dilations),
           ", rhs_dilation = ", array(kernel_dilations),
           ", feature_group_count = ", product(form.extents_of(form.groups())),
-          " : i64, batch_group_count = 1 : i64, ", are_halves ? kHalfPrecision : kFullPrecision));
+          " : i64, batch_group_count = 1 : i64, ", precision(rounding)));
+  result = w.convert(result, node.dtype());
+  if (dtype == DType::F16) {
+    result = w.apply("maximum", {result, w.full(result.type, {.real = -kFloat16Overflow})});
+    result = w.apply("minimum", {result, w.full(result.type, {.real = kFloat16Overflow})});
+  }
   return in_order(w, node, result, axes(2));
 }
 
@@ -210,10 +215,12 @@ int image_operand(const Node& contraction) {
   return -1;
 }
 
-Ssa write_contraction(Writer& w, const Node& node, const Ssas& operands) {
+Ssa write_contraction(Writer& w, const Node& node, const Ssas& operands,
+                      const Roundings& roundings) {
   const int image = image_operand(node);
-  if (image < 0) return dot(w, node, operands);
-  return convolution(w, node, Form(node, image), operands[image], operands[1 - image]);
+  const Rounding rounding = roundings.of(node, image >= 0);
+  if (image < 0) return dot(w, node, operands, rounding);
+  return convolution(w, node, Form(node, image), operands[image], operands[1 - image], rounding);
 }
 
 }  // namespace tremula::stablehlo

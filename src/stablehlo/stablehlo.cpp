@@ -7,6 +7,7 @@
 #include <unordered_map>
 
 #include "ir/error.h"
+#include "ir/fused_attention.h"
 #include "stablehlo/writer.h"
 
 namespace tremula::stablehlo {
@@ -34,9 +35,10 @@ Ssas followed_by(Ssas first, const Ssas& second) {
 class ModuleWriter {
  public:
   ModuleWriter(const Program& program, const StableHloOptions& options)
-      : program_(program), options_(options) {
+      : program_(program), options_(options), roundings_(program, options.tf32) {
     walk(program.main, [&](Value node) {
-      can_fail_ |= node->op == Op::Check || node->op == Op::HostCall;
+      can_fail_ |=
+          node->op == Op::Check || (node->op == Op::HostCall && !is_fused_attention(*node));
       if (node->op == Op::Piece) cut_.insert(view_source(node));
     });
   }
@@ -175,7 +177,14 @@ class ModuleWriter {
       case Op::Carry: values_[&node] = iteration.carries[id]; break;
       case Op::Result: values_[&node] = results_.at(node.operands[0])[id]; break;
       case Op::Loop: results_[&node] = write_loop(node); break;
-      case Op::HostCall: results_[&node] = write_host_call(node); break;
+      case Op::HostCall:
+        results_[&node] = is_fused_attention(node)
+                              ? write_fused_attention(w_, node, values_of(node.operands))
+                              : write_host_call(node);
+        break;
+      case Op::Contract:
+        values_[&node] = write_contraction(w_, node, values_of(node.operands), roundings_);
+        break;
       case Op::Check: write_check(node); break;
       case Op::Write: break;
       default: {
@@ -205,22 +214,16 @@ class ModuleWriter {
     const Ssas operands = followed_by({code_}, values_of(node.operands));
     std::vector<Type> types = node.attrs.results;
     types.insert(types.begin(), code_.type);
-    auto layouts = [](const std::vector<Type>& all) {
-      std::string text;
-      for (const Type& type : all) {
-        Dims order = sequence(type.rank());
-        std::ranges::reverse(order);
-        text += cat(text.empty() ? "" : ", ", "dense<",
-                    order.empty() ? "" : cat('[', listed(order), ']'), "> : tensor<", order.size(),
-                    "xindex>");
-      }
-      return text;
+    auto dense = [](const std::vector<Type>& all) {
+      std::vector<Dims> orders(all.size());
+      std::ranges::transform(all, orders.begin(), row_major);
+      return layouts(orders);
     };
     std::string attributes =
         cat("call_target_name = ", escaped(options_.host_call_target),
             ", has_side_effect = true, api_version = 4 : i32, backend_config = {index = ",
-            module_.host_calls.size(), " : ui64}, operand_layouts = [", layouts(types_of(operands)),
-            "], result_layouts = [", layouts(types), ']');
+            module_.host_calls.size(), " : ui64}, operand_layouts = ", dense(types_of(operands)),
+            ", result_layouts = ", dense(types));
     if (options_.devices > 1) {
       std::string each;
       for (size_t i = 0; i < types.size(); ++i) each += i ? ", <@first, []>" : "<@first, []>";
@@ -280,6 +283,7 @@ class ModuleWriter {
 
   const Program& program_;
   const StableHloOptions& options_;
+  Roundings roundings_;
   Writer w_;
   StableHlo module_;
   bool can_fail_ = false;

@@ -4,6 +4,12 @@
 
 namespace tremula {
 
+/// Whose float32 factors a GPU may round to ten bits.
+struct Tf32 {
+  bool products = false;
+  bool convolutions = false;
+};
+
 struct StableHloOptions {
   /// The custom call that stands for a host call. Its attribute `index` counts the calls in the
   /// order of `StableHlo::host_calls`; it takes the status code first, and gives it back first.
@@ -12,6 +18,7 @@ struct StableHloOptions {
   int64_t devices = 1;
   /// Whether axis 0 of every input holds samples, as a step's do.
   bool inputs_are_batches = false;
+  Tf32 tf32;
 };
 
 /// A module whose `main` takes the inputs and then the variables. It gives the outputs, the written

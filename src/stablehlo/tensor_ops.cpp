@@ -246,7 +246,6 @@ Ssa write_tensor_op(Writer& w, const Node& node, const Ssas& operands) {
     case Op::Reduce:
       if (attrs.reducer == Reducer::ArgMax) return write_argmax(w, node, operands[0]);
       return w.reduce(operands[0], attrs.axes, attrs.reducer);
-    case Op::Contract: return write_contraction(w, node, operands);
     case Op::Scan: return write_scan(w, node, operands[0]);
     case Op::ArgSort: return write_argsort(w, node, operands[0]);
     case Op::SolveTriangular:

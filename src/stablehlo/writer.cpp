@@ -38,6 +38,20 @@ std::string array(const Dims& dims) {
   return dims.empty() ? "array<i64>" : cat("array<i64: ", listed(dims), '>');
 }
 
+Dims row_major(const Type& type) {
+  Dims order = sequence(type.rank());
+  std::ranges::reverse(order);
+  return order;
+}
+
+std::string layouts(const std::vector<Dims>& orders) {
+  auto spell = [](const Dims& order) {
+    return cat("dense<", order.empty() ? "" : cat('[', listed(order), ']'), "> : tensor<",
+               order.size(), "xindex>");
+  };
+  return cat('[', with_commas(orders, spell), ']');
+}
+
 std::string escaped(std::string_view text) {
   std::string quoted = "\"";
   for (const unsigned char c : text) {

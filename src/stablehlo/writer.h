@@ -4,6 +4,7 @@
 #include <string>
 
 #include "ir/graph.h"
+#include "stablehlo/rounding.h"
 
 namespace tremula::stablehlo {
 
@@ -19,6 +20,10 @@ std::string spelled(const Type& type);
 std::string listed(const Dims& dims);
 /// An attribute of whole numbers.
 std::string array(const Dims& dims);
+/// The axes from the contiguous one outwards.
+Dims row_major(const Type& type);
+/// An attribute of a custom call, with such an order for each tensor.
+std::string layouts(const std::vector<Dims>& orders);
 /// A string attribute, in which any text stays text.
 std::string escaped(std::string_view text);
 
@@ -63,9 +68,11 @@ class Writer {
 
 /// Rewrites what StableHLO lacks, or defines otherwise, with ops that it has.
 Program legalize(const Program& program);
-/// Any op that needs nothing but its operands. The program must be legal.
+Ssa write_contraction(Writer& w, const Node& node, const Ssas& operands,
+                      const Roundings& roundings);
+Ssas write_fused_attention(Writer& w, const Node& node, const Ssas& operands);
+/// Any other op that needs nothing but its operands. The program must be legal.
 Ssa write_tensor_op(Writer& w, const Node& node, const Ssas& operands);
-Ssa write_contraction(Writer& w, const Node& node, const Ssas& operands);
 /// The operand that is the image, if the contraction has windows and is one convolution; else -1.
 int image_operand(const Node& contraction);
 

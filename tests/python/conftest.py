@@ -1,4 +1,5 @@
 import math
+import os
 
 import pytest
 import torch
@@ -12,6 +13,13 @@ from tremula.torch.compile.budget import Budget
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _without_tf32(monkeypatch):
+    """The references run on the CPU, which rounds nothing to it."""
+    if os.environ["TREMULA_DEVICE"] != "cpu":
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
 @pytest.fixture(autouse=True)

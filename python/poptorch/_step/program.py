@@ -22,7 +22,7 @@ from tremula.core.function import CompileSettings, Function
 from tremula.core.progress import CompileProgress
 from tremula.log import logger
 from tremula.report.watch import Watch
-from tremula.torch import structures
+from tremula.torch import private, structures
 from tremula.torch.dtypes import TORCH_DTYPES, as_real
 from tremula.torch.failures import as_error
 from tremula.torch.state.module_copy import variable_name
@@ -80,7 +80,11 @@ class CompiledProgram:
         spec.model = set(map(variable_name, tensors))
         step = self.step = _engine.build_step(micro_batch.program, spec)
         how = CompileSettings(
-            settings.recompute, settings.cache_directory, settings.replicas, inputs_are_batches=True
+            settings.recompute,
+            settings.cache_directory,
+            settings.replicas,
+            inputs_are_batches=True,
+            tf32=private.tf32,
         )
         self.executable = function.compile(step, how, progress)
         self._output_types = [(tuple(t.shape), TORCH_DTYPES[t.dtype]) for t in step.outputs]

@@ -1,7 +1,7 @@
 """What a back end offers. The C++ engine and `tremula.xla` both meet this interface."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import tremula._engine as _engine
 
@@ -9,6 +9,13 @@ Array = Any  # dense, on the host, and speaking DLPack
 # Gets a function's number, and the addresses of its operands and of its results. It fills the
 # results, or gives the addresses of memory that it lends until that function's next call.
 HostCalls = Callable[[int, Sequence[int], Sequence[int]], Sequence[int] | None]
+
+
+class Tf32(NamedTuple):
+    """Whose float32 factors a GPU may round to ten bits."""
+
+    products: bool = False
+    convolutions: bool = False
 
 
 class State(Protocol):

@@ -1,13 +1,13 @@
 """The unit of compilation: a function over a store, with a program for each form of its calls."""
 
 import contextlib
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import tremula._engine as _engine
 from tremula import environment
 from tremula.core import dumps
-from tremula.core.backend import Executable
+from tremula.core.backend import Executable, Tf32
 from tremula.core.progress import CompileProgress
 from tremula.core.store import Store
 from tremula.inspection import Inspection
@@ -20,6 +20,7 @@ class CompileSettings(NamedTuple):
     replicas: int = 1
     inputs_are_batches: bool = False
     most_threads: int = 0  # unless it is 0, or TREMULA_THREADS is set
+    tf32: Callable[[], Tf32] = Tf32  # asked at each call
 
 
 class Program(Protocol):
@@ -59,7 +60,14 @@ class Function(Generic[P]):
 
             assert isinstance(state, XlaState)
             progress("generate code")
-            return XlaExecutable(program, state, settings.replicas, settings.inputs_are_batches)
+            return XlaExecutable(
+                program,
+                state,
+                settings.replicas,
+                settings.inputs_are_batches,
+                settings.tf32,
+                str(settings.cache_directory or ""),
+            )
         return _engine.Executable(
             program,
             state,

@@ -26,6 +26,7 @@ from torch.utils import _python_dispatch
 from torch.utils import _pytree as pytree
 
 import tremula._engine as _engine
+from tremula.core.backend import Tf32
 
 __all__ = ["NormBase", "decomposition_table", "fake_tensor", "pytree"]
 
@@ -87,6 +88,12 @@ class unrecorded:
 def allows_bfloat16_products() -> bool:
     """As `torch.backends.mkldnn.matmul.fp32_precision` says, and quicker."""
     return torch._C._get_fp32_precision_getter("mkldnn", "matmul") == "bf16"
+
+
+def tf32() -> Tf32:
+    """As `fp32_precision` of `torch.backends.cuda.matmul` and `cudnn.conv` says, and quicker."""
+    precision = torch._C._get_fp32_precision_getter
+    return Tf32(precision("cuda", "matmul") == "tf32", precision("cuda", "conv") == "tf32")
 
 
 def ambient_settings() -> tuple[Any, ...]:

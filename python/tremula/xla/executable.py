@@ -7,26 +7,16 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import compiler
-from jax.interpreters import mlir
-from jaxlib import xla_client
-from jaxlib.mlir import ir
 
 import tremula._engine as _engine
 from tremula import ctrl_c
 from tremula.core.arrays import numpy_dtype, view
-from tremula.core.backend import Array, HostCalls
+from tremula.core.backend import Array, HostCalls, Tf32
 from tremula.log import logger
+from tremula.xla import compiler
 from tremula.xla.state import XlaState
 
-# For each device. A GPU needs larger batches than a CPU to be busy, and has the memory for them.
-_FOLD_BUDGETS = {"cpu": 128 << 20, "gpu": 1 << 30}
 _HOST_FAILED = -1
-# A cast must round, also if it is cast back at once.
-_XLA_OPTIONS = {"xla_allow_excess_precision": False}
-if jax.__version__.startswith("0.10."):
-    _XLA_OPTIONS["xla_cpu_use_fusion_emitters"] = False  # they crash on `and` of narrowed integers
-    _XLA_OPTIONS["xla_gpu_enable_triton_gemm"] = False  # it fails on a factor that is a broadcast
 
 
 def _explained(error: Any) -> Exception:
@@ -39,50 +29,42 @@ def _explained(error: Any) -> Exception:
     return _engine.UserError(f"XLA failed: {first_line} TREMULA_DEVICE=cpu does without it.")
 
 
-def to_module(
-    program: _engine.Program, platform: str, devices: int, inputs_are_batches: bool
-) -> _engine.StableHlo:
-    budget, host_call = _FOLD_BUDGETS[platform] * devices, f"xla_ffi_python_{platform}_callback"
-    return _engine.to_stablehlo(program, budget, host_call, devices, inputs_are_batches)
-
-
-def compile_options(devices: list[Any]) -> Any:
-    options = compiler.get_compile_options(
-        num_replicas=1,
-        num_partitions=len(devices),
-        device_assignment=np.array([[device.id for device in devices]]),
-        env_options_overrides=_XLA_OPTIONS,
-    )
-    options.executable_build_options.use_shardy_partitioner = True
-    return options
-
-
 class XlaExecutable:
     def __init__(
-        self, program: _engine.Program, state: XlaState, replicas: int, inputs_are_batches: bool
+        self,
+        program: _engine.Program,
+        state: XlaState,
+        replicas: int,
+        inputs_are_batches: bool,
+        tf32: Callable[[], Tf32] = Tf32,
+        cache_directory: str = "",
     ) -> None:
-        self._state, self._variables = state, program.variables
+        self._program, self._state, self._variables = program, state, program.variables
+        self._tf32, self._cache_directory = tf32, cache_directory
         count = max(n for n in range(1, len(state.devices) + 1) if replicas % n == 0)
-        devices = state.devices[:count]
+        devices = self._devices = state.devices[:count]
         logger.info(f"{replicas} replica(s) run on {count} device(s)")
         self._sharding = jax.NamedSharding(jax.sharding.Mesh(devices, "replicas"), jax.P())
-        self._module = to_module(program, devices[0].platform, count, inputs_are_batches)
-        self._written = [self._variables[number].name for number in self._module.written]
         self._call = _Call()
-        self._loaded = self._compile(devices)
+        self._compile(compiler.lowering_for(devices, inputs_are_batches, tf32()))
         for variable in self._variables:
             state.declare(variable)
 
-    def _compile(self, devices: list[Any]) -> Any:
-        options = compile_options(devices)
-        callbacks = [functools.partial(self._call.to_host, *c) for c in self._module.host_calls]
-        module = ir.Module.parse(self._module.text, mlir.make_ir_context())
+    def _compile(self, lowering: compiler.Lowering) -> None:
+        module = compiler.to_module(self._program, lowering)
+        callbacks = [functools.partial(self._call.to_host, *c) for c in module.host_calls]
         try:
-            return devices[0].client.compile_and_load(
-                module, xla_client.DeviceList(tuple(devices)), options, callbacks
+            self._loaded = compiler.load(
+                module.text, self._devices, callbacks, self._cache_directory
             )
         except jax.errors.JaxRuntimeError as error:
-            raise _explained(error) from error
+            if "__cudnn$fmha" not in module.text:
+                raise _explained(error) from error
+            # Only cuDNN knows for which shapes it has a kernel on this GPU.
+            logger.warning(f"Attention is compiled without cuDNN, after this error: {error}")
+            return self._compile(lowering._replace(cudnn_attention=False))
+        self._lowering, self._module = lowering, module
+        self._written = [self._variables[number].name for number in module.written]
 
     @ctrl_c.postponed()  # or the variables that the call was given would be lost
     def run(
@@ -93,6 +75,8 @@ class XlaExecutable:
         poll: Callable[[], None] | None = None,
     ) -> None:
         """XLA cannot stop a call, so `poll` is never asked."""
+        if (tf32 := self._tf32()) != self._lowering.tf32:
+            self._compile(self._lowering._replace(tf32=tf32))
         self._call.host, self._call.error = host, None
         before = dict(self._state.arrays)  # what the host wrote survives a donation
         try:

@@ -5,6 +5,7 @@ import functools
 import re
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
@@ -18,6 +19,7 @@ gpu_device_info {
   registers_per_core_limit: 65536  registers_per_block_limit: 65536
   memory_bandwidth: 3350000000000  l2_cache_size: 52428800  clock_rate_ghz: 1.98
   device_memory_size: 85000000000  cuda_compute_capability { major: 9  minor: 0 }
+  driver_version: "13.0.0"
 }
 platform_name: "CUDA"
 dnn_version_info { major: 9  minor: 12 }
@@ -37,34 +39,50 @@ def gpus(count):
     ).devices
 
 
-def compiled(module, count):
-    """The optimized HLO, and the kernels as LLVM's IR and as PTX."""
-    from jax.interpreters import mlir
+class Compiled(NamedTuple):
+    module: object  # what XLA was given
+    text: str  # the optimized HLO
+    kernels: str  # as LLVM's IR and as PTX
+    launches: str  # XLA's thunks
+    temporary_bytes: int
+
+
+def compiled(program, lowering):
     from jaxlib import xla_client
-    from jaxlib.mlir import ir
 
-    from tremula.xla.executable import compile_options
+    from tremula.xla import compiler
 
-    devices = gpus(count)
-    parsed = ir.Module.parse(module.text, mlir.make_ir_context())
-    listed = xla_client.DeviceList(tuple(devices))
-    options = compile_options(devices)
+    devices = gpus(lowering.devices)
+    lowering = compiler.lowering_for(devices, lowering.inputs_are_batches, lowering.tf32)
+    module, options = compiler.to_module(program, lowering), compiler.compile_options(devices)
     with tempfile.TemporaryDirectory() as folder:
+
+        def dumped(*endings):
+            return "".join(
+                x.read_text() for x in Path(folder).iterdir() if x.name.endswith(endings)
+            )
+
         options.executable_build_options.debug_options.xla_dump_to = folder
-        executable = devices[0].client.compile(parsed, listed, options)
-        files = [*Path(folder).glob("*.ir-with-opt.ll"), *Path(folder).glob("*.ptx")]
-        return executable.hlo_modules()[0].to_string(), "".join(map(Path.read_text, files))
+        listed = xla_client.DeviceList(tuple(devices))
+        executable = devices[0].client.compile(compiler.parse(module.text), listed, options)
+        return Compiled(
+            module,
+            executable.hlo_modules()[0].to_string(),
+            dumped(".ir-with-opt.ll", ".ptx"),
+            dumped("after_thunk_passes.txt"),
+            executable.get_compiled_memory_stats().temp_size_in_bytes,
+        )
 
 
 def check(module, text, kernels):
     header, *lines = text.splitlines()
     assert len(re.findall(r"(may|must)-alias", header)) == len(module.written), header
-    # TF32 holds a half exactly, so convolutions of halves may use it.
-    convolves_halves = "precision DEFAULT" in module.text
-    products = r" dot\(|__cublas" if convolves_halves else r" dot\(|__cublas|__cudnn\$conv"
-    for line in lines:
-        if re.search(rf"= \(?f32.*({products})", line):
-            assert "highest" in line.lower(), line
+    kinds = {"dot_general": r" dot\(|__cublas", "convolution": r"__cudnn\$conv"}
+    for given, made in kinds.items():
+        if not re.search(rf'stablehlo\.{given}".*precision DEFAULT', module.text):
+            for line in lines:
+                if re.search(rf"= \(?f32.*({made})", line):
+                    assert "highest" in line.lower(), line
     assert ".entry" in kernels or " fusion(" not in text, "XLA wrote no PTX"
     # CUDA's fmod is exact, and LLVM's own remainder is not.
     assert not re.findall(r"= frem .*", kernels)
@@ -74,15 +92,16 @@ def check(module, text, kernels):
 
 @pytest.fixture(autouse=True)
 def _also_for_an_h100(monkeypatch):
-    from tremula.xla import executable
+    from tremula.xla import compiler
 
-    to_module, modules = executable.to_module, []
+    to_module, lowered = compiler.to_module, []
 
-    def noting(program, platform, count, inputs_are_batches):
-        modules.append((to_module(program, "gpu", count, inputs_are_batches), count))
-        return to_module(program, platform, count, inputs_are_batches)
+    def noting(program, lowering):
+        if lowering.platform == "cpu":
+            lowered.append((program, lowering))
+        return to_module(program, lowering)
 
-    monkeypatch.setattr(executable, "to_module", noting)
+    monkeypatch.setattr(compiler, "to_module", noting)
     yield
-    for module, count in modules:
-        check(module, *compiled(module, count))
+    for program, lowering in lowered:
+        check(*compiled(program, lowering)[:3])

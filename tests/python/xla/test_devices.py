@@ -15,7 +15,7 @@ from torch.testing import assert_close
 import poptorch
 import tremula
 import tremula._engine as engine
-from support import Function, WithLoss, linear_batch, linear_model, options
+from support import Function, WithLoss, infer, linear_batch, linear_model, options
 from tremula.core import devices
 from tremula.xla import executable
 
@@ -184,3 +184,28 @@ def test_the_exported_stablehlo_runs_elsewhere(tmp_path):
         arguments = jax.device_put([x.numpy(), model[0].weight.detach().numpy(), 0, 0], device)
         output = device.client.compile_and_load(text, [device]).execute(arguments)[0]
     assert_close(torch.tensor(output.tolist()), model(x))
+
+
+def test_executables_come_from_the_cache(on, monkeypatch, tmp_path):
+    """With their own process's host functions. A damaged entry is only a miss."""
+
+    def run(function, x):
+        model = Function(lambda x: poptorch.CPU(function, "host")(x * 2) + 1)
+        return infer(model, x, opts=options().enableExecutableCaching(tmp_path))
+
+    def entries():
+        return {file: file.stat().st_ino for file in tmp_path.glob("*.xla")}
+
+    on(XLA)
+    x = torch.arange(4.0)
+    assert_close(run(torch.sin, x), torch.sin(x * 2) + 1)
+    first = entries()
+    assert_close(run(torch.cos, x), torch.cos(x * 2) + 1)
+    assert len(first) == 1 and entries() == first
+    next(iter(first)).write_bytes(b"damaged")
+    assert_close(run(torch.cos, x), torch.cos(x * 2) + 1)
+    assert entries() != first
+    assert_close(run(torch.cos, x[:3]), torch.cos(x[:3] * 2) + 1)
+    monkeypatch.setenv("TREMULA_NO_CACHE", "1")
+    run(torch.cos, x[:2])
+    assert len(entries()) == 2

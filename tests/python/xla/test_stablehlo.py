@@ -93,9 +93,27 @@ FLOATS = [0, -0.0, 0.3, -0.7, 1, -1, 2.5, -3.5, 17.25, 1e-6, 6e4, np.inf, -np.in
 WHOLES = [0, 1, -1, 2, -7, 5, 8, 31, 32, 64, 100, 127, -128]
 
 
-def functions(signatures):
+def named(unary, binary):
+    return [(name, 1) for name in unary.split()] + [(name, 2) for name in binary.split()]
+
+
+FUNCTIONS = {
+    "Any|Compare": named("copy neg abs", "add sub mul div rem max min eq ne lt le"),
+    "Float": named(
+        "floor ceil round trunc sqrt exp expm1 log log1p tanh erf sin cos tan asin acos atan sinh "
+        "cosh asinh acosh atanh erfc lgamma",
+        "pow atan2",
+    ),
+    "Integer": named("not", "and or xor shift_left shift_right"),
+}
+
+
+@pytest.mark.skipif(not (ROOT / "src").exists(), reason="it reads the engine's source")
+def test_those_are_all_functions():
     table = (ROOT / "src/ir/functions.cpp").read_text()
-    return [(f, int(n)) for f, n in re.findall(rf'FnDef\{{"(\w+)", (\d), (?:{signatures})', table)]
+    for signatures, listed in FUNCTIONS.items():
+        found = re.findall(rf'FnDef\{{"(\w+)", (\d), (?:{signatures})', table)
+        assert {(name, int(arity)) for name, arity in found} == set(listed)
 
 
 @pytest.mark.parametrize("dtype", DType, ids=lambda dtype: dtype.name)
@@ -104,7 +122,7 @@ def test_every_function_and_conversion(dtype):
     graph, numbers = Graph(), np.array(FLOATS if is_float else WHOLES)
     inputs = [x.ravel() for x in np.meshgrid(numbers, numbers)]
     a, b = (graph.input(DType.f64 if is_float else DType.i64, x.shape).to(dtype) for x in inputs)
-    known = functions("Any|Compare|" + ("Float" if is_float else "Integer"))
+    known = FUNCTIONS["Any|Compare"] + FUNCTIONS["Float" if is_float else "Integer"]
     if dtype == DType.bool:
         known = [(f, n) for f, n in known if not re.match("neg|abs|add|sub|mul|div|rem|shift", f)]
     results = {name: apply(name, *[a, b][:arity]) for name, arity in known}
