@@ -1,6 +1,6 @@
 """Batch, layer and group normalisation. Instance normalisation reaches here as the first."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -8,21 +8,26 @@ from tremula.core.values import Shape, Value, apply
 from tremula.torch.capture.ops.registry import Call, lowers
 
 _LARGE = 1 << 18  # elements
+_Average = Callable[[Value], Value]  # its result broadcasts to its argument
 
 
-def _moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
+def _over(axes: Sequence[int]) -> _Average:
+    return lambda x: x.mean(axes, keep=True)
+
+
+def _moments(x: Value, average: _Average) -> tuple[Value, Value]:
     # Two passes, since the mean of squares loses a small variance under a large mean.
-    mean = x.mean(axes, keep=True)
+    mean = average(x)
     centred = x - mean
-    return mean, (centred * centred).mean(axes, keep=True)
+    return mean, average(centred * centred)
 
 
-def _moments_in_one_pass(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
+def _moments_in_one_pass(x: Value, average: _Average) -> tuple[Value, Value]:
     """For tensors that outgrow the caches. Sums in float64 keep the digits that cancel."""
     if x.dtype == torch.float64 or x.size < _LARGE or x.graph.is_sample:
-        return _moments(x, axes)
+        return _moments(x, average)
     wide = x.to(torch.float64)
-    mean, mean_square = wide.mean(axes, keep=True), (wide * wide).mean(axes, keep=True)
+    mean, mean_square = average(wide), average(wide * wide)
     return mean.to(x.dtype), apply("max", mean_square - mean * mean, 0).to(x.dtype)
 
 
@@ -59,7 +64,7 @@ def batch_norm(
 ) -> list[Value]:
     x, shape = x.widened(), _channel_shape(x)
     if training or running_mean is None or running_var is None:
-        mean, variance = _moments_in_one_pass(x, [0, *range(2, x.rank)])
+        mean, variance = _moments_in_one_pass(x, _over([0, *range(2, x.rank)]))
         count = call.graph.real_size(x.size // x.shape[1])
         correction = (count / (count - 1).at_least(1)).to(variance.dtype)
         updates = [(running_mean, mean), (running_var, variance * correction)]
@@ -113,7 +118,7 @@ def layer_norm(
     call: Call, x: Value, shape: Shape, weight: Value | None, bias: Value | None, eps: float
 ) -> list[Value]:
     x = x.widened()
-    mean, variance = _moments(x, range(-len(shape), 0))
+    mean, variance = _moments(x, _over(range(-len(shape), 0)))
     scale = _inverse_deviation(variance, eps)
     return [_affine((x - mean) * scale, weight, bias, shape), mean, scale]
 
@@ -138,8 +143,26 @@ def layer_norm_backward(
     return [to_input, (grad * normal).sum(outer), grad.sum(outer)]
 
 
-def _grouped(x: Value, groups: int) -> Value:
-    return x.widened().reshape([x.shape[0], groups, -1, *x.shape[2:]])
+# Group normalisation sums each channel first. So no large tensor has an axis of groups, and the
+# channels can stay contiguous for the convolutions around it.
+
+
+def _channel_means(x: Value) -> Value:
+    return x.mean(range(2, x.rank), keep=True) if x.rank > 2 else x
+
+
+def _for_each_channel(of_groups: Value, x: Value) -> Value:
+    samples, channels = x.shape[:2]
+    groups = of_groups.size // samples
+    repeated = of_groups.reshape([samples, groups, 1]).broadcast_to(
+        [samples, groups, channels // groups]
+    )
+    return repeated.reshape([samples, *_channel_shape(x)[1:]])
+
+
+def _group_means(of_channels: Value, groups: int) -> Value:
+    means = of_channels.reshape([of_channels.shape[0], groups, -1]).mean([2])
+    return _for_each_channel(means, of_channels)
 
 
 @lowers("native_group_norm")
@@ -154,14 +177,11 @@ def group_norm(
     groups: int,
     eps: float,
 ) -> list[Value]:
-    grouped = _grouped(x, groups)
-    mean, variance = _moments_in_one_pass(grouped, range(2, grouped.rank))
+    x, shape = x.widened(), _channel_shape(x)
+    mean, variance = _moments_in_one_pass(x, lambda y: _group_means(_channel_means(y), groups))
     scale = _inverse_deviation(variance, eps)
-    return [
-        _affine(((grouped - mean) * scale).reshape(x.shape), weight, bias, _channel_shape(x)),
-        mean,
-        scale,
-    ]
+    result = _affine((x - mean) * _affine(scale, weight, None, shape), None, bias, shape)
+    return [result, *(s.reshape([samples, groups, -1]).narrow(2, 0, 1) for s in (mean, scale))]
 
 
 @lowers("native_group_norm_backward")
@@ -178,11 +198,11 @@ def group_norm_backward(
     groups: int,
     wanted: list[bool],
 ) -> list[Value]:
-    grad, grouped, axes = grad.widened(), _grouped(x, groups), [0, *range(2, x.rank)]
-    mean, scale = (
-        s.widened().reshape([samples, groups, *[1] * (x.rank - 1)]) for s in (mean, scale)
-    )
-    normal = (grouped - mean) * scale
-    weighted = _grouped(_affine(grad, weight, None, _channel_shape(x)), groups)
-    to_input = _input_gradient(weighted, normal, scale, range(2, grouped.rank))
-    return [to_input, (grad * normal.reshape(x.shape)).sum(axes), grad.sum(axes)]
+    grad, x, shape = grad.widened(), x.widened(), _channel_shape(x)
+    mean, scale = (_for_each_channel(s.widened(), x) for s in (mean, scale))
+    normal = (x - mean) * scale
+    means = [_channel_means(grad * normal), _channel_means(grad)]
+    slope, shift = (_group_means(_affine(s, weight, None, shape), groups) for s in means)
+    to_input = (_affine(grad, weight, None, shape) - shift - normal * slope) * scale
+    count = call.graph.real_size(pixels).to(x.dtype)
+    return [to_input, *(s.sum([0, *range(2, x.rank)]) * count for s in means)]
