@@ -15,10 +15,23 @@ constexpr int kMaxCost = 2000;     // LLVM's time grows faster than a kernel's l
 constexpr int kMaxQuotients = 32;  // each reshape between two members can double them
 // Up to this size, a strided store costs less than a kernel of its own.
 constexpr int64_t kSmall = 256;
+constexpr int64_t kShortRow = 16;
 
 bool is_anchor(const Member& member) {
   const Op op = member.value->op;
   return member.defines && (op == Op::Reduce || op == Op::Contract || op == Op::Scatter);
+}
+
+/// Whether it transposes into rows that fill only a part of a vector, as a filter's taps do.
+bool copies_to_short_rows(const Member& member, const Storage& storage) {
+  Value copy = member.value;
+  if (!member.defines || !copy->is(Fn::Copy) || copy->type.elements() <= kSmall) return false;
+  const auto source = storage.places.find(copy->operands[0]);
+  for (int a = 0; a < copy->rank() && source != storage.places.end(); ++a) {
+    if (source->second.strides[a] == 1 && copy->shape()[a] > 1)
+      return member.place.strides[a] > 1 && member.place.strides[a] < kShortRow;
+  }
+  return false;
 }
 
 /// Carries a group's indices forward, from its members to a value that is computed from them.
@@ -121,6 +134,7 @@ std::string_view Fusion::obstacle(int unit, const Member& member, const Leaves& 
       (leaves.cost && graph.units[unit].cost + leaves.cost > kMaxCost))
     return "that kernel is long enough";
   if (std::ranges::any_of(group, is_read_back)) return "it reads a copy that the kernel makes";
+  if (leaves.cost && copies_to_short_rows(group.front(), storage_)) return "its rows are short";
   const Index address = member.place.address(member.index);
   int levels = 0;
   address.for_each_level([&](const Index&, int64_t) { ++levels; });

@@ -73,9 +73,10 @@ class LayoutGraph {
     Value node;
     double runs;  // how often it is computed in a call
     bool fixed;
-    int last_axis;                            // that is longer than one
+    int last_axis;                            // that is longer than one, or that an update fixes
     std::vector<std::pair<int, Site>> links;  // if this axis is minor here, that one is there
     std::vector<int> contractions;            // that read or make it
+    int wanted_axis = kNone;                  // by the update that reads it
   };
 
   LayoutGraph(const Program& program, const Target& target)
@@ -86,6 +87,9 @@ class LayoutGraph {
     numbers.reserve(program.main.nodes.size());
     tensors.reserve(program.main.nodes.size());
     add(program.main, 1, nullptr);
+    walk(program.main, [&](Value node) {
+      if (node->op == Op::Write && program.variables[node->attrs.id].is_bound) fix_update(*node);
+    });
   }
 
   Site resolve(Value value, int axis) const {
@@ -93,6 +97,19 @@ class LayoutGraph {
       if (axis != kNone) axis = operand_axis(*value, 0, axis);
     }
     return {numbers.at(value), axis};
+  }
+
+  /// Whether the axis counts a transform's tiles, whose elements lie apart in what it reads.
+  bool counts_tiles(Value value, int axis) const {
+    const Site site = resolve(value, axis);
+    const Node& node = *tensors[site.tensor].node;
+    if (site.axis == kNone || !is_transform(node)) return false;
+    const Subscripts& read = node.attrs.subscripts[0];
+    const int64_t label = node.attrs.subscripts[2][site.axis].label;
+    const auto found = std::ranges::find(read, label, &Subscript::label);
+    return found != read.end() &&
+           (found->stride > 1 ||
+            counts_tiles(node.operands[0], static_cast<int>(found - read.begin())));
   }
 
   const Target& target;
@@ -110,6 +127,38 @@ class LayoutGraph {
       if (had_choice && target.shape[to.axis] > 1 &&
           target.elements() <= kMaxGrowth * source.elements()) {
         tensors[from.tensor].links.emplace_back(from.axis, to);
+      }
+    }
+  }
+
+  /// An optimizer's arithmetic reads and writes several bound tensors, and only one gradient. So it
+  /// takes their layout, and asks for the gradient in that.
+  void fix_update(const Node& write) {
+    Value written = write.operands[0];
+    const int last = last_real_axis(written->shape());
+    if (last < 0 || written->type.elements() == written->shape()[last]) return;
+    std::vector<Site> sites = {resolve(written, last)};
+    std::set<int> seen;
+    bool reads_bound = false;
+    for (size_t next = 0; next < sites.size(); ++next) {
+      const auto [number, axis] = sites[next];
+      Value node = tensors[number].node;
+      if (axis == kNone || node->type.elements() < written->type.elements() ||
+          !seen.insert(number).second) {
+        sites[next].axis = kNone;
+      } else if (node->op == Op::Elementwise) {
+        for (Value operand : node->operands) sites.push_back(resolve(operand, axis));
+      }
+      reads_bound |= node->op == Op::Read && node->attrs.id == write.attrs.id;
+    }
+    for (const auto [number, axis] : sites) {
+      Tensor& tensor = tensors[number];
+      if (!reads_bound || axis == kNone || tensor.fixed) continue;
+      if (tensor.node->op == Op::Elementwise) {
+        tensor.fixed = true;
+        tensor.last_axis = axis;
+      } else if (std::ssize(tensor.contractions) == is_chooser(*tensor.node)) {
+        tensor.wanted_axis = axis;
       }
     }
   }
@@ -253,15 +302,23 @@ class Assignment {
     double cost = choice.cycles * tensor.runs;
     for (int k = 0; k < 2; ++k) {
       Value operand = node.operands[k];
-      if (!needs_copy(operand, axis_of_label(node, k, choice.vector_label))) continue;
+      const int axis = axis_of_label(node, k, choice.vector_label);
+      if (graph_->counts_tiles(operand, axis))  // both transforms would then move single lanes
+        cost += 2 * graph_->target.costs.gathered_lane * operand->type.elements() * tensor.runs;
+      if (!needs_copy(operand, axis)) continue;
       const bool is_input = view_source(operand)->op == Op::Input;
       cost +=
           copying(operand) *
           (is_input ? tensor.runs : graph_->tensors[graph_->resolve(operand, kNone).tensor].runs);
     }
     const int axis = axis_of_label(node, 2, choice.vector_label);
-    if (axis != kNone && minor[c] != kNone && minor[c] != axis)
-      cost += 2 * copying(&node) * tensor.runs;
+    const int wanted = tensor.wanted_axis == kNone ? minor[c] : tensor.wanted_axis;
+    if (axis != kNone && wanted != kNone && wanted != axis) {
+      // The update joins the copy only if that has long rows.
+      const bool is_narrow = tensor.wanted_axis != kNone &&
+                             row_major_strides(node.shape())[axis] < graph_->target.lanes();
+      cost += (is_narrow ? 3 : 2) * copying(&node) * tensor.runs;
+    }
     // Near a tie, the row-major layout wins: the ops around it were written for that.
     return axis == last_real_axis(node.shape()) ? cost : cost * 1.03;
   }
@@ -446,7 +503,10 @@ class LayoutWriter : public Rewriter {
     }
     Attrs attrs = node->attrs;
     attrs.minor = assignment_.minor[tensor];
-    return b_.add(node->op, node->type, std::move(operands), std::move(attrs));
+    Value result = b_.add(node->op, node->type, std::move(operands), std::move(attrs));
+    const int wanted = graph_.tensors[tensor].wanted_axis;
+    if (wanted == kNone || wanted == assignment_.minor[tensor]) return result;
+    return b_.add(Op::Elementwise, node->type, {result}, {.fn = Fn::Copy, .minor = wanted});
   }
 
   LayoutGraph graph_;
