@@ -19,9 +19,9 @@ class LoopNest {
         e_(context.e),
         kernel_(context.kernel),
         s_(schedule),
-        blocked_axis_(s_.cuts_sum(kernel_) ? s_.reduced_order[0] : -1),
+        cut_axes_(s_.cut_axes(kernel_)),
         packs_(context, schedule),
-        reduction_(packs_.context(), schedule, blocked_axis_ >= 0),
+        reduction_(packs_.context(), schedule, !cut_axes_.empty()),
         fetcher_(context, schedule),
         stored_(s_.stored()),
         origin_(kernel_.rank(), e_.index(0)),
@@ -44,25 +44,27 @@ class LoopNest {
     tiles(0, e_.index(0));
   }
 
+  /// `after` is the origin of the block that follows all of these.
+  void blocks_of_sum(std::span<const int> axes, const Regs& after) {
+    next_origin_ = after;
+    if (axes.empty()) return block();
+    const int axis = axes.front();
+    e_.loop(e_.index(0), e_.index(extent(axis)), s_.block[axis], [&](Reg start) {
+      corner_[axis] = origin_[axis] = start;
+      Regs next = origin_;
+      next[axis] = e_.plus(start, s_.block[axis]);
+      Reg goes_on = e_.CreateICmpSLT(next[axis], e_.index(extent(axis)));
+      for (int a = 0; a < kernel_.rank(); ++a)
+        next[a] = e_.CreateSelect(goes_on, next[a], after[a]);
+      blocks_of_sum(axes.subspan(1), next);
+    });
+  }
+
   void task(Reg number) {
     origin_ = origin_of(number);
-    const Regs next_task = next_origin_ = origin_of(e_.plus(number, 1));
-    if (blocked_axis_ < 0) {
-      block();
-    } else {
-      e_.loop(
-          e_.index(0), e_.index(extent(blocked_axis_)), s_.block[blocked_axis_], [&](Reg start) {
-            corner_[blocked_axis_] = origin_[blocked_axis_] = start;
-            Reg next = e_.plus(start, s_.block[blocked_axis_]);
-            Reg goes_on = e_.CreateICmpSLT(next, e_.index(extent(blocked_axis_)));
-            for (int a = 0; a < kernel_.rank(); ++a)
-              next_origin_[a] =
-                  e_.CreateSelect(goes_on, a == blocked_axis_ ? next : origin_[a], next_task[a]);
-            block();
-          });
-    }
+    blocks_of_sum(cut_axes_, origin_of(e_.plus(number, 1)));
     if (!s_.stores_by_block || s_.strip_axes) return;
-    if (blocked_axis_ >= 0) origin_[blocked_axis_] = e_.index(0);
+    for (int axis : cut_axes_) origin_[axis] = e_.index(0);
     corner_ = origin_;
     points(0, stored_, [&] { vectors(e_.index(0)); });
   }
@@ -92,9 +94,19 @@ class LoopNest {
 
   /// Whether the block is the last of the sum.
   Reg is_finishing() {
-    if (blocked_axis_ < 0) return e_.getTrue();
-    return e_.CreateICmpSGE(corner_[blocked_axis_],
-                            e_.index(extent(blocked_axis_) - s_.block[blocked_axis_]));
+    Reg is_last = e_.getTrue();
+    for (int axis : cut_axes_) {
+      is_last = e_.CreateAnd(
+          e_.CreateICmpSGE(corner_[axis], e_.index(extent(axis) - s_.block[axis])), is_last);
+    }
+    return is_last;
+  }
+
+  /// Whether other blocks of the sum came before, or null if there is only one.
+  Reg is_resuming() {
+    Reg begun = e_.index(0);
+    for (int axis : cut_axes_) begun = e_.CreateOr(corner_[axis], begun);
+    return cut_axes_.empty() ? nullptr : e_.CreateIsNotNull(begun);
   }
 
   void tiles(size_t depth, Reg slot) {
@@ -119,7 +131,7 @@ class LoopNest {
 
   void tile(Reg slot) {
     Reg finished = is_finishing();
-    Reg resumes = blocked_axis_ < 0 ? nullptr : e_.CreateIsNotNull(corner_[blocked_axis_]);
+    Reg resumes = is_resuming();
     reduction_.set_requests(fetcher_.request(origin_, corner_, next_origin_, finished));
     packs_.select_panels(origin_, corner_);
     if (dot_) {
@@ -235,7 +247,7 @@ class LoopNest {
   Emitter& e_;
   const Kernel& kernel_;
   const Schedule& s_;
-  int blocked_axis_;  // the reduced axis that is cut into blocks, or -1
+  std::vector<int> cut_axes_;
   PackedFactors packs_;
   TileReduction reduction_;
   Fetcher fetcher_;

@@ -13,6 +13,20 @@
 namespace tremula {
 namespace {
 
+/// A window of the result that has one position and fills its axis is just its taps. Otherwise each
+/// result would go through all taps to find the one that reaches it.
+std::vector<Subscripts> without_lone_windows(const Node& contraction) {
+  const Dims extents = label_extents(contraction);
+  std::vector<Subscripts> subscripts = contraction.attrs.subscripts;
+  for (int a = 0; a < contraction.rank(); ++a) {
+    Subscript& s = subscripts[2][a];
+    if (s.is_window() && extents[s.label] == 1 && extents[s.tap] == contraction.shape()[a] &&
+        s.dilation == 1 && s.padding == 0)
+      s = {s.tap};
+  }
+  return subscripts;
+}
+
 class ConvolutionPadder : public Rewriter {
  public:
   ConvolutionPadder(const Program& source, const Target& target)
@@ -30,7 +44,10 @@ class ConvolutionPadder : public Rewriter {
     Value skipping = clone(node);
     if (node->op != Op::Contract || node->operands.size() > 2 || is_transform(*node))
       return skipping;
-    std::vector<Subscripts> subscripts = node->attrs.subscripts;
+    std::vector<Subscripts> subscripts = without_lone_windows(*node);
+    if (subscripts != node->attrs.subscripts)
+      skipping =
+          b_.contract(skipping->operands[0], skipping->operands[1], subscripts, node->shape());
     move_windows_to_operands(subscripts);
     Value gathering =
         b_.contract(skipping->operands[0], skipping->operands[1], subscripts, node->shape());

@@ -17,10 +17,12 @@ class BlockSearch {
   bool run() {
     block_reduction();
     order_kept_axes();
-    if (!fits_scratch(s_.block, 0)) {  // only the outermost reduced axis is cut
+    if (!fits_scratch(s_.block, 0)) {  // an inner reduced axis may be whole
       if (s_.has_dot()) return false;
       s_.packs.clear();
     }
+    // A single tile may read more than the cache should hold. More tiles then still share that.
+    room_ = std::max(costs_.block_bytes * p_.target.l2_bytes, 1.5 * operand_bytes(s_.block));
     grow_blocks();
     reshape_blocks();
     return true;
@@ -37,14 +39,22 @@ class BlockSearch {
 
   /// Cuts the reduction so that what one tile reads is still near when the next tile wants it.
   void block_reduction() {
-    if (s_.reduced_order.empty()) return;
-    const int outer = s_.reduced_order[0];
     // Lanes that are added up at the end of each block need long ones.
     const double room = p_.target.l1_bytes * (s_.has_dot() ? costs_.dot_reads : costs_.tile_reads) *
                         (s_.stores_by_block ? 1 : 3);
-    const double excess = operand_bytes(s_.block) / room;
-    if (excess <= 1) return;
-    s_.block[outer] = block_for(p_.extent(outer), s_.tile[outer], std::ceil(excess));
+    for (int axis : s_.reduced_order) {
+      const double excess = operand_bytes(s_.block) / room;
+      const bool is_outermost = axis == s_.reduced_order[0];
+      if (is_outermost ? excess <= 1 : excess <= costs_.inner_excess || !can_cut_within(axis))
+        return;
+      s_.block[axis] = block_for(p_.extent(axis), s_.tile[axis], std::ceil(excess));
+    }
+  }
+
+  /// Dot instructions, sliding tiles and the streams of prepared weights take inner axes whole.
+  bool can_cut_within(int axis) const {
+    return s_.stores_by_block && !s_.has_dot() && s_.tile[s_.reduced_order.back()] == 1 &&
+           !has(s_.unrolled, axis) && std::ranges::none_of(s_.packs, &Schedule::Pack::once);
   }
 
   /// The innermost loop is the one whose step brings in the fewest new bytes.
@@ -91,13 +101,13 @@ class BlockSearch {
       results *= block[axis];
       if (p_.pieces(block, axis) > 1) innermost = axis;
     }
-    const int64_t slices = s_.reduced_order.empty() ? 1 : p_.pieces(block, s_.reduced_order[0]);
+    int64_t slices = 1;
+    for (int axis : s_.reduced_order) slices *= p_.pieces(block, axis);
     // Tiles whose lanes are added up are padded to whole vectors.
     const int64_t padding = s_.stores_by_block ? 1 : p_.target.lanes(p_.sum_bytes);
     const int64_t spilled = s_.stores_by_block || slices > 1 ? results * padding * p_.sum_bytes : 0;
     const double bytes = operand_bytes(block);
-    if (bytes + spilled > costs_.block_bytes * p_.target.l2_bytes || !fits_scratch(block, spilled))
-      return kNever;
+    if (bytes + spilled > room_ || !fits_scratch(block, spilled)) return kNever;
 
     double traffic = 0;
     double near = spilled > p_.target.l1_bytes / 2 ? 2.0 * spilled * tasks * slices : 0;
@@ -172,6 +182,7 @@ class BlockSearch {
   Product& p_;
   Schedule& s_;
   const Costs& costs_;
+  double room_ = 0;  // for a block's operands and sums
 };
 
 }  // namespace

@@ -105,7 +105,7 @@ bool is_valid(const Schedule::Pack& pack, const Schedule& schedule, const Kernel
 
 int64_t scratch_bytes(const Schedule& schedule, const Kernel& kernel) {
   int64_t sums = 1;
-  const Dims waiting = schedule.cuts_sum(kernel) ? schedule.block : schedule.stored();
+  const Dims waiting = schedule.cut_axes(kernel).empty() ? schedule.stored() : schedule.block;
   for (int axis : schedule.kept_order) sums *= waiting[axis];
   const DType dtype = std::ranges::find(kernel.exprs, Expr::Kind::Reduce, &Expr::kind)->dtype;
   int64_t bytes = (sums + sums / 4) * size_of(dtype) + 8 * kLineBytes;  // with spread rows

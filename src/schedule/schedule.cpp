@@ -98,8 +98,10 @@ Schedule choose_schedule(const Kernel& kernel, const Target& target) {
   return schedule;
 }
 
-bool Schedule::cuts_sum(const Kernel& kernel) const {
-  return !reduced_order.empty() && block[reduced_order[0]] < kernel.axes[reduced_order[0]].extent;
+std::vector<int> Schedule::cut_axes(const Kernel& kernel) const {
+  std::vector<int> axes = reduced_order;
+  std::erase_if(axes, [&](int axis) { return block[axis] >= kernel.axes[axis].extent; });
+  return axes;
 }
 
 Dims Schedule::stored() const {

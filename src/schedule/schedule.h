@@ -8,7 +8,7 @@ namespace tremula {
 /// How a kernel loops. Threads share the tasks; each task is one block.
 ///
 ///     for each block of the kept axes:                  a task, sized for the cache
-///       for each block of the outermost reduced axis:
+///       for each block of the reduced axes:
 ///         pack the factors' parts of the block
 ///         for each tile in the block:                   sized for the registers
 ///           accumulate the tile's reductions, and spill them
@@ -70,7 +70,8 @@ struct Schedule {
   double bytes = 0;   // that it has to read and write
 
   bool has_dot() const { return dot.instruction >= 0; }
-  bool cuts_sum(const Kernel& kernel) const;
+  /// The reduced axes that have several blocks, outermost first.
+  std::vector<int> cut_axes(const Kernel& kernel) const;
   /// The sizes of what is stored in one go.
   Dims stored() const;
   /// One line that has every decision.

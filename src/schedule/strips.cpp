@@ -15,6 +15,7 @@ namespace {
 constexpr int64_t kLongestSum = 1024;
 constexpr int64_t kShortestSum = 128;
 constexpr int kMostUnroll = 4;
+constexpr double kFewColumns = 192;
 
 const Product::Access& factor_with_lanes(const Product& p, bool has_lanes) {
   return p.factors[has(p.factors[0].axes, p.s.reducing.axis) != has_lanes];
@@ -144,8 +145,15 @@ bool suits_strips(const Product& p) {
       s.tile[s.reduced_order[0]] > 1)
     return false;
   const Product::Access& held = factor_with_lanes(p, true);
-  return has(held.axes, s.reducing.axis) &&
-         !has(factor_with_lanes(p, false).axes, s.reducing.axis) &&
+  const Product::Access& passing = factor_with_lanes(p, false);
+  // Such a strip takes a little from each of many lines, which only many columns make up for.
+  const bool is_across_lines =
+      !p.is_fixed(passing) &&
+      std::abs(passing.index->coefficient(s.reduced_order[0])) * passing.bytes >= kLineBytes;
+  if (is_across_lines &&
+      p.accesses.points < kFewColumns * p.elements_of(passing) / p.accesses.terms)
+    return false;
+  return has(held.axes, s.reducing.axis) && !has(passing.axes, s.reducing.axis) &&
          p.readers_of(held) >= std::max(p.costs.fewest_strips, 2.0);
 }
 

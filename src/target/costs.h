@@ -27,6 +27,7 @@ struct Costs {
   double far_byte = 0.1;    // from beyond the core's own caches
   double run_bytes = 256;   // what starting a contiguous run is worth: prefetchers need a few lines
   double tile_reads = 0.75;   // what a tile reads in one block of the sum, in first-level caches
+  double inner_excess = 3;    // over that, from which an inner axis of the sum is cut too
   double block_bytes = 0.45;  // in second-level caches
   double score_bytes = 0.25;  // of a tile of attention, in second-level caches
   double lines_fetched_ahead = 32;  // by one tile, at most
@@ -70,6 +71,7 @@ void for_each_scheduling_cost(Visit visit) {
   visit("far_byte", &Costs::far_byte);
   visit("run_bytes", &Costs::run_bytes);
   visit("tile_reads", &Costs::tile_reads);
+  visit("inner_excess", &Costs::inner_excess);
   visit("block_bytes", &Costs::block_bytes);
   visit("lines_fetched_ahead", &Costs::lines_fetched_ahead);
   visit("streamed_rows", &Costs::streamed_rows);

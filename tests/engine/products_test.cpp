@@ -1,4 +1,4 @@
-// Matrix products that are large enough for strips, on machines whose caches cut them.
+// Products that are large enough for strips and blocks, on machines whose caches cut them.
 
 #include <gtest/gtest.h>
 
@@ -46,12 +46,53 @@ TEST(Products, StripsEqualTheInterpreter) {
       if (!schedule.strip_axes) continue;
       ++strips;
       unrolled += schedule.unroll > 1;
-      cut += schedule.cuts_sum(kernel);
+      cut += !schedule.cut_axes(kernel).empty();
       doubles += program.main.results[0]->dtype() == DType::F64;
     }
     EXPECT_NO_THROW(check_against_interpreter(program, options)) << "case " << seed;
   }
   for (int reached : {strips, unrolled, cut, doubles}) EXPECT_GE(reached, 5);
+}
+
+TEST(Products, ConvolutionsCutSeveralAxesOfTheirSums) {
+  int cut = 0;
+  for (unsigned seed = 0; seed < 24; ++seed) {
+    Choices c(seed);
+    CompileOptions options = random_options(c);
+    options.target.l1_bytes = 1 << 10;
+    const int64_t stride = c.between(1, 2), padding = c.between(0, 1), size = c.between(3, 9);
+    const int64_t places = (size + 2 * padding - 3) / stride + 1;
+    const int64_t channels = c.between(9, 40), features = c.between(9, 40);
+    std::vector<Subscripts> subscripts = {
+        {{0}, {1}, {3, 5, stride, 1, padding}, {4, 6, stride, 1, padding}},
+        {{2}, {1}, {5}, {6}},
+        {{0}, {2}, {3}, {4}}};
+    std::vector<Dims> shapes = {
+        {3, channels, size, size}, {features, channels, 3, 3}, {3, features, places, places}};
+    std::swap(subscripts[seed % 3], subscripts[2]);  // forward, or either gradient
+    std::swap(shapes[seed % 3], shapes[2]);
+    Program program;
+    Builder b(program);
+    Value lhs = b.input({DType::F32, shapes[0]});
+    program.main.results = {
+        b.contract(lhs, b.input({DType::F32, shapes[1]}), subscripts, shapes[2])};
+    for (const auto& [kernel, schedule] : make_plan(program, options).kernels)
+      cut += schedule.cut_axes(kernel).size() > 1;
+    EXPECT_NO_THROW(check_against_interpreter(program, options)) << "case " << seed;
+  }
+  EXPECT_GE(cut, 8);
+}
+
+TEST(Products, AWindowWithOnePositionIsAPlainProduct) {
+  Program program;
+  Builder b(program);
+  Value features = b.input({DType::F32, {4, 20, 1}});
+  program.main.results = {b.contract(features, b.input({DType::F32, {20, 9, 7}}),
+                                     {{{0}, {2}, {3}}, {{2}, {1}, {4}}, {{0}, {1}, {3, 4}}},
+                                     {4, 9, 7})};
+  for (const auto& [kernel, schedule] : make_plan(program, {}).kernels)
+    EXPECT_TRUE(kernel.guards.empty()) << kernel.text();
+  check_against_interpreter(program, {});
 }
 
 }  // namespace
