@@ -97,9 +97,10 @@ def _also_for_an_h100(monkeypatch):
     to_module, lowered = compiler.to_module, []
 
     def noting(program, lowering):
+        module = to_module(program, lowering)
         if lowering.platform == "cpu":
             lowered.append((program, lowering))
-        return to_module(program, lowering)
+        return module
 
     monkeypatch.setattr(compiler, "to_module", noting)
     yield

@@ -3,7 +3,6 @@
 import collections
 import functools
 import re
-from unittest import mock
 
 import h100
 import pytest
@@ -61,7 +60,9 @@ def step(name, dtype, length=LENGTH):
     model = WithLoss(model, nn.functional.cross_entropy).to(dtype)
     optimizer = poptorch.optim.AdamW(model.parameters(), lr=1e-5)
     trainer = poptorch.trainingModel(model, options(ITERATIONS), optimizer)
-    with mock.patch.object(compiler, "to_module", stop), pytest.raises(Lowered) as stopped:
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Lowered) as stopped:
+        patch.setattr(compiler, "to_module", stop)
+        patch.setattr(torch.backends.cudnn, "allow_tf32", True)  # PyTorch's default
         trainer(x.to(dtype) if x.is_floating_point() else x, torch.randint(10, x.shape[:1]))
     return h100.compiled(*stopped.value.args)
 
