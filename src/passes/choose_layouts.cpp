@@ -112,6 +112,22 @@ class LayoutGraph {
             counts_tiles(node.operands[0], static_cast<int>(found - read.begin())));
   }
 
+  /// Whether a tensor within so many links cuts the axis into runs that fill no whole vectors, as
+  /// when rows become samples and tokens again.
+  bool is_split_badly(Site site, int steps) const {
+    const Type& own = tensors[site.tensor].node->type;
+    return std::ranges::any_of(tensors[site.tensor].links, [&](const auto& link) {
+      const Site other = link.second;
+      const Type& type = tensors[other.tensor].node->type;
+      if (link.first != site.axis || other.tensor < site.tensor ||
+          type.elements() != own.elements())
+        return false;
+      const int64_t extent = type.shape[other.axis];
+      if (extent < own.shape[site.axis]) return extent % target.lanes() != 0;
+      return steps > 1 && is_split_badly(other, steps - 1);
+    });
+  }
+
   const Target& target;
   std::vector<Tensor> tensors;
   ValueMap<int> numbers;
@@ -312,15 +328,23 @@ class Assignment {
           (is_input ? tensor.runs : graph_->tensors[graph_->resolve(operand, kNone).tensor].runs);
     }
     const int axis = axis_of_label(node, 2, choice.vector_label);
-    const int wanted = tensor.wanted_axis == kNone ? minor[c] : tensor.wanted_axis;
-    if (axis != kNone && wanted != kNone && wanted != axis) {
-      // The update joins the copy only if that has long rows.
-      const bool is_narrow = tensor.wanted_axis != kNone &&
-                             row_major_strides(node.shape())[axis] < graph_->target.lanes();
-      cost += (is_narrow ? 3 : 2) * copying(&node) * tensor.runs;
-    }
+    cost += copies_of_result(c, axis) * copying(&node) * tensor.runs;
     // Near a tie, the row-major layout wins: the ops around it were written for that.
     return axis == last_real_axis(node.shape()) ? cost : cost * 1.03;
+  }
+
+  /// What its users lose by a result with lanes along the axis, in units of one copy.
+  double copies_of_result(int c, int axis) const {
+    const auto& tensor = graph_->tensors[c];
+    const Dims& shape = tensor.node->shape();
+    if (tensor.wanted_axis != kNone) {
+      if (axis == tensor.wanted_axis) return 0;
+      // The update can join the copy only if that has long rows.
+      return axis == kNone || row_major_strides(shape)[axis] < graph_->target.lanes() ? 3 : 2;
+    }
+    if (axis == kNone) return 0;
+    const bool is_split = axis != tensor.last_axis && graph_->is_split_badly({c, axis}, 3);
+    return is_split || (minor[c] != kNone && minor[c] != axis) ? 2 : 0;
   }
 
   void decide(int c, const ContractionCosts::Choice& choice) {

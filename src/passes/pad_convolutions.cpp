@@ -13,20 +13,6 @@
 namespace tremula {
 namespace {
 
-/// A window of the result that has one position and fills its axis is just its taps. Otherwise each
-/// result would go through all taps to find the one that reaches it.
-std::vector<Subscripts> without_lone_windows(const Node& contraction) {
-  const Dims extents = label_extents(contraction);
-  std::vector<Subscripts> subscripts = contraction.attrs.subscripts;
-  for (int a = 0; a < contraction.rank(); ++a) {
-    Subscript& s = subscripts[2][a];
-    if (s.is_window() && extents[s.label] == 1 && extents[s.tap] == contraction.shape()[a] &&
-        s.dilation == 1 && s.padding == 0)
-      s = {s.tap};
-  }
-  return subscripts;
-}
-
 class ConvolutionPadder : public Rewriter {
  public:
   ConvolutionPadder(const Program& source, const Target& target)

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "ir/ops.h"
+
 namespace tremula {
 
 void move_windows_to_operands(std::vector<Subscripts>& subscripts) {
@@ -20,6 +22,18 @@ void move_windows_to_operands(std::vector<Subscripts>& subscripts) {
       break;
     }
   }
+}
+
+std::vector<Subscripts> without_lone_windows(const Node& contraction) {
+  const Dims extents = label_extents(contraction);
+  std::vector<Subscripts> subscripts = contraction.attrs.subscripts;
+  for (int a = 0; a < contraction.rank(); ++a) {
+    Subscript& s = subscripts[2][a];
+    if (s.is_window() && extents[s.label] == 1 && extents[s.tap] == contraction.shape()[a] &&
+        s.dilation == 1 && s.padding == 0)
+      s = {s.tap};
+  }
+  return subscripts;
 }
 
 std::vector<bool> fixed_variables(const Program& program) {

@@ -10,6 +10,10 @@ namespace tremula {
 /// is `dx[i] += dy[i - t] * w[t]`.
 void move_windows_to_operands(std::vector<Subscripts>& subscripts);
 
+/// A window of the result that has one position and fills its axis is just its taps. Otherwise each
+/// result would go through all taps to find the one that reaches it.
+std::vector<Subscripts> without_lone_windows(const Node& contraction);
+
 /// For each variable, whether it is a weight that the program only reads, and so prepares just
 /// once.
 std::vector<bool> fixed_variables(const Program& program);

@@ -172,7 +172,7 @@ class WinogradRewriter : public Rewriter {
              (v->dtype() != DType::BF16 || target_.dot < 0);
     };
     if (node->op != Op::Contract || !std::ranges::all_of(node->operands, suits)) return clone(node);
-    Contraction c{mapped(node->operands), node->attrs.subscripts, node->shape()};
+    Contraction c{mapped(node->operands), without_lone_windows(*node), node->shape()};
     move_windows_to_operands(c.subscripts);
     Value direct = contract(c);
     std::vector<Slide> slides = slides_of(*direct);

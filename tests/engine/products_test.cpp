@@ -95,5 +95,30 @@ TEST(Products, AWindowWithOnePositionIsAPlainProduct) {
   check_against_interpreter(program, {});
 }
 
+TEST(Products, AnUpdateOfBoundFiltersTransposesOnlyTheirGradient) {
+  Program program;
+  Builder b(program);
+  const Type type{DType::F32, {48, 32, 3, 3}};
+  Value image = b.input({DType::F32, {2, 32, 7, 7}});
+  Value step = b.contract(image, b.input({DType::F32, {2, 48, 5, 5}}),
+                          {{{0}, {1}, {3, 5}, {4, 6}}, {{0}, {2}, {3}, {4}}, {{2}, {1}, {5}, {6}}},
+                          type.shape);
+  for (const char* name : {"momentum", "filters"}) {
+    const auto variable = b.declare(name, type, VariableRole::Model);
+    program.variables[variable].is_bound = true;
+    step = b.apply(Fn::Add, {b.read(variable), step});
+    b.write(variable, step);
+  }
+  for (auto vectors : {Target::Vectors::Avx2, Target::Vectors::Avx512}) {
+    const Plan plan = make_plan(program, {.target = {.vectors = vectors}, .winograd = false});
+    std::vector<size_t> stores;
+    for (const Command& command : plan.commands) {
+      if (command.name.ends_with("[48,32,3,3]"))
+        stores.push_back(plan.kernels[command.number].kernel.stores.size());
+    }
+    EXPECT_EQ(stores, (std::vector<size_t>{1, 2})) << plan.text();
+  }
+}
+
 }  // namespace
 }  // namespace tremula
