@@ -30,7 +30,7 @@ class Product(nn.Module):
     def __init__(self, form: str, weight: torch.Tensor) -> None:
         super().__init__()
         self.form = form
-        self.weight = nn.Parameter(weight.clone(), False) if form == "x @ weight" else None
+        self.weight = nn.Parameter(weight.clone(), False)
 
     def forward(self, x: torch.Tensor, *given: torch.Tensor) -> torch.Tensor:
         y = given[0] if given else self.weight

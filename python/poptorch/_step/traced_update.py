@@ -180,7 +180,7 @@ class TracedUpdate:
         others = [held.view for held in recording.snapshot.tensors]
         replay = _UpdateReplay(
             Regions(
-                itertools.starmap(Owner, enumerate([*names, *gradients, *others])),
+                list(itertools.starmap(Owner, enumerate([*names, *gradients, *others]))),
                 recording.buffers,
             ),
             tape,

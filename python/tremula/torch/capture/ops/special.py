@@ -1,6 +1,8 @@
 """The special functions that probability distributions use, as series."""
 
+import functools
 import math
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -57,7 +59,9 @@ def _hurwitz(s: Operand, q: Value) -> Value:
     """The sum of (q + k) ** -s over k >= 0, for positive q, by Euler and Maclaurin's formula."""
 
     def inverse_power(x: Value) -> Value:
-        return math.prod([1 / x] * s) if isinstance(s, int) else apply("pow", x, -s)
+        if isinstance(s, int):
+            return functools.reduce(operator.mul, [1 / x] * s)
+        return apply("pow", x, -s)
 
     far = q + _SHIFT
     edge = inverse_power(far)
