@@ -39,6 +39,8 @@ def autocompile() -> object:
 
     It is `tremula run --compile` for a notebook. Pass its result to `explain` or `profile`.
     """
+    import torch  # noqa: F401  under `run --compile` its import calls this function too
+
     from tremula.torch.compile.parts.discovery import discovery
 
     return discovery()

@@ -77,6 +77,27 @@ import library
 for _ in range(3):
     print(library.epoch(model, optimizer, torch.randn(40, 8, 4)).item())
 """
+THEN_LBFGS = """
+optimizer.param_groups[0]["lr"] = 1e-5
+x = torch.randn(8, 4).double()
+
+
+def step():
+    def closure():
+        optimizer.zero_grad()
+        loss = (model(x) - x).square().mean()
+        loss.backward()
+        return loss
+
+    return optimizer.step(closure)
+
+
+for index in range(1001):
+    if index == 1000:
+        optimizer = torch.optim.LBFGS(model.parameters(), 1e-3, 150, 150, 0, 0, history_size=1)
+    loss = step()
+print(loss.item())
+"""
 UNDER_DDP = """
 import torch.distributed as dist
 
@@ -137,6 +158,20 @@ def test_an_installed_loop_whose_passes_and_update_are_in_two_callees(tmp_path):
     assert all(int(calls) > 100 for *_, calls in parts)
     assert "library.py:6-10" in [lines for lines, *_ in parts]
     assert finished.stderr.count("UserWarning: shown once") == 1
+
+
+def test_a_closure_is_compiled_within_one_long_step_of_a_later_optimizer(tmp_path):
+    (tmp_path / "train.py").write_text(START + THEN_LBFGS)
+    finished = run(tmp_path, "-m", "tremula", "run", "--compile", "train.py")
+    assert numbers_rounded(finished.stdout) == numbers_rounded(run(tmp_path, "train.py").stdout)
+    assert int(re.findall(r"in closure, (\d+) calls", finished.stderr)[0]) > 50
+
+
+def test_a_program_that_calls_autocompile_before_it_imports_pytorch(tmp_path):
+    (tmp_path / "train.py").write_text("import tremula\ntremula.autocompile()" + START + TOP_LEVEL)
+    assert (
+        "Compiled 1 part" in run(tmp_path, "-m", "tremula", "run", "--compile", "train.py").stderr
+    )
 
 
 def test_two_processes_under_torchrun_train_as_one_with_both_batches(tmp_path, monkeypatch):

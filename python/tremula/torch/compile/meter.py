@@ -1,5 +1,7 @@
 """Counts a recorded call's work, and ends the recording of one that is too long to pay for."""
 
+import math
+
 import torch
 
 from tremula.torch import private
@@ -13,7 +15,9 @@ from tremula.torch.tape.entries import Assumption
 _STEP_OPERATORS, _OPERATORS_FOR_A_WEIGHT = 8000, 100
 _STEP_BRANCHES, _BRANCHES_FOR_A_WEIGHT = 32, 8  # on data, as distributions check their arguments
 _STEP_UPDATES = 16  # of one weight
+SHORT_LOOP = 16  # iterations. One with no more may be recorded whole
 _GLANCE_OPERATORS = 32
+_FIRST_CHECK = 1000  # operators
 _OPERATORS_FOR_A_NODE = 3  # of autograd's graph, with those of the backward pass
 
 
@@ -23,7 +27,8 @@ class Meter:
         self._recording = recording
         self._operators = self._events = 0
         self._is_glance = False
-        self._next_check = costs.recordable_operators(funds)
+        self._paid_for = costs.recordable_operators(funds)
+        self._next_check = math.inf if funds == math.inf else min(self._paid_for, _FIRST_CHECK)
         self._first_node = private.next_node_number()
         recording.recorder.on_operator = self._count_operator
         recording.tracker.frames.on_many_events = self._count_events
@@ -69,11 +74,18 @@ class Meter:
             for held in recording.snapshot.tensors
             if held.requires_grad or issubclass(type(held.tensor), torch.nn.Parameter)
         ]
-        if any(recording.buffers.writes[x] > _STEP_UPDATES for x in weights):
-            return "updates its weights many times"
+        trains = any(recording.buffers.writes[x] > _STEP_UPDATES for x in weights)
         branches = sum(type(entry) is Assumption for entry in recording.recorder.entries)
         is_sample = recording.recorder.shapings is not None  # which also has branches on sizes
-        if not is_sample and branches > _STEP_BRANCHES + _BRANCHES_FOR_A_WEIGHT * len(weights):
+        searches = not is_sample and branches > _STEP_BRANCHES + _BRANCHES_FOR_A_WEIGHT * len(
+            weights
+        )
+        # A line search would never take the same path again, however much it has earned.
+        if length < self._paid_for and not (trains and searches):
+            return ""
+        if trains:
+            return "updates its weights many times"
+        if searches:
             return "branches on the data many times"
         if length > _STEP_OPERATORS + _OPERATORS_FOR_A_WEIGHT * len(weights):
             is_python = length > 2 * self._operators

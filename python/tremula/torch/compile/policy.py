@@ -157,7 +157,8 @@ class Policy:
         return self._histories[signature]
 
     def _is_common(self, history: History) -> bool:
-        if len(self._histories) <= _FEW_SIGNATURES or history.is_for_samples:
+        is_one_of_few = len(self._histories) <= _FEW_SIGNATURES and not self.has_little_to_gain
+        if is_one_of_few or history.is_for_samples:
             return True
         return history.plain_calls >= (self._last or Work()).break_even
 

@@ -1,5 +1,6 @@
 """One run of statements: it waits, is probed, and is then compiled like a function."""
 
+import itertools
 import math
 import types
 from collections.abc import Iterable
@@ -11,10 +12,13 @@ from tremula.source.outlining import Cells, Outlined
 from tremula.source.paths import shortened
 from tremula.source.statements import Body, Run
 from tremula.source.syntax import first_line
+from tremula.torch import private
+from tremula.torch.capture.active import active
 from tremula.torch.compile.autograd.gradients import OLDER_GRAPH
 from tremula.torch.compile.blame import Blame
 from tremula.torch.compile.case import Arguments, Case
 from tremula.torch.compile.function import IN_PYTORCH, TOO_SMALL, CompiledFunction
+from tremula.torch.compile.meter import SHORT_LOOP
 from tremula.torch.compile.parts.probe import Probe
 from tremula.torch.compile.parts.reading import line_that_reads
 from tremula.torch.compile.policy import History, Policy, shapes_of_tensors
@@ -93,6 +97,18 @@ class PartFunction(CompiledFunction):
         if early and 4 * self._probe.operators_in(self._file, early) < self._probe.operators:
             self._refuse(case.obstacle_from(source), blame=Blame((), source))
 
+    def _make_recorded_call(self, case: Case, arguments: Arguments, funds: float | None) -> Any:
+        """Past its obstacle the call may train in a loop, whose callees may have parts."""
+        passes = itertools.count(1)
+
+        def on_backward() -> bool:
+            if next(passes) <= SHORT_LOOP or private.is_intercepted():
+                return False
+            active.recorded_scan = None  # the recording is over, so they may make their own
+            return True
+
+        return case.record(self._plain, arguments, False, funds, on_backward)
+
     def _glance(self, case: Case, arguments: Arguments) -> Any:
         is_small = self._probe.operators <= _SMALL_FUNCTION
         return super()._glance(case, arguments) if is_small else IN_PYTORCH
@@ -153,6 +169,8 @@ class Part:
     def is_stuck(self) -> bool:
         """Whether an obstacle keeps most of its calls in PyTorch."""
         if self.function is None or self.function.obstacle is None:
+            return False
+        if self.function.has_little_to_gain:  # nor would its pieces have
             return False
         plain = self.calls - self._calls_before - self.compiled_calls
         return not self.compiled_calls or plain > self.compiled_calls + _PLAIN_CALLS_FORGIVEN

@@ -15,13 +15,13 @@ from tremula.torch.capture.active import active
 from tremula.torch.compile.blame import Blame
 from tremula.torch.compile.case import Arguments, Case
 from tremula.torch.compile.function import IN_PYTORCH, CompiledFunction
+from tremula.torch.compile.meter import SHORT_LOOP
 from tremula.torch.obstacles import Kind, Obstacle
 from tremula.torch.reads import trust
 
 if TYPE_CHECKING:  # most functions need no parts
     from tremula.torch.compile.parts.splitter import Splitter
 
-_SHORT_LOOP = 16  # iterations. One with no more may be recorded whole
 _NOT_SPLIT_FOR = Kind.SURROUNDINGS, Kind.GAIN
 
 
@@ -84,12 +84,12 @@ class SplittingFunction(CompiledFunction):
         if code is None or (sites := sites_of(code)) is None or sites.body is None:
             return IN_PYTORCH
         function.__code__, plan = code, self._new_splitter().plan
-        bodies = plan.add_training_loops(sites, _SHORT_LOOP + 1)
+        bodies = plan.add_training_loops(sites, SHORT_LOOP + 1)
         self._policy.history_of((args, kwargs)).plain_calls += 1
         try:
             return self._call_plain(args, kwargs)
         finally:
-            self._has_long_loop = any(part.calls > _SHORT_LOOP for part in bodies)
+            self._has_long_loop = any(part.calls > SHORT_LOOP for part in bodies)
             self._splitter = self._splitter if self._has_long_loop else None
 
     def _make_recorded_call(self, case: Case, arguments: Arguments, funds: float | None) -> Any:
@@ -97,7 +97,7 @@ class SplittingFunction(CompiledFunction):
         passes, finders = itertools.count(1), list[Any]()
 
         def on_backward() -> bool:
-            if next(passes) <= _SHORT_LOOP or self.strict or private.is_intercepted():
+            if next(passes) <= SHORT_LOOP or self.strict or private.is_intercepted():
                 return False
             from tremula.torch.compile.parts.loops import LoopFinder
 
