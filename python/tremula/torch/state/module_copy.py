@@ -14,6 +14,8 @@ from tremula.torch.failures import explaining_failures
 from tremula.torch.state.variables import Variables
 from tremula.torch.state.watch import TensorWatch, Watches, reach
 
+_CHEAP_BYTES = 1 << 20  # that a call may hash in all, just to warn of a write
+
 
 def variable_name(tensor_name: str) -> str:
     """Exports hold these names."""
@@ -133,7 +135,9 @@ class ModuleCopy:
             for name in names:
                 # An inference model keeps its own copy, so a write to that only earns a warning.
                 is_followed = self._trains or name in self.written or self.follows_all
-                self._watches[name] = TensorWatch(self.tensors[name], is_followed)
+                tensor = self.tensors[name]
+                is_cheap = reach(tensor) * len(self.tensors) <= _CHEAP_BYTES
+                self._watches[name] = TensorWatch(tensor, is_followed or is_cheap)
             self._all_watches = None
 
     def aliased(self) -> list[str]:

@@ -13,8 +13,6 @@ import torch
 import tremula._engine as _engine
 from tremula.torch import private
 
-_CHEAP_BYTES = 1 << 20
-
 
 def reach(tensor: torch.Tensor) -> int:
     """The bytes from its first element to the end of its last."""
@@ -61,8 +59,8 @@ _storages: weakref.WeakValueDictionary[int, _Storage] = weakref.WeakValueDiction
 
 class TensorWatch:
     def __init__(self, tensor: torch.Tensor, is_exact: bool = True) -> None:
-        """Unless `is_exact`, a large tensor that takes no mark counts only by its version."""
-        self.tensor, self._is_exact = tensor, is_exact or reach(tensor) <= _CHEAP_BYTES
+        """Unless `is_exact`, a tensor that takes no mark counts only by its version."""
+        self.tensor, self._is_exact = tensor, is_exact
         self.twin, self.version = tensor.data, private.version(tensor)
         key = private.storage_id(tensor)
         self._storage = _storages.get(key) or _storages.setdefault(key, _Storage(self.twin))
